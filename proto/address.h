@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace paramd {
+
+inline constexpr char kDefaultAddress[] = "127.0.0.1:7070";
+
+struct Address {
+  // Parses HOST:PORT. An IPv6 host goes in brackets.
+  static absl::StatusOr<Address> Parse(std::string_view text);
+
+  std::string ToString() const;
+  bool IsLoopback() const;
+  bool IsWildcard() const { return host == "0.0.0.0" || host == "[::]"; }
+
+  std::string host;
+  int port = 0;
+};
+
+// Parses addresses that are separated by commas.
+absl::StatusOr<std::vector<std::string>> ParseAddressList(std::string_view text);
+
+}  // namespace paramd

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "paramd/v1/data.pb.h"
+#include "proto/element_codec.h"
+#include "proto/status.h"
+
+// Reads the fields of data.proto's messages.
+namespace paramd {
+
+// An upper bound on the bytes that a Tensor or Rows message adds around its name and data.
+inline constexpr size_t kPieceOverheadBytes = 48;
+
+inline absl::StatusOr<ElementType> ElementTypeOf(v1::DataType type) {
+  switch (type) {
+    case v1::DATA_TYPE_UNSPECIFIED:
+    case v1::DATA_TYPE_FLOAT32:
+      return ElementType::kFloat32;
+    case v1::DATA_TYPE_BFLOAT16:
+      return ElementType::kBfloat16;
+    case v1::DATA_TYPE_FLOAT16:
+      return ElementType::kFloat16;
+    default:
+      return Invalid("unknown data type %d", static_cast<int>(type));
+  }
+}
+
+inline v1::DataType DataTypeOf(ElementType type) {
+  if (type == ElementType::kBfloat16) return v1::DATA_TYPE_BFLOAT16;
+  return type == ElementType::kFloat16 ? v1::DATA_TYPE_FLOAT16 : v1::DATA_TYPE_FLOAT32;
+}
+
+// How many items of `item_bytes` each are in `bytes`.
+inline absl::StatusOr<int64_t> CountItems(const std::string& bytes, size_t item_bytes,
+                                          const char* items) {
+  if (bytes.size() % item_bytes != 0) {
+    return Invalid("%d bytes are not a whole number of %d-byte %s", bytes.size(), item_bytes,
+                   items);
+  }
+  return static_cast<int64_t>(bytes.size() / item_bytes);
+}
+
+inline int64_t IdAt(const std::string& ids, int64_t index) {
+  int64_t id = 0;
+  std::memcpy(&id, ids.data() + index * sizeof(id), sizeof(id));
+  return id;
+}
+
+}  // namespace paramd

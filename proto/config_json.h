@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "proto/config_reader.h"
+
+namespace paramd {
+
+// Parses a JSON object as editors save it: UTF-8, or UTF-16 with a byte-order mark, with any line
+// ends, and with comments. Refuses a key that appears twice. Blank text is an empty map.
+absl::StatusOr<ConfigMap> ParseConfigJson(std::string_view text);
+
+// One line with sorted keys.
+std::string ConfigToJson(const ConfigMap& map);
+
+}  // namespace paramd

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "paramd/v1/job.pb.h"
+#include "proto/config_reader.h"
+
+// The one form in which people write a job, whether in Python, C++ or a file:
+//
+//   {"optimizer": {...}, "schedule": {...}, "groups": [...], "tables": {...}, "mode": {...},
+//    "seed": 7}
+//
+// This only gives it the structure of a JobSpec. Servers judge the values.
+namespace paramd {
+
+absl::StatusOr<v1::JobSpec> ReadJobForm(const ConfigMap& form);
+
+// The inverse. Dense tensors are not part of the form, because they come with their values.
+ConfigMap WriteJobForm(const v1::JobSpec& spec);
+
+}  // namespace paramd

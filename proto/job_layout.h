@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "paramd/v1/job.pb.h"
+#include "proto/block_map.h"
+
+namespace paramd {
+
+inline std::span<const int64_t> ShapeOf(const v1::TensorSpec& tensor) {
+  return {tensor.shape().data(), static_cast<size_t>(tensor.shape_size())};
+}
+
+int64_t ElementCount(std::span<const int64_t> shape);
+
+// A job's tensors and tables by name, and where they live. Clients and servers check requests
+// with it, so both word their errors alike. Immutable.
+class JobLayout {
+ public:
+  // `message` must come from a server, which has validated it.
+  explicit JobLayout(v1::JobLayout message);
+
+  const v1::JobLayout& message() const { return message_; }
+  const v1::JobSpec& spec() const { return message_.spec(); }
+  int shard_count() const { return message_.shard_count(); }
+  const BlockMap& blocks(int tensor) const { return blocks_[tensor]; }
+
+  // These return an index into the spec's tensors or tables.
+  absl::StatusOr<int> FindTensor(const std::string& name) const;
+  absl::StatusOr<int> FindTable(const std::string& name) const;
+  bool Has(const std::string& name) const {
+    return tensors_.contains(name) || tables_.contains(name);
+  }
+
+  absl::Status CheckShape(int tensor, std::span<const int64_t> shape) const;
+  absl::Status CheckId(int table, int64_t id) const;
+
+ private:
+  v1::JobLayout message_;
+  std::vector<BlockMap> blocks_;
+  absl::flat_hash_map<std::string, int> tensors_;
+  absl::flat_hash_map<std::string, int> tables_;
+};
+
+}  // namespace paramd

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The limits that docs/limits.md states.
+namespace paramd {
+
+inline constexpr size_t kChunkBytes = size_t{1} << 20;
+// Leaves room for framing under the 4 MiB that a gRPC client accepts by default.
+inline constexpr size_t kMaxReplyBytes = (size_t{4} << 20) - 1024;
+inline constexpr size_t kMaxRequestBytes = size_t{16} << 20;
+inline constexpr size_t kMaxSpecBytes = size_t{2} << 20;
+
+inline constexpr int kMaxShards = 1024;
+inline constexpr size_t kMaxJobs = 1024;
+inline constexpr size_t kMaxWorkers = 16384;
+inline constexpr size_t kMaxGroups = 1024;
+inline constexpr size_t kMaxTensorsAndTables = 20000;
+inline constexpr size_t kMaxMetrics = 1024;
+inline constexpr int kMaxAccumulation = 1'000'000;
+
+inline constexpr size_t kMaxShortNameBytes = 128;
+inline constexpr size_t kMaxTensorNameBytes = 1024;
+inline constexpr size_t kMaxRank = 32;
+inline constexpr int64_t kMaxTensorElements = int64_t{1} << 44;
+inline constexpr int64_t kMaxDim = int64_t{1} << 18;
+inline constexpr int64_t kMaxRowsPerWrite = int64_t{1} << 31;
+
+// Every step up to here is exact as a double.
+inline constexpr int64_t kMaxStep = int64_t{1} << 53;
+inline constexpr int64_t kMaxRatesPerCall = 250'000;
+inline constexpr size_t kMaxRateChanges = 10000;
+// Protobuf parses messages to a depth of 100, and a child in a list costs five levels.
+inline constexpr int kMaxScheduleDepth = 16;
+inline constexpr int kMaxScheduleParts = 1000;
+
+// Gradients, weights and rates up to here cannot overflow an optimizer's state.
+inline constexpr double kMaxMagnitude = 1e12;
+// Bounds on a push's weight and loss scale, which multiply its float32 gradient.
+inline constexpr double kMinPushFactor = 1e-9;
+inline constexpr double kMaxPushFactor = 1e12;
+
+inline constexpr double kDefaultStepTimeoutSeconds = 600;
+inline constexpr char kDefaultGroup[] = "default";
+inline constexpr char kDefaultMetric[] = "loss";
+
+}  // namespace paramd

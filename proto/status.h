@@ -1,0 +1,50 @@
+#pragma once
+
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_format.h"
+
+#define PARAMD_RETURN_IF_ERROR(expression)                                \
+  do {                                                                    \
+    if (absl::Status paramd_status = (expression); !paramd_status.ok()) { \
+      return paramd_status;                                               \
+    }                                                                     \
+  } while (false)
+
+#define PARAMD_CONCAT_NOW(a, b) a##b
+#define PARAMD_CONCAT(a, b) PARAMD_CONCAT_NOW(a, b)
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+#define PARAMD_ASSIGN_OR_RETURN_AS(holder, target, expression) \
+  auto holder = (expression);                                  \
+  if (!holder.ok()) return holder.status();                    \
+  target = *std::move(holder)
+// NOLINTEND(bugprone-macro-parentheses)
+#define PARAMD_ASSIGN_OR_RETURN(target, expression) \
+  PARAMD_ASSIGN_OR_RETURN_AS(PARAMD_CONCAT(paramd_result_, __LINE__), target, expression)
+
+namespace paramd {
+
+template <class... Args>
+absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
+}
+
+template <class... Args>
+absl::Status Forbidden(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::FailedPreconditionError(absl::StrFormat(format, args...));
+}
+
+template <class... Args>
+absl::Status Exhausted(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::ResourceExhaustedError(absl::StrFormat(format, args...));
+}
+
+// Puts `context` and a colon before an error's message.
+inline absl::Status Within(absl::string_view context, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrFormat("%s: %s", context, status.message())};
+}
+
+}  // namespace paramd
