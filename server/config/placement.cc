@@ -1,0 +1,48 @@
+#include "server/config/placement.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "proto/block_map.h"
+#include "proto/job_layout.h"
+
+namespace paramd::server {
+namespace {
+
+// Depends on the shape alone, and holds whole rows if a row fits.
+int64_t BlockElements(std::span<const int64_t> shape) {
+  const int64_t row = RowElements(shape);
+  return row == 0 || row > kBlockElements ? kBlockElements : kBlockElements / row * row;
+}
+
+}  // namespace
+
+int64_t RowElements(std::span<const int64_t> shape) {
+  return ElementCount(shape.size() < 2 ? shape : shape.subspan(1));
+}
+
+v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previous,
+                           int shard_count) {
+  v1::JobLayout layout;
+  *layout.mutable_spec() = spec;
+  *layout.mutable_placements() = previous.placements();
+  layout.set_shard_count(shard_count);
+  layout.set_revision(previous.revision() + 1);
+
+  std::vector<int64_t> load(shard_count);
+  for (int i = 0; i < spec.tensors_size(); ++i) {
+    const std::span<const int64_t> shape = ShapeOf(spec.tensors(i));
+    if (i == layout.placements_size()) {
+      v1::TensorPlacement& placement = *layout.add_placements();
+      placement.set_block_elements(BlockElements(shape));
+      placement.set_first_shard(
+          static_cast<int>(std::min_element(load.begin(), load.end()) - load.begin()));
+    }
+    const BlockMap blocks(ElementCount(shape), layout.placements(i).block_elements(),
+                          layout.placements(i).first_shard(), shard_count);
+    for (int shard = 0; shard < shard_count; ++shard) load[shard] += blocks.LocalElements(shard);
+  }
+  return layout;
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,66 @@
+#include "server/order/node.h"
+
+#include <utility>
+
+#include "proto/status.h"
+#include "server/order/random_id.h"
+
+namespace paramd::server {
+namespace {
+
+peer::Hello MakeHello(const Node::Options& options) {
+  peer::Hello hello;
+  hello.set_shard(options.shard);
+  for (const std::string& address : options.peers) hello.add_peers(address);
+  hello.set_advertised_address(options.advertised_address);
+  hello.set_version(PARAMD_VERSION);
+  hello.set_instruction_set(std::string(options.backend->name()));
+  hello.set_incarnation(RandomId());
+  return hello;
+}
+
+}  // namespace
+
+Node::Node(const Options& options, Notify to_leader)
+    : hello_(MakeHello(options)),
+      memory_(options.memory_limit_bytes),
+      threads_(options.threads),
+      shard_({options.shard, hello_.peers_size(), *options.backend, threads_, memory_},
+             options.shard != 0 ? std::move(to_leader) : Notify([this](const peer::Notice& notice) {
+               coordinator_->Receive(0, notice);
+             })),
+      coordinator_(options.shard == 0 ? std::make_unique<Coordinator>(hello_, shard_) : nullptr),
+      learnt_addresses_(options.peers) {}
+
+// The jobs' threads call the coordinator, so they must end before it does.
+Node::~Node() { shard_.DropAll(absl::UnavailableError("the server is stopping")); }
+
+absl::StatusOr<Coordinator*> Node::RequireCoordinator() {
+  if (coordinator_ != nullptr) return coordinator_.get();
+  return Forbidden("this call goes to shard 0, at %s", addresses().front());
+}
+
+void Node::LearnAddresses(std::vector<std::string> addresses) {
+  const absl::MutexLock lock(&mu_);
+  learnt_addresses_ = std::move(addresses);
+}
+
+std::vector<std::string> Node::addresses() const {
+  if (coordinator_ != nullptr) return coordinator_->feed().addresses();
+  const absl::MutexLock lock(&mu_);
+  return learnt_addresses_;
+}
+
+v1::GetClusterResponse Node::DescribeCluster() const {
+  v1::GetClusterResponse response;
+  response.set_shard(hello_.shard());
+  for (std::string& address : addresses()) response.add_addresses(std::move(address));
+  response.set_version(hello_.version());
+  response.set_instruction_set(hello_.instruction_set());
+  response.set_threads(threads_.threads());
+  response.set_memory_used_bytes(memory_.used_bytes());
+  response.set_memory_limit_bytes(memory_.limit_bytes());
+  return response;
+}
+
+}  // namespace paramd::server

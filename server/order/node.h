@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/backend.h"
+#include "kernels/cpu/thread_pool.h"
+#include "server/order/coordinator.h"
+#include "server/step/shard.h"
+#include "server/storage/memory_pool.h"
+
+namespace paramd::server {
+
+// All that one server process holds, without its network. Thread-safe.
+class Node {
+ public:
+  struct Options {
+    int shard = 0;
+    // The addresses at which shards reach each other, this one included.
+    std::vector<std::string> peers;
+    // The address at which clients reach this shard.
+    std::string advertised_address;
+    const kernels::Backend* backend = nullptr;
+    int threads = 1;
+    int64_t memory_limit_bytes = 0;
+  };
+
+  // `to_leader` carries notices to shard 0. Shard 0 itself never calls it.
+  Node(const Options& options, Notify to_leader);
+  ~Node();
+
+  Shard& shard() { return shard_; }
+  // Null on all shards but 0.
+  Coordinator* coordinator() { return coordinator_.get(); }
+  // The same, or an error that says where shard 0 is.
+  absl::StatusOr<Coordinator*> RequireCoordinator();
+
+  // How this process introduces itself to shard 0.
+  const peer::Hello& hello() const { return hello_; }
+  void LearnAddresses(std::vector<std::string> addresses);
+  v1::GetClusterResponse DescribeCluster() const;
+
+ private:
+  std::vector<std::string> addresses() const;
+
+  const peer::Hello hello_;
+  MemoryPool memory_;
+  kernels::ThreadPool threads_;
+  Shard shard_;
+  std::unique_ptr<Coordinator> coordinator_;
+
+  mutable absl::Mutex mu_;
+  std::vector<std::string> learnt_addresses_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace paramd::server

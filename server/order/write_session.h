@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "server/order/coordinator.h"
+#include "server/step/reads.h"
+#include "server/step/shard.h"
+
+namespace paramd::server {
+
+// One write on one shard, from its header to its result. Call in this order:
+//
+//   Begin, Add for each piece, Stage, Commit (on shard 0 only), AwaitResult, weights
+//
+// Destroying it at any point before the commit undoes the write.
+class WriteSession {
+ public:
+  // `coordinator` is null on all shards but 0.
+  WriteSession(Shard& shard, Coordinator* coordinator) : shard_(shard), coordinator_(coordinator) {}
+  ~WriteSession();
+  WriteSession(const WriteSession&) = delete;
+  WriteSession& operator=(const WriteSession&) = delete;
+
+  absl::Status Begin(v1::WriteHeader header, const Call& call);
+  absl::Status Add(const TensorList& dense,
+                   const google::protobuf::RepeatedPtrField<v1::Rows>& sparse);
+  absl::StatusOr<v1::Receipt> Stage();
+  absl::Status Commit(const v1::Commit& commit, const Call& call);
+  absl::StatusOr<v1::WriteResult> AwaitResult(const Call& call) const { return outcome_->Await(call); }
+
+  bool waits_for_other_workers() const { return waits_for_other_workers_; }
+  // Empty unless the header asks for weights.
+  std::optional<WeightReader>& weights() { return weights_; }
+
+ private:
+  Shard& shard_;
+  Coordinator* const coordinator_;
+
+  v1::WriteHeader header_;
+  std::shared_ptr<ShardJob> job_;
+  std::unique_ptr<StagedPart> part_;
+  std::optional<WeightReader> weights_;
+  bool waits_for_other_workers_ = false;
+
+  std::vector<int> tensors_;
+  uint64_t digest_ = 0;
+  // 0 until staged.
+  int64_t part_number_ = 0;
+  const std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
+};
+
+}  // namespace paramd::server

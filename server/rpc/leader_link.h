@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "paramd/peer/v1/peer.grpc.pb.h"
+#include "server/order/node.h"
+
+namespace paramd::server {
+
+// Keeps a shard's one stream to shard 0 open, and hands the shard the records that arrive.
+// Thread-safe.
+class LeaderLink {
+ public:
+  ~LeaderLink() { Stop(); }
+
+  // Calls `on_refusal`, and gives up, if shard 0 says that this shard is not of its cluster.
+  void Start(Node& node, std::function<void(const absl::Status&)> on_refusal);
+  void Stop();
+  // A notice that cannot be sent is dropped. The shard repeats it after the reconnection.
+  void Send(const peer::Notice& notice);
+
+ private:
+  using Stream = grpc::ClientReaderWriter<peer::FollowRequest, peer::FollowResponse>;
+
+  absl::Status FollowOnce(Node& node, peer::PeerService::Stub& stub);
+  void Greet(Node& node, const peer::Welcome& welcome);
+  void TakeRecords(Shard& shard, Stream& stream);
+  void Write(const peer::FollowRequest& request);
+
+  // Apart from `write_mu_`, so that Stop can cancel a write that is stuck.
+  absl::Mutex context_mu_;
+  grpc::ClientContext* context_ ABSL_GUARDED_BY(context_mu_) = nullptr;
+  absl::Mutex write_mu_;
+  Stream* stream_ ABSL_GUARDED_BY(write_mu_) = nullptr;
+
+  // Only the thread touches these.
+  uint64_t leader_incarnation_ = 0;
+  int64_t received_ = 0;
+  bool outage_logged_ = false;
+
+  absl::Notification stopping_;
+  std::thread thread_;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,91 @@
+#include "server/rpc/server.h"
+
+#include <chrono>
+
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
+#include "proto/channel.h"
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "server/rpc/leader_link.h"
+#include "server/rpc/services.h"
+
+namespace paramd::server {
+namespace {
+
+// Calls that are still moving data after this are cancelled.
+constexpr std::chrono::milliseconds kShutdownGrace{500};
+// Each call holds a thread. Beyond this many, idle ones exit and must be made again.
+constexpr int kMaxIdleThreads = 32;
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads);
+  // Otherwise a second server on the port would silently take half of the calls.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveIntervalMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // A worker that waits at a barrier sends nothing but pings, and must not be cut off for them.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+}
+
+class GrpcServer final : public Server {
+ public:
+  explicit GrpcServer(const Options& options)
+      : node_(options.node, [this](const peer::Notice& notice) { link_.Send(notice); }),
+        gate_(options.node.shard, options.stall_timeout),
+        parameter_service_(MakeParameterService(node_, gate_)),
+        peer_service_(MakePeerService(node_, gate_)) {}
+
+  ~GrpcServer() override {
+    gate_.Close();
+    if (server_ != nullptr) {
+      server_->GetHealthCheckService()->Shutdown();
+      server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+      server_.reset();
+    }
+    link_.Stop();
+  }
+
+  absl::Status Listen(const Options& options) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    Configure(builder);
+    builder.AddListeningPort(options.listen.ToString(), grpc::InsecureServerCredentials());
+    builder.RegisterService(parameter_service_.get());
+    if (options.node.peers.size() > 1) builder.RegisterService(peer_service_.get());
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      return absl::UnavailableError(absl::StrFormat(
+          "cannot listen on %s: the port is taken, or the address is not this machine's",
+          options.listen.ToString()));
+    }
+    server_->GetHealthCheckService()->SetServingStatus("paramd.v1.ParameterService", true);
+    if (options.node.shard != 0) link_.Start(node_, options.on_failure);
+    return absl::OkStatus();
+  }
+
+ private:
+  // First, because the node's jobs send to it until they end.
+  LeaderLink link_;
+  Node node_;
+  CallGate gate_;
+  const std::unique_ptr<grpc::Service> parameter_service_;
+  const std::unique_ptr<grpc::Service> peer_service_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
+  auto server = std::make_unique<GrpcServer>(options);
+  PARAMD_RETURN_IF_ERROR(server->Listen(options));
+  return server;
+}
+
+}  // namespace paramd::server

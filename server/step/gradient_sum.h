@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/step/staged_part.h"
+#include "server/storage/model.h"
+
+namespace paramd::server {
+
+// A shard's part of the gradient of the open step: the sum of the pushes so far.
+//
+// It has no buffers of its own. The first gradient for a tensor or row stays where it was staged,
+// and later ones are added to it there, in the order of their commits. So a step of one push costs
+// no copy, and the sum has the same bits on any number of shards.
+class GradientSum {
+ public:
+  struct RowStripe {
+    // One for each distinct id.
+    std::vector<RowTable::Row> rows;
+    absl::flat_hash_map<int64_t, float*> by_id;
+  };
+  using RowStripes = std::array<RowStripe, kStripes>;
+
+  void Fold(const StagedPart& part, const Model& model, const ShardResources& resources);
+
+  // By index in the model. A tensor is here even if this shard holds none of it.
+  const std::map<int, float*>& tensors() const { return tensors_; }
+  const std::map<int, RowStripes>& tables() const { return tables_; }
+
+ private:
+  void FoldDense(const StagedPart& part, const Model& model, const ShardResources& resources);
+  // Returns whether a row was the first of its id.
+  bool FoldRows(const StagedPart::Sparse& sparse, size_t dim, const ShardResources& resources);
+
+  std::map<int, float*> tensors_;
+  std::map<int, RowStripes> tables_;
+  // The staged memory that the sums point into.
+  std::vector<std::shared_ptr<const void>> held_;
+};
+
+}  // namespace paramd::server

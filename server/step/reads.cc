@@ -1,0 +1,173 @@
+#include "server/step/reads.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/container/flat_hash_set.h"
+#include "proto/chunk_codec.h"
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "proto/text.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr size_t kMaxVarintBytes = 10;
+
+// Asking for an average that no optimizer keeps would quietly evaluate the wrong weights.
+absl::Status CheckHasAverage(const Model& model) {
+  const std::vector<GroupConfig>& groups = model.config.groups;
+  if (std::any_of(groups.begin(), groups.end(), [](const GroupConfig& group) {
+        return group.optimizer.optimizer && group.optimizer.optimizer->traits().has_average;
+      })) {
+    return absl::OkStatus();
+  }
+  return Forbidden("the job keeps no average; create it with 'average': 'ema' in its optimizer");
+}
+
+}  // namespace
+
+absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
+                                                std::shared_ptr<const Model> model) {
+  WeightReader reader;
+  reader.average_ = selection.average();
+  if (reader.average_) PARAMD_RETURN_IF_ERROR(CheckHasAverage(*model));
+  PARAMD_ASSIGN_OR_RETURN(reader.type_, ElementTypeOf(selection.type()));
+  absl::flat_hash_set<int> seen;
+  for (const std::string& name : selection.names()) {
+    PARAMD_ASSIGN_OR_RETURN(const int tensor, model->FindReadyTensor(name));
+    if (seen.insert(tensor).second) reader.tensors_.push_back(tensor);
+  }
+  if (selection.names().empty()) {
+    for (size_t i = 0; i < model->tensors.size(); ++i) {
+      if (model->tensors[i]->has_values()) reader.tensors_.push_back(static_cast<int>(i));
+    }
+  }
+  reader.model_ = std::move(model);
+  return reader;
+}
+
+size_t WeightReader::PieceOverhead(int tensor) const {
+  const v1::TensorSpec& spec = model_->layout.spec().tensors(tensor);
+  return kPieceOverheadBytes + spec.name().size() + spec.shape().size() * kMaxVarintBytes;
+}
+
+absl::Status WeightReader::CheckFitsOneReply() const {
+  size_t bytes = 0;
+  for (const int index : tensors_) {
+    const DenseTensor& tensor = *model_->tensors[index];
+    bytes += tensor.geometry().local_elements * ElementBytes(type_) +
+             std::max<int64_t>(tensor.block_count(), 1) * PieceOverhead(index);
+  }
+  // A write's result, with a rate for each group, shares the reply.
+  for (const GroupConfig& group : model_->config.groups) {
+    bytes += group.name.size() + kPieceOverheadBytes;
+  }
+  if (bytes <= kMaxReplyBytes) return absl::OkStatus();
+  return Exhausted("the weights take %d bytes, but a unary reply holds %d; use PullStream or Write",
+                   bytes, kMaxReplyBytes);
+}
+
+void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
+  pieces.Clear();
+  const bool one_shard = model_->layout.shard_count() == 1;
+  size_t bytes = 0;
+  while (!done()) {
+    const int index = tensors_[next_];
+    const DenseTensor& tensor = *model_->tensors[index];
+    const DenseTensor::Geometry& geometry = tensor.geometry();
+
+    // A piece is a run of neighbouring blocks, which only a lone shard has more than one of.
+    bytes += PieceOverhead(index);
+    const int64_t first_block = next_block_;
+    size_t piece_bytes = 0;
+    while (next_block_ < tensor.block_count() && (one_shard || next_block_ == first_block)) {
+      const size_t block_bytes = tensor.BlockSize(next_block_) * ElementBytes(type_);
+      if (bytes + block_bytes > max_bytes && (!pieces.empty() || piece_bytes > 0)) break;
+      bytes += block_bytes;
+      piece_bytes += block_bytes;
+      ++next_block_;
+    }
+    if (piece_bytes == 0 && (next_block_ < tensor.block_count() || bytes > max_bytes)) return;
+
+    // Shard 0 speaks for a tensor without elements, so that it too comes back.
+    if (piece_bytes > 0 || (geometry.blocks.elements() == 0 && geometry.shard == 0)) {
+      const v1::TensorSpec& spec = model_->layout.spec().tensors(index);
+      v1::Tensor& piece = *pieces.Add();
+      piece.set_name(spec.name());
+      *piece.mutable_shape() = spec.shape();
+      piece.set_type(DataTypeOf(type_));
+      piece.mutable_data()->resize(piece_bytes);
+      const int64_t start = tensor.BlockStart(first_block);
+      if (piece_bytes > 0) piece.set_offset(geometry.blocks.GlobalOffset(geometry.shard, start));
+      for (int64_t block = first_block; block < next_block_; ++block) {
+        tensor.Read(block, average_, type_,
+                    piece.mutable_data()->data() +
+                        (tensor.BlockStart(block) - start) * ElementBytes(type_));
+      }
+    }
+    if (next_block_ == tensor.block_count()) {
+      ++next_;
+      next_block_ = 0;
+    }
+  }
+}
+
+absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
+                        v1::LookupResponse& response) {
+  const Model& model = *view.model;
+  if (request.average()) PARAMD_RETURN_IF_ERROR(CheckHasAverage(model));
+  PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
+  response.set_step(view.step);
+  size_t reply_bytes = 0;
+  std::vector<int64_t> ids;
+  for (const v1::Rows& wanted : request.tables()) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, model.layout.FindTable(wanted.table()));
+    PARAMD_ASSIGN_OR_RETURN(const int64_t count, model.CheckIds(index, wanted, shard));
+    const RowTable& table = *model.tables[index];
+    const size_t bytes = count * table.dim() * ElementBytes(type);
+    reply_bytes += bytes + wanted.table().size() + kPieceOverheadBytes;
+    if (reply_bytes > kMaxReplyBytes) {
+      return Exhausted("the rows take %d bytes or more, but a reply holds %d; ask for fewer a call",
+                       reply_bytes, kMaxReplyBytes);
+    }
+    v1::Rows& rows = *response.add_tables();
+    rows.set_table(wanted.table());
+    rows.set_type(DataTypeOf(type));
+    if (count == 0) continue;
+    ids.resize(count);
+    std::memcpy(ids.data(), wanted.ids().data(), wanted.ids().size());
+    rows.mutable_data()->resize(bytes);
+    table.Lookup(ids, request.average(), type, rows.mutable_data()->data());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
+                         const Model& model, v1::DescribeJobResponse& response) {
+  PARAMD_ASSIGN_OR_RETURN(*response.mutable_rates(), job.Rates({}));
+  *response.mutable_cursor() = response.rates().cursor();
+  if (model.layout.message().revision() != request.known_revision()) {
+    *response.mutable_layout() = model.layout.message();
+  }
+  for (size_t i = 0; i < model.tensors.size(); ++i) {
+    const DenseTensor& tensor = *model.tensors[i];
+    v1::Holding& holding = *response.add_tensors();
+    holding.set_group(model.config.tensors[i].group);
+    holding.set_parameters(tensor.geometry().local_elements);
+    holding.set_memory_bytes(tensor.geometry().MemoryBytes());
+    holding.set_awaits_values(!tensor.has_values());
+  }
+  for (size_t i = 0; i < model.tables.size(); ++i) {
+    const RowTable& table = *model.tables[i];
+    const int64_t rows = table.row_count();
+    v1::Holding& holding = *response.add_tables();
+    holding.set_group(model.config.tables[i].group);
+    holding.set_parameters(rows * static_cast<int64_t>(table.dim()));
+    holding.set_memory_bytes(rows * table.row_bytes());
+  }
+  for (const auto& [name, value] : job.metrics()) (*response.mutable_metrics())[name] = value;
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/schedule/rate_history.h"
+#include "server/step/applier.h"
+
+namespace paramd::server {
+
+struct JobIdentity {
+  std::string name;
+  // Tells the job from others that had or will have its name.
+  uint64_t id = 0;
+  uint64_t secret = 0;
+
+  // What a shard puts on a receipt. With it, shard 0 knows that a part is staged without asking.
+  uint64_t Seal(uint64_t digest, int shard, int64_t part) const;
+};
+
+// One job on one shard. Its state is a function of the records that it has received.
+//
+// A record changes the step, the rates and the structure as soon as it is received, so queries
+// never wait for arithmetic. The weights follow on the applier's thread. Thread-safe.
+class ShardJob {
+ public:
+  // The weights, with at least `step` steps applied.
+  struct View {
+    std::shared_ptr<const Model> model;
+    int64_t step = 0;
+  };
+
+  struct RateQuery {
+    // The present step if empty.
+    std::optional<int64_t> first_step;
+    int64_t count = 1;
+    // All groups if empty.
+    std::string group;
+  };
+
+  ShardJob(JobIdentity identity, int64_t start_step, std::shared_ptr<const Model> model,
+           const ShardResources& resources, Notify notify);
+
+  const JobIdentity& identity() const { return identity_; }
+
+  // `revised` is the model that an Adopt record brings.
+  void Receive(const peer::Record& record, std::shared_ptr<const Model> revised = nullptr);
+  // Frees the job, and fails all calls on it with `cause`.
+  void Close(const absl::Status& cause);
+  bool finished() const { return applier_.finished(); }
+
+  absl::StatusOr<std::shared_ptr<const Model>> model() const;
+  absl::Status AwaitReceived(int64_t position, const Call& call) const;
+  absl::StatusOr<View> AwaitApplied(int64_t position, const Call& call) const;
+
+  absl::StatusOr<v1::Rates> Rates(const RateQuery& query) const;
+  // Waits until the job is at `from_step` or later, and the rates are not those of `version`.
+  // Returns their version.
+  absl::StatusOr<int64_t> AwaitNewRates(int64_t version, int64_t from_step, const Call& call) const;
+  std::map<std::string, double> metrics() const;
+
+  // Keeps a part until a record consumes or drops it. Returns its number.
+  absl::StatusOr<int64_t> Stage(std::unique_ptr<StagedPart> part, uint64_t worker_id,
+                                std::shared_ptr<Outcome> outcome);
+  // Says that a part's writer has gone. Only shard 0 may then drop it, since it may be committed.
+  void Abandon(int64_t part);
+  // The notices that no record has answered yet.
+  std::vector<peer::Notice> PendingNotices() const;
+
+ private:
+  struct Staged {
+    std::unique_ptr<StagedPart> part;
+    std::shared_ptr<Outcome> outcome;
+    uint64_t worker_id = 0;
+    bool abandoned = false;
+  };
+
+  peer::Notice NewNotice() const;
+  peer::Notice AbandonedNotice(int64_t part, const Staged& staged) const;
+  peer::Notice SumsNotice(const peer::Sums& sums) const;
+  absl::Status ReceiveInOrder(const peer::Record& record, std::shared_ptr<const Model> revised)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Revise(std::shared_ptr<const Model> revised) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  const JobIdentity identity_;
+  const ShardResources& resources_;
+  const Notify notify_;
+
+  // Taken before the applier's lock.
+  mutable absl::Mutex mu_;
+  absl::Status closed_;
+  int64_t position_ = 0;
+  int64_t step_;
+  int64_t rates_version_ = 1;
+  std::shared_ptr<const Model> model_ ABSL_GUARDED_BY(mu_);
+  std::vector<RateHistory> rates_ ABSL_GUARDED_BY(mu_);
+  std::map<std::string, double> metrics_ ABSL_GUARDED_BY(mu_);
+  int64_t last_part_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::flat_hash_map<int64_t, Staged> staged_ ABSL_GUARDED_BY(mu_);
+
+  Applier applier_;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "kernels/cpu/thread_pool.h"
+#include "paramd/v1/data.pb.h"
+#include "proto/job_layout.h"
+#include "server/config/job_config.h"
+#include "server/storage/dense_tensor.h"
+#include "server/storage/memory_pool.h"
+#include "server/storage/row_table.h"
+
+namespace paramd::server {
+
+// What all jobs of a shard share.
+struct ShardResources {
+  int shard;
+  int shard_count;
+  const kernels::Backend& backend;
+  kernels::ThreadPool& threads;
+  MemoryPool& memory;
+};
+
+// One revision of a job on one shard: its configuration and its storage. The structure is
+// immutable. A later revision shares the storage, and keeps every index.
+struct Model {
+  struct Options {
+    // The revision before, if any.
+    const Model* previous = nullptr;
+    // Whether new tensors start without values, instead of at zero.
+    bool awaits_values = false;
+    // Memory that will be freed before this model is first written.
+    int64_t credit_bytes = 0;
+  };
+
+  // Fails unless there is memory for the new tensors and for staging one step.
+  static absl::StatusOr<std::shared_ptr<const Model>> Create(const v1::JobLayout& layout,
+                                                             const Options& options,
+                                                             const ShardResources& resources);
+
+  int64_t MemoryBytes() const;
+  // Finds a tensor that has its values.
+  absl::StatusOr<int> FindReadyTensor(const std::string& name) const;
+  // Checks that the ids are within the table's bounds and live on `shard`, and counts them.
+  absl::StatusOr<int64_t> CheckIds(int table, const v1::Rows& rows, int shard) const;
+
+  JobLayout layout;
+  JobConfig config;
+  std::vector<std::shared_ptr<DenseTensor>> tensors;
+  std::vector<std::shared_ptr<RowTable>> tables;
+};
+
+}  // namespace paramd::server
