@@ -28,8 +28,8 @@ paramd_find_client_dependencies(REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
+# gRPC brings a module that finds it where it has no CMake package.
+find_package(re2 REQUIRED)
 
 add_subdirectory(kernels)
 add_subdirectory(proto)

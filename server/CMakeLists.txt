@@ -4,7 +4,7 @@ add_library(paramd_core STATIC ${core_sources})
 target_link_libraries(paramd_core
   PUBLIC paramd_kernels paramd_wire paramd_peer_messages spdlog::spdlog
          absl::flat_hash_set absl::random_random absl::synchronization absl::time
-  PRIVATE PkgConfig::re2)
+  PRIVATE re2::re2)
 
 file(GLOB rpc_sources CONFIGURE_DEPENDS rpc/*.cc)
 add_library(paramd_rpc STATIC ${rpc_sources})

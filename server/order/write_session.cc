@@ -21,7 +21,8 @@ absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call) {
   PARAMD_ASSIGN_OR_RETURN(job_, shard_.Find(header_.job(), header_.cursor()));
   PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view,
                           job_->AwaitApplied(header_.cursor().position(), call));
-  waits_for_other_workers_ = !header_.has_assign() && view.model->layout.spec().mode().synchronous().workers() > 1;
+  waits_for_other_workers_ =
+      !header_.has_assign() && view.model->layout.spec().mode().synchronous().workers() > 1;
   // Now, because nothing may be refused after the commit.
   if (header_.has_pull()) {
     PARAMD_ASSIGN_OR_RETURN(weights_, WeightReader::Open(header_.pull(), view.model));

@@ -28,7 +28,9 @@ class WriteSession {
                    const google::protobuf::RepeatedPtrField<v1::Rows>& sparse);
   absl::StatusOr<v1::Receipt> Stage();
   absl::Status Commit(const v1::Commit& commit, const Call& call);
-  absl::StatusOr<v1::WriteResult> AwaitResult(const Call& call) const { return outcome_->Await(call); }
+  absl::StatusOr<v1::WriteResult> AwaitResult(const Call& call) const {
+    return outcome_->Await(call);
+  }
 
   bool waits_for_other_workers() const { return waits_for_other_workers_; }
   // Empty unless the header asks for weights.

@@ -23,7 +23,8 @@ void LeaderLink::Start(Node& node, std::function<void(const absl::Status&)> on_r
       const absl::Status status = FollowOnce(node, *stub);
       if (absl::IsFailedPrecondition(status)) return on_refusal(status);
       if (!stopping_.HasBeenNotified() && !std::exchange(outage_logged_, true)) {
-        spdlog::info("waiting for shard 0 at {}: {}", address, Quote(std::string(status.message())));
+        spdlog::info("waiting for shard 0 at {}: {}", address,
+                     Quote(std::string(status.message())));
       }
     } while (!stopping_.WaitForNotificationWithTimeout(kRetryInterval));
   });

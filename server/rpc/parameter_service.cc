@@ -8,8 +8,8 @@
 #include "paramd/v1/service.grpc.pb.h"
 #include "proto/limits.h"
 #include "proto/status.h"
-#include "server/order/write_session.h"
 #include "server/order/whole_write.h"
+#include "server/order/write_session.h"
 #include "server/rpc/services.h"
 #include "server/step/reads.h"
 
@@ -102,9 +102,8 @@ class ParameterService final : public v1::ParameterService::Service {
 
   grpc::Status Assign(ServerContext* context, const v1::AssignRequest* request,
                       v1::AssignResponse* response) override {
-    return gate_.Serve(*context, [&](const Call& call) {
-      return AssignWhole(node_, *request, call, *response);
-    });
+    return gate_.Serve(
+        *context, [&](const Call& call) { return AssignWhole(node_, *request, call, *response); });
   }
 
   grpc::Status Write(ServerContext* context, WriteStream* stream) override {
@@ -282,7 +281,9 @@ class ParameterService final : public v1::ParameterService::Service {
   absl::Status TakeWrite(ServerContext& context, WriteStream& stream, WriteSession& session,
                          const Call& call, const Call& patient) {
     v1::WriteRequest request;
-    const auto read = [&] { return gate_.Transfer(context, [&] { return stream.Read(&request); }); };
+    const auto read = [&] {
+      return gate_.Transfer(context, [&] { return stream.Read(&request); });
+    };
     if (!read() || !request.has_header()) return Invalid("a write must start with its header");
     PARAMD_RETURN_IF_ERROR(session.Begin(std::move(*request.mutable_header()), call));
     request.clear_header();

@@ -25,7 +25,8 @@ class PeerService final : public peer::PeerService::Service {
       PARAMD_ASSIGN_OR_RETURN(const RecordFeed::Admission admission,
                               coordinator->Connect(first.hello()));
       const std::jthread listener([&] { Listen(*coordinator, admission.connection, *stream); });
-      absl::Status status = Feed(coordinator->feed(), admission, gate_.Unbounded(*context), *stream);
+      absl::Status status =
+          Feed(coordinator->feed(), admission, gate_.Unbounded(*context), *stream);
       context->TryCancel();
       return status;
     });

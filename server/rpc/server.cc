@@ -17,7 +17,7 @@ namespace paramd::server {
 namespace {
 
 // Calls that are still moving data after this are cancelled.
-constexpr std::chrono::milliseconds kShutdownGrace{500};
+constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Each call holds a thread. Beyond this many, idle ones exit and must be made again.
 constexpr int kMaxIdleThreads = 32;
 

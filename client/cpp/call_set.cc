@@ -1,0 +1,178 @@
+#include "client/cpp/call_set.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/impl/codegen/proto_utils.h"
+#include "proto/channel.h"
+#include "proto/status.h"
+
+namespace paramd::client {
+namespace {
+
+// So that the caller's own timer fires first: it knows which shard holds up the others.
+constexpr absl::Duration kDeadlineSlack = absl::Milliseconds(20);
+
+absl::Status Explain(const grpc::Status& grpc_status, const Link& link) {
+  absl::Status status = FromGrpc(grpc_status);
+  if (status.ok() || IsFromServer(status)) return status;
+  // The client never waits for a call that it cancelled, so a server that stopped did.
+  if (absl::IsCancelled(status)) status = absl::UnavailableError("the server ended the call");
+  return Within(link.Describe(), status);
+}
+
+}  // namespace
+
+absl::Status CheckNotForked() {
+  static const pid_t first_user = getpid();
+  if (getpid() == first_user) return absl::OkStatus();
+  return Forbidden(
+      "this process was forked from one that had connected to paramd, and gRPC does not survive "
+      "that; start workers with 'spawn' or 'forkserver', or fork before connecting");
+}
+
+bool IsFromServer(const absl::Status& status) {
+  absl::string_view text = status.message();
+  if (!absl::ConsumePrefix(&text, "shard ")) return false;
+  const size_t end = text.find_first_not_of("0123456789");
+  return end != absl::string_view::npos && text[end] == ':';
+}
+
+struct Link::Channel {
+  grpc::TemplatedGenericStub<Message, Message> stub;
+};
+
+Link::Link(int shard, std::string address)
+    : shard(shard),
+      address(std::move(address)),
+      channel(new Channel{decltype(Channel::stub)(OpenChannel(this->address))},
+              [](const Channel* unused) {
+                if (CheckNotForked().ok()) delete unused;
+              }) {}
+
+std::string Link::Describe() const {
+  return shard < 0 ? address : absl::StrCat("shard ", shard, " (", address, ")");
+}
+
+struct CallSet::State {
+  struct Tag {
+    int call;
+    Event::Kind kind;
+  };
+
+  struct Call {
+    Call(int number, const Link& link, Message& response)
+        : link(link),
+          response(response),
+          sent{number, Event::kSent},
+          received{number, Event::kReceived},
+          ended{number, Event::kEnded} {}
+
+    const Link& link;
+    Message& response;
+    Tag sent, received, ended;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientAsyncReaderWriter<Message, Message>> stream;
+    grpc::Status status;
+    bool begun = false;
+    bool finishing = false;
+  };
+
+  void Read(Call& call) {
+    call.stream->Read(&call.response, &call.received);
+    ++pending;
+  }
+
+  void Finish(Call& call) {
+    call.finishing = true;
+    call.stream->Finish(&call.status, &call.ended);
+    ++pending;
+  }
+
+  const Interrupt& interrupt;
+  absl::Time next_interrupt = absl::Now() + kInterruptInterval;
+  grpc::CompletionQueue queue{};
+  std::deque<Call> calls{};
+  int pending = 0;
+  // The call whose answer the caller is looking at.
+  Call* lent = nullptr;
+};
+
+CallSet::CallSet(const Interrupt& interrupt) : state_(new State{interrupt}) {}
+
+CallSet::~CallSet() {
+  if (!CheckNotForked().ok()) {
+    static_cast<void>(state_.release());
+    return;
+  }
+  for (State::Call& call : state_->calls) {
+    if (!call.finishing) call.context.TryCancel();
+  }
+  void* tag = nullptr;
+  bool ok = false;
+  for (; state_->pending > 0; --state_->pending) state_->queue.Next(&tag, &ok);
+  state_->queue.Shutdown();
+  while (state_->queue.Next(&tag, &ok)) {
+  }
+}
+
+int CallSet::Start(const Link& link, const char* method, absl::Time deadline, Message& response) {
+  const int number = static_cast<int>(state_->calls.size());
+  State::Call& call = state_->calls.emplace_back(number, link, response);
+  if (deadline < absl::Now() + absl::Hours(24 * 365)) {
+    call.context.set_deadline(absl::ToChronoTime(deadline + kDeadlineSlack));
+  }
+  call.context.set_initial_metadata_corked(true);
+  call.stream = link.channel->stub.PrepareCall(
+      &call.context, absl::StrCat("/paramd.v1.ParameterService/", method), &state_->queue);
+  call.stream->StartCall(nullptr);
+  return number;
+}
+
+void CallSet::Send(int call_number, const Message& request, bool last) {
+  State::Call& call = state_->calls[call_number];
+  if (call.finishing) return;
+  grpc::WriteOptions options;
+  if (last) options.set_last_message();
+  call.stream->Write(request, options, &call.sent);
+  ++state_->pending;
+  if (!std::exchange(call.begun, true)) state_->Read(call);
+}
+
+absl::StatusOr<CallSet::Event> CallSet::Next(absl::Time deadline) {
+  State& state = *state_;
+  if (State::Call* lent = std::exchange(state.lent, nullptr)) state.Read(*lent);
+  while (true) {
+    if (absl::Now() >= state.next_interrupt) {
+      if (state.interrupt) PARAMD_RETURN_IF_ERROR(state.interrupt());
+      state.next_interrupt = absl::Now() + kInterruptInterval;
+    }
+    void* opaque = nullptr;
+    bool ok = false;
+    const auto until = absl::ToChronoTime(std::min(deadline, state.next_interrupt));
+    if (state.queue.AsyncNext(&opaque, &ok, until) != grpc::CompletionQueue::GOT_EVENT) {
+      if (absl::Now() >= deadline) return Event{Event::kTimedOut};
+      continue;
+    }
+    --state.pending;
+    const State::Tag tag = *static_cast<State::Tag*>(opaque);
+    State::Call& call = state.calls[tag.call];
+    if (tag.kind == Event::kEnded)
+      return Event{tag.kind, tag.call, Explain(call.status, call.link)};
+    if (ok) {
+      if (tag.kind == Event::kReceived) state.lent = &call;
+      return Event{tag.kind, tag.call};
+    }
+    // A failed send needs nothing: the read fails too, and the status then says why.
+    if (tag.kind == Event::kReceived) state.Finish(call);
+  }
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "google/protobuf/message.h"
+
+// All of the client's contact with gRPC.
+namespace paramd::client {
+
+using Message = google::protobuf::Message;
+using Interrupt = std::function<absl::Status()>;
+
+// How often a thread that waits asks its Interrupt.
+inline constexpr absl::Duration kInterruptInterval = absl::Milliseconds(50);
+
+// Fails in a child that was forked after the first connection, where gRPC would hang.
+absl::Status CheckNotForked();
+
+// A connection to one shard.
+struct Link {
+  // `shard` is -1 if it is not known yet.
+  Link(int shard, std::string address);
+
+  // "shard 2 (host:7070)"
+  std::string Describe() const;
+
+  int shard;
+  std::string address;
+  struct Channel;
+  std::shared_ptr<Channel> channel;
+};
+
+// Calls that run side by side, driven by one thread. Destroying it cancels those that are left.
+class CallSet {
+ public:
+  struct Event {
+    enum Kind { kSent, kReceived, kEnded, kTimedOut };
+
+    Kind kind;
+    // Counts the calls to Start.
+    int call = -1;
+    // For kEnded. An error names the shard.
+    absl::Status status = absl::OkStatus();
+  };
+
+  explicit CallSet(const Interrupt& interrupt);
+  ~CallSet();
+  CallSet(const CallSet&) = delete;
+  CallSet& operator=(const CallSet&) = delete;
+
+  // Begins a call of a method of ParameterService, which leaves with its first Send. Each answer
+  // is parsed into `response`, and stays there until the call of Next after its event.
+  int Start(const Link& link, const char* method, absl::Time deadline, Message& response);
+  // Copies the request. A call may send again after its kSent.
+  void Send(int call, const Message& request, bool last);
+  // Fails only if it is interrupted.
+  absl::StatusOr<Event> Next(absl::Time deadline);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Whether the error is a server's own word, as opposed to a lost connection or a local timeout.
+bool IsFromServer(const absl::Status& status);
+
+}  // namespace paramd::client

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/routing.h"
+#include "paramd/v1/service.pb.h"
+#include "proto/element_codec.h"
+
+namespace paramd::client {
+
+// The arrays of one write, checked and routed. Borrows them, and the layout.
+struct Payload {
+  struct Dense {
+    const DenseIn* array;
+    const BlockMap* blocks;
+  };
+  struct Sparse {
+    const RowsIn* array;
+    RowRoute route;
+  };
+
+  static absl::StatusOr<Payload> Route(const JobLayout& layout, const std::vector<DenseIn>& dense,
+                                       const std::vector<RowsIn>& sparse, ElementType type);
+
+  // Adds to `header` what this shard's stream will carry.
+  void Declare(int shard, v1::WriteHeader& header) const;
+
+  std::vector<Dense> dense;
+  std::vector<Sparse> sparse;
+  ElementType type = ElementType::kFloat32;
+};
+
+// Cuts one shard's part of a payload into chunks.
+class ChunkCutter {
+ public:
+  ChunkCutter(const Payload& payload, int shard) : payload_(payload), shard_(shard) { SkipSpent(); }
+
+  bool done() const { return array_ == payload_.dense.size() + payload_.sparse.size(); }
+  // Adds about kChunkBytes to `chunk`.
+  void Fill(v1::Chunk& chunk);
+
+ private:
+  // These return the bytes added.
+  size_t AddDense(const Payload::Dense& dense, size_t room, v1::Chunk& chunk);
+  size_t AddRows(const Payload::Sparse& sparse, size_t room, v1::Chunk& chunk);
+  void SkipSpent();
+
+  const Payload& payload_;
+  const int shard_;
+  // Counts through the dense arrays, then the sparse ones.
+  size_t array_ = 0;
+  // How many of its elements or rows have been cut.
+  int64_t taken_ = 0;
+};
+
+}  // namespace paramd::client

@@ -1,0 +1,118 @@
+#include "paramd/client.h"
+
+#include <random>
+#include <utility>
+
+#include "client/cpp/messages.h"
+#include "client/cpp/session.h"
+#include "client/cpp/write.h"
+#include "proto/config_json.h"
+#include "proto/job_form.h"
+#include "proto/status.h"
+
+namespace paramd {
+namespace {
+
+absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const JobOptions& options) {
+  if (!(options.step_timeout > absl::ZeroDuration())) {
+    return Invalid("the step timeout must be above 0, but is %s",
+                   absl::FormatDuration(options.step_timeout));
+  }
+  v1::OpenJobRequest request;
+  request.set_job(name);
+  PARAMD_ASSIGN_OR_RETURN(const ConfigMap form, ParseConfigJson(options.config));
+  if (!form.fields().empty() || !options.dense.empty()) {
+    v1::JobSpec& spec = *request.mutable_spec();
+    PARAMD_ASSIGN_OR_RETURN(spec, ReadJobForm(form));
+    PARAMD_ASSIGN_OR_RETURN(const bool has_values,
+                            client::DeclareTensors(options.dense, *spec.mutable_tensors()));
+    request.set_has_initial_values(has_values);
+  }
+  if (options.if_exists == IfExists::kError) request.set_if_exists(v1::IF_EXISTS_ERROR);
+  if (options.if_exists == IfExists::kReplace) request.set_if_exists(v1::IF_EXISTS_REPLACE);
+  if (options.role == Role::kObserver) request.set_role(v1::ROLE_OBSERVER);
+  if (options.rank) request.set_rank(*options.rank);
+  request.set_run_id(options.run_id);
+  request.set_start_step(options.start_step);
+  request.set_step_timeout_seconds(absl::ToDoubleSeconds(options.step_timeout));
+  std::random_device entropy;
+  request.set_request_id(std::uniform_int_distribution<uint64_t>(1)(entropy));
+  return request;
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Client::Connect(const std::string& addresses, ClientOptions options) {
+  PARAMD_ASSIGN_OR_RETURN(auto cluster, client::Cluster::Connect(addresses, std::move(options)));
+  return Client(std::move(cluster));
+}
+
+absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& options) const {
+  PARAMD_ASSIGN_OR_RETURN(const v1::OpenJobRequest request, OpenRequest(name, options));
+  v1::OpenJobResponse response;
+  PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("OpenJob", request, response));
+  auto session = std::make_shared<client::Session>(cluster_, name, options, response);
+  if (response.send_initial_values()) {
+    PARAMD_RETURN_IF_ERROR(client::SendInitialValues(*session, options.dense));
+  }
+  return Job(std::move(session));
+}
+
+absl::Status Client::DeleteJob(const std::string& name) const {
+  v1::DeleteJobRequest request;
+  request.set_job(name);
+  v1::DeleteJobResponse response;
+  return cluster_->AskLeader("DeleteJob", request, response);
+}
+
+absl::StatusOr<std::vector<std::string>> Client::ListJobs() const {
+  v1::ListJobsResponse response;
+  PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("ListJobs", v1::ListJobsRequest(), response));
+  return std::vector<std::string>(response.jobs().begin(), response.jobs().end());
+}
+
+absl::StatusOr<JobStatus> Client::DescribeJob(const std::string& name) const {
+  v1::DescribeJobRequest request;
+  request.set_job(name);
+  return client::DescribeJob(*cluster_, std::move(request));
+}
+
+absl::StatusOr<std::vector<ShardStatus>> Client::DescribeShards() const {
+  const v1::GetClusterRequest request;
+  std::vector<v1::GetClusterResponse> responses(cluster_->shard_count());
+  std::vector<client::Cluster::Question> questions;
+  questions.reserve(responses.size());
+  for (int shard = 0; shard < cluster_->shard_count(); ++shard) {
+    questions.push_back({shard, &request, &responses[shard]});
+  }
+  PARAMD_RETURN_IF_ERROR(cluster_->Ask("GetCluster", questions, cluster_->Deadline()));
+  std::vector<ShardStatus> shards;
+  for (const client::Cluster::Question& question : questions) {
+    const v1::GetClusterResponse& response = responses[question.shard];
+    shards.push_back({cluster_->link(question.shard).address, response.version(),
+                      response.instruction_set(), response.threads(), response.memory_used_bytes(),
+                      response.memory_limit_bytes()});
+  }
+  return shards;
+}
+
+absl::StatusOr<PreviewedRates> Client::PreviewSchedule(const SchedulePreview& preview) const {
+  if (preview.count == 0) return PreviewedRates();
+  v1::PreviewScheduleRequest request;
+  PARAMD_ASSIGN_OR_RETURN(*request.mutable_schedule(), ParseConfigJson(preview.schedule));
+  request.set_base_rate(preview.base_rate);
+  request.set_step(preview.step);
+  request.set_count(preview.count);
+  request.mutable_metrics()->Add(preview.metrics.begin(), preview.metrics.end());
+  v1::PreviewScheduleResponse response;
+  PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("PreviewSchedule", request, response));
+  return PreviewedRates{{response.rates().begin(), response.rates().end()},
+                        {response.warnings().begin(), response.warnings().end()}};
+}
+
+absl::StatusOr<std::string> NormalizeJson(std::string_view text) {
+  PARAMD_ASSIGN_OR_RETURN(const ConfigMap map, ParseConfigJson(text));
+  return ConfigToJson(map);
+}
+
+}  // namespace paramd

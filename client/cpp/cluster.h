@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "client/cpp/call_set.h"
+#include "paramd/client.h"
+
+namespace paramd::client {
+
+// The shards of a cluster, and how calls to them are timed and retried. Immutable once connected.
+class Cluster {
+ public:
+  struct Question {
+    int shard;
+    const Message* request;
+    Message* response;
+  };
+
+  static absl::StatusOr<std::shared_ptr<const Cluster>> Connect(const std::string& addresses,
+                                                                ClientOptions options);
+
+  int shard_count() const { return static_cast<int>(links_.size()); }
+  const Link& link(int shard) const { return links_[shard]; }
+  const Interrupt& interrupt() const { return options_.interrupt; }
+  absl::Duration timeout() const { return options_.timeout; }
+  // For a call that begins now.
+  absl::Time Deadline() const { return absl::Now() + options_.timeout; }
+  absl::Status NoAnswer(const Link& link) const;
+
+  // Repeats `attempt` while it fails with UNAVAILABLE or ABORTED and there is time.
+  // An attempt may move the deadline.
+  absl::Status Retry(const absl::Time& deadline,
+                     const std::function<absl::Status()>& attempt) const;
+
+  // Asks all questions at once, without retrying. Calls answered(i) for each answer to question i.
+  absl::Status AskOnce(const char* method, const std::vector<Question>& questions,
+                       absl::Time deadline,
+                       const std::function<absl::Status(int)>& answered = {}) const;
+  // The same with retries, for methods that are safe to repeat.
+  absl::Status Ask(const char* method, const std::vector<Question>& questions,
+                   absl::Time deadline) const;
+  absl::Status AskLeader(const char* method, const Message& request, Message& response) const {
+    return Ask(method, {{0, &request, &response}}, Deadline());
+  }
+
+ private:
+  Cluster(ClientOptions options, std::vector<Link> links)
+      : options_(std::move(options)), links_(std::move(links)) {}
+
+  const ClientOptions options_;
+  const std::vector<Link> links_;
+};
+
+}  // namespace paramd::client

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "paramd/types.h"
+
+namespace paramd {
+
+namespace client {
+class Session;
+class Watch;
+}  // namespace client
+
+// A job's rates: first the present ones, then each change. Not thread-safe.
+class RateWatcher {
+ public:
+  // After DEADLINE_EXCEEDED it can be called again.
+  absl::StatusOr<Rates> Next(absl::Duration timeout = absl::InfiniteDuration());
+
+ private:
+  friend class Job;
+  explicit RateWatcher(std::shared_ptr<client::Watch> watch) : watch_(std::move(watch)) {}
+
+  std::shared_ptr<client::Watch> watch_;
+};
+
+// A change to one group of a running job. Both texts are JSON objects.
+struct GroupChange {
+  // May be empty if the job has only the default group.
+  std::string group = {};
+  // Keys to lay over the present ones.
+  std::string optimizer = {};
+  // Replaces the schedule; "{}" is a constant rate. It sees the job's step, and does not restart.
+  std::optional<std::string> schedule = std::nullopt;
+  std::optional<bool> frozen = std::nullopt;
+};
+
+// One worker's opening of a job. Copies share it, and the last one to go closes it.
+//
+// Thread-safe. Writes (pushes and assignments) take effect in the order of their calls, on all
+// shards or on none, and once although lost connections are retried. A read sees every write that
+// has returned. A write that fails has changed nothing, unless its code is UNAVAILABLE,
+// DEADLINE_EXCEEDED or that of ClientOptions::interrupt; then Resolve tells.
+class Job {
+ public:
+  const std::string& name() const;
+  // Whether this opening created the job.
+  bool created() const;
+  std::optional<int> rank() const;
+  // The step at which it was opened, and what the user should be told, such as a pattern that
+  // matches nothing.
+  int64_t opening_step() const;
+  const std::vector<std::string>& warnings() const;
+
+  // In a sync job these return when the step has closed.
+  absl::StatusOr<WriteResult> Push(const Gradient& gradient) const;
+  absl::StatusOr<WriteResult> PushPull(const Gradient& gradient, const std::vector<DenseOut>& out,
+                                       ReadOptions options = {}) const;
+  // Stands in for a push, so that sync peers need not wait.
+  absl::StatusOr<WriteResult> Skip(const std::vector<DenseOut>& out = {}) const;
+  // Overwrites weights. Optimizer state stays as it is.
+  absl::StatusOr<WriteResult> Assign(const std::vector<DenseIn>& dense,
+                                     const std::vector<RowsIn>& sparse = {}) const;
+  // The result of the latest write, or nothing if it was not applied and never will be.
+  absl::StatusOr<std::optional<WriteResult>> Resolve() const;
+
+  // These return a step that all that was read has reached.
+  absl::StatusOr<int64_t> Pull(const std::vector<DenseOut>& out, ReadOptions options = {}) const;
+  absl::StatusOr<int64_t> Lookup(const std::vector<RowsOut>& out, ReadOptions options = {}) const;
+
+  // The same, in the background. A future waits for its call when it is destroyed.
+  std::future<absl::StatusOr<WriteResult>> PushAsync(Gradient gradient) const;
+  std::future<absl::StatusOr<WriteResult>> PushPullAsync(Gradient gradient,
+                                                         std::vector<DenseOut> out,
+                                                         ReadOptions options = {}) const;
+  std::future<absl::StatusOr<int64_t>> PullAsync(std::vector<DenseOut> out,
+                                                 ReadOptions options = {}) const;
+  std::future<absl::StatusOr<int64_t>> LookupAsync(std::vector<RowsOut> out,
+                                                   ReadOptions options = {}) const;
+
+  // Steps applied so far.
+  absl::StatusOr<int64_t> Step() const;
+  // The rate for the next update, or for `step`.
+  absl::StatusOr<double> LearningRate(std::optional<int64_t> step = std::nullopt,
+                                      const std::string& group = "default") const;
+  absl::StatusOr<Rates> LearningRates(const RateQuery& query = {}) const;
+  RateWatcher WatchLearningRate() const;
+  // Returns once the job has applied `step` steps. By default it waits for the step timeout.
+  absl::StatusOr<Rates> WaitForStep(int64_t step,
+                                    std::optional<absl::Duration> timeout = std::nullopt) const;
+  // Moves a job without tensors or tables on to `step`, but never back.
+  absl::StatusOr<Rates> AdvanceTo(int64_t step) const;
+  // Drives the plateau schedules that monitor `name`. Returns the rates after it.
+  absl::StatusOr<Rates> ReportMetric(double value, const std::string& name = "loss") const;
+
+  struct Reconfiguration {
+    // The first step that uses the change.
+    int64_t step = 0;
+    std::vector<std::string> warnings;
+  };
+  absl::StatusOr<Reconfiguration> Configure(const GroupChange& change) const;
+  // Adds what the job lacks. `tables` is JSON, such as {"items": {"dim": 64}}.
+  absl::Status Extend(const std::vector<NewTensor>& dense, const std::string& tables = {}) const;
+
+  absl::StatusOr<JobStatus> Describe() const;
+  // The dense tensors that can be pulled now, buffers too.
+  absl::StatusOr<std::vector<std::string>> TensorNames() const;
+  absl::StatusOr<Shape> TensorShape(const std::string& name) const;
+  absl::StatusOr<int64_t> TableDim(const std::string& name) const;
+
+  // Gives up the worker's seat. Later calls fail; the job lives on.
+  void Close() const;
+
+ private:
+  friend class Client;
+  explicit Job(std::shared_ptr<client::Session> session) : session_(std::move(session)) {}
+
+  std::shared_ptr<client::Session> session_;
+};
+
+}  // namespace paramd

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+// What the client's calls take and return. Later releases add members at the end of these structs.
+// Spans are borrowed until the call returns, or until its future is ready.
+namespace paramd {
+
+using Shape = std::vector<int64_t>;
+
+// The format of elements on the wire. Both ends keep float32.
+enum class WireType { kFloat32, kBfloat16, kFloat16 };
+
+// A whole dense tensor, row-major. `shape` is checked if given, and the size always.
+template <class Float>
+struct DenseSpan {
+  std::string name;
+  std::span<Float> values;
+  std::optional<Shape> shape = std::nullopt;
+};
+using DenseIn = DenseSpan<const float>;
+using DenseOut = DenseSpan<float>;
+
+// One row of a table for each id. Ids may repeat.
+template <class Float>
+struct RowSpan {
+  std::string table;
+  std::span<const int64_t> ids;
+  std::span<Float> values;
+};
+using RowsIn = RowSpan<const float>;
+using RowsOut = RowSpan<float>;
+
+struct NewTensor {
+  std::string name;
+  Shape shape;
+  // If no new tensor has values, all start at zero.
+  std::span<const float> values = {};
+  // Stored and pulled, but takes no gradient.
+  bool buffer = false;
+};
+
+// One worker's whole gradient for one step. What it leaves out does not change.
+struct Gradient {
+  std::vector<DenseIn> dense = {};
+  std::vector<RowsIn> sparse = {};
+  // Usually the number of samples. The step then takes the weighted mean of its pushes.
+  std::optional<double> weight = std::nullopt;
+  // The gradient has been multiplied by this.
+  std::optional<double> loss_scale = std::nullopt;
+  // By group: rates for this step, in place of the schedule's.
+  std::map<std::string, double> rates = {};
+};
+
+struct WriteResult {
+  // Steps applied so far, counting the one that this push joined if `applied`.
+  int64_t step = 0;
+  // False while the push is being accumulated, and for a skip in an async job.
+  bool applied = false;
+  // The default group's rate for the step, and every group's by name. Not set by an assignment.
+  double rate = 0;
+  std::map<std::string, double> rates;
+  // An earlier try had committed, so pulled weights may be from a later step.
+  bool repeated = false;
+  // Applied steps that a recovery has undone since this worker's last result.
+  int64_t steps_lost = 0;
+};
+
+struct ReadOptions {
+  // Read the weight averages, of the tensors and tables that keep one.
+  bool average = false;
+};
+
+struct RateQuery {
+  // The present step if empty.
+  std::optional<int64_t> step = std::nullopt;
+  int64_t count = 1;
+  // All groups if empty.
+  std::string group = {};
+};
+
+struct GroupRates {
+  std::string group;
+  // For `first_step` and the steps after it.
+  std::vector<double> rates;
+  // Metrics could still change some of them.
+  bool provisional = false;
+};
+
+struct Rates {
+  // Steps applied so far.
+  int64_t step = 0;
+  int64_t first_step = 0;
+  // The default group comes first.
+  std::vector<GroupRates> groups;
+};
+
+struct TensorStatus {
+  std::string name;
+  Shape shape;
+  bool buffer = false;
+  // Empty for a buffer.
+  std::string group;
+  int64_t parameters = 0;
+  // Weights and optimizer state, on all shards.
+  int64_t memory_bytes = 0;
+  bool awaits_values = false;
+};
+
+struct TableStatus {
+  std::string name;
+  int64_t dim = 0;
+  // The rows that have been written.
+  int64_t rows = 0;
+  std::string group;
+  int64_t parameters = 0;
+  int64_t memory_bytes = 0;
+};
+
+struct WorkerStatus {
+  uint64_t id = 0;
+  std::optional<int> rank;
+  bool observer = false;
+  int64_t pushes = 0;
+  double idle_seconds = 0;
+};
+
+struct JobStatus {
+  std::string name;
+  // JSON in the form that JobOptions::config takes, with every default filled in.
+  std::string config;
+  // The step, and each group's rate for the next update.
+  Rates rates;
+  std::vector<TensorStatus> tensors;
+  std::vector<TableStatus> tables;
+  std::vector<WorkerStatus> workers;
+  // The last value of each.
+  std::map<std::string, double> metrics;
+};
+
+struct ShardStatus {
+  std::string address;
+  std::string version;
+  std::string instruction_set;
+  int threads = 0;
+  int64_t memory_used_bytes = 0;
+  int64_t memory_limit_bytes = 0;
+};
+
+}  // namespace paramd

@@ -1,0 +1,242 @@
+#include "paramd/job.h"
+
+#include <utility>
+
+#include "client/cpp/messages.h"
+#include "client/cpp/reads.h"
+#include "client/cpp/session.h"
+#include "client/cpp/watch.h"
+#include "client/cpp/write.h"
+#include "proto/config_json.h"
+#include "proto/job_form.h"
+#include "proto/status.h"
+#include "proto/text.h"
+
+namespace paramd {
+namespace {
+
+using client::FromMessage;
+using client::Session;
+using client::TurnQueue;
+
+absl::StatusOr<WriteResult> WriteInTurn(Session& session, const TurnQueue::Turn& turn,
+                                        const client::WriteSpec& spec) {
+  PARAMD_ASSIGN_OR_RETURN(const v1::WriteResult result, client::Write(session, turn, spec));
+  return FromMessage(result);
+}
+
+template <class Response>
+absl::StatusOr<Rates> AskForRates(Session& session, const char* method,
+                                  const client::Message& request) {
+  Response response;
+  PARAMD_RETURN_IF_ERROR(session.cluster->AskLeader(method, request, response));
+  session.Reach(response.rates().cursor());
+  return FromMessage(response.rates());
+}
+
+}  // namespace
+
+absl::StatusOr<Rates> RateWatcher::Next(absl::Duration timeout) {
+  PARAMD_ASSIGN_OR_RETURN(const std::optional<v1::Rates> rates,
+                          watch_->Next(absl::Now() + timeout));
+  if (rates) return FromMessage(*rates);
+  return absl::DeadlineExceededError("the step and rates did not change for " +
+                                     absl::FormatDuration(timeout));
+}
+
+const std::string& Job::name() const { return session_->name; }
+bool Job::created() const { return session_->created; }
+std::optional<int> Job::rank() const { return session_->rank; }
+int64_t Job::opening_step() const { return session_->opening_step; }
+const std::vector<std::string>& Job::warnings() const { return session_->warnings; }
+void Job::Close() const { session_->Close(); }
+
+absl::StatusOr<WriteResult> Job::Push(const Gradient& gradient) const {
+  return PushPull(gradient, {});
+}
+
+absl::StatusOr<WriteResult> Job::PushPull(const Gradient& gradient,
+                                          const std::vector<DenseOut>& out,
+                                          ReadOptions options) const {
+  return WriteInTurn(*session_, session_->writes.turns.Take(),
+                     {client::PushHeader(gradient), gradient.dense, gradient.sparse, out, options});
+}
+
+absl::StatusOr<WriteResult> Job::Skip(const std::vector<DenseOut>& out) const {
+  v1::WriteHeader header;
+  header.mutable_push()->set_skip(true);
+  return WriteInTurn(*session_, session_->writes.turns.Take(), {header, {}, {}, out});
+}
+
+absl::StatusOr<WriteResult> Job::Assign(const std::vector<DenseIn>& dense,
+                                        const std::vector<RowsIn>& sparse) const {
+  v1::WriteHeader header;
+  header.mutable_assign();
+  return WriteInTurn(*session_, session_->writes.turns.Take(), {header, dense, sparse, {}});
+}
+
+absl::StatusOr<std::optional<WriteResult>> Job::Resolve() const {
+  PARAMD_ASSIGN_OR_RETURN(const auto result, client::ResolveLatestWrite(*session_));
+  if (!result) return std::nullopt;
+  return FromMessage(*result);
+}
+
+absl::StatusOr<int64_t> Job::Pull(const std::vector<DenseOut>& out, ReadOptions options) const {
+  return client::Pull(*session_, out, options);
+}
+
+absl::StatusOr<int64_t> Job::Lookup(const std::vector<RowsOut>& out, ReadOptions options) const {
+  return client::Lookup(*session_, out, options);
+}
+
+std::future<absl::StatusOr<WriteResult>> Job::PushAsync(Gradient gradient) const {
+  return PushPullAsync(std::move(gradient), {});
+}
+
+std::future<absl::StatusOr<WriteResult>> Job::PushPullAsync(Gradient gradient,
+                                                            std::vector<DenseOut> out,
+                                                            ReadOptions options) const {
+  // The turn is taken here, so that writes keep the order of their calls. It is given up when the
+  // write ends, though the future keeps the task.
+  auto task = [session = session_, turn = session_->writes.turns.Take(),
+               gradient = std::move(gradient), out = std::move(out), options]() mutable {
+    return WriteInTurn(
+        *session, std::exchange(turn, nullptr),
+        {client::PushHeader(gradient), gradient.dense, gradient.sparse, out, options});
+  };
+  return std::async(std::launch::async, std::move(task));
+}
+
+std::future<absl::StatusOr<int64_t>> Job::PullAsync(std::vector<DenseOut> out,
+                                                    ReadOptions options) const {
+  return std::async(std::launch::async, &Job::Pull, *this, std::move(out), options);
+}
+
+std::future<absl::StatusOr<int64_t>> Job::LookupAsync(std::vector<RowsOut> out,
+                                                      ReadOptions options) const {
+  return std::async(std::launch::async, &Job::Lookup, *this, std::move(out), options);
+}
+
+absl::StatusOr<int64_t> Job::Step() const {
+  PARAMD_ASSIGN_OR_RETURN(const Rates rates, LearningRates());
+  return rates.step;
+}
+
+absl::StatusOr<double> Job::LearningRate(std::optional<int64_t> step,
+                                         const std::string& group) const {
+  PARAMD_ASSIGN_OR_RETURN(const Rates rates, LearningRates({.step = step, .group = group}));
+  return rates.groups.front().rates.front();
+}
+
+absl::StatusOr<Rates> Job::LearningRates(const RateQuery& query) const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::GetLearningRateRequest>());
+  if (query.step) request.set_step(*query.step);
+  request.set_count(query.count);
+  request.set_group(query.group);
+  PARAMD_ASSIGN_OR_RETURN(
+      Rates rates, AskForRates<v1::GetLearningRateResponse>(*session_, "GetLearningRate", request));
+  // On the wire, 0 means 1.
+  if (query.count == 0) {
+    for (GroupRates& group : rates.groups) group.rates.clear();
+  }
+  return rates;
+}
+
+RateWatcher Job::WatchLearningRate() const {
+  return RateWatcher(std::make_shared<client::Watch>(session_, 0));
+}
+
+absl::StatusOr<Rates> Job::WaitForStep(int64_t step, std::optional<absl::Duration> timeout) const {
+  const absl::Duration patience = timeout.value_or(session_->step_timeout);
+  PARAMD_ASSIGN_OR_RETURN(const std::optional<v1::Rates> reached,
+                          client::Watch(session_, step).Next(absl::Now() + patience));
+  if (reached) return FromMessage(*reached);
+  PARAMD_ASSIGN_OR_RETURN(Rates present, LearningRates());
+  if (present.step >= step) return present;
+  return absl::DeadlineExceededError(
+      absl::StrFormat("job %s did not reach step %d within %s; it is at step %d", Quote(name()),
+                      step, absl::FormatDuration(patience), present.step));
+}
+
+absl::StatusOr<Rates> Job::AdvanceTo(int64_t step) const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::AdvanceToRequest>());
+  request.set_worker_id(session_->worker_id);
+  request.set_step(step);
+  return AskForRates<v1::AdvanceToResponse>(*session_, "AdvanceTo", request);
+}
+
+absl::StatusOr<Rates> Job::ReportMetric(double value, const std::string& name) const {
+  Session::WriteLog& log = session_->reports;
+  const TurnQueue::Turn turn = log.turns.Take();
+  PARAMD_RETURN_IF_ERROR(log.turns.Await(turn, session_->cluster->interrupt()));
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::ReportMetricRequest>());
+  *request.mutable_id() = session_->IdOf(++log.sequence);
+  request.set_name(name);
+  request.set_value(value);
+  return AskForRates<v1::ReportMetricResponse>(*session_, "ReportMetric", request);
+}
+
+absl::StatusOr<Job::Reconfiguration> Job::Configure(const GroupChange& change) const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::ConfigureGroupRequest>());
+  request.set_worker_id(session_->worker_id);
+  request.set_group(change.group);
+  PARAMD_ASSIGN_OR_RETURN(*request.mutable_optimizer(), ParseConfigJson(change.optimizer));
+  if (change.schedule) {
+    PARAMD_ASSIGN_OR_RETURN(*request.mutable_schedule(), ParseConfigJson(*change.schedule));
+  }
+  if (change.frozen) request.set_frozen(*change.frozen);
+  v1::ConfigureGroupResponse response;
+  PARAMD_RETURN_IF_ERROR(session_->cluster->AskLeader("ConfigureGroup", request, response));
+  session_->Reach(response.cursor());
+  return Reconfiguration{response.step(), {response.warnings().begin(), response.warnings().end()}};
+}
+
+absl::Status Job::Extend(const std::vector<NewTensor>& dense, const std::string& tables) const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::ExtendJobRequest>());
+  request.set_worker_id(session_->worker_id);
+  ConfigMap form;
+  PARAMD_ASSIGN_OR_RETURN(*(*form.mutable_fields())["tables"].mutable_struct_value(),
+                          ParseConfigJson(tables));
+  PARAMD_ASSIGN_OR_RETURN(const v1::JobSpec spec, ReadJobForm(form));
+  *request.mutable_tables() = spec.tables();
+  PARAMD_ASSIGN_OR_RETURN(const bool has_values,
+                          client::DeclareTensors(dense, *request.mutable_tensors()));
+  request.set_has_initial_values(has_values);
+
+  v1::ExtendJobResponse response;
+  PARAMD_RETURN_IF_ERROR(session_->cluster->AskLeader("ExtendJob", request, response));
+  session_->Reach(response.cursor());
+  session_->LearnLayout(response.layout());
+  if (!response.send_initial_values() || !has_values) return absl::OkStatus();
+  return client::SendInitialValues(*session_, dense);
+}
+
+absl::StatusOr<JobStatus> Job::Describe() const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::DescribeJobRequest>());
+  return client::DescribeJob(*session_->cluster, std::move(request));
+}
+
+absl::StatusOr<std::vector<std::string>> Job::TensorNames() const {
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse description, session_->Refresh());
+  PARAMD_ASSIGN_OR_RETURN(const auto layout, session_->LayoutWith({}));
+  std::vector<std::string> names;
+  for (int i = 0; i < description.tensors_size(); ++i) {
+    if (!description.tensors(i).awaits_values()) names.push_back(layout->spec().tensors(i).name());
+  }
+  return names;
+}
+
+absl::StatusOr<Shape> Job::TensorShape(const std::string& name) const {
+  PARAMD_ASSIGN_OR_RETURN(const auto layout, session_->LayoutWith({&name}));
+  PARAMD_ASSIGN_OR_RETURN(const int tensor, layout->FindTensor(name));
+  const std::span<const int64_t> shape = ShapeOf(layout->spec().tensors(tensor));
+  return Shape(shape.begin(), shape.end());
+}
+
+absl::StatusOr<int64_t> Job::TableDim(const std::string& name) const {
+  PARAMD_ASSIGN_OR_RETURN(const auto layout, session_->LayoutWith({&name}));
+  PARAMD_ASSIGN_OR_RETURN(const int table, layout->FindTable(name));
+  return layout->spec().tables(table).dim();
+}
+
+}  // namespace paramd

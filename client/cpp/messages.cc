@@ -1,0 +1,137 @@
+#include "client/cpp/messages.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "proto/config_json.h"
+#include "proto/job_form.h"
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "proto/text.h"
+
+namespace paramd::client {
+namespace {
+
+// The server checks this too, but by then a job that is being replaced would be gone.
+absl::Status CheckInitialValues(const NewTensor& tensor) {
+  double elements = 1;
+  for (const int64_t extent : tensor.shape) elements *= static_cast<double>(extent);
+  if (elements != static_cast<double>(tensor.values.size())) {
+    return Invalid("tensor %s has shape %s, but %s", Quote(tensor.name), FormatShape(tensor.shape),
+                   Count(std::ssize(tensor.values), "initial value"));
+  }
+  if (tensor.buffer) return absl::OkStatus();
+  const auto bad = std::find_if(tensor.values.begin(), tensor.values.end(), [](float value) {
+    return !(std::abs(value) <= static_cast<float>(kMaxMagnitude));
+  });
+  if (bad == tensor.values.end()) return absl::OkStatus();
+  return Invalid(
+      "the initial value of tensor %s at element %d is %s; it must be finite and at most %g in "
+      "magnitude",
+      Quote(tensor.name), bad - tensor.values.begin(), FormatNumber(*bad), kMaxMagnitude);
+}
+
+template <class Status>
+void AddHoldings(const google::protobuf::RepeatedPtrField<v1::Holding>& holdings,
+                 std::vector<Status>& list) {
+  // A shard that answered later may already have more.
+  for (int i = 0; i < holdings.size() && i < std::ssize(list); ++i) {
+    list[i].parameters += holdings[i].parameters();
+    list[i].memory_bytes += holdings[i].memory_bytes();
+  }
+}
+
+JobStatus WithoutHoldings(const std::string& name, const v1::DescribeJobResponse& leader) {
+  const v1::JobSpec& spec = leader.layout().spec();
+  JobStatus status{name, ConfigToJson(WriteJobForm(spec)), FromMessage(leader.rates())};
+  const auto group_of = [&](const v1::Holding& holding) {
+    return status.rates.groups[holding.group()].group;
+  };
+  for (int i = 0; i < spec.tensors_size(); ++i) {
+    const v1::TensorSpec& tensor = spec.tensors(i);
+    status.tensors.push_back({.name = tensor.name(),
+                              .shape = {tensor.shape().begin(), tensor.shape().end()},
+                              .buffer = tensor.buffer(),
+                              .group = tensor.buffer() ? "" : group_of(leader.tensors(i)),
+                              .awaits_values = leader.tensors(i).awaits_values()});
+  }
+  for (int i = 0; i < spec.tables_size(); ++i) {
+    status.tables.push_back({.name = spec.tables(i).name(),
+                             .dim = spec.tables(i).dim(),
+                             .group = group_of(leader.tables(i))});
+  }
+  for (const v1::WorkerStatus& worker : leader.workers()) {
+    status.workers.push_back(
+        {worker.worker_id(), worker.has_rank() ? std::optional(worker.rank()) : std::nullopt,
+         worker.role() == v1::ROLE_OBSERVER, worker.pushes(), worker.idle_seconds()});
+  }
+  status.metrics.insert(leader.metrics().begin(), leader.metrics().end());
+  return status;
+}
+
+}  // namespace
+
+Rates FromMessage(const v1::Rates& message) {
+  Rates rates{message.step(), message.first_step()};
+  for (const v1::GroupRates& group : message.groups()) {
+    rates.groups.push_back(
+        {group.group(), {group.rates().begin(), group.rates().end()}, group.provisional()});
+  }
+  return rates;
+}
+
+WriteResult FromMessage(const v1::WriteResult& message) {
+  WriteResult result{.step = message.step(),
+                     .applied = message.applied(),
+                     .rates = {message.rates().begin(), message.rates().end()},
+                     .repeated = message.repeated(),
+                     .steps_lost = message.steps_lost()};
+  if (result.rates.contains(kDefaultGroup)) result.rate = result.rates[kDefaultGroup];
+  return result;
+}
+
+v1::WriteHeader PushHeader(const Gradient& gradient) {
+  v1::WriteHeader header;
+  v1::PushOptions& push = *header.mutable_push();
+  if (gradient.weight) push.set_weight(*gradient.weight);
+  if (gradient.loss_scale) push.set_loss_scale(*gradient.loss_scale);
+  for (const auto& [group, rate] : gradient.rates) (*push.mutable_rates())[group] = rate;
+  return header;
+}
+
+absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
+                                    google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
+  const bool has_values = std::any_of(tensors.begin(), tensors.end(),
+                                      [](const NewTensor& one) { return !one.values.empty(); });
+  for (const NewTensor& tensor : tensors) {
+    if (has_values) PARAMD_RETURN_IF_ERROR(CheckInitialValues(tensor));
+    v1::TensorSpec& spec = *specs.Add();
+    spec.set_name(tensor.name);
+    spec.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    spec.set_buffer(tensor.buffer);
+  }
+  return has_values;
+}
+
+absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster, v1::DescribeJobRequest request) {
+  const absl::Time deadline = cluster.Deadline();
+  std::vector<v1::DescribeJobResponse> responses(cluster.shard_count());
+  PARAMD_RETURN_IF_ERROR(cluster.Ask("DescribeJob", {{0, &request, responses.data()}}, deadline));
+  *request.mutable_cursor() = responses[0].cursor();
+  request.set_known_revision(responses[0].layout().revision());
+  std::vector<Cluster::Question> questions;
+  for (int shard = 1; shard < cluster.shard_count(); ++shard) {
+    questions.push_back({shard, &request, &responses[shard]});
+  }
+  PARAMD_RETURN_IF_ERROR(cluster.Ask("DescribeJob", questions, deadline));
+
+  JobStatus status = WithoutHoldings(request.job(), responses[0]);
+  for (const v1::DescribeJobResponse& response : responses) {
+    AddHoldings(response.tensors(), status.tensors);
+    AddHoldings(response.tables(), status.tables);
+  }
+  for (TableStatus& table : status.tables) table.rows = table.parameters / table.dim;
+  return status;
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/cluster.h"
+#include "paramd/types.h"
+#include "paramd/v1/service.pb.h"
+
+// Between the protocol's messages and the public structs.
+namespace paramd::client {
+
+Rates FromMessage(const v1::Rates& message);
+WriteResult FromMessage(const v1::WriteResult& message);
+v1::WriteHeader PushHeader(const Gradient& gradient);
+
+// Checks the tensors and adds them to `specs`. Returns whether they come with values.
+absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
+                                    google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
+
+// Adds up what each shard holds of a job.
+absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster, v1::DescribeJobRequest request);
+
+}  // namespace paramd::client

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "paramd/types.h"
+#include "proto/hash.h"
+#include "proto/job_layout.h"
+#include "proto/status.h"
+#include "proto/text.h"
+
+// Checks a caller's arrays against the layout, and finds the shards that they belong to.
+namespace paramd::client {
+
+template <class Float>
+void CollectNames(const std::vector<DenseSpan<Float>>& spans, std::vector<const std::string*>& to) {
+  for (const auto& span : spans) to.push_back(&span.name);
+}
+
+template <class Float>
+void CollectNames(const std::vector<RowSpan<Float>>& spans, std::vector<const std::string*>& to) {
+  for (const auto& span : spans) to.push_back(&span.table);
+}
+
+template <class... Lists>
+std::vector<const std::string*> NamesIn(const Lists&... lists) {
+  std::vector<const std::string*> names;
+  (CollectNames(lists, names), ...);
+  return names;
+}
+
+template <class Float>
+absl::StatusOr<const BlockMap*> RouteDense(const JobLayout& layout, const DenseSpan<Float>& span) {
+  PARAMD_ASSIGN_OR_RETURN(const int tensor, layout.FindTensor(span.name));
+  if (span.shape) PARAMD_RETURN_IF_ERROR(layout.CheckShape(tensor, *span.shape));
+  const BlockMap& blocks = layout.blocks(tensor);
+  if (std::ssize(span.values) != blocks.elements()) {
+    return Invalid("tensor %s has shape %s, but the array given has %s", Quote(span.name),
+                   FormatShape(ShapeOf(layout.spec().tensors(tensor))),
+                   Count(std::ssize(span.values), "element"));
+  }
+  return &blocks;
+}
+
+struct RowRoute {
+  size_t dim = 0;
+  // By shard: positions in the list of ids, in their order.
+  std::vector<std::vector<size_t>> positions;
+};
+
+template <class Float>
+absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const RowSpan<Float>& span) {
+  PARAMD_ASSIGN_OR_RETURN(const int table, layout.FindTable(span.table));
+  const int shards = layout.shard_count();
+  RowRoute route{static_cast<size_t>(layout.spec().tables(table).dim())};
+  if (span.values.size() != span.ids.size() * route.dim) {
+    return Invalid("table %s has rows of width %d, so %s need %d values, but the array has %d",
+                   Quote(span.table), route.dim, Count(std::ssize(span.ids), "id"),
+                   span.ids.size() * route.dim, span.values.size());
+  }
+  route.positions.resize(shards);
+  for (std::vector<size_t>& list : route.positions) list.reserve(span.ids.size() / shards);
+  for (size_t i = 0; i < span.ids.size(); ++i) {
+    route.positions[shards == 1 ? 0 : ShardOfRow(span.ids[i], shards)].push_back(i);
+  }
+  return route;
+}
+
+inline void GatherIds(std::span<const int64_t> ids, std::span<const size_t> positions,
+                      std::string& to) {
+  to.resize(positions.size() * sizeof(int64_t));
+  for (size_t i = 0; i < positions.size(); ++i) {
+    std::memcpy(to.data() + i * sizeof(int64_t), &ids[positions[i]], sizeof(int64_t));
+  }
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,108 @@
+#include "client/cpp/session.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "proto/text.h"
+
+namespace paramd::client {
+namespace {
+
+// Closing is a courtesy, and must not hold up a program that is on its way out.
+constexpr absl::Duration kCloseTimeout = absl::Seconds(2);
+
+ElementType ToElementType(WireType type) {
+  if (type == WireType::kBfloat16) return ElementType::kBfloat16;
+  return type == WireType::kFloat16 ? ElementType::kFloat16 : ElementType::kFloat32;
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
+                 const JobOptions& options, const v1::OpenJobResponse& opened)
+    : cluster(std::move(cluster)),
+      name(std::move(name)),
+      worker_id(opened.worker_id()),
+      rank(opened.has_rank() ? std::optional(opened.rank()) : std::nullopt),
+      created(opened.created()),
+      opening_step(opened.step()),
+      warnings(opened.warnings().begin(), opened.warnings().end()),
+      waits_for_ranks(opened.layout().spec().mode().synchronous().workers() > 1),
+      step_timeout(options.step_timeout),
+      push_type(ToElementType(options.push_type)),
+      pull_type(ToElementType(options.pull_type)),
+      cursor_(opened.cursor()),
+      layout_(std::make_shared<JobLayout>(opened.layout())) {}
+
+absl::Status Session::CheckOpen() const {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  return closed_ ? Forbidden("this opening of job %s is closed", Quote(name)) : absl::OkStatus();
+}
+
+v1::WriteId Session::IdOf(int64_t sequence) const {
+  v1::WriteId id;
+  id.set_worker_id(worker_id);
+  id.set_sequence(sequence);
+  return id;
+}
+
+v1::Cursor Session::cursor() const {
+  const absl::MutexLock lock(&mu_);
+  return cursor_;
+}
+
+void Session::Reach(const v1::Cursor& cursor) {
+  const absl::MutexLock lock(&mu_);
+  cursor_.set_position(std::max(cursor_.position(), cursor.position()));
+}
+
+std::shared_ptr<const JobLayout> Session::layout() const {
+  const absl::MutexLock lock(&mu_);
+  return layout_;
+}
+
+absl::StatusOr<std::shared_ptr<const JobLayout>> Session::LayoutWith(
+    const std::vector<const std::string*>& names) {
+  PARAMD_RETURN_IF_ERROR(CheckOpen());
+  std::shared_ptr<const JobLayout> known = layout();
+  if (std::all_of(names.begin(), names.end(), [&](const auto* one) { return known->Has(*one); })) {
+    return known;
+  }
+  PARAMD_RETURN_IF_ERROR(Refresh().status());
+  return layout();
+}
+
+void Session::LearnLayout(const v1::JobLayout& layout) {
+  const absl::MutexLock lock(&mu_);
+  if (layout.revision() > layout_->message().revision()) {
+    layout_ = std::make_shared<JobLayout>(layout);
+  }
+}
+
+absl::StatusOr<v1::DescribeJobResponse> Session::Refresh() {
+  PARAMD_ASSIGN_OR_RETURN(auto request, NewRequest<v1::DescribeJobRequest>());
+  request.set_known_revision(layout()->message().revision());
+  v1::DescribeJobResponse response;
+  PARAMD_RETURN_IF_ERROR(cluster->AskLeader("DescribeJob", request, response));
+  Reach(response.cursor());
+  LearnLayout(response.layout());
+  return response;
+}
+
+void Session::Close() {
+  absl::StatusOr<v1::CloseWorkerRequest> request = NewRequest<v1::CloseWorkerRequest>();
+  if (!request.ok() || closed_.exchange(true)) return;
+  request->set_worker_id(worker_id);
+  v1::CloseWorkerResponse response;
+  // Without the interrupt, which may not be fit to run in a destructor.
+  const Interrupt none;
+  CallSet calls(none);
+  const absl::Time deadline = absl::Now() + std::min(kCloseTimeout, cluster->timeout());
+  calls.Send(calls.Start(cluster->link(0), "CloseWorker", deadline, response), *request, true);
+  for (auto kind = CallSet::Event::kSent;
+       kind != CallSet::Event::kEnded && kind != CallSet::Event::kTimedOut;) {
+    kind = calls.Next(deadline)->kind;
+  }
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/cluster.h"
+#include "client/cpp/turn_queue.h"
+#include "paramd/v1/service.pb.h"
+#include "proto/element_codec.h"
+#include "proto/job_layout.h"
+
+namespace paramd::client {
+
+// What one worker knows of its job: who it is, how far it has seen, and the layout. Thread-safe.
+class Session {
+ public:
+  // Only the holder of the turn touches the rest.
+  struct WriteLog {
+    TurnQueue turns;
+    int64_t sequence = 0;
+    // The latest write may or may not have committed.
+    bool in_doubt = false;
+    std::optional<v1::WriteResult> result;
+  };
+
+  Session(std::shared_ptr<const Cluster> cluster, std::string name, const JobOptions& options,
+          const v1::OpenJobResponse& opened);
+  ~Session() { Close(); }
+
+  // A request that names the job and carries the cursor. Fails once the session is closed.
+  template <class Request>
+  absl::StatusOr<Request> NewRequest() const {
+    PARAMD_RETURN_IF_ERROR(CheckOpen());
+    Request request;
+    request.set_job(name);
+    *request.mutable_cursor() = cursor();
+    return request;
+  }
+  v1::WriteId IdOf(int64_t sequence) const;
+  v1::Cursor cursor() const;
+  // Later reads will reflect at least this point.
+  void Reach(const v1::Cursor& cursor);
+
+  // The layout, fetched anew if it lacks one of `names`: another worker may have added it.
+  absl::StatusOr<std::shared_ptr<const JobLayout>> LayoutWith(
+      const std::vector<const std::string*>& names);
+  void LearnLayout(const v1::JobLayout& layout);
+  // Shard 0's description. It also brings the layout up to date.
+  absl::StatusOr<v1::DescribeJobResponse> Refresh();
+
+  void Close();
+
+  const std::shared_ptr<const Cluster> cluster;
+  const std::string name;
+  const uint64_t worker_id;
+  const std::optional<int> rank;
+  const bool created;
+  const int64_t opening_step;
+  const std::vector<std::string> warnings;
+  // Whether a push may have to wait for other workers, and for how long.
+  const bool waits_for_ranks;
+  const absl::Duration step_timeout;
+  const ElementType push_type;
+  const ElementType pull_type;
+  WriteLog writes;
+  // Reports of metrics are numbered apart from writes.
+  WriteLog reports;
+
+ private:
+  absl::Status CheckOpen() const;
+  std::shared_ptr<const JobLayout> layout() const;
+
+  std::atomic<bool> closed_ = false;
+  mutable absl::Mutex mu_;
+  v1::Cursor cursor_ ABSL_GUARDED_BY(mu_);
+  std::shared_ptr<const JobLayout> layout_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace paramd::client

@@ -1,0 +1,35 @@
+#include "client/cpp/watch.h"
+
+namespace paramd::client {
+
+absl::Status Watch::Open() {
+  // This waits for the shard to be reachable, but only as long as any call would.
+  PARAMD_RETURN_IF_ERROR(session_->Refresh().status());
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::WatchLearningRateRequest>());
+  request.set_from_step(from_step_);
+  const Cluster& cluster = *session_->cluster;
+  calls_.emplace(cluster.interrupt());
+  calls_->Send(
+      calls_->Start(cluster.link(0), "WatchLearningRate", absl::InfiniteFuture(), response_),
+      request, /*last=*/true);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<v1::Rates>> Watch::Next(absl::Time deadline) {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  while (true) {
+    if (!calls_) PARAMD_RETURN_IF_ERROR(Open());
+    PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event, calls_->Next(deadline));
+    if (event.kind == CallSet::Event::kTimedOut) return std::nullopt;
+    if (event.kind == CallSet::Event::kReceived) {
+      session_->Reach(response_.rates().cursor());
+      return response_.rates();
+    }
+    if (event.kind == CallSet::Event::kEnded) {
+      calls_.reset();
+      if (!absl::IsUnavailable(event.status)) PARAMD_RETURN_IF_ERROR(event.status);
+    }
+  }
+}
+
+}  // namespace paramd::client

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "paramd/types.h"
+#include "paramd/v1/service.pb.h"
+#include "proto/element_codec.h"
+#include "proto/job_layout.h"
+
+namespace paramd::client {
+
+// Puts the pieces that shards send into the caller's arrays, which it borrows.
+class WeightSink {
+ public:
+  static absl::StatusOr<WeightSink> Open(const JobLayout& layout, const std::vector<DenseOut>& out,
+                                         ReadOptions options, ElementType type);
+
+  // What to ask each shard for.
+  const v1::Selection& selection() const { return selection_; }
+  bool NeedsShard(int shard) const { return needed_[shard]; }
+
+  // Call it before each try.
+  void Restart() { received_ = 0; }
+  absl::Status Take(const v1::Chunk& chunk);
+  absl::Status CheckComplete() const;
+
+ private:
+  v1::Selection selection_;
+  std::vector<bool> needed_;
+  absl::flat_hash_map<std::string, std::span<float>> arrays_;
+  int64_t expected_ = 0;
+  int64_t received_ = 0;
+};
+
+}  // namespace paramd::client

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/session.h"
+
+// The client's side of the Write protocol in service.proto.
+namespace paramd::client {
+
+struct WriteSpec {
+  // Only its `kind` is set.
+  v1::WriteHeader header;
+  const std::vector<DenseIn>& dense;
+  const std::vector<RowsIn>& sparse;
+  const std::vector<DenseOut>& out;
+  ReadOptions read = {};
+};
+
+// `turn` is from the session's `writes`.
+absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& turn,
+                                      const WriteSpec& spec);
+absl::Status SendInitialValues(Session& session, const std::vector<NewTensor>& tensors);
+absl::StatusOr<std::optional<v1::WriteResult>> ResolveLatestWrite(Session& session);
+
+}  // namespace paramd::client

@@ -1,0 +1,22 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(paramd_python NB_SUPPRESS_WARNINGS NOMINSIZE binding.cc)
+target_link_libraries(paramd_python PRIVATE paramd::client)
+target_include_directories(paramd_python PRIVATE "${PROJECT_SOURCE_DIR}")
+# Nothing but the entry point may show, or it could clash with another extension's protobuf.
+target_link_options(paramd_python PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+
+# The package as it can be imported from the build tree: links to the sources, and to the server.
+set(package "${PROJECT_BINARY_DIR}/python/paramd")
+set_target_properties(paramd_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
+file(MAKE_DIRECTORY "${package}/bin")
+file(CREATE_LINK "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/paramd" "${package}/bin/paramd" SYMBOLIC)
+file(GLOB sources CONFIGURE_DEPENDS paramd/*.py paramd/*.pyi paramd/py.typed)
+foreach(source IN LISTS sources)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
+endforeach()

@@ -1,0 +1,285 @@
+// paramd._core: the C++ client, with arguments as plain as they can be. The modules beside it
+// check and convert them, and are what users call. _core.pyi gives the types.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "client/python/blocking.h"
+#include "nanobind/ndarray.h"
+#include "nanobind/stl/map.h"
+#include "nanobind/stl/optional.h"
+#include "nanobind/stl/pair.h"
+#include "nanobind/stl/string.h"
+#include "nanobind/stl/tuple.h"
+#include "nanobind/stl/vector.h"
+#include "paramd/client.h"
+
+namespace paramd::python {
+namespace {
+
+template <class Element>
+using Array = nb::ndarray<Element, nb::c_contig, nb::device::cpu>;
+template <class Float>
+using DenseList = std::vector<std::pair<std::string, Array<Float>>>;
+template <class Float>
+using RowList = std::vector<std::tuple<std::string, Array<const int64_t>, Array<Float>>>;
+
+template <class Element>
+std::span<Element> SpanOf(const Array<Element>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class Element>
+Shape ShapeOf(const Array<Element>& array) {
+  return {array.shape_ptr(), array.shape_ptr() + array.ndim()};
+}
+
+template <class Float>
+std::vector<DenseSpan<Float>> Spans(const DenseList<Float>& list) {
+  std::vector<DenseSpan<Float>> spans;
+  for (const auto& [name, array] : list) spans.push_back({name, SpanOf(array), ShapeOf(array)});
+  return spans;
+}
+
+template <class Float>
+std::vector<RowSpan<Float>> Spans(const RowList<Float>& list) {
+  std::vector<RowSpan<Float>> spans;
+  for (const auto& [name, ids, rows] : list) spans.push_back({name, SpanOf(ids), SpanOf(rows)});
+  return spans;
+}
+
+std::vector<NewTensor> NewTensors(const DenseList<const float>& dense,
+                                  const DenseList<const float>& buffers) {
+  std::vector<NewTensor> tensors;
+  for (const auto* list : {&dense, &buffers}) {
+    for (const auto& [name, array] : *list) {
+      tensors.push_back({name, ShapeOf(array), SpanOf(array), list == &buffers});
+    }
+  }
+  return tensors;
+}
+
+// Results become tuples in the order of the fields of results.py.
+auto Plain(const WriteResult& result) {
+  return std::tuple(result.step, result.applied, result.rate, result.rates, result.repeated,
+                    result.steps_lost);
+}
+
+auto Plain(const GroupRates& group) {
+  return std::tuple(group.group, group.rates, group.provisional);
+}
+
+auto Plain(const TensorStatus& tensor) {
+  return std::tuple(tensor.name, tensor.shape, tensor.buffer, tensor.group, tensor.parameters,
+                    tensor.memory_bytes, tensor.awaits_values);
+}
+
+auto Plain(const TableStatus& table) {
+  return std::tuple(table.name, table.dim, table.rows, table.group, table.parameters,
+                    table.memory_bytes);
+}
+
+auto Plain(const WorkerStatus& worker) {
+  return std::tuple(worker.id, worker.rank, worker.observer, worker.pushes, worker.idle_seconds);
+}
+
+auto Plain(const ShardStatus& shard) {
+  return std::tuple(shard.address, shard.version, shard.instruction_set, shard.threads,
+                    shard.memory_used_bytes, shard.memory_limit_bytes);
+}
+
+template <class Item>
+nb::list Plain(const std::vector<Item>& items) {
+  nb::list list;
+  for (const Item& item : items) list.append(Plain(item));
+  return list;
+}
+
+auto Plain(const Rates& rates) { return std::tuple(rates.step, Plain(rates.groups)); }
+
+auto Plain(const JobStatus& job) {
+  return std::tuple(job.name, job.config, Plain(job.rates), Plain(job.tensors), Plain(job.tables),
+                    Plain(job.workers), job.metrics);
+}
+
+void BindClient(nb::module_& module) {
+  nb::class_<Client>(module, "Client")
+      .def_static("connect",
+                  [](const std::string& addresses, double timeout) {
+                    const ClientOptions options{absl::Seconds(timeout), SignalCheck()};
+                    return Blocking([&] { return Client::Connect(addresses, options); });
+                  })
+      .def(
+          "open_job",
+          [](const Client& client, const std::string& name, const std::string& config,
+             const DenseList<const float>& dense, const DenseList<const float>& buffers,
+             int if_exists, const std::string& run_id, int role, std::optional<int> rank,
+             int64_t start_step, double step_timeout, int push_type, int pull_type) {
+            const JobOptions options{config,
+                                     NewTensors(dense, buffers),
+                                     static_cast<IfExists>(if_exists),
+                                     run_id,
+                                     static_cast<Role>(role),
+                                     rank,
+                                     start_step,
+                                     absl::Seconds(step_timeout),
+                                     static_cast<WireType>(push_type),
+                                     static_cast<WireType>(pull_type)};
+            return Blocking([&] { return client.OpenJob(name, options); });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("delete_job",
+           [](const Client& client, const std::string& name) {
+             Blocking([&] { return client.DeleteJob(name); });
+           })
+      .def("list_jobs",
+           [](const Client& client) { return Blocking([&] { return client.ListJobs(); }); })
+      .def("describe_job",
+           [](const Client& client, const std::string& name) {
+             return Plain(Blocking([&] { return client.DescribeJob(name); }));
+           })
+      .def("describe_shards",
+           [](const Client& client) {
+             return Plain(Blocking([&] { return client.DescribeShards(); }));
+           })
+      .def("preview_schedule", [](const Client& client, const std::string& schedule, double rate,
+                                  int64_t step, int64_t count, const std::vector<double>& metrics) {
+        PreviewedRates preview = Blocking([&] {
+          return client.PreviewSchedule({schedule, rate, step, count, metrics});
+        });
+        return std::pair(std::move(preview.rates), std::move(preview.warnings));
+      });
+}
+
+void BindWeights(nb::class_<Job>& job_class) {
+  job_class
+      .def(
+          "push",
+          [](const Job& job, const DenseList<const float>& dense,
+             const RowList<const float>& sparse, std::optional<double> weight,
+             std::optional<double> loss_scale, const std::map<std::string, double>& rates,
+             const DenseList<float>& out, bool average) {
+            const Gradient gradient{Spans(dense), Spans(sparse), weight, loss_scale, rates};
+            return Plain(Blocking([&] { return job.PushPull(gradient, Spans(out), {average}); }));
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("skip",
+           [](const Job& job, const DenseList<float>& out) {
+             return Plain(Blocking([&] { return job.Skip(Spans(out)); }));
+           })
+      .def("assign",
+           [](const Job& job, const DenseList<const float>& dense,
+              const RowList<const float>& sparse) {
+             Blocking([&] { return job.Assign(Spans(dense), Spans(sparse)); });
+           })
+      .def("resolve",
+           [](const Job& job) {
+             const std::optional<WriteResult> result = Blocking([&] { return job.Resolve(); });
+             return result ? std::optional(Plain(*result)) : std::nullopt;
+           })
+      .def("pull", [](const Job& job, const DenseList<float>& out,
+                      bool average) { Blocking([&] { return job.Pull(Spans(out), {average}); }); })
+      .def("lookup", [](const Job& job, const RowList<float>& out, bool average) {
+        Blocking([&] { return job.Lookup(Spans(out), {average}); });
+      });
+}
+
+void BindRates(nb::class_<Job>& job_class) {
+  job_class
+      .def(
+          "rates",
+          [](const Job& job, std::optional<int64_t> step, int64_t count, const std::string& group) {
+            return Plain(Blocking([&] { return job.LearningRates({step, count, group}); }));
+          },
+          nb::arg().none(), nb::arg(), nb::arg())
+      .def("watch", &Job::WatchLearningRate)
+      .def("wait_for_step",
+           [](const Job& job, int64_t step, double timeout) {
+             return Plain(Blocking([&] { return job.WaitForStep(step, absl::Seconds(timeout)); }));
+           })
+      .def("advance_to",
+           [](const Job& job, int64_t step) {
+             return Plain(Blocking([&] { return job.AdvanceTo(step); }));
+           })
+      .def("report_metric", [](const Job& job, double value, const std::string& name) {
+        return Plain(Blocking([&] { return job.ReportMetric(value, name); }));
+      });
+}
+
+void BindStructure(nb::class_<Job>& job_class) {
+  job_class.def_prop_ro("created", &Job::created)
+      .def_prop_ro("rank", &Job::rank)
+      .def_prop_ro("opening_step", &Job::opening_step)
+      .def_prop_ro("warnings", &Job::warnings)
+      .def(
+          "configure",
+          [](const Job& job, const std::string& group, const std::string& optimizer,
+             const std::optional<std::string>& schedule, std::optional<bool> frozen) {
+            Job::Reconfiguration done = Blocking([&] {
+              return job.Configure({group, optimizer, schedule, frozen});
+            });
+            return std::pair(done.step, std::move(done.warnings));
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("extend",
+           [](const Job& job, const DenseList<const float>& dense,
+              const DenseList<const float>& buffers, const std::string& tables) {
+             Blocking([&] { return job.Extend(NewTensors(dense, buffers), tables); });
+           })
+      .def("describe",
+           [](const Job& job) { return Plain(Blocking([&] { return job.Describe(); })); })
+      .def(
+          "tensor_shapes",
+          [](const Job& job, const std::optional<std::vector<std::string>>& wanted) {
+            using Shapes = std::vector<std::pair<std::string, Shape>>;
+            return Blocking([&]() -> absl::StatusOr<Shapes> {
+              const auto names = wanted ? *wanted : job.TensorNames();
+              if (!names.ok()) return names.status();
+              Shapes shapes;
+              for (const std::string& name : *names) {
+                absl::StatusOr<Shape> shape = job.TensorShape(name);
+                if (!shape.ok()) return shape.status();
+                shapes.emplace_back(name, *std::move(shape));
+              }
+              return shapes;
+            });
+          },
+          nb::arg().none())
+      .def("table_dim",
+           [](const Job& job, const std::string& name) {
+             return Blocking([&] { return job.TableDim(name); });
+           })
+      .def("close", [](const Job& job) {
+        Blocking([&] {
+          job.Close();
+          return absl::OkStatus();
+        });
+      });
+}
+
+}  // namespace
+}  // namespace paramd::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace paramd;
+  using namespace paramd::python;
+  // Daemon threads may hold objects at exit, which is no leak worth a warning.
+  nb::set_leak_warnings(false);
+  module.attr("version") = PARAMD_VERSION;
+  module.def("normalize_json", [](const nb::bytes& text) {
+    return Unwrap(NormalizeJson({text.c_str(), text.size()}));
+  });
+  nb::class_<RateWatcher>(module, "RateWatcher")
+      .def("next", [](RateWatcher& watcher, double timeout) {
+        return Plain(Blocking([&] { return watcher.Next(absl::Seconds(timeout)); }));
+      });
+  nb::class_<Job> job_class(module, "Job");
+  BindWeights(job_class);
+  BindRates(job_class);
+  BindStructure(job_class);
+  BindClient(module);
+}

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "nanobind/nanobind.h"
+
+// Runs the client's blocking calls without the GIL, and turns their errors into exceptions.
+namespace paramd::python {
+
+namespace nb = nanobind;
+
+// For ClientOptions::interrupt. It runs Python's signal handlers, so that Ctrl-C ends a wait, and
+// leaves their exception pending.
+inline std::function<absl::Status()> SignalCheck() {
+  const auto main_thread = nb::cast<unsigned long>(  // NOLINT(google-runtime-int): Python's type.
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  return [main_thread] {
+    if (PyThread_get_thread_ident() != main_thread) return absl::OkStatus();
+    const nb::gil_scoped_acquire gil;
+    return PyErr_CheckSignals() == 0 ? absl::OkStatus() : absl::CancelledError("interrupted");
+  };
+}
+
+inline void Retake(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // An interpreter that is exiting unwinds daemon threads here, which would abort in C++ frames.
+    while (true) pause();
+  }
+}
+
+inline void Unwrap(const absl::Status& status) {
+  if (status.ok()) return;
+  if (PyErr_Occurred() == nullptr) {
+    const nb::object error =
+        nb::module_::import_("paramd.errors")
+            .attr("from_status")(static_cast<int>(status.code()),
+                                 nb::bytes(status.message().data(), status.message().size()));
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+  }
+  throw nb::python_error();
+}
+
+template <class T>
+T Unwrap(absl::StatusOr<T>&& result) {
+  Unwrap(result.status());
+  return *std::move(result);
+}
+
+// `call` returns a Status or a StatusOr, and must not touch Python objects.
+template <class Call>
+auto Blocking(const Call& call) {
+  std::optional<decltype(call())> result;
+  std::exception_ptr failure;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    result.emplace(call());
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  Retake(state);
+  if (failure) std::rethrow_exception(failure);
+  return Unwrap(*std::move(result));
+}
+
+}  // namespace paramd::python

@@ -1,0 +1,65 @@
+"""The client of the paramd parameter server.
+
+with paramd.LocalCluster(shards=2) as cluster:
+    client = paramd.connect(cluster.address)
+    job = client.open_job("run-1", optimizer={"type": "adan"}, dense={"w": w})
+    weights = job.pull()
+    job.push_pull(dense={"w": gradient}, out=weights)
+"""
+
+from paramd._config import load_config
+from paramd._core import version as __version__
+from paramd.client import Client, connect
+from paramd.errors import (
+    AlreadyExistsError,
+    ConfigWarning,
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from paramd.job import Job
+from paramd.local_cluster import LocalCluster
+from paramd.results import (
+    JobStatus,
+    PushResult,
+    Rates,
+    ShardStatus,
+    TableStatus,
+    TensorStatus,
+    WorkerStatus,
+)
+
+__all__ = [
+    "AlreadyExistsError",
+    "Client",
+    "ConfigWarning",
+    "DataLossError",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "Job",
+    "JobStatus",
+    "LocalCluster",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "PushResult",
+    "Rates",
+    "ResourceExhaustedError",
+    "ShardStatus",
+    "TableStatus",
+    "TensorStatus",
+    "UnavailableError",
+    "WorkerStatus",
+    "__version__",
+    "connect",
+    "load_config",
+]

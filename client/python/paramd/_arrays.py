@@ -1,0 +1,92 @@
+"""Turns what users pass into the arrays that the binding takes, copying only where it must."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from paramd._arguments import text
+from paramd.errors import InvalidArgumentError
+
+Floats: TypeAlias = NDArray[np.float32]
+Ids: TypeAlias = NDArray[np.int64]
+DenseList: TypeAlias = list[tuple[str, Floats]]
+
+_Value = TypeVar("_Value")
+
+
+def named(what: str, mapping: Mapping[str, _Value] | None) -> Iterator[tuple[str, _Value]]:
+    if mapping is None:
+        return
+    if not isinstance(mapping, Mapping):
+        raise InvalidArgumentError(f"{what} must be a dict by name, not {type(mapping).__name__}")
+    for name, value in mapping.items():
+        yield text(f"a name in {what}", name), value
+
+
+def _array(name: str, value: object) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"the value for {name!r} is not an array: {error}") from error
+
+
+def floats(name: str, value: object) -> Floats:
+    array = _array(name, value)
+    if array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    if not np.can_cast(array.dtype, np.float32, "same_kind"):
+        found = "None" if value is None else f"dtype {array.dtype}"
+        raise InvalidArgumentError(f"{name!r} needs real numbers, but got {found}")
+    # What overflows becomes infinite, and the server then says where.
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32, order="C")
+
+
+def ids(table: str, value: object) -> Ids:
+    """Unsigned ids from 2^63 up stand for the negative ones with the same bits."""
+    array = _array(table, value)
+    if array.dtype.kind in "iu" or array.size == 0:
+        return np.require(array, np.int64, ["C", "A"])
+    # NumPy makes floats of a list that mixes small integers with those from 2^63 up.
+    if array.dtype.kind in "fO":
+        try:
+            exact = [operator.index(item) for item in np.array(value, object).flat]
+        except TypeError:
+            pass
+        else:
+            if not all(-(2**63) <= item < 2**64 for item in exact):
+                raise InvalidArgumentError(f"the ids of table {table!r} must fit in 64 bits")
+            wrapped = np.array([item % 2**64 for item in exact], np.uint64)
+            return wrapped.view(np.int64).reshape(array.shape)
+    raise InvalidArgumentError(f"the ids of table {table!r} must be integers, not {array.dtype}")
+
+
+def rows(table: str, dim: int, pair: object) -> tuple[str, Ids, Floats]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InvalidArgumentError(f"table {table!r} needs a pair (ids, rows)")
+    keys, values = ids(table, pair[0]), floats(table, pair[1])
+    fits = values.shape in ((*keys.shape, dim), (keys.size, dim))
+    if not fits and not keys.size == values.size == 0:
+        raise InvalidArgumentError(
+            f"table {table!r} has rows of width {dim}, so ids of shape {list(keys.shape)} need "
+            f"rows of shape {[*keys.shape, dim]}, but got {list(values.shape)}"
+        )
+    return table, keys, values
+
+
+def inputs(what: str, mapping: Mapping[str, ArrayLike] | None) -> DenseList:
+    return [(name, floats(name, value)) for name, value in named(what, mapping)]
+
+
+def outputs(out: Mapping[str, Floats] | None) -> DenseList:
+    """These cannot be converted: the weights would land in the copy."""
+    arrays = list(named("out", out))
+    for name, array in arrays:
+        if not (isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.carray):
+            raise InvalidArgumentError(
+                f"out[{name!r}] must be a writable, C-contiguous NumPy array of float32"
+            )
+    return arrays

@@ -1,0 +1,168 @@
+"""The connection to a cluster."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paramd import _arrays, _config, _core
+from paramd._arguments import Seconds, choice, integer, number, seconds, text
+from paramd._config import Config, Typed
+from paramd.job import Dense, Job
+from paramd.results import JobStatus, ShardStatus, status_from_core
+
+# In the order of the C++ enums.
+IfExists: TypeAlias = Literal["resume", "error", "replace"]
+Role: TypeAlias = Literal["worker", "observer"]
+WireType: TypeAlias = Literal["float32", "bfloat16", "float16"]
+
+_log = logging.getLogger("paramd")
+
+
+def connect(address: str | Sequence[str] | None = None, *, timeout: Seconds = 30) -> "Client":
+    """Connects to a cluster, and waits for its shards to start.
+
+    Args:
+        address: HOST:PORT of any shard. The others are reached where they advertise, unless they
+            are listed too. The default is $PARAMD_ADDRESS, or else 127.0.0.1:7070.
+        timeout: Seconds for each call, with its retries.
+    """
+    if address is None:
+        address = os.environ.get("PARAMD_ADDRESS") or "127.0.0.1:7070"
+    listed = address if isinstance(address, list | tuple) else [address]
+    joined = ",".join(text("the address", one) for one in listed)
+    return Client(joined, seconds("timeout", timeout))
+
+
+class Client:
+    """Made by `connect`. Threads may share it, and a pickled one connects again."""
+
+    def __init__(self, address: str, timeout: float) -> None:
+        self.address = address
+        self._timeout = timeout
+        self._core = _core.Client.connect(address, timeout)
+
+    def open_job(
+        self,
+        name: str,
+        *,
+        optimizer: Typed | None = None,
+        schedule: Typed | None = None,
+        groups: Sequence[Config] | None = None,
+        dense: Dense | None = None,
+        buffers: Dense | None = None,
+        tables: Mapping[str, Config] | None = None,
+        mode: Typed | None = None,
+        seed: int | None = None,
+        config: Config | str | os.PathLike[str] | None = None,
+        if_exists: IfExists = "resume",
+        run_id: str | None = None,
+        role: Role = "worker",
+        rank: int | None = None,
+        start_step: float = 0,
+        step_timeout: Seconds = 600,
+        push_dtype: WireType = "float32",
+        pull_dtype: WireType = "float32",
+    ) -> Job:
+        """Creates a job or joins it, as a new worker. The name alone joins.
+
+        Args:
+            optimizer: Its "type", "lr" and other keys.
+            schedule: Its "type" and keys. Without one the rate is constant.
+            groups: Each has a "match" pattern, and may have a "name", "optimizer", "schedule" and
+                "frozen". The first that matches a name takes it.
+            dense: Initial values by name. The first worker's win.
+            buffers: The same for tensors that are stored but take no gradient.
+            tables: By name: "dim", and optionally "rows" and "init".
+            mode: {"type": "async"} or {"type": "sync", "workers": N}, and optionally "accumulate".
+            seed: For the initial values of rows.
+            config: A dict or JSON file that holds the arguments above, except the arrays. Those
+                that are given directly win.
+            if_exists: To resume, the configuration must be the job's.
+            run_id: Names one launch, so that only the first of its ranks replaces the job.
+            role: An observer reads and reports metrics, and takes no seat.
+            rank: The seat to take, which fences its last worker. In a sync job the default is the
+                lowest free one.
+            start_step: Where a new job's schedule starts.
+            step_timeout: How long a push waits for the other ranks.
+            push_dtype: How gradients travel. Servers keep float32.
+            pull_dtype: How pulled tensors and rows travel.
+        """
+        if isinstance(config, str | os.PathLike):
+            config = _config.load_config(config)
+        direct = {
+            "optimizer": optimizer,
+            "schedule": schedule,
+            "groups": groups,
+            "tables": tables,
+            "mode": mode,
+            "seed": seed,
+        }
+        form = dict(_arrays.named("config", config))
+        form.update((key, value) for key, value in direct.items() if value is not None)
+        patience = seconds("step_timeout", step_timeout)
+        core = self._core.open_job(
+            text("the job's name", name),
+            _config.to_json("config", form),
+            _arrays.inputs("dense", dense),
+            _arrays.inputs("buffers", buffers),
+            choice("if_exists", if_exists, get_args(IfExists)),
+            "" if run_id is None else text("run_id", run_id),
+            choice("role", role, get_args(Role)),
+            None if rank is None else integer("rank", rank, bits=32),
+            integer("start_step", start_step),
+            patience,
+            choice("push_dtype", push_dtype, get_args(WireType)),
+            choice("pull_dtype", pull_dtype, get_args(WireType)),
+        )
+        job = Job(core, name, patience)
+        # A warning, so that it shows by default: the caller's initial values were not used.
+        if form and not core.created and core.opening_step > integer("start_step", start_step):
+            _log.warning("paramd: job %r exists, and resumes at step %d", name, core.opening_step)
+        _config.warn(core.warnings)
+        return job
+
+    def delete_job(self, name: str) -> None:
+        self._core.delete_job(text("the job's name", name))
+
+    def list_jobs(self) -> list[str]:
+        return self._core.list_jobs()
+
+    def describe_job(self, name: str) -> JobStatus:
+        return status_from_core(self._core.describe_job(text("the job's name", name)))
+
+    def describe_shards(self) -> list[ShardStatus]:
+        return [ShardStatus(*shard) for shard in self._core.describe_shards()]
+
+    def preview_schedule(
+        self,
+        schedule: Typed | None,
+        start: float,
+        stop: float,
+        *,
+        lr: float = 1.0,
+        metrics: Iterable[float] = (),
+    ) -> NDArray[np.float64]:
+        """The rates at the steps in `range(start, stop)` for the base rate `lr`, without a job.
+
+        For a plateau, metric i is reported between steps i and i + 1.
+        """
+        first = integer("start", start)
+        rates, warnings = self._core.preview_schedule(
+            _config.to_json("schedule", schedule),
+            number("lr", lr),
+            first,
+            max(integer("stop - start", integer("stop", stop) - first), 0),
+            [number("a metric", metric) for metric in metrics],
+        )
+        _config.warn(warnings)
+        return np.array(rates, np.float64)
+
+    def __repr__(self) -> str:
+        return f"<paramd.Client {self.address}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self.address, self._timeout)

@@ -1,0 +1,94 @@
+"""What paramd raises. There is one class for each gRPC status code that a server uses."""
+
+
+class Error(Exception):
+    """The base of all errors. `retryable` says whether the same call could succeed later."""
+
+    code = "UNKNOWN"
+    retryable = False
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request is wrong, and changed nothing."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class OutOfRangeError(InvalidArgumentError):
+    """The step lies before what the job remembers."""
+
+    code = "OUT_OF_RANGE"
+
+
+class NotFoundError(Error, LookupError):
+    """There is no such job, or it has been deleted or replaced."""
+
+    code = "NOT_FOUND"
+
+
+class AlreadyExistsError(Error):
+    """The job exists, and `if_exists` is "error"."""
+
+    code = "ALREADY_EXISTS"
+
+
+class FailedPreconditionError(Error):
+    """The state of the job or of this process forbids the call."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class PermissionDeniedError(Error):
+    """An observer tried to change the job."""
+
+    code = "PERMISSION_DENIED"
+
+
+class ResourceExhaustedError(Error):
+    """A shard is short of memory, or a limit is reached. Nothing changed."""
+
+    code = "RESOURCE_EXHAUSTED"
+    retryable = True
+
+
+class UnavailableError(Error, ConnectionError):
+    """A shard stayed out of reach for the whole timeout. After a write, see `Job.resolve`."""
+
+    code = "UNAVAILABLE"
+    retryable = True
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """A call, or a wait for other workers, timed out. After a write, see `Job.resolve`."""
+
+    code = "DEADLINE_EXCEEDED"
+    retryable = True
+
+
+class DataLossError(Error):
+    """A shard restarted and lost its part of the job."""
+
+    code = "DATA_LOSS"
+
+
+class ConfigWarning(UserWarning):
+    """A configuration is valid, but probably not what was meant."""
+
+
+_BY_CODE: dict[int, type[Error]] = {
+    3: InvalidArgumentError,
+    4: DeadlineExceededError,
+    5: NotFoundError,
+    6: AlreadyExistsError,
+    7: PermissionDeniedError,
+    8: ResourceExhaustedError,
+    9: FailedPreconditionError,
+    10: UnavailableError,  # ABORTED, which the client has retried until its timeout.
+    11: OutOfRangeError,
+    14: UnavailableError,
+    15: DataLossError,
+}
+
+
+def from_status(code: int, message: bytes) -> Error:
+    return _BY_CODE.get(code, Error)(message.decode(errors="backslashreplace"))

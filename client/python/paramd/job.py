@@ -1,0 +1,264 @@
+"""One worker's opening of a job."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import NoReturn, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from paramd import _arrays, _config, _core
+from paramd._arguments import Seconds, integer, number, seconds, text
+from paramd._arrays import Floats, Ids
+from paramd._config import Config, Typed
+from paramd.errors import InvalidArgumentError
+from paramd.results import JobStatus, PushResult, Rates, rates_from_core, status_from_core
+
+Dense: TypeAlias = Mapping[str, ArrayLike]
+Sparse: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]]
+
+
+class Job:
+    """Made by `Client.open_job`. Threads may share it.
+
+    A push or assignment takes effect on all shards or on none, and once although lost connections
+    are retried. A read sees every write that has returned. Arrays are read while a call runs, so
+    do not change them from another thread.
+    """
+
+    def __init__(self, core: _core.Job, name: str, step_timeout: float) -> None:
+        self._core = core
+        self._step_timeout = step_timeout
+        self._finalizer = weakref.finalize(self, core.close)
+        self.name = name
+        self.created = core.created
+        """Whether this opening created the job."""
+        self.rank = core.rank
+
+    def push(
+        self,
+        dense: Dense | None = None,
+        sparse: Sparse | None = None,
+        *,
+        weight: float | None = None,
+        loss_scale: float | None = None,
+        lr: float | Mapping[str, float] | None = None,
+    ) -> PushResult:
+        """Sends this worker's whole gradient for one step. In a sync job it waits for the step.
+
+        Args:
+            dense: Gradients by tensor. Tensors that are left out do not change.
+            sparse: By table, ids and one gradient row for each. Repeated ids are added.
+            weight: Usually the number of samples. The step takes the weighted mean of its pushes.
+            loss_scale: What the gradient was multiplied by. The server divides it out.
+            lr: The rate for this step in place of the schedule's, by group if there are several.
+        """
+        return self.push_pull(dense, sparse, out={}, weight=weight, loss_scale=loss_scale, lr=lr)
+
+    def push_pull(
+        self,
+        dense: Dense | None = None,
+        sparse: Sparse | None = None,
+        *,
+        out: Mapping[str, Floats] | None = None,
+        average: bool = False,
+        weight: float | None = None,
+        loss_scale: float | None = None,
+        lr: float | Mapping[str, float] | None = None,
+    ) -> PushResult:
+        """Pushes, and on the same call fills `out` with the new weights.
+
+        Without `out`, all tensors are pulled into new arrays. They are the result's `weights`.
+        """
+        if out is None:
+            out = self._allocate(None)
+        result = self._core.push(
+            _arrays.inputs("dense", dense),
+            self._rows(sparse),
+            None if weight is None else number("weight", weight),
+            None if loss_scale is None else number("loss_scale", loss_scale),
+            self._own_rates(lr),
+            _arrays.outputs(out),
+            bool(average),
+        )
+        return PushResult(*result, out)
+
+    def skip(self, *, out: Mapping[str, Floats] | None = None) -> PushResult:
+        """Stands in for a push, so that sync peers need not wait. Fills `out` like `push_pull`."""
+        return PushResult(*self._core.skip(_arrays.outputs(out)), out or {})
+
+    def assign(self, dense: Dense | None = None, sparse: Sparse | None = None) -> None:
+        """Overwrites weights, buffers or rows. Optimizer state stays as it is."""
+        self._core.assign(_arrays.inputs("dense", dense), self._rows(sparse))
+
+    def assign_rows(self, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
+        self.assign(sparse={table: (ids, rows)})
+
+    def resolve(self) -> PushResult | None:
+        """The result of the latest write, or None if it was not applied and never will be.
+
+        For use after a write ended in a timeout, a lost connection or Ctrl-C.
+        """
+        result = self._core.resolve()
+        return None if result is None else PushResult(*result)
+
+    def pull(
+        self,
+        names: str | Iterable[str] | None = None,
+        *,
+        out: Mapping[str, Floats] | None = None,
+        average: bool = False,
+    ) -> dict[str, Floats]:
+        """Reads the tensors in `names`, or fills those in `out`, or else reads all."""
+        if out is not None and names is not None:
+            raise InvalidArgumentError("give `names` or `out`, not both")
+        arrays = _arrays.outputs(self._allocate(names) if out is None else out)
+        self._core.pull(arrays, bool(average))
+        return dict(arrays)
+
+    @overload
+    def lookup(self, table: str, ids: ArrayLike, *, average: bool = False) -> Floats: ...
+
+    @overload
+    def lookup(self, table: Dense, *, average: bool = False) -> dict[str, Floats]: ...
+
+    def lookup(
+        self, table: str | Dense, ids: ArrayLike | None = None, *, average: bool = False
+    ) -> Floats | dict[str, Floats]:
+        """Reads rows, in the shape of `ids` plus the width. Or takes a dict of ids by table.
+
+        A row that was never written reads as its initial value, and takes no memory.
+        """
+        if isinstance(table, str) == (ids is None):
+            raise InvalidArgumentError("lookup takes a table and ids, or a dict of ids by table")
+        wanted: Mapping[str, object] = {table: ids} if isinstance(table, str) else table
+        out = []
+        for name, value in _arrays.named("the tables to look up", wanted):
+            keys = _arrays.ids(name, value)
+            out.append((name, keys, np.empty((*keys.shape, self._core.table_dim(name)), "float32")))
+        self._core.lookup(out, bool(average))
+        return out[0][2] if isinstance(table, str) else {name: rows for name, _, rows in out}
+
+    @property
+    def step(self) -> int:
+        """Steps applied so far. It asks the server."""
+        return self._core.rates(None, 1, "default")[0]
+
+    def learning_rate(self, step: float | None = None, *, group: str = "default") -> float:
+        """The rate for the next update, or for the one that follows `step` steps."""
+        first = None if step is None else integer("step", step)
+        return self._core.rates(first, 1, text("group", group))[1][0][1][0]
+
+    def learning_rates(
+        self, start: float, stop: float, *, group: str = "default"
+    ) -> NDArray[np.float64]:
+        """The rates at the steps in `range(start, stop)`."""
+        first = integer("start", start)
+        count = max(integer("stop - start", integer("stop", stop) - first), 0)
+        return np.array(self._core.rates(first, count, text("group", group))[1][0][1], np.float64)
+
+    def watch_learning_rate(self, *, timeout: Seconds | None = None) -> Iterator[Rates]:
+        """Yields the present rates, then again whenever the step or a schedule changes.
+
+        Changes that follow each other closely may come as one. `timeout` bounds each wait.
+        """
+        patience = seconds("timeout", timeout)
+        watcher = self._core.watch()
+        while True:
+            yield rates_from_core(watcher.next(patience))
+
+    def wait_for_step(self, step: float, *, timeout: Seconds | None = None) -> Rates:
+        """Returns once `step` steps are applied. The timeout defaults to `step_timeout`."""
+        patience = self._step_timeout if timeout is None else seconds("timeout", timeout)
+        return rates_from_core(self._core.wait_for_step(integer("step", step), patience))
+
+    def advance_to(self, step: float) -> Rates:
+        """Moves a job without tensors or tables on to `step`, but never back."""
+        return rates_from_core(self._core.advance_to(integer("step", step)))
+
+    def report_metric(self, value: float, name: str = "loss") -> Rates:
+        """Drives the plateau schedules that monitor `name`. Every call counts as one report."""
+        return rates_from_core(self._core.report_metric(number("value", value), text("name", name)))
+
+    def configure(
+        self,
+        *,
+        optimizer: Config | None = None,
+        schedule: Typed | None = None,
+        frozen: bool | None = None,
+        group: str | None = None,
+    ) -> int:
+        """Changes a group on all shards at once, and returns the first step that uses the change.
+
+        Args:
+            optimizer: Keys to lay over the present ones.
+            schedule: A new schedule, or {} for a constant rate. It sees the job's step.
+            frozen: Whether the group's gradients are dropped.
+            group: Needed if the job has several.
+        """
+        step, warnings = self._core.configure(
+            "" if group is None else text("group", group),
+            _config.to_json("optimizer", optimizer),
+            None if schedule is None else _config.to_json("schedule", schedule),
+            None if frozen is None else bool(frozen),
+        )
+        _config.warn(warnings)
+        return step
+
+    def extend(
+        self,
+        *,
+        dense: Dense | None = None,
+        buffers: Dense | None = None,
+        tables: Mapping[str, Config] | None = None,
+    ) -> None:
+        """Adds tensors and tables to the running job. Every rank may make the same call."""
+        self._core.extend(
+            _arrays.inputs("dense", dense),
+            _arrays.inputs("buffers", buffers),
+            _config.to_json("tables", tables),
+        )
+
+    def describe(self) -> JobStatus:
+        return status_from_core(self._core.describe())
+
+    def close(self) -> None:
+        """Gives up this worker's seat. The job lives on. Also happens at collection and exit."""
+        self._finalizer()
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<paramd.Job {self.name!r}, rank {self.rank}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Job is one worker and cannot be copied; open it in the other process")
+
+    def _allocate(self, names: str | Iterable[str] | None) -> dict[str, Floats]:
+        if isinstance(names, str):
+            names = [names]
+        listed = None if names is None else [text("a tensor's name", name) for name in names]
+        shapes = self._core.tensor_shapes(listed)
+        return {name: np.empty(shape, np.float32) for name, shape in shapes}
+
+    def _rows(self, sparse: Sparse | None) -> list[tuple[str, Ids, Floats]]:
+        return [
+            _arrays.rows(table, self._core.table_dim(table), pair)
+            for table, pair in _arrays.named("sparse", sparse)
+        ]
+
+    @cached_property
+    def _groups(self) -> list[str]:
+        return list(rates_from_core(self._core.rates(None, 1, "")).rates)
+
+    def _own_rates(self, lr: float | Mapping[str, float] | None) -> dict[str, float]:
+        if lr is None or isinstance(lr, Mapping):
+            return {group: number("lr", rate) for group, rate in _arrays.named("lr", lr)}
+        if len(self._groups) > 1:
+            raise InvalidArgumentError(f"the job has the groups {self._groups}, so give lr by group")
+        return {"default": number("lr", lr)}

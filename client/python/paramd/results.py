@@ -1,0 +1,111 @@
+"""What calls return. Later releases may add fields."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from paramd._arrays import Floats
+
+
+@dataclass(frozen=True)
+class PushResult:
+    step: int
+    """Steps applied so far, counting the one that this push joined if `applied`."""
+    applied: bool
+    """False while the push is being accumulated, and for a skip in an async job."""
+    lr: float
+    """The default group's rate for the step."""
+    rates: dict[str, float]
+    """Every group's, by name."""
+    repeated: bool
+    """An earlier try had committed, so `weights` may be from a later step."""
+    steps_lost: int
+    """Applied steps that a recovery has undone since this worker's last result."""
+    weights: Mapping[str, Floats] = field(default_factory=dict, repr=False, compare=False)
+    """What `push_pull` or `skip` pulled."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Where a job stands, and the rates of its next update."""
+
+    step: int
+    lr: float
+    """The default group's."""
+    rates: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TensorStatus:
+    name: str
+    shape: tuple[int, ...]
+    buffer: bool
+    group: str
+    parameters: int
+    memory_bytes: int
+    awaits_values: bool
+
+
+@dataclass(frozen=True)
+class TableStatus:
+    name: str
+    dim: int
+    rows: int
+    """The rows that have been written."""
+    group: str
+    parameters: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: int
+    rank: int | None
+    observer: bool
+    pushes: int
+    idle_seconds: float
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    name: str
+    config: dict[str, Any]
+    """With every default filled in. `open_job` takes it as `config`."""
+    step: int
+    rates: dict[str, float]
+    tensors: dict[str, TensorStatus]
+    tables: dict[str, TableStatus]
+    workers: list[WorkerStatus]
+    metrics: dict[str, float]
+    """The last value of each."""
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    address: str
+    version: str
+    instruction_set: str
+    threads: int
+    memory_used_bytes: int
+    memory_limit_bytes: int
+
+
+def rates_from_core(plain: tuple[int, list[tuple[str, list[float], bool]]]) -> Rates:
+    step, groups = plain
+    return Rates(step, groups[0][1][0], {name: rates[0] for name, rates, _ in groups})
+
+
+def status_from_core(plain: tuple[Any, ...]) -> JobStatus:
+    name, config, plain_rates, tensors, tables, workers, metrics = plain
+    rates = rates_from_core(plain_rates)
+    return JobStatus(
+        name,
+        json.loads(config),
+        rates.step,
+        rates.rates,
+        {key: TensorStatus(key, tuple(shape), *rest) for key, shape, *rest in tensors},
+        {table[0]: TableStatus(*table) for table in tables},
+        [WorkerStatus(*worker) for worker in workers],
+        metrics,
+    )

@@ -1,0 +1,148 @@
+#include <malloc.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <future>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "proto/text.h"
+#include "server/cli/commands.h"
+#include "server/cli/machine.h"
+#include "server/rpc/server.h"
+#include "spdlog/sinks/stdout_color_sinks.h"
+#include "spdlog/spdlog.h"
+
+namespace paramd::cli {
+namespace {
+
+using server::Server;
+
+// The rest is for messages in transit, which the limit does not count.
+constexpr double kDefaultMemoryShare = 0.8;
+
+absl::StatusOr<const kernels::Backend*> ChooseBackend(const std::string& name) {
+  std::vector<std::string> known;
+  for (const kernels::Backend* backend : kernels::CpuBackends()) {
+    if (name.empty() || absl::EqualsIgnoreCase(name, AsAbsl(backend->name()))) return backend;
+    known.emplace_back(backend->name());
+  }
+  return Invalid("--instruction-set: this processor has no %s%s", Quote(name),
+                 Suggest(name, known));
+}
+
+absl::StatusOr<Address> ParseAddress(const char* flag, const std::string& text) {
+  absl::StatusOr<Address> address = Address::Parse(text);
+  if (!address.ok()) return Within(flag, address.status());
+  if (address->port == 0) return Invalid("%s: the port must be above 0", flag);
+  return address;
+}
+
+absl::StatusOr<std::vector<std::string>> ParsePeers(const ServeFlags& flags) {
+  if (flags.peers.empty()) {
+    if (flags.shard == 0) return std::vector<std::string>();
+    return Invalid("--shard %d needs --peers, the addresses of all shards", flags.shard);
+  }
+  absl::StatusOr<std::vector<std::string>> peers = ParseAddressList(flags.peers);
+  if (!peers.ok()) return Within("--peers", peers.status());
+  if (peers->size() > kMaxShards) return Invalid("--peers has more than %d shards", kMaxShards);
+  if (flags.shard >= std::ssize(*peers)) {
+    return Invalid("--peers lists %s, so --shard must be 0 to %d, but is %d",
+                   Count(std::ssize(*peers), "shard"), peers->size() - 1, flags.shard);
+  }
+  std::set<std::string> seen;
+  for (const std::string& peer : *peers) {
+    if (!seen.insert(peer).second) return Invalid("--peers lists %s twice", peer);
+  }
+  return peers;
+}
+
+absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
+  Server::Options options;
+  server::Node::Options& node = options.node;
+  node.shard = flags.shard;
+  PARAMD_ASSIGN_OR_RETURN(node.peers, ParsePeers(flags));
+  const std::string own = node.peers.empty() ? kDefaultAddress : node.peers[flags.shard];
+  PARAMD_ASSIGN_OR_RETURN(options.listen,
+                          ParseAddress("--listen", flags.listen.empty() ? own : flags.listen));
+  if (!options.listen.IsLoopback() && !flags.insecure) {
+    return Invalid(
+        "paramd has no authentication, so anyone who reaches %s could read and change every job. "
+        "Listen on 127.0.0.1, or add --insecure if the network is private",
+        options.listen.ToString());
+  }
+  if (node.peers.empty()) node.peers = {options.listen.ToString()};
+  PARAMD_ASSIGN_OR_RETURN(
+      const Address advertised,
+      ParseAddress("--advertise",
+                   flags.advertise.empty() ? node.peers[flags.shard] : flags.advertise));
+  if (node.peers.size() > 1 && advertised.IsWildcard()) {
+    return Invalid("others cannot dial %s; give this machine's name in --peers and --advertise",
+                   advertised.ToString());
+  }
+  node.advertised_address = advertised.ToString();
+
+  PARAMD_ASSIGN_OR_RETURN(node.backend, ChooseBackend(flags.instruction_set));
+  node.threads = flags.threads.value_or(UsableCores());
+  node.memory_limit_bytes = flags.memory_limit_bytes.value_or(
+      static_cast<int64_t>(kDefaultMemoryShare * static_cast<double>(UsableMemoryBytes())));
+  options.stall_timeout = absl::Seconds(flags.stall_timeout_seconds);
+  return options;
+}
+
+void SetUpProcess(const ServeFlags& flags) {
+  spdlog::set_default_logger(spdlog::stderr_color_mt("paramd"));
+  spdlog::set_pattern(absl::StrCat("%Y-%m-%d %H:%M:%S.%e %^%l%$ shard ", flags.shard, ": %v"));
+  spdlog::set_level(spdlog::level::from_str(flags.log_level));
+  // The reader of the log may go away first.
+  std::signal(SIGPIPE, SIG_IGN);
+#ifdef __GLIBC__
+  // Keeps the pages of message buffers, since faulting them in again costs more than the copy.
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+#endif
+}
+
+}  // namespace
+
+absl::Status Serve(const ServeFlags& flags) {
+  PARAMD_ASSIGN_OR_RETURN(Server::Options options, OptionsFrom(flags));
+  SetUpProcess(flags);
+  // Before any thread starts, so that all inherit it and only this one takes the signals.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGTERM);
+  sigaddset(&stop_signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+
+  std::promise<absl::Status> failure;
+  std::future<absl::Status> failed = failure.get_future();
+  options.on_failure = [&](const absl::Status& status) { failure.set_value(status); };
+  PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options));
+  const server::Node::Options& node = options.node;
+  spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}",
+               PARAMD_VERSION, options.listen.ToString(), Count(std::ssize(node.peers), "shard"),
+               node.backend->name(), Count(node.threads, "thread"),
+               FormatBytes(node.memory_limit_bytes));
+
+  constexpr timespec kPollInterval = {.tv_sec = 0, .tv_nsec = 100'000'000};
+  while (true) {
+    if (const int signal = sigtimedwait(&stop_signals, nullptr, &kPollInterval); signal > 0) {
+      spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
+      break;
+    }
+    if (flags.parent_pid != 0 && getppid() != flags.parent_pid) {
+      spdlog::info("stopping, because process {} is no longer the parent", flags.parent_pid);
+      break;
+    }
+    if (failed.wait_for(std::chrono::seconds(0)) == std::future_status::ready) return failed.get();
+  }
+  server.reset();
+  spdlog::info("stopped");
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::cli
