@@ -79,8 +79,8 @@ absl::Status Cluster::Retry(const absl::Time& deadline,
       return {status.code(), absl::StrFormat("%s (retried for %s)", status.message(),
                                              absl::FormatDuration(timeout()))};
     }
-    absl::SleepFor(pause);
-    if (interrupt()) PARAMD_RETURN_IF_ERROR(interrupt()());
+    // Not a sleep: gRPC reconnects only while some thread polls it.
+    PARAMD_RETURN_IF_ERROR(CallSet(interrupt()).Next(absl::Now() + pause).status());
   }
 }
 

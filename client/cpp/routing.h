@@ -16,14 +16,15 @@
 // Checks a caller's arrays against the layout, and finds the shards that they belong to.
 namespace paramd::client {
 
-template <class Float>
-void CollectNames(const std::vector<DenseSpan<Float>>& spans, std::vector<const std::string*>& to) {
-  for (const auto& span : spans) to.push_back(&span.name);
-}
-
-template <class Float>
-void CollectNames(const std::vector<RowSpan<Float>>& spans, std::vector<const std::string*>& to) {
-  for (const auto& span : spans) to.push_back(&span.table);
+template <class Array>
+void CollectNames(const std::vector<Array>& arrays, std::vector<const std::string*>& to) {
+  for (const Array& array : arrays) {
+    if constexpr (requires { array.table; }) {
+      to.push_back(&array.table);
+    } else {
+      to.push_back(&array.name);
+    }
+  }
 }
 
 template <class... Lists>
@@ -33,8 +34,8 @@ std::vector<const std::string*> NamesIn(const Lists&... lists) {
   return names;
 }
 
-template <class Float>
-absl::StatusOr<const BlockMap*> RouteDense(const JobLayout& layout, const DenseSpan<Float>& span) {
+template <class Array>
+absl::StatusOr<const BlockMap*> RouteDense(const JobLayout& layout, const Array& span) {
   PARAMD_ASSIGN_OR_RETURN(const int tensor, layout.FindTensor(span.name));
   if (span.shape) PARAMD_RETURN_IF_ERROR(layout.CheckShape(tensor, *span.shape));
   const BlockMap& blocks = layout.blocks(tensor);
@@ -52,8 +53,8 @@ struct RowRoute {
   std::vector<std::vector<size_t>> positions;
 };
 
-template <class Float>
-absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const RowSpan<Float>& span) {
+template <class Array>
+absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const Array& span) {
   PARAMD_ASSIGN_OR_RETURN(const int table, layout.FindTable(span.table));
   const int shards = layout.shard_count();
   RowRoute route{static_cast<size_t>(layout.spec().tables(table).dim())};

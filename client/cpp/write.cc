@@ -11,6 +11,10 @@
 namespace paramd::client {
 namespace {
 
+// A shard that has staged its part cannot know who holds up the commit, so it must not be the
+// first to time out.
+constexpr absl::Duration kFollowerSlack = absl::Seconds(1);
+
 // One try at a write: a stream to each shard that takes part.
 class Attempt {
  public:
@@ -71,7 +75,7 @@ class Attempt {
       v1::WriteHeader& header = *stream.request.mutable_header() = common;
       payload_.Declare(shard, header);
       if (sink_.NeedsShard(shard)) *header.mutable_pull() = sink_.selection();
-      calls_.Start(cluster_.link(shard), "Write", latest, stream.response);
+      calls_.Start(cluster_.link(shard), "Write", shard == 0 ? latest : latest + kFollowerSlack, stream.response);
     }
     // Shard 0 last, because its commit waits for the others.
     for (int call = static_cast<int>(streams_.size()) - 1; call >= 0; --call) Pump(call);

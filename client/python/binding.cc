@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "client/python/blocking.h"
@@ -38,15 +39,15 @@ Shape ShapeOf(const Array<Element>& array) {
 }
 
 template <class Float>
-std::vector<DenseSpan<Float>> Spans(const DenseList<Float>& list) {
-  std::vector<DenseSpan<Float>> spans;
+auto Spans(const DenseList<Float>& list) {
+  std::vector<std::conditional_t<std::is_const_v<Float>, DenseIn, DenseOut>> spans;
   for (const auto& [name, array] : list) spans.push_back({name, SpanOf(array), ShapeOf(array)});
   return spans;
 }
 
 template <class Float>
-std::vector<RowSpan<Float>> Spans(const RowList<Float>& list) {
-  std::vector<RowSpan<Float>> spans;
+auto Spans(const RowList<Float>& list) {
+  std::vector<std::conditional_t<std::is_const_v<Float>, RowsIn, RowsOut>> spans;
   for (const auto& [name, ids, rows] : list) spans.push_back({name, SpanOf(ids), SpanOf(rows)});
   return spans;
 }

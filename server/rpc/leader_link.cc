@@ -18,8 +18,11 @@ constexpr int64_t kRecordsPerAcknowledgement = 256;
 void LeaderLink::Start(Node& node, std::function<void(const absl::Status&)> on_refusal) {
   thread_ = std::thread([this, &node, on_refusal = std::move(on_refusal)] {
     const std::string& address = node.hello().peers(0);
-    const auto stub = peer::PeerService::NewStub(OpenChannel(address));
+    const std::shared_ptr<grpc::Channel> channel = OpenChannel(address);
+    const auto stub = peer::PeerService::NewStub(channel);
     do {
+      // gRPC reconnects only while some thread polls it, which a call that fails at once does not.
+      channel->WaitForConnected(absl::ToChronoTime(absl::Now() + kRetryInterval));
       const absl::Status status = FollowOnce(node, *stub);
       if (absl::IsFailedPrecondition(status)) return on_refusal(status);
       if (!stopping_.HasBeenNotified() && !std::exchange(outage_logged_, true)) {

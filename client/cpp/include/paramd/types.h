@@ -17,24 +17,30 @@ using Shape = std::vector<int64_t>;
 enum class WireType { kFloat32, kBfloat16, kFloat16 };
 
 // A whole dense tensor, row-major. `shape` is checked if given, and the size always.
-template <class Float>
-struct DenseSpan {
+struct DenseIn {
   std::string name;
-  std::span<Float> values;
+  std::span<const float> values;
   std::optional<Shape> shape = std::nullopt;
 };
-using DenseIn = DenseSpan<const float>;
-using DenseOut = DenseSpan<float>;
+
+struct DenseOut {
+  std::string name;
+  std::span<float> values;
+  std::optional<Shape> shape = std::nullopt;
+};
 
 // One row of a table for each id. Ids may repeat.
-template <class Float>
-struct RowSpan {
+struct RowsIn {
   std::string table;
   std::span<const int64_t> ids;
-  std::span<Float> values;
+  std::span<const float> values;
 };
-using RowsIn = RowSpan<const float>;
-using RowsOut = RowSpan<float>;
+
+struct RowsOut {
+  std::string table;
+  std::span<const int64_t> ids;
+  std::span<float> values;
+};
 
 struct NewTensor {
   std::string name;

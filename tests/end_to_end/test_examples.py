@@ -1,0 +1,33 @@
+"""The examples, and the code in the README."""
+
+import re
+import subprocess
+import sys
+
+from support.common import ROOT
+
+
+def run(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_demo_beats_its_baseline_with_all_three_optimizers():
+    output = run(sys.executable, ROOT / "examples/ratings/train.py")
+    errors = dict(re.findall(r"^(\w[\w ]*?) +(\d\.\d{4})", output, re.MULTILINE))
+    baseline = float(errors.pop("predict the mean"))
+    assert list(errors) == ["Adan", "AdaBound", "QHM"]
+    assert all(float(error) < baseline - 0.05 for error in errors.values())
+
+
+def test_a_cpp_project_finds_and_uses_the_installed_package(clients, tmp_path):
+    prefix, build = tmp_path / "prefix", tmp_path / "build"
+    run("cmake", "--install", ROOT / "build", "--prefix", prefix)
+    run("cmake", "-GNinja", "-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", build)
+    assert run(build / "worker", clients[3].address) == "1.000 -2.000 3.000\n"
+    assert run(prefix / "bin/paramd", "--version").startswith("paramd 0.")
+
+
+def test_the_readme_program_runs():
+    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert run(sys.executable, "-c", program) == "200 [ 1. -2.  3.]\n"

@@ -1,0 +1,73 @@
+"""Small helpers that many tests share."""
+
+import contextlib
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from paramd.local_cluster import server_program
+
+ROOT = Path(__file__).resolve().parents[2]
+BLOCK = 2**16
+# Four blocks, the last one short and odd, so that it reaches all of three shards.
+SPANNING = 3 * BLOCK + 1001
+
+
+def assert_matches(actual, expected):
+    """The tolerance that the golden files are defined with."""
+    np.testing.assert_allclose(actual, expected, rtol=5e-5, atol=1e-5, equal_nan=False)
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+def together(*calls):
+    """Runs the calls on a thread each, and returns their results."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def memory_used(client):
+    return sum(shard.memory_used_bytes for shard in client.describe_shards())
+
+
+def run_paramd(*arguments, **options):
+    command = [server_program(), *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=60, check=False, **options
+    )
+
+
+@contextlib.contextmanager
+def serving(*flags, **options):
+    command = [server_program(), "serve", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def reserved_address():
+    """A loopback address where nothing listens, and that a server can still bind."""
+    with socket.socket() as placeholder:
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{placeholder.getsockname()[1]}"

@@ -1,0 +1,56 @@
+"""A loopback TCP proxy that loses data when it is told to."""
+
+import contextlib
+import socket
+import threading
+
+
+class Proxy:
+    def __init__(self, target):
+        host, port = target.rsplit(":", 1)
+        self._target = (host, int(port))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sockets = []
+        self.swallow_replies = False
+        self.swallow_requests = False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Breaks the present connections. New ones pass everything."""
+        broken, self._sockets = self._sockets, []
+        for one in broken:
+            with contextlib.suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+        self.swallow_replies = self.swallow_requests = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+
+    def _accept(self):
+        while True:
+            try:
+                near, _ = self._listener.accept()
+            except OSError:
+                return
+            try:
+                far = socket.create_connection(self._target)
+            except OSError:
+                near.close()
+                continue
+            self._sockets += [near, far]
+            for ends in ((near, far, "swallow_requests"), (far, near, "swallow_replies")):
+                ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, sink, switch):
+        with source, contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if not getattr(self, switch):
+                    sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
