@@ -16,10 +16,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 # Options structs are meant to be initialised in part.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+set(cxx_options -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 if(PARAMD_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND cxx_options -Werror)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 add_compile_definitions(PARAMD_VERSION="${PROJECT_VERSION}")
 
 include(GNUInstallDirs)

@@ -1,4 +1,4 @@
-# Builds alone too (cmake -S kernels), on a machine that has Highway and nothing else.
+# Builds alone too (cmake -S kernels), on a machine that has Highway and perhaps nvcc.
 cmake_minimum_required(VERSION 3.25)
 if(NOT DEFINED PROJECT_NAME)
   project(paramd_kernels LANGUAGES CXX)
@@ -7,7 +7,7 @@ endif()
 find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
 
-add_library(paramd_kernels STATIC cpu/cpu_backend.cc cpu/thread_pool.cc rules/shared_keys.cc)
+add_library(paramd_kernels STATIC cpu/cpu_backend.cc cpu/pages.cc cpu/thread_pool.cc rules/shared_keys.cc)
 target_compile_features(paramd_kernels PUBLIC cxx_std_20)
 target_include_directories(paramd_kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
 target_link_libraries(paramd_kernels PRIVATE hwy::hwy PUBLIC Threads::Threads)
@@ -16,3 +16,5 @@ target_compile_options(paramd_kernels PRIVATE -ffp-contract=off)
 # Rules keep vectors in structs and arrays, which sizeless vectors forbid. Arm uses NEON.
 target_compile_definitions(paramd_kernels PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+
+add_subdirectory(cuda)

@@ -75,7 +75,8 @@ class Attempt {
       v1::WriteHeader& header = *stream.request.mutable_header() = common;
       payload_.Declare(shard, header);
       if (sink_.NeedsShard(shard)) *header.mutable_pull() = sink_.selection();
-      calls_.Start(cluster_.link(shard), "Write", shard == 0 ? latest : latest + kFollowerSlack, stream.response);
+      calls_.Start(cluster_.link(shard), "Write", shard == 0 ? latest : latest + kFollowerSlack,
+                   stream.response);
     }
     // Shard 0 last, because its commit waits for the others.
     for (int call = static_cast<int>(streams_.size()) - 1; call >= 0; --call) Pump(call);

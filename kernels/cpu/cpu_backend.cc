@@ -10,6 +10,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/flush_denormals.h"
+#include "kernels/cpu/host_memory_backend.h"
 #include "kernels/rules/rule_support.h"
 #include "kernels/rules/shared_keys.h"
 
@@ -32,38 +33,38 @@ namespace {
 
 #include "kernels/cpu/optimizer-inl.h"
 
-template <class List>
-class CpuBackend;
-
-template <class... Rules>
-class CpuBackend<RuleList<Rules...>> final : public Backend {
+class CpuBackend final : public HostMemoryBackend {
  public:
   std::string_view name() const override { return hwy::TargetName(HWY_TARGET); }
 
-  std::vector<std::string_view> OptimizerTypes() const override { return {Rules::kType...}; }
+  std::vector<std::string_view> OptimizerTypes() const override { return TypesOf(AllRules()); }
 
   std::unique_ptr<Optimizer> MakeOptimizer(std::string_view type, KeyReader& keys) const override {
-    std::unique_ptr<Optimizer> made;
-    ((type == Rules::kType ? void(made = BindRule(Rules(keys), keys)) : void()), ...);
-    return made;
+    return BindByType<CpuOptimizer>(AllRules(), type, keys);
   }
 
-  double SumSquares(std::span<const float> values) const override {
+  void Add(std::span<const Move> moves) const override {
     const FlushDenormals flush;
-    return SumSquaresInDouble(values.data(), values.size());
+    for (const Move move : moves) {
+      ForEachVector(move.size, [&](auto d, size_t i) PARAMD_VECTOR_BODY {
+        using V = Floats<decltype(d)>;
+        (V::Load(move.to + i) + V::Load(move.from + i)).Store(move.to + i);
+      });
+    }
   }
 
-  void Add(const float* addend, std::span<float> sum) const override {
+  std::vector<double> SumSquares(std::span<const Run> runs) const override {
     const FlushDenormals flush;
-    ForEachVector(sum.size(), [addend, total = sum.data()](auto d, size_t i) PARAMD_VECTOR_BODY {
-      using V = Floats<decltype(d)>;
-      (V::Load(total + i) + V::Load(addend + i)).Store(total + i);
-    });
+    std::vector<double> sums(runs.size());
+    for (size_t i = 0; i < runs.size(); ++i) {
+      sums[i] = SumSquaresInDouble(static_cast<const float*>(runs[i].values.data), runs[i].size);
+    }
+    return sums;
   }
 };
 
 // Never destroyed: a destructor built for one instruction set must not run on another.
-const Backend* NewBackend() { return new CpuBackend<AllRules>; }
+const Backend* NewBackend() { return new CpuBackend; }
 
 }  // namespace
 }  // namespace paramd::kernels::HWY_NAMESPACE

@@ -1,5 +1,6 @@
 // The register of update rules. rule_support.h says what a rule is and how this file is included.
 
+#include "kernels/rules/bound_rule-inl.h"
 #include "kernels/rules/shared_steps-inl.h"
 
 #include "kernels/rules/adabound-inl.h"

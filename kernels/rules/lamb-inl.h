@@ -44,7 +44,8 @@ struct Lamb {
     second = Direction(k, w, state);
   }
 
-  PARAMD_RULE_FN float Factor(const Step& step, SquareSums sums, float* /*norm_state*/) const {
+  PARAMD_RULE_FN float Factor(const Step& step, SquareSums sums, size_t /*norm_size*/,
+                              float* /*norm_state*/) const {
     const double weight_norm = std::fmin(std::sqrt(sums.first), max_weight_norm);
     const double update_norm = std::sqrt(sums.second);
     const double trust = weight_norm == 0 || update_norm == 0 ? 1 : weight_norm / update_norm;

@@ -28,8 +28,9 @@ struct RowwiseAdagrad {
     first = Fma(V(k.gradient_decay), w, g);
   }
 
-  PARAMD_RULE_FN float Factor(const Step& step, SquareSums sums, float* norm_state) const {
-    const double h = *norm_state + sums.first / static_cast<double>(step.norm_size);
+  PARAMD_RULE_FN float Factor(const Step& step, SquareSums sums, size_t norm_size,
+                              float* norm_state) const {
+    const double h = *norm_state + sums.first / static_cast<double>(norm_size);
     *norm_state = Narrow(h);
     return Narrow(step.rate / (std::sqrt(h) + eps));
   }

@@ -19,19 +19,21 @@
 //     static constexpr NormScope kNormScope = ...;
 //     Measure(k, g, w, state, first, second)   // Moves the state. The back end sums the squares
 //                                              // of `first` and `second` over the scope.
-//     Factor(step, sums, norm_state)           // One number for the whole scope, in double.
+//     Factor(step, sums, norm_size, state)     // One number for the whole scope, in double.
 //     Finish(k, factor, g, w, state)           // Moves the weights.
 //
 // Clipping and weight averages come with every rule; see shared_keys.h.
 //
 // Rule files have no guard, includes or namespace, because a back end includes them in its own
-// namespace: once for each instruction set on the CPU. The back end supplies V, a vector or a
-// plain float, which converts from float and has + - * /, Fma, Sqrt, Min and Max. Multiply-adds
+// namespace: once for each instruction set, and once for the GPU. The back end supplies V, a few
+// floats, which converts from float and has + - * /, Fma, Sqrt, Min and Max. Multiply-adds
 // are fused only where a rule says Fma, so that every loop shape gives the same bits.
 
 #include <cfloat>
 #include <cmath>
+#include <memory>
 #include <string_view>
+#include <vector>
 
 #include "kernels/key_reader.h"
 #include "kernels/optimizer.h"
@@ -40,6 +42,14 @@
 #define PARAMD_RULE_FN __host__ __device__ __forceinline__
 #else
 #define PARAMD_RULE_FN inline __attribute__((always_inline))
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define PARAMD_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define PARAMD_UNROLL
+#else
+#define PARAMD_UNROLL _Pragma("GCC unroll 8")
 #endif
 
 namespace paramd::kernels {

@@ -23,7 +23,7 @@ struct Sgd {
 
   PARAMD_RULE_FN Scalars Prepare(const Step& step, double t) const {
     return {.momentum = {Narrow(momentum), Narrow(t == 1 ? 1 : 1 - dampening)},
-            .direction = nesterov ? Blend{Narrow(momentum), 1} : Blend{1, 0},
+            .direction = {Narrow(nesterov ? momentum : 1), Narrow(nesterov ? 1 : 0)},
             .gradient_decay = Narrow(weight_decay),
             .rate = Narrow(step.rate)};
   }

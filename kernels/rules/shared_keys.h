@@ -13,7 +13,7 @@ struct SharedKeys {
   enum class Average { kNone, kEma, kThinc };
 
   struct Scalars {
-    float gradient_scale, gradient_bound;
+    float gradient_bound;
     Blend average;
     // The share of the weights before the update, which is where an EMA starts.
     float average_seed;
@@ -26,12 +26,11 @@ struct SharedKeys {
   // `own` is the clipping that the rule has read from a key of its own, if any.
   SharedKeys(KeyReader& keys, Clipping own);
 
-  PARAMD_RULE_FN Scalars Prepare(const Step& step, int64_t t) const {
+  PARAMD_RULE_FN Scalars Prepare(int64_t t) const {
     const double warming = static_cast<double>(1 + t) / static_cast<double>(10 + t);
     const double decay = average == Average::kThinc && warming < momentum ? warming : momentum;
     const bool by_value = clipping.kind == Clipping::kValue && clipping.bound < kLargestGradient;
-    return {.gradient_scale = Narrow(step.gradient_scale),
-            .gradient_bound = Narrow(by_value ? clipping.bound : kLargestGradient),
+    return {.gradient_bound = Narrow(by_value ? clipping.bound : kLargestGradient),
             .average = BlendOf(decay),
             .average_seed = average == Average::kEma && t == 1 ? 1.0F : 0.0F,
             .has_average = average != Average::kNone,

@@ -16,8 +16,8 @@ PARAMD_RULE_FN void UpdateMoments(Blend beta1, Blend beta2, V g, V* state) {
 
 // Turns the sum of a step's pushes into the gradient that a rule sees.
 template <class V>
-PARAMD_RULE_FN V ScaleAndClip(const SharedKeys::Scalars& k, V sum) {
-  return Min(V(k.gradient_bound), Max(V(-k.gradient_bound), sum * V(k.gradient_scale)));
+PARAMD_RULE_FN V ScaleAndClip(const SharedKeys::Scalars& k, V sum, float scale) {
+  return Min(V(k.gradient_bound), Max(V(-k.gradient_bound), sum * V(scale)));
 }
 
 template <class V>
@@ -25,3 +25,36 @@ PARAMD_RULE_FN void UpdateAverage(const SharedKeys::Scalars& k, V w_before, V& w
   average = Mix(k.average, Fma(V(k.average_seed), w_before, average), w);
   if (k.overwrite_weights) w = average;
 }
+
+// A few neighbouring weights with their state and gradient, in registers. Loads that a pass does
+// not use are optimised out.
+template <int kSlots, class V>
+struct Elements {
+  PARAMD_RULE_FN Elements(float* at, size_t slot_stride, V gradient)
+      : at(at), slot_stride(slot_stride), gradient(gradient), weights(V::Load(at)) {
+    PARAMD_UNROLL
+    for (int k = 0; k < kSlots; ++k) state[k] = V::Load(Slot(k));
+  }
+
+  PARAMD_RULE_FN float* Slot(size_t k) const { return at + (k + 1) * slot_stride; }
+
+  PARAMD_RULE_FN void StoreState() const {
+    PARAMD_UNROLL
+    for (int k = 0; k < kSlots; ++k) state[k].Store(Slot(k));
+  }
+
+  PARAMD_RULE_FN void StoreWeights(const SharedKeys::Scalars& shared) {
+    if (shared.has_average) {
+      V average = V::Load(Slot(kSlots));
+      UpdateAverage(shared, V::Load(at), weights, average);
+      average.Store(Slot(kSlots));
+    }
+    weights.Store(at);
+  }
+
+  float* at;
+  size_t slot_stride;
+  V gradient;
+  V weights;
+  V state[kSlots > 0 ? kSlots : 1];
+};

@@ -18,6 +18,7 @@ struct ServeFlags {
   std::string advertise;
   std::optional<int64_t> memory_limit_bytes;
   std::optional<int> threads;
+  std::string device = "cpu";
   std::string instruction_set;
   bool insecure = false;
   double stall_timeout_seconds = 600;

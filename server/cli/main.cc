@@ -41,9 +41,11 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
                    "HOST:PORT at which clients reach this shard [its entry in --peers]");
   serve
       .add_option("--memory-limit", flags.memory_limit_bytes,
-                  "For weights, state and staging, such as 8GiB [80% of the cgroup or machine]")
+                  "For weights, state and staging, such as 8GiB [80% of the cgroup or machine, or "
+                  "90% of what is free on the GPU]")
       ->type_name("SIZE")
       ->transform(ToByteCount);
+  serve.add_option("--device", flags.device, "Where weights live: cpu, cuda or cuda:N [cpu]");
   serve.add_option("--threads", flags.threads, "Threads that apply a step [the usable cores]")
       ->check(CLI::Range(1, 1024));
   serve.add_option("--instruction-set", flags.instruction_set,

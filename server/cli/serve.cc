@@ -5,11 +5,11 @@
 #include <future>
 #include <set>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/cli/backend_factory.h"
 #include "server/cli/commands.h"
 #include "server/cli/machine.h"
 #include "server/rpc/server.h"
@@ -22,16 +22,15 @@ namespace {
 using server::Server;
 
 // The rest is for messages in transit, which the limit does not count.
-constexpr double kDefaultMemoryShare = 0.8;
+constexpr double kDefaultHostShare = 0.8;
+// The rest is for the driver, which rounds allocations up.
+constexpr double kDefaultDeviceShare = 0.9;
 
-absl::StatusOr<const kernels::Backend*> ChooseBackend(const std::string& name) {
-  std::vector<std::string> known;
-  for (const kernels::Backend* backend : kernels::CpuBackends()) {
-    if (name.empty() || absl::EqualsIgnoreCase(name, AsAbsl(backend->name()))) return backend;
-    known.emplace_back(backend->name());
-  }
-  return Invalid("--instruction-set: this processor has no %s%s", Quote(name),
-                 Suggest(name, known));
+int64_t DefaultMemoryLimit(const kernels::Backend& backend) {
+  const std::optional<size_t> device_bytes = backend.traits().device_bytes;
+  return static_cast<int64_t>(device_bytes
+                                  ? kDefaultDeviceShare * static_cast<double>(*device_bytes)
+                                  : kDefaultHostShare * static_cast<double>(UsableMemoryBytes()));
 }
 
 absl::StatusOr<Address> ParseAddress(const char* flag, const std::string& text) {
@@ -85,10 +84,7 @@ absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   }
   node.advertised_address = advertised.ToString();
 
-  PARAMD_ASSIGN_OR_RETURN(node.backend, ChooseBackend(flags.instruction_set));
   node.threads = flags.threads.value_or(UsableCores());
-  node.memory_limit_bytes = flags.memory_limit_bytes.value_or(
-      static_cast<int64_t>(kDefaultMemoryShare * static_cast<double>(UsableMemoryBytes())));
   options.stall_timeout = absl::Seconds(flags.stall_timeout_seconds);
   return options;
 }
@@ -118,11 +114,16 @@ absl::Status Serve(const ServeFlags& flags) {
   sigaddset(&stop_signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
+  server::Node::Options& node = options.node;
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const kernels::Backend> backend,
+                          OpenBackend(flags.device, flags.instruction_set));
+  node.backend = backend.get();
+  node.memory_limit_bytes = flags.memory_limit_bytes.value_or(DefaultMemoryLimit(*backend));
+
   std::promise<absl::Status> failure;
   std::future<absl::Status> failed = failure.get_future();
   options.on_failure = [&](const absl::Status& status) { failure.set_value(status); };
   PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options));
-  const server::Node::Options& node = options.node;
   spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}",
                PARAMD_VERSION, options.listen.ToString(), Count(std::ssize(node.peers), "shard"),
                node.backend->name(), Count(node.threads, "thread"),

@@ -23,7 +23,7 @@ peer::Hello MakeHello(const Node::Options& options) {
 
 Node::Node(const Options& options, Notify to_leader)
     : hello_(MakeHello(options)),
-      memory_(options.memory_limit_bytes),
+      memory_(*options.backend, options.memory_limit_bytes),
       threads_(options.threads),
       shard_({options.shard, hello_.peers_size(), *options.backend, threads_, memory_},
              options.shard != 0 ? std::move(to_leader) : Notify([this](const peer::Notice& notice) {

@@ -69,7 +69,7 @@ absl::StatusOr<RecordFeed::Admission> RecordFeed::Connect(const peer::Hello& hel
   if (hello.instruction_set() != self_.instruction_set()) {
     spdlog::warn(
         "shard {} computes with {} and shard 0 with {}, so the last bits of results may depend on "
-        "the shard count; --instruction-set picks one for all",
+        "the shard count; give all the same --device and --instruction-set",
         hello.shard(), Quote(hello.instruction_set()), self_.instruction_set());
   }
   return admission;

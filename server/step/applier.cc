@@ -1,6 +1,6 @@
 #include "server/step/applier.h"
 
-#include <new>
+#include <exception>
 #include <utility>
 
 #include "proto/status.h"
@@ -83,8 +83,9 @@ void Applier::Run() {
     absl::Status status;
     try {
       status = Apply(task);
-    } catch (const std::bad_alloc&) {
-      status = absl::DataLossError("the system refused memory in the middle of a step");
+    } catch (const std::exception& error) {
+      status = absl::DataLossError(
+          absl::StrCat("the job failed in the middle of a step: ", error.what()));
       spdlog::error("a job has failed: {}", status.ToString());
     }
     if (!status.ok()) {

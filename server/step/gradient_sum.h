@@ -20,26 +20,24 @@ namespace paramd::server {
 // no copy, and the sum has the same bits on any number of shards.
 class GradientSum {
  public:
-  struct RowStripe {
-    // One for each distinct id.
-    std::vector<RowTable::Row> rows;
-    absl::flat_hash_map<int64_t, float*> by_id;
+  struct TableSum {
+    RowTable::StripedRows rows;
+    std::array<absl::flat_hash_map<int64_t, float*>, kStripes> by_id;
   };
-  using RowStripes = std::array<RowStripe, kStripes>;
 
   void Fold(const StagedPart& part, const Model& model, const ShardResources& resources);
 
   // By index in the model. A tensor is here even if this shard holds none of it.
-  const std::map<int, float*>& tensors() const { return tensors_; }
-  const std::map<int, RowStripes>& tables() const { return tables_; }
+  const std::map<int, StagedPart::Dense>& tensors() const { return tensors_; }
+  const std::map<int, TableSum>& tables() const { return tables_; }
 
  private:
   void FoldDense(const StagedPart& part, const Model& model, const ShardResources& resources);
   // Returns whether a row was the first of its id.
   bool FoldRows(const StagedPart::Sparse& sparse, size_t dim, const ShardResources& resources);
 
-  std::map<int, float*> tensors_;
-  std::map<int, RowStripes> tables_;
+  std::map<int, StagedPart::Dense> tensors_;
+  std::map<int, TableSum> tables_;
   // The staged memory that the sums point into.
   std::vector<std::shared_ptr<const void>> held_;
 };

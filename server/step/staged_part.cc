@@ -1,6 +1,7 @@
 #include "server/step/staged_part.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -19,6 +20,21 @@ absl::StatusOr<double> ReadFactor(const char* name, bool present, double value) 
   if (value >= kMinPushFactor && value <= kMaxPushFactor) return value;
   return Invalid("a push's %s must be in [%s, %s], but is %s", name, FormatNumber(kMinPushFactor),
                  FormatNumber(kMaxPushFactor), FormatNumber(value));
+}
+
+// Copies narrow elements as they are, and returns their largest magnitude, or NaN.
+float CopyNarrow(const char* from, ElementType type, std::span<std::byte> to) {
+  std::array<float, 2048> tile;
+  const size_t tile_bytes = tile.size() * ElementBytes(type);
+  float largest = 0;
+  for (size_t at = 0; at < to.size(); at += tile_bytes) {
+    const size_t bytes = std::min(tile_bytes, to.size() - at);
+    const float found = DecodeElements(from + at, type, {tile.data(), bytes / ElementBytes(type)});
+    if (std::isnan(found)) return found;
+    largest = std::max(largest, found);
+    std::memcpy(&to[at], from + at, bytes);
+  }
+  return largest;
 }
 
 }  // namespace
@@ -72,9 +88,9 @@ absl::Status StagedPart::DeclareTensors(const v1::WriteHeader& header) {
     }
     // A sum, so that the order of the names does not count.
     digest_ += Mix(tensor);
-    dense_.push_back({tensor, nullptr});
+    dense_.push_back({tensor});
     offsets.push_back(floats);
-    floats += PadToLine(model_->tensors[tensor]->geometry().local_elements);
+    floats += kernels::PadToLine(model_->tensors[tensor]->geometry().local_elements);
   }
   if (floats == 0) return absl::OkStatus();
   PARAMD_ASSIGN_OR_RETURN(
@@ -86,8 +102,7 @@ absl::Status StagedPart::DeclareTensors(const v1::WriteHeader& header) {
 }
 
 absl::Status StagedPart::DeclareRows(const v1::WriteHeader& header) {
-  constexpr size_t kFloatsPerId = sizeof(int64_t) / sizeof(float);
-  std::vector<std::pair<int, size_t>> counts;
+  std::vector<size_t> offsets;
   int64_t rows = 0;
   size_t floats = 0;
   for (const auto& [name, count] : header.row_counts()) {
@@ -97,37 +112,54 @@ absl::Status StagedPart::DeclareRows(const v1::WriteHeader& header) {
                      kMaxRowsPerWrite, count, Quote(name));
     }
     rows += count;
-    counts.emplace_back(table, count);
-    floats += PadToLine(count * kFloatsPerId) + PadToLine(count * model_->tables[table]->dim());
+    sparse_index_[table] = sparse_.size();
+    sparse_.push_back({table, count});
+    offsets.push_back(floats);
+    floats += kernels::PadToLine(count * model_->tables[table]->dim());
   }
   row_memory_ = std::make_shared<RowMemory>();
-  float* next = nullptr;
-  if (floats > 0) {
-    PARAMD_ASSIGN_OR_RETURN(
-        row_memory_->pages,
-        resources_.memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), "staging the rows"));
-    next = row_memory_->pages->floats();
-  }
-  for (const auto& [table, count] : counts) {
-    float* const values = next + PadToLine(count * kFloatsPerId);
-    sparse_index_[table] = sparse_.size();
-    sparse_.push_back({table, {reinterpret_cast<int64_t*>(next), count}, values});
-    next = values + PadToLine(count * model_->tables[table]->dim());
+  if (rows == 0) return absl::OkStatus();
+  const std::string purpose = "staging " + Count(rows, "row");
+  MemoryPool& memory = resources_.memory;
+  PARAMD_ASSIGN_OR_RETURN(id_memory_, memory.Reserve(rows * int64_t{sizeof(int64_t)}, purpose));
+  PARAMD_ASSIGN_OR_RETURN(row_memory_->values,
+                          memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), purpose));
+  for (size_t i = 0; i < sparse_.size(); ++i) {
+    sparse_[i].values = row_memory_->values->floats() + offsets[i];
+    sparse_[i].ids.reserve(sparse_[i].declared);
   }
   return absl::OkStatus();
 }
 
-template <class Locate>
-absl::Status StagedPart::CopyIn(const char* from, ElementType type, std::span<float> to,
+float StagedPart::limit() const { return static_cast<float>(kMaxMagnitude * loss_scale_); }
+
+absl::Status StagedPart::CopyIn(const std::string& data, ElementType type, void* to, Intake intake,
                                 Locate locate) const {
-  const auto limit = static_cast<float>(kMaxMagnitude * loss_scale_);
-  if (DecodeElements(from, type, to, scale_) <= limit) return absl::OkStatus();
-  DecodeElements(from, type, to);
-  const auto bad =
-      std::find_if(to.begin(), to.end(), [&](float value) { return !(std::abs(value) <= limit); });
+  const size_t widening = intake == Intake::kKeepNarrow ? 1 : sizeof(float) / ElementBytes(type);
+  bool acceptable = true;
+  resources_.backend.Upload(
+      to, data.size() * widening, [&](size_t offset, std::span<std::byte> window) {
+        const char* from = data.data() + offset / widening;
+        const std::span floats(reinterpret_cast<float*>(window.data()),
+                               window.size() / sizeof(float));
+        const float largest = intake == Intake::kKeepNarrow
+                                  ? CopyNarrow(from, type, window)
+                                  : DecodeElements(from, type, floats, scale_);
+        acceptable &= largest <= limit();
+      });
+  if (acceptable || intake == Intake::kUnchecked) return absl::OkStatus();
+  return RefuseValue(data, type, locate);
+}
+
+absl::Status StagedPart::RefuseValue(const std::string& data, ElementType type,
+                                     Locate locate) const {
+  std::vector<float> values(data.size() / ElementBytes(type));
+  DecodeElements(data.data(), type, values);
+  const auto bad = std::find_if(values.begin(), values.end(),
+                                [&](float value) { return !(std::abs(value) <= limit()); });
   const std::string value = std::isfinite(*bad) ? absl::StrFormat("%g", *bad) : FormatNumber(*bad);
   return Invalid("the %s of %s is %s; it must be finite and at most %g in magnitude",
-                 is_push_ ? "gradient" : "new value", locate(bad - to.begin()), value, limit);
+                 is_push_ ? "gradient" : "new value", locate(bad - values.begin()), value, limit());
 }
 
 absl::Status StagedPart::Add(const v1::Tensor& piece) {
@@ -157,14 +189,23 @@ absl::Status StagedPart::Add(const v1::Tensor& piece) {
                              : absl::StrFormat("up to %d elements at offset %d", room, offset),
                    Count(*count, "element"), piece.offset());
   }
-  const std::span<float> to(dense.values + dense.filled, *count);
-  dense.filled += *count;
-  // A buffer may be a mask of infinities, and no rule computes with it.
-  if (layout.spec().tensors(tensor).buffer()) {
-    DecodeElements(piece.data().data(), type, to);
-    return absl::OkStatus();
+  if (std::exchange(dense.wire_type, type).value_or(type) != type) {
+    return Invalid("the pieces of tensor %s have different data types", Quote(piece.name()));
   }
-  return CopyIn(piece.data().data(), type, to, [&](int64_t index) {
+
+  // A buffer may be a mask of infinities, and no rule computes with it.
+  Intake intake = layout.spec().tensors(tensor).buffer() ? Intake::kUnchecked : Intake::kWiden;
+  void* to = dense.values + dense.filled;
+  if (is_push_ && type != ElementType::kFloat32 && !model_->SumsPushes() &&
+      resources_.backend.traits().reads_narrow_gradients) {
+    intake = Intake::kKeepNarrow;
+    dense.format =
+        type == ElementType::kBfloat16 ? kernels::Format::kBfloat16 : kernels::Format::kFloat16;
+    dense.scale = scale_;
+    to = reinterpret_cast<uint16_t*>(dense.values) + dense.filled;
+  }
+  dense.filled += *count;
+  return CopyIn(piece.data(), type, to, intake, [&](int64_t index) {
     return absl::StrFormat("tensor %s at element %d", Quote(piece.name()), offset + index);
   });
 }
@@ -178,9 +219,9 @@ absl::Status StagedPart::Add(const v1::Rows& piece) {
   Sparse& sparse = sparse_[found->second];
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(piece.type()));
   PARAMD_ASSIGN_OR_RETURN(const int64_t count, model_->CheckIds(table, piece, resources_.shard));
-  if (count > std::ssize(sparse.ids) - sparse.filled) {
+  if (count > sparse.declared - std::ssize(sparse.ids)) {
     return Invalid("table %s got more than the %s that the header declares", Quote(piece.table()),
-                   Count(std::ssize(sparse.ids), "row"));
+                   Count(sparse.declared, "row"));
   }
   const auto dim = static_cast<int64_t>(model_->tables[table]->dim());
   if (const size_t bytes = count * dim * ElementBytes(type); piece.data().size() != bytes) {
@@ -188,13 +229,14 @@ absl::Status StagedPart::Add(const v1::Rows& piece) {
                    Quote(piece.table()), dim, Count(count, "id"), bytes, piece.data().size());
   }
   if (count == 0) return absl::OkStatus();
-  std::memcpy(&sparse.ids[sparse.filled], piece.ids().data(), piece.ids().size());
-  const std::span<float> to(sparse.values + sparse.filled * dim, count * dim);
-  sparse.filled += count;
-  return CopyIn(piece.data().data(), type, to, [&](int64_t index) {
-    return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
-                           IdAt(piece.ids(), index / dim), index % dim);
-  });
+  const size_t filled = sparse.ids.size();
+  sparse.ids.resize(filled + count);
+  std::memcpy(&sparse.ids[filled], piece.ids().data(), piece.ids().size());
+  return CopyIn(piece.data(), type, sparse.values + filled * dim, Intake::kWiden,
+                [&](int64_t index) {
+                  return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
+                                         IdAt(piece.ids(), index / dim), index % dim);
+                });
 }
 
 absl::Status StagedPart::Finish() {
@@ -208,32 +250,15 @@ absl::Status StagedPart::Finish() {
                    Count(expected, "element"));
   }
   for (const Sparse& sparse : sparse_) {
-    if (sparse.filled != std::ssize(sparse.ids)) {
+    if (std::ssize(sparse.ids) != sparse.declared) {
       return Invalid("the write is incomplete: table %s got %d of the %s that the header declares",
-                     Quote(spec.tables(sparse.table).name()), sparse.filled,
-                     Count(std::ssize(sparse.ids), "row"));
+                     Quote(spec.tables(sparse.table).name()), sparse.ids.size(),
+                     Count(sparse.declared, "row"));
     }
-    PARAMD_RETURN_IF_ERROR(ReserveNewRows(sparse));
+    PARAMD_ASSIGN_OR_RETURN(row_memory_->new_rows.emplace_back(),
+                            model_->tables[sparse.table]->ReserveAbsent(sparse.ids));
   }
   model_.reset();
-  return absl::OkStatus();
-}
-
-absl::Status StagedPart::ReserveNewRows(const Sparse& rows) {
-  const RowTable& table = *model_->tables[rows.table];
-  // Looking the ids up costs as much as a lookup, so it is left until memory is short.
-  const int64_t at_most_bytes = std::ssize(rows.ids) * table.row_bytes();
-  absl::StatusOr<MemoryPool::Reservation> reservation = resources_.memory.Reserve(
-      at_most_bytes, "", /*spare_bytes=*/resources_.memory.limit_bytes() / 4);
-  if (!reservation.ok()) {
-    const int64_t absent = table.CountAbsent(rows.ids);
-    const std::string purpose =
-        absl::StrFormat("adding %s to table %s", Count(absent, "row"),
-                        Quote(model_->layout.spec().tables(rows.table).name()));
-    reservation = resources_.memory.Reserve(absent * table.row_bytes(), purpose.c_str());
-    PARAMD_RETURN_IF_ERROR(reservation.status());
-  }
-  row_memory_->new_rows.push_back(*std::move(reservation));
   return absl::OkStatus();
 }
 

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "paramd/v1/service.pb.h"
 #include "server/storage/model.h"
@@ -16,24 +18,29 @@ namespace paramd::server {
 // applying it cannot be refused. Not thread-safe.
 class StagedPart {
  public:
+  // Values are in the back end's memory.
   struct Dense {
     int tensor;
     // This shard's blocks, end to end.
-    float* values;
+    float* values = nullptr;
+    // Only a push that is a whole step stays narrow, and then `scale` is still to be applied.
+    kernels::Format format = kernels::Format::kFloat32;
+    float scale = 1;
+    std::optional<ElementType> wire_type = std::nullopt;
     int64_t filled = 0;
   };
 
   struct Sparse {
     int table;
-    std::span<int64_t> ids;
-    float* values;
-    int64_t filled = 0;
+    int64_t declared = 0;
+    float* values = nullptr;
+    std::vector<int64_t> ids = {};
   };
 
   // Memory for the rows, and for those of them that a table does not have yet.
   struct RowMemory {
-    std::shared_ptr<const Pages> pages;
-    std::vector<MemoryPool::Reservation> new_rows;
+    std::shared_ptr<const kernels::Memory> values;
+    std::vector<RowSlots::Promise> new_rows;
   };
 
   // Checks the header, and takes all the memory that it declares.
@@ -52,7 +59,7 @@ class StagedPart {
   const std::vector<Dense>& dense() const { return dense_; }
   const std::vector<Sparse>& sparse() const { return sparse_; }
   // These keep the values alive. They are apart so that an open step can hold on to just one.
-  const std::shared_ptr<const Pages>& dense_memory() const { return dense_memory_; }
+  const std::shared_ptr<const kernels::Memory>& dense_memory() const { return dense_memory_; }
   const std::shared_ptr<RowMemory>& row_memory() const { return row_memory_; }
 
  private:
@@ -62,10 +69,16 @@ class StagedPart {
   absl::Status ReadOptions(const v1::WriteHeader& header);
   absl::Status DeclareTensors(const v1::WriteHeader& header);
   absl::Status DeclareRows(const v1::WriteHeader& header);
-  absl::Status ReserveNewRows(const Sparse& rows);
-  // Copies, scales and checks. If a value is refused, locate(index) says where it is.
-  template <class Locate>
-  absl::Status CopyIn(const char* from, ElementType type, std::span<float> to, Locate locate) const;
+
+  // Says where the element with this index is, for an error.
+  using Locate = absl::FunctionRef<std::string(int64_t)>;
+  enum class Intake { kUnchecked, kWiden, kKeepNarrow };
+  // The one copy on the host: it checks the elements, and widens and scales them unless told not
+  // to.
+  absl::Status CopyIn(const std::string& data, ElementType type, void* to, Intake intake,
+                      Locate locate) const;
+  absl::Status RefuseValue(const std::string& data, ElementType type, Locate locate) const;
+  float limit() const;
 
   std::shared_ptr<const Model> model_;
   const ShardResources& resources_;
@@ -80,8 +93,9 @@ class StagedPart {
   // From an index in the model to one in `dense_` or `sparse_`.
   absl::flat_hash_map<int, size_t> dense_index_;
   absl::flat_hash_map<int, size_t> sparse_index_;
-  std::shared_ptr<const Pages> dense_memory_;
+  std::shared_ptr<const kernels::Memory> dense_memory_;
   std::shared_ptr<RowMemory> row_memory_;
+  MemoryPool::Reservation id_memory_;
 };
 
 }  // namespace paramd::server

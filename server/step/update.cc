@@ -10,6 +10,8 @@ namespace paramd::server {
 namespace {
 
 using kernels::Clipping;
+using kernels::Segment;
+using kernels::SquareSums;
 
 // A tensor or table that has a gradient, and is not frozen.
 struct Target {
@@ -17,23 +19,56 @@ struct Target {
   size_t number;
   const kernels::Optimizer* optimizer;
   kernels::Step step;
+  // Turns what is staged into the gradient that the rule sees.
+  double scale;
 
   DenseTensor* tensor = nullptr;
-  const float* dense_gradient = nullptr;
+  kernels::Values dense_gradient;
   // For a tensor with spanning norms, one for each.
   std::vector<float> factors;
 
   RowTable* table = nullptr;
-  const GradientSum::RowStripes* row_gradients = nullptr;
+  const RowTable::StripedRows* row_gradients = nullptr;
 
   bool spans() const { return tensor != nullptr && tensor->geometry().SpanningNorms() > 0; }
 };
 
-// A block of a tensor or a stripe of a table: what one thread takes at a time.
+// The blocks of a tensor, or stripes of a table, from `first` to before `end`.
 struct Piece {
   const Target* target;
-  int64_t index;
+  int64_t first;
+  int64_t end;
 };
+
+// Gathers a batch's segments into one call for each optimizer.
+class Calls {
+ public:
+  struct Call {
+    const kernels::Optimizer* optimizer;
+    kernels::Step step;
+    std::vector<Segment> segments;
+    // For Measure: the norm of each segment.
+    std::vector<int64_t> norms;
+  };
+
+  // An optimizer belongs to one group, so its targets share their rate.
+  Call& For(const Target& target) {
+    for (Call& call : calls_) {
+      if (call.optimizer == target.optimizer) return call;
+    }
+    return calls_.emplace_back(Call{target.optimizer, target.step});
+  }
+
+  const std::vector<Call>& all() const { return calls_; }
+
+ private:
+  std::vector<Call> calls_;
+};
+
+Segment Scaled(Segment segment, const Target& target) {
+  segment.gradient_scale = static_cast<float>(target.scale);
+  return segment;
+}
 
 class StepUpdate {
  public:
@@ -41,70 +76,87 @@ class StepUpdate {
              const ShardResources& resources, const TotalOverShards& total)
       : model_(model), resources_(resources), total_(total) {
     FindTargets(step, gradient);
+    for (const Target& target : targets_) CutIntoPieces(target);
   }
 
   absl::Status Run() {
     PARAMD_RETURN_IF_ERROR(ClipByNorm());
-    std::vector<DenseTensor::BlockSums> measured(pieces_.size());
-    ForEachPiece([&](const Target& target, int64_t index, size_t piece) {
-      if (target.table != nullptr) {
-        target.table->Update(index, (*target.row_gradients)[index].rows, *target.optimizer,
-                             target.step);
-      } else if (target.spans()) {
-        measured[piece] =
-            target.tensor->Measure(index, *target.optimizer, target.step, target.dense_gradient);
-      } else {
-        target.tensor->Update(index, *target.optimizer, target.step, target.dense_gradient);
+    PARAMD_RETURN_IF_ERROR(MeasureSpanningNorms());
+    resources_.ForEachBatch(pieces_.size(), floats_, [&](size_t first, size_t end) {
+      LockSet locks;
+      Calls updates;
+      Calls finishes;
+      for (size_t i = first; i < end; ++i) {
+        const Target& target = *pieces_[i].target;
+        Begin(pieces_[i], locks, (target.spans() ? finishes : updates).For(target).segments);
       }
+      for (const Calls::Call& call : updates.all())
+        call.optimizer->Update(call.step, call.segments);
+      for (const Calls::Call& call : finishes.all())
+        call.optimizer->Finish(call.step, call.segments);
     });
-    return FinishSpanningNorms(measured);
+    return absl::OkStatus();
   }
 
  private:
   void FindTargets(const peer::Step& step, const GradientSum& gradient) {
-    const auto add = [&](size_t number, const Training& training, size_t norm_size) -> Target& {
+    const auto add = [&](size_t number, const Training& training) -> Target& {
       return targets_.emplace_back(Target{number,
                                           training.optimizer,
-                                          {.index = step.index(),
-                                           .rate = step.rates(training.group),
-                                           .gradient_scale = 1 / step.divisor(),
-                                           .norm_size = norm_size}});
+                                          {step.index(), step.rates(training.group)},
+                                          1 / step.divisor()});
     };
     const JobConfig& config = model_.config;
-    for (const auto& [index, values] : gradient.tensors()) {
+    for (const auto& [index, staged] : gradient.tensors()) {
       if (!config.Learns(config.tensors[index])) continue;
-      DenseTensor* tensor = model_.tensors[index].get();
-      Target& target = add(index, config.tensors[index], tensor->geometry().norm_size);
-      target.tensor = tensor;
-      target.dense_gradient = values;
+      Target& target = add(index, config.tensors[index]);
+      target.tensor = model_.tensors[index].get();
+      target.dense_gradient = {staged.values, staged.format};
+      target.scale *= staged.scale;
     }
-    for (const auto& [index, stripes] : gradient.tables()) {
+    for (const auto& [index, sum] : gradient.tables()) {
       if (!config.Learns(config.tables[index])) continue;
-      RowTable* table = model_.tables[index].get();
-      Target& target = add(model_.tensors.size() + index, config.tables[index], table->dim());
-      target.table = table;
-      target.row_gradients = &stripes;
-    }
-
-    for (const Target& target : targets_) {
-      if (target.tensor != nullptr) {
-        floats_ += target.tensor->geometry().local_elements;
-        for (int64_t b = 0; b < target.tensor->block_count(); ++b) pieces_.push_back({&target, b});
-        continue;
-      }
-      for (size_t s = 0; s < kStripes; ++s) {
-        const size_t rows = (*target.row_gradients)[s].rows.size();
-        floats_ += rows * target.table->dim();
-        if (rows > 0) pieces_.push_back({&target, static_cast<int64_t>(s)});
-      }
+      Target& target = add(model_.tensors.size() + index, config.tables[index]);
+      target.table = model_.tables[index].get();
+      target.row_gradients = &sum.rows;
     }
   }
 
-  template <class Work>
-  void ForEachPiece(const Work& work) const {
-    resources_.threads.ParallelFor(pieces_.size(), floats_, [&](size_t piece) {
-      work(*pieces_[piece].target, pieces_[piece].index, piece);
-    });
+  void CutIntoPieces(const Target& target) {
+    const int64_t count =
+        target.tensor != nullptr ? target.tensor->block_count() : int64_t{kStripes};
+    const auto size = static_cast<int64_t>(resources_.BatchSize(count));
+    for (int64_t first = 0; first < count; first += size) {
+      const size_t floats_before = floats_;
+      for (int64_t i = first; i < first + size; ++i) {
+        floats_ += target.tensor != nullptr
+                       ? target.tensor->BlockSize(i)
+                       : (*target.row_gradients)[i].size() * target.table->dim();
+      }
+      if (floats_ > floats_before) pieces_.push_back({&target, first, first + size});
+    }
+  }
+
+  // Locks the piece, and adds the segments that update it.
+  static void Begin(const Piece& piece, LockSet& locks, std::vector<Segment>& segments) {
+    const Target& target = *piece.target;
+    if (target.table != nullptr) {
+      const size_t before = segments.size();
+      target.table->BeginUpdate(*target.row_gradients, piece.first, piece.end, locks, segments);
+      for (size_t i = before; i < segments.size(); ++i) segments[i] = Scaled(segments[i], target);
+      return;
+    }
+    for (int64_t block = piece.first; block < piece.end; ++block) {
+      const Segment segment =
+          Scaled(target.tensor->BeginUpdate(block, target.dense_gradient, locks), target);
+      if (!target.spans()) {
+        segments.push_back(segment);
+        continue;
+      }
+      target.tensor->SplitByNorm(block, segment, [&](int64_t norm, const Segment& slice) {
+        segments.emplace_back(slice).factor = target.factors[norm];
+      });
+    }
   }
 
   // From the configuration, not the gradient, so that all shards agree.
@@ -116,17 +168,18 @@ class StepUpdate {
     });
   }
 
-  double GradientSquares(const Target& target, int64_t index) const {
-    const kernels::Backend& backend = resources_.backend;
-    if (target.tensor != nullptr) {
-      return backend.SumSquares({target.dense_gradient + target.tensor->BlockStart(index),
-                                 static_cast<size_t>(target.tensor->BlockSize(index))});
+  static void AddGradientRuns(const Piece& piece, std::vector<kernels::Backend::Run>& runs) {
+    const Target& target = *piece.target;
+    for (int64_t i = piece.first; i < piece.end; ++i) {
+      if (target.tensor != nullptr) {
+        runs.push_back({target.dense_gradient + target.tensor->BlockStart(i),
+                        static_cast<size_t>(target.tensor->BlockSize(i))});
+        continue;
+      }
+      for (const RowTable::Row& row : (*target.row_gradients)[i]) {
+        runs.push_back({row.values, target.table->dim()});
+      }
     }
-    double sum = 0;
-    for (const RowTable::Row& row : (*target.row_gradients)[index].rows) {
-      sum += backend.SumSquares({row.values, target.table->dim()});
-    }
-    return sum;
   }
 
   absl::Status ClipByNorm() {
@@ -135,13 +188,22 @@ class StepUpdate {
 
     // Added up afterwards, so that the total does not depend on how threads were scheduled.
     std::vector<double> by_piece(pieces_.size());
-    ForEachPiece([&](const Target& target, int64_t index, size_t piece) {
-      if (global || target.optimizer->traits().clipping.needs_norm()) {
-        by_piece[piece] = GradientSquares(target, index);
+    resources_.ForEachBatch(pieces_.size(), floats_, [&](size_t first, size_t end) {
+      std::vector<kernels::Backend::Run> runs;
+      std::vector<size_t> piece_of_run;
+      for (size_t i = first; i < end; ++i) {
+        if (!global && !pieces_[i].target->optimizer->traits().clipping.needs_norm()) continue;
+        AddGradientRuns(pieces_[i], runs);
+        piece_of_run.resize(runs.size(), i);
       }
+      const std::vector<double> sums = resources_.backend.SumSquares(runs);
+      for (size_t run = 0; run < runs.size(); ++run) by_piece[piece_of_run[run]] += sums[run];
     });
     std::vector<double> squares(model_.tensors.size() + model_.tables.size());
-    for (size_t i = 0; i < pieces_.size(); ++i) squares[pieces_[i].target->number] += by_piece[i];
+    for (size_t i = 0; i < pieces_.size(); ++i) {
+      const Target& target = *pieces_[i].target;
+      squares[target.number] += by_piece[i] * target.scale * target.scale;
+    }
     PARAMD_RETURN_IF_ERROR(total_(squares));
 
     const double all_squares = std::accumulate(squares.begin(), squares.end(), 0.0);
@@ -149,12 +211,47 @@ class StepUpdate {
       const Clipping& clipping = target.optimizer->traits().clipping;
       if (!clipping.needs_norm()) continue;
       const double sum = clipping.kind == Clipping::kNorm ? squares[target.number] : all_squares;
-      target.step.gradient_scale *= clipping.Factor(std::sqrt(sum) * target.step.gradient_scale);
+      target.scale *= clipping.Factor(std::sqrt(sum));
     }
     return absl::OkStatus();
   }
 
-  absl::Status FinishSpanningNorms(const std::vector<DenseTensor::BlockSums>& measured) {
+  // This shard's two sums for each norm. `first_norm` says where each tensor's are.
+  std::vector<double> MeasureHere(const std::vector<int64_t>& first_norm) const {
+    // By the first piece of each batch, and added up afterwards as in ClipByNorm.
+    std::vector<std::vector<std::pair<int64_t, SquareSums>>> measured(pieces_.size());
+    resources_.ForEachBatch(pieces_.size(), floats_, [&](size_t first, size_t end) {
+      Calls calls;
+      for (size_t i = first; i < end; ++i) {
+        const Target& target = *pieces_[i].target;
+        if (!target.spans()) continue;
+        Calls::Call& call = calls.For(target);
+        for (int64_t block = pieces_[i].first; block < pieces_[i].end; ++block) {
+          const Segment segment = target.tensor->NextSegment(block, target.dense_gradient);
+          target.tensor->SplitByNorm(block, segment, [&](int64_t norm, const Segment& slice) {
+            call.segments.push_back(Scaled(slice, target));
+            call.norms.push_back(first_norm[target.number] + norm);
+          });
+        }
+      }
+      for (const Calls::Call& call : calls.all()) {
+        const std::vector<SquareSums> sums = call.optimizer->Measure(call.step, call.segments);
+        for (size_t i = 0; i < sums.size(); ++i)
+          measured[first].emplace_back(call.norms[i], sums[i]);
+      }
+    });
+    std::vector<double> sums(2 * first_norm.back());
+    for (const auto& batch : measured) {
+      for (const auto& [norm, part] : batch) {
+        sums[2 * norm] += part.first;
+        sums[2 * norm + 1] += part.second;
+      }
+    }
+    return sums;
+  }
+
+  // Gives each target whose norms span blocks its factors.
+  absl::Status MeasureSpanningNorms() {
     // A place for each such norm of the model: a shard without a part cannot know which are in use.
     std::vector<int64_t> first_norm(model_.tensors.size() + 1);
     for (size_t i = 0; i < model_.tensors.size(); ++i) {
@@ -163,34 +260,17 @@ class StepUpdate {
           first_norm[i] + (learns ? model_.tensors[i]->geometry().SpanningNorms() : 0);
     }
     if (first_norm.back() == 0) return absl::OkStatus();
-
-    std::vector<double> sums(2 * first_norm.back());
-    for (size_t i = 0; i < pieces_.size(); ++i) {
-      const Target& target = *pieces_[i].target;
-      if (!target.spans()) continue;
-      int64_t norm = first_norm[target.number] + measured[i].first_norm;
-      for (const kernels::SquareSums& part : measured[i].sums) {
-        if (norm == first_norm[target.number + 1]) break;
-        sums[2 * norm] += part.first;
-        sums[2 * norm + 1] += part.second;
-        ++norm;
-      }
-    }
+    std::vector<double> sums = MeasureHere(first_norm);
     PARAMD_RETURN_IF_ERROR(total_(sums));
 
     for (Target& target : targets_) {
       if (!target.spans()) continue;
-      std::vector<kernels::SquareSums> totals;
+      std::vector<SquareSums> totals;
       for (int64_t n = first_norm[target.number]; n < first_norm[target.number + 1]; ++n) {
         totals.push_back({sums[2 * n], sums[2 * n + 1]});
       }
       target.factors = target.tensor->Factors(*target.optimizer, target.step, totals);
     }
-    ForEachPiece([](const Target& target, int64_t block, size_t /*piece*/) {
-      if (!target.spans()) return;
-      target.tensor->Finish(block, *target.optimizer, target.step, target.dense_gradient,
-                            target.factors);
-    });
     return absl::OkStatus();
   }
 
@@ -213,9 +293,15 @@ void ApplyAssignment(const StagedPart& part, const Model& model, const ShardReso
   for (const StagedPart::Dense& dense : part.dense()) {
     DenseTensor& tensor = *model.tensors[dense.tensor];
     if (part.initial() && tensor.has_values()) continue;
-    resources.threads.ParallelFor(
-        tensor.block_count(), tensor.geometry().local_elements,
-        [&](size_t block) { tensor.Assign(static_cast<int64_t>(block), dense.values); });
+    resources.ForEachBatch(
+        tensor.block_count(), tensor.geometry().local_elements, [&](size_t first, size_t end) {
+          LockSet locks;
+          std::vector<kernels::Backend::Move> moves;
+          for (size_t block = first; block < end; ++block) {
+            moves.push_back(tensor.BeginAssign(static_cast<int64_t>(block), dense.values, locks));
+          }
+          resources.backend.Copy(moves);
+        });
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
     model.tables[sparse.table]->Assign(sparse.ids, sparse.values);

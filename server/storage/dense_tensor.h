@@ -1,17 +1,17 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "kernels/optimizer.h"
+#include "kernels/backend.h"
 #include "proto/block_map.h"
 #include "proto/element_codec.h"
+#include "server/storage/lock_set.h"
 #include "server/storage/memory_pool.h"
-#include "server/storage/pages.h"
 
 namespace paramd::server {
 
@@ -38,16 +38,12 @@ class DenseTensor {
     bool has_average;
     // Weights under one norm, or 0 if the rule takes none.
     int64_t norm_size = 0;
-    int64_t norm_states = 0;
+    bool has_norm_state = false;
   };
 
-  // The sums of one block: it overlaps at most two norms that span blocks.
-  struct BlockSums {
-    int64_t first_norm = 0;
-    std::array<kernels::SquareSums, 2> sums;
-  };
-
-  DenseTensor(const Geometry& geometry, bool has_values, MemoryPool::Reservation reservation);
+  // `values` must have the geometry's MemoryBytes.
+  DenseTensor(const Geometry& geometry, bool has_values, const kernels::Backend& backend,
+              kernels::Memory values, MemoryPool::Reservation reservation);
 
   const Geometry& geometry() const { return geometry_; }
   int64_t block_count() const { return static_cast<int64_t>(blocks_.size()); }
@@ -62,19 +58,28 @@ class DenseTensor {
 
   // Without an average, or before the first update, `average` reads the weights.
   void Read(int64_t block, bool average, ElementType type, void* to) const;
-  void Assign(int64_t block, const float* values);
 
-  // For a tensor without spanning norms.
-  void Update(int64_t block, const kernels::Optimizer& optimizer, const kernels::Step& step,
-              const float* gradient);
+  // These lock the block, and return the work that the caller must now have the back end do.
+  kernels::Backend::Move BeginAssign(int64_t block, const float* values, LockSet& locks);
+  kernels::Segment BeginUpdate(int64_t block, kernels::Values gradient, LockSet& locks);
+  // The block as its next update sees it. Enough for Measure, which changes only state that readers
+  // never see.
+  kernels::Segment NextSegment(int64_t block, kernels::Values gradient) const;
 
-  // For one with: Measure each block, total the sums over all shards, then Factors and Finish.
-  BlockSums Measure(int64_t block, const kernels::Optimizer& optimizer, const kernels::Step& step,
-                    const float* gradient);
+  // For spanning norms: calls visit(norm, slice) for the part of a block's segment under each.
+  template <class Visit>
+  void SplitByNorm(int64_t block, const kernels::Segment& segment, const Visit& visit) const {
+    const int64_t start = geometry_.blocks.GlobalOffset(geometry_.shard, BlockStart(block));
+    for (int64_t at = start, end = start + BlockSize(block); at < end;) {
+      const int64_t norm = at / geometry_.norm_size;
+      const int64_t size = std::min(end, (norm + 1) * geometry_.norm_size) - at;
+      visit(norm, segment.Slice(at - start, size));
+      at += size;
+    }
+  }
+  // One for each spanning norm, from its sums over all shards.
   std::vector<float> Factors(const kernels::Optimizer& optimizer, const kernels::Step& step,
                              std::span<const kernels::SquareSums> totals);
-  void Finish(int64_t block, const kernels::Optimizer& optimizer, const kernels::Step& step,
-              const float* gradient, std::span<const float> factors);
 
  private:
   struct Block {
@@ -83,16 +88,13 @@ class DenseTensor {
     int64_t updates = 0;
   };
 
-  // The block as the next update sees it.
-  kernels::Segment NextSegment(int64_t block, const float* gradient);
-  // Calls visit(norm, segment) for the part of the block under each norm.
-  template <class Visit>
-  void ForEachNorm(int64_t block, const float* gradient, Visit visit);
-
   const Geometry geometry_;
+  const kernels::Backend& backend_;
   MemoryPool::Reservation reservation_;
-  Pages values_;
-  std::vector<float> norm_states_;
+  // The weights, each slot of state, then the state of the norms that lie within a block.
+  kernels::Memory values_;
+  // Every shard keeps the state of a row that spans blocks, and moves it alike.
+  std::vector<float> spanning_norm_states_;
   std::vector<Block> blocks_;
   std::atomic<bool> has_values_;
 };

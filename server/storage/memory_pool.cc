@@ -18,9 +18,12 @@ int64_t SizeClass(int64_t bytes) {
   return (bytes + grain - 1) / grain * grain;
 }
 
+int64_t SizeOf(const kernels::Memory& memory) { return static_cast<int64_t>(memory.bytes()); }
+
 }  // namespace
 
-absl::StatusOr<MemoryPool::Reservation> MemoryPool::Reserve(int64_t bytes, const char* purpose,
+absl::StatusOr<MemoryPool::Reservation> MemoryPool::Reserve(int64_t bytes,
+                                                            const std::string& purpose,
                                                             int64_t spare_bytes) {
   {
     const absl::MutexLock lock(&mu_);
@@ -30,45 +33,63 @@ absl::StatusOr<MemoryPool::Reservation> MemoryPool::Reserve(int64_t bytes, const
   return Reservation(this, bytes);
 }
 
-absl::StatusOr<std::shared_ptr<const Pages>> MemoryPool::Borrow(int64_t bytes,
-                                                                const char* purpose) {
+absl::StatusOr<kernels::Memory> MemoryPool::Allocate(size_t bytes, const std::string& purpose) {
+  for (bool trimmed = false;; trimmed = true) {
+    try {
+      return backend_.Allocate(bytes);
+    } catch (const kernels::OutOfMemory& error) {
+      if (trimmed) return Exhausted("%s needs more memory, but %s", purpose, error.what());
+      Trim();
+    }
+  }
+}
+
+absl::StatusOr<std::shared_ptr<const kernels::Memory>> MemoryPool::Borrow(
+    int64_t bytes, const std::string& purpose) {
   const int64_t rounded = SizeClass(bytes);
-  Pages pages;
+  auto memory = std::make_unique<kernels::Memory>();
+  Reservation reservation;
   {
     const absl::MutexLock lock(&mu_);
     // The newest is the likeliest to be in cache.
-    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Pages& idle) {
-      const auto size = static_cast<int64_t>(idle.bytes());
-      return size >= bytes && size <= rounded;
+    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const kernels::Memory& idle) {
+      return SizeOf(idle) >= bytes && SizeOf(idle) <= rounded;
     });
     if (found != idle_.rend()) {
-      pages = std::move(*found);
+      *memory = std::move(*found);
       idle_.erase(std::next(found).base());
-      idle_bytes_ -= static_cast<int64_t>(pages.bytes());
+      bytes = SizeOf(*memory);
+      idle_bytes_ -= bytes;
     } else {
       // Near the limit, rounding up could be what refuses a push.
-      const int64_t size = used_bytes_ + 2 * rounded <= limit_bytes_ ? rounded : bytes;
-      PARAMD_RETURN_IF_ERROR(MakeRoom(size, purpose));
-      pages = Pages(size);
+      if (used_bytes_ + 2 * rounded <= limit_bytes_) bytes = rounded;
+      PARAMD_RETURN_IF_ERROR(MakeRoom(bytes, purpose));
     }
-    used_bytes_ += static_cast<int64_t>(pages.bytes());
+    used_bytes_ += bytes;
+    reservation = Reservation(this, bytes);
   }
-  return std::shared_ptr<const Pages>(new Pages(std::move(pages)), [this](Pages* borrowed) {
-    GiveBack(std::move(*std::unique_ptr<Pages>(borrowed)));
-  });
+  if (memory->data() == nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(*memory, Allocate(bytes, purpose));
+  }
+  // From here on GiveBack does the counting.
+  reservation.pool_ = nullptr;
+  return std::shared_ptr<const kernels::Memory>(
+      memory.release(), [this](kernels::Memory* borrowed) {
+        GiveBack(std::move(*std::unique_ptr<kernels::Memory>(borrowed)));
+      });
 }
 
-void MemoryPool::GiveBack(Pages pages) {
+void MemoryPool::GiveBack(kernels::Memory memory) {
   const absl::MutexLock lock(&mu_);
-  used_bytes_ -= static_cast<int64_t>(pages.bytes());
-  idle_bytes_ += static_cast<int64_t>(pages.bytes());
-  idle_.push_back(std::move(pages));
+  used_bytes_ -= SizeOf(memory);
+  idle_bytes_ += SizeOf(memory);
+  idle_.push_back(std::move(memory));
   if (idle_.size() > kMaxIdleBuffers) FreeOldestIdle();
 }
 
-void MemoryPool::Adjust(int64_t bytes) {
+void MemoryPool::Release(int64_t bytes) {
   const absl::MutexLock lock(&mu_);
-  used_bytes_ += bytes;
+  used_bytes_ -= bytes;
 }
 
 void MemoryPool::Trim() {
@@ -81,7 +102,7 @@ int64_t MemoryPool::used_bytes() const {
   return used_bytes_;
 }
 
-absl::Status MemoryPool::MakeRoom(int64_t bytes, const char* purpose) {
+absl::Status MemoryPool::MakeRoom(int64_t bytes, const std::string& purpose) {
   if (bytes > 0 && bytes > limit_bytes_ - used_bytes_) {
     return Exhausted("%s needs %s more memory, but %s of the limit of %s is in use", purpose,
                      FormatBytes(bytes), FormatBytes(used_bytes_), FormatBytes(limit_bytes_));
@@ -91,7 +112,7 @@ absl::Status MemoryPool::MakeRoom(int64_t bytes, const char* purpose) {
 }
 
 void MemoryPool::FreeOldestIdle() {
-  idle_bytes_ -= static_cast<int64_t>(idle_.front().bytes());
+  idle_bytes_ -= SizeOf(idle_.front());
   idle_.pop_front();
 }
 

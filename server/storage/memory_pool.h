@@ -3,12 +3,13 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/storage/pages.h"
+#include "kernels/backend.h"
 
 namespace paramd::server {
 
@@ -27,10 +28,8 @@ class MemoryPool {
       return *this;
     }
     ~Reservation() {
-      if (pool_ != nullptr) pool_->Adjust(-bytes_);
+      if (pool_ != nullptr) pool_->Release(bytes_);
     }
-
-    int64_t bytes() const { return bytes_; }
 
    private:
     friend class MemoryPool;
@@ -40,15 +39,19 @@ class MemoryPool {
     int64_t bytes_ = 0;
   };
 
-  explicit MemoryPool(int64_t limit_bytes) : limit_bytes_(limit_bytes) {}
+  MemoryPool(const kernels::Backend& backend, int64_t limit_bytes)
+      : backend_(backend), limit_bytes_(limit_bytes) {}
 
   // Fails with RESOURCE_EXHAUSTED and the numbers. `spare_bytes` more must be free as well; a
   // negative amount stands for memory that is about to be freed.
-  absl::StatusOr<Reservation> Reserve(int64_t bytes, const char* purpose, int64_t spare_bytes = 0);
+  absl::StatusOr<Reservation> Reserve(int64_t bytes, const std::string& purpose,
+                                      int64_t spare_bytes = 0);
   // A buffer of at least `bytes`, with any content. It goes back to the pool with its last owner.
-  absl::StatusOr<std::shared_ptr<const Pages>> Borrow(int64_t bytes, const char* purpose);
-  // Counts memory whatever the limit, for a caller that holds a reservation which covers it.
-  void Adjust(int64_t bytes);
+  absl::StatusOr<std::shared_ptr<const kernels::Memory>> Borrow(int64_t bytes,
+                                                                const std::string& purpose);
+  // Zeroed memory that a Reservation covers. The back end may still be short of it, for instance if
+  // another process shares the GPU, which is RESOURCE_EXHAUSTED too.
+  absl::StatusOr<kernels::Memory> Allocate(size_t bytes, const std::string& purpose);
   // Frees the buffers that nobody is using.
   void Trim();
 
@@ -57,15 +60,18 @@ class MemoryPool {
 
  private:
   // Frees idle buffers as needed. Does not count the bytes as used.
-  absl::Status MakeRoom(int64_t bytes, const char* purpose) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status MakeRoom(int64_t bytes, const std::string& purpose)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void FreeOldestIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  void GiveBack(Pages pages);
+  void GiveBack(kernels::Memory memory);
+  void Release(int64_t bytes);
 
+  const kernels::Backend& backend_;
   const int64_t limit_bytes_;
   mutable absl::Mutex mu_;
   int64_t used_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t idle_bytes_ ABSL_GUARDED_BY(mu_) = 0;
-  std::deque<Pages> idle_ ABSL_GUARDED_BY(mu_);
+  std::deque<kernels::Memory> idle_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

@@ -1,6 +1,6 @@
 #include "server/storage/model.h"
 
-#include <new>
+#include <utility>
 
 #include "proto/chunk_codec.h"
 #include "proto/hash.h"
@@ -21,7 +21,8 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
     const DenseTensor::Geometry geometry(
         model.layout.blocks(i), resources.shard, ShapeOf(spec.tensors(i)),
         optimizer != nullptr ? optimizer->traits() : kernels::OptimizerTraits());
-    gradient_bytes += static_cast<int64_t>(PadToLine(geometry.local_elements) * sizeof(float));
+    gradient_bytes +=
+        static_cast<int64_t>(kernels::PadToLine(geometry.local_elements) * sizeof(float));
     if (i < static_cast<int>(model.tensors.size())) continue;
     state_bytes += geometry.MemoryBytes();
     added.push_back(geometry);
@@ -31,18 +32,20 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
   if (added.empty()) return absl::OkStatus();
 
   // A step of several pushes holds their sum while it stages the next.
-  const bool sums_pushes = spec.mode().synchronous().workers() > 1 || spec.mode().accumulate() > 1;
-  const int64_t staging_bytes = gradient_bytes * (sums_pushes ? 2 : 1);
+  const int64_t staging_bytes = gradient_bytes * (model.SumsPushes() ? 2 : 1);
   const std::string purpose =
       absl::StrFormat("the job (%s of weights and state, %s to stage a step)",
                       FormatBytes(state_bytes), FormatBytes(staging_bytes));
   PARAMD_ASSIGN_OR_RETURN(
       MemoryPool::Reservation reservation,
-      resources.memory.Reserve(state_bytes, purpose.c_str(), staging_bytes - options.credit_bytes));
+      resources.memory.Reserve(state_bytes, purpose, staging_bytes - options.credit_bytes));
   // Tensors are never removed from a job, so the first may as well hold it for all.
   for (const DenseTensor::Geometry& geometry : added) {
+    PARAMD_ASSIGN_OR_RETURN(kernels::Memory values,
+                            resources.memory.Allocate(geometry.MemoryBytes(), purpose));
     model.tensors.push_back(std::make_shared<DenseTensor>(
-        geometry, !options.awaits_values, std::exchange(reservation, MemoryPool::Reservation())));
+        geometry, !options.awaits_values, resources.backend, std::move(values),
+        std::exchange(reservation, MemoryPool::Reservation())));
   }
   return absl::OkStatus();
 }
@@ -58,17 +61,11 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
     model->tensors = options.previous->tensors;
     model->tables = options.previous->tables;
   }
-  try {
-    PARAMD_RETURN_IF_ERROR(AddTensors(options, resources, *model));
-  } catch (const std::bad_alloc&) {
-    return Exhausted("the system refused memory for the job, though it is within the limit of %s",
-                     FormatBytes(resources.memory.limit_bytes()));
-  }
+  PARAMD_RETURN_IF_ERROR(AddTensors(options, resources, *model));
   const v1::JobSpec& spec = layout.spec();
   for (int i = static_cast<int>(model->tables.size()); i < spec.tables_size(); ++i) {
-    model->tables.push_back(std::make_shared<RowTable>(spec.tables(i), spec.seed(),
-                                                       model->config.tables[i].optimizer->traits(),
-                                                       resources.memory));
+    model->tables.push_back(std::make_shared<RowTable>(
+        spec.tables(i), spec.seed(), model->config.tables[i].optimizer->traits(), resources));
   }
   return model;
 }
@@ -78,6 +75,11 @@ int64_t Model::MemoryBytes() const {
   for (const auto& tensor : tensors) bytes += tensor->geometry().MemoryBytes();
   for (const auto& table : tables) bytes += table->row_count() * table->row_bytes();
   return bytes;
+}
+
+bool Model::SumsPushes() const {
+  const v1::Mode& mode = layout.spec().mode();
+  return mode.synchronous().workers() > 1 || mode.accumulate() > 1;
 }
 
 absl::StatusOr<int> Model::FindReadyTensor(const std::string& name) const {

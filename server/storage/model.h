@@ -5,25 +5,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
-#include "kernels/cpu/thread_pool.h"
 #include "paramd/v1/data.pb.h"
 #include "proto/job_layout.h"
 #include "server/config/job_config.h"
 #include "server/storage/dense_tensor.h"
-#include "server/storage/memory_pool.h"
 #include "server/storage/row_table.h"
+#include "server/storage/shard_resources.h"
 
 namespace paramd::server {
-
-// What all jobs of a shard share.
-struct ShardResources {
-  int shard;
-  int shard_count;
-  const kernels::Backend& backend;
-  kernels::ThreadPool& threads;
-  MemoryPool& memory;
-};
 
 // One revision of a job on one shard: its configuration and its storage. The structure is
 // immutable. A later revision shares the storage, and keeps every index.
@@ -43,6 +32,8 @@ struct Model {
                                                              const ShardResources& resources);
 
   int64_t MemoryBytes() const;
+  // Whether a step can be made of several pushes.
+  bool SumsPushes() const;
   // Finds a tensor that has its values.
   absl::StatusOr<int> FindReadyTensor(const std::string& name) const;
   // Checks that the ids are within the table's bounds and live on `shard`, and counts them.

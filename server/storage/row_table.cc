@@ -1,133 +1,157 @@
 #include "server/storage/row_table.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "proto/limits.h"
+#include "proto/text.h"
 
 namespace paramd::server {
 namespace {
 
-// An index entry of 17 bytes in a hash map that is at least seven sixteenths full.
-constexpr int64_t kIndexBytesPerRow = 40;
+static_assert(kMaxDim <= kernels::Backend::kMaxRowFloats);
+
 // How far ahead of a probe the memory of a later one is asked for.
 constexpr size_t kProbeAhead = 8;
+
+size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
+                 const kernels::Backend& backend) {
+  const size_t floats = dim * (1 + traits.state_slots);
+  if (traits.norm_scope != kernels::NormScope::kRow) return floats;
+  // A GPU reads rows that start at multiples of 16 bytes in a quarter of the accesses.
+  return floats + (backend.traits().device_bytes && dim % 4 == 0 ? 4 : 1);
+}
 
 }  // namespace
 
 RowTable::RowTable(const v1::TableSpec& spec, uint64_t job_seed,
-                   const kernels::OptimizerTraits& traits, MemoryPool& memory)
-    : dim_(spec.dim()),
+                   const kernels::OptimizerTraits& traits, const ShardResources& resources)
+    : name_(spec.name()),
+      dim_(spec.dim()),
       state_slots_(traits.state_slots),
       has_average_(traits.has_average),
       has_norm_state_(traits.norm_scope == kernels::NormScope::kRow),
-      row_floats_(dim_ * (1 + state_slots_) + (has_norm_state_ ? 1 : 0)),
       initializer_(spec, job_seed),
-      memory_(memory) {}
+      resources_(resources),
+      slots_(std::make_shared<RowSlots>(RowFloats(dim_, traits, resources.backend),
+                                        resources.memory)) {}
 
-RowTable::~RowTable() { memory_.Adjust(-row_count_ * row_bytes()); }
-
-int64_t RowTable::row_bytes() const {
-  return static_cast<int64_t>(row_floats_ * sizeof(float)) + kIndexBytesPerRow;
-}
-
-// Slab k holds the 2^k slots from 2^k - 1 on.
-float* RowTable::RowAt(const Stripe& stripe, uint32_t slot) const {
-  const uint64_t number = uint64_t{slot} + 1;
-  const auto slab = std::bit_width(number) - 1;
-  return stripe.slabs[slab].floats() + (number - (uint64_t{1} << slab)) * row_floats_;
-}
-
-RowTable::Place& RowTable::Touch(Stripe& stripe, int64_t id) {
-  if (const auto found = stripe.index.find(id); found != stripe.index.end()) return found->second;
-  const auto slot = static_cast<uint32_t>(stripe.index.size());
-  if (const size_t slab_rows = size_t{1} << stripe.slabs.size(); slot == slab_rows - 1) {
-    stripe.slabs.emplace_back(slab_rows * row_floats_ * sizeof(float));
+template <class Visit>
+void RowTable::Probe(const Stripe& stripe, std::span<const int64_t> ids,
+                     std::span<const uint32_t> positions, const Visit& visit) {
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if (i + kProbeAhead < positions.size()) stripe.index.prefetch(ids[positions[i + kProbeAhead]]);
+    const auto found = stripe.index.find(ids[positions[i]]);
+    visit(positions[i], found == stripe.index.end() ? nullptr : &found->second);
   }
-  initializer_.Fill(id, {RowAt(stripe, slot), dim_});
-  return stripe.index.emplace(id, Place{slot, 0}).first->second;
 }
 
-void RowTable::CountNewRows(size_t rows) {
-  if (rows == 0) return;
-  row_count_ += static_cast<int64_t>(rows);
-  memory_.Adjust(static_cast<int64_t>(rows) * row_bytes());
+std::pair<RowTable::Place&, bool> RowTable::Touch(Stripe& stripe, int64_t id) {
+  const auto [entry, is_new] = stripe.index.try_emplace(id);
+  if (is_new) entry->second = {slots_->Take(), 0};
+  return {entry->second, is_new};
 }
 
 void RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType type,
                       char* to) const {
+  const auto put = [&](size_t position, std::span<const float> row) {
+    EncodeElements(row, type, to + position * dim_ * ElementBytes(type));
+  };
   const StripedPositions striped(ids);
-  std::vector<float> initial(dim_);
+  std::vector<uint32_t> absent;
+  std::vector<uint32_t> present;
   std::vector<const float*> rows;
-  for (size_t s = 0; s < kStripes; ++s) {
-    const std::span<const uint32_t> positions = striped.In(s);
-    if (positions.empty()) continue;
-    const Stripe& stripe = stripes_[s];
-    const absl::ReaderMutexLock lock(&stripe.mu);
-    // All probes first, so that the rows arrive in cache while the probes go on.
-    rows.assign(positions.size(), nullptr);
-    for (size_t i = 0; i < positions.size(); ++i) {
-      if (i + kProbeAhead < positions.size())
-        stripe.index.prefetch(ids[positions[i + kProbeAhead]]);
-      const auto found = stripe.index.find(ids[positions[i]]);
-      if (found == stripe.index.end()) continue;
-      const bool from_average = average && has_average_ && found->second.updates > 0;
-      rows[i] = RowAt(stripe, found->second.slot) + (from_average ? state_slots_ * dim_ : 0);
-      __builtin_prefetch(rows[i]);
+  const size_t batch = resources_.BatchSize(kStripes);
+  for (size_t first = 0; first < kStripes; first += batch) {
+    LockSet locks;
+    present.clear();
+    rows.clear();
+    for (size_t s = first; s < first + batch; ++s) {
+      if (striped.In(s).empty()) continue;
+      locks.ReaderLock(stripes_[s].mu);
+      Probe(stripes_[s], ids, striped.In(s), [&](uint32_t position, const Place* place) {
+        (place == nullptr ? absent : present).push_back(position);
+        if (place == nullptr) return;
+        const bool from_average = average && has_average_ && place->updates > 0;
+        rows.push_back(slots_->At(place->slot) + (from_average ? state_slots_ * dim_ : 0));
+      });
     }
-    for (size_t i = 0; i < positions.size(); ++i) {
-      if (rows[i] == nullptr) initializer_.Fill(ids[positions[i]], initial);
-      EncodeElements({rows[i] != nullptr ? rows[i] : initial.data(), dim_}, type,
-                     to + positions[i] * dim_ * ElementBytes(type));
-    }
+    if (rows.empty()) continue;
+    resources_.backend.Gather(rows, dim_,
+                              [&](size_t i, std::span<const float> row) { put(present[i], row); });
+  }
+  std::vector<float> initial(absent.empty() ? 0 : dim_);
+  for (const uint32_t position : absent) {
+    initializer_.Fill(ids[position], initial);
+    put(position, initial);
   }
 }
 
-int64_t RowTable::CountAbsent(std::span<const int64_t> ids) const {
+absl::StatusOr<RowSlots::Promise> RowTable::ReserveAbsent(std::span<const int64_t> ids) {
+  const StripedPositions striped(ids);
+  int64_t count = 0;
   absl::flat_hash_set<int64_t> absent;
-  for (const int64_t id : ids) {
-    const Stripe& stripe = stripes_[StripeOf(id)];
-    const absl::ReaderMutexLock lock(&stripe.mu);
-    if (!stripe.index.contains(id)) absent.insert(id);
+  for (size_t s = 0; s < kStripes; ++s) {
+    if (striped.In(s).empty()) continue;
+    absent.clear();
+    const absl::ReaderMutexLock lock(&stripes_[s].mu);
+    Probe(stripes_[s], ids, striped.In(s), [&](uint32_t position, const Place* place) {
+      if (place == nullptr && absent.insert(ids[position]).second) ++count;
+    });
   }
-  return static_cast<int64_t>(absent.size());
+  return slots_->Reserve(count,
+                         absl::StrCat("adding ", Count(count, "row"), " to table ", Quote(name_)));
 }
 
 void RowTable::Assign(std::span<const int64_t> ids, const float* values) {
   const StripedPositions striped(ids);
-  for (size_t s = 0; s < kStripes; ++s) {
-    Stripe& stripe = stripes_[s];
-    const absl::MutexLock lock(&stripe.mu);
-    const size_t rows_before = stripe.index.size();
-    for (const uint32_t position : striped.In(s)) {
-      const uint32_t slot = Touch(stripe, ids[position]).slot;
-      std::copy_n(values + position * dim_, dim_, RowAt(stripe, slot));
+  resources_.ForEachBatch(kStripes, ids.size() * dim_, [&](size_t first, size_t end) {
+    LockSet locks;
+    std::vector<kernels::Backend::Move> moves;
+    for (size_t s = first; s < end; ++s) {
+      locks.Lock(stripes_[s].mu);
+      for (const uint32_t position : striped.In(s)) {
+        const uint32_t slot = Touch(stripes_[s], ids[position]).first.slot;
+        moves.push_back({values + position * dim_, slots_->At(slot), dim_});
+      }
     }
-    CountNewRows(stripe.index.size() - rows_before);
-  }
+    resources_.backend.Copy(moves);
+  });
 }
 
-void RowTable::Update(size_t stripe_number, std::span<const Row> gradients,
-                      const kernels::Optimizer& optimizer, const kernels::Step& step) {
-  std::vector<kernels::Segment> segments(gradients.size());
-  Stripe& stripe = stripes_[stripe_number];
-  const absl::MutexLock lock(&stripe.mu);
-  const size_t rows_before = stripe.index.size();
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    if (i + kProbeAhead < gradients.size()) stripe.index.prefetch(gradients[i + kProbeAhead].id);
-    Place& place = Touch(stripe, gradients[i].id);
-    if (place.updates < std::numeric_limits<uint32_t>::max()) ++place.updates;
-    float* const row = RowAt(stripe, place.slot);
-    segments[i] = {.weights = row,
-                   .slot_stride = dim_,
-                   .gradient = gradients[i].values,
-                   .size = dim_,
-                   .updates = place.updates,
-                   .norm_state = has_norm_state_ ? row + row_floats_ - 1 : nullptr};
+void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t end, LockSet& locks,
+                           std::vector<kernels::Segment>& segments) {
+  std::vector<int64_t> new_ids;
+  std::vector<float*> new_rows;
+  for (size_t s = first; s < end; ++s) {
+    const std::vector<Row>& rows = gradients[s];
+    if (rows.empty()) continue;
+    Stripe& stripe = stripes_[s];
+    locks.Lock(stripe.mu);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (i + kProbeAhead < rows.size()) stripe.index.prefetch(rows[i + kProbeAhead].id);
+      const auto [place, is_new] = Touch(stripe, rows[i].id);
+      if (place.updates < std::numeric_limits<uint32_t>::max()) ++place.updates;
+      float* const row = slots_->At(place.slot);
+      if (is_new) {
+        new_ids.push_back(rows[i].id);
+        new_rows.push_back(row);
+      }
+      segments.push_back(
+          {.weights = row,
+           .slot_stride = dim_,
+           .gradient = rows[i].values,
+           .size = dim_,
+           .updates = place.updates,
+           .norm_size = dim_,
+           .norm_state = has_norm_state_ ? row + dim_ * (1 + state_slots_) : nullptr});
+    }
   }
-  CountNewRows(stripe.index.size() - rows_before);
-  optimizer.Update(step, segments);
+  if (new_rows.empty()) return;
+  resources_.backend.Scatter(
+      new_rows, dim_, [&](size_t i, std::span<float> row) { initializer_.Fill(new_ids[i], row); });
 }
 
 }  // namespace paramd::server

@@ -20,7 +20,9 @@ def job(client):
         "ratings",
         optimizer={"type": "adan", "lr": 8},
         schedule=HALVING,
-        groups=[{"name": "tables", "match": "users", "optimizer": "rowwise_adagrad", "schedule": {}}],
+        groups=[
+            {"name": "tables", "match": "users", "optimizer": "rowwise_adagrad", "schedule": {}}
+        ],
         dense={"w": np.zeros((1000, 300))},
         tables={"users": {"dim": 4}},
         mode={"type": "sync", "workers": 1},
@@ -117,7 +119,11 @@ def test_bad_flags(flags, complaint):
 
 def test_flags_can_come_from_the_environment():
     with reserved_address() as address:
-        variables = {"PARAMD_LISTEN": address, "PARAMD_MEMORY_LIMIT": "1.5GiB", "PARAMD_THREADS": "9"}
+        variables = {
+            "PARAMD_LISTEN": address,
+            "PARAMD_MEMORY_LIMIT": "1.5GiB",
+            "PARAMD_THREADS": "9",
+        }
         with serving("--threads=3", env=os.environ | variables):
             [shard] = paramd.connect(address).describe_shards()
     assert (shard.memory_limit_bytes, shard.threads) == (3 * 2**29, 3)

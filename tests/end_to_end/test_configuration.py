@@ -19,17 +19,37 @@ def canonical(clients):
 
 SPELLINGS = [
     ("optimizer", "Adan", {"type": "adan", "lr": 1e-3, "beta1": 0.98, "weight_decay": 0}),
-    ("optimizer", {"type": "AdamW", "betas": (0.8, 0.9)}, {"type": "adamw", "beta1": 0.8, "beta2": 0.9}),
+    (
+        "optimizer",
+        {"type": "AdamW", "betas": (0.8, 0.9)},
+        {"type": "adamw", "beta1": 0.8, "beta2": 0.9},
+    ),
     ("optimizer", {"type": "adan", "betas": np.array([0.5, 0.25, 0.75])}, {"beta3": 0.75}),
-    ("optimizer", {"type": "Adam", "learning_rate": "1e-4", "beta_1": 0.5, "epsilon": 1e-7}, {"lr": 1e-4, "beta1": 0.5, "eps": 1e-7}),
-    ("optimizer", {"type": "adam", "foreach": None, "maximize": False, "clipnorm": None}, {"clipnorm": 0}),
-    ("optimizer", {"type": "RowWiseAdagrad", "lr": np.float32(0.5)}, {"type": "rowwise_adagrad", "lr": 0.5}),
-    ("schedule", {"type": "CosineAnnealingLR", "T_max": 1e3}, {"type": "cosine_annealing", "T_max": 1000}),
+    (
+        "optimizer",
+        {"type": "Adam", "learning_rate": "1e-4", "beta_1": 0.5, "epsilon": 1e-7},
+        {"lr": 1e-4, "beta1": 0.5, "eps": 1e-7},
+    ),
+    (
+        "optimizer",
+        {"type": "adam", "foreach": None, "maximize": False, "clipnorm": None},
+        {"clipnorm": 0},
+    ),
+    (
+        "optimizer",
+        {"type": "RowWiseAdagrad", "lr": np.float32(0.5)},
+        {"type": "rowwise_adagrad", "lr": 0.5},
+    ),
+    (
+        "schedule",
+        {"type": "CosineAnnealingLR", "T_max": 1e3},
+        {"type": "cosine_annealing", "T_max": 1000},
+    ),
     ("schedule", {"type": "MultiStepLR", "milestones": range(5, 20, 10)}, {"milestones": [5, 15]}),
     ("schedule", {"type": "PolynomialLR", "total_iters": 9}, {"steps": 9, "end_learning_rate": 0}),
     ("schedule", {"type": "StepLR", "step_size": np.int64(3), "last_epoch": -1}, {"step_size": 3}),
     ("mode", {"type": "Sync", "workers": 2.0}, {"type": "sync", "workers": 2}),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("section", "written", "expected"), SPELLINGS)
@@ -60,7 +80,10 @@ FAULTS = [
     ({"schedule": {"type": "step", "step_size": 2.5}}, "'step_size' must be a whole number"),
     ({"schedule": {"type": "multistep", "milestones": [5, 5]}}, "milestones must increase"),
     ({"schedule": {"type": "warmup", "scheduler": {"type": "plateau"}}}, "cannot be part of"),
-    ({"schedule": {"type": "chained", "schedulers": [{"type": "step"}]}}, "schedulers[0]: 'step_size'"),
+    (
+        {"schedule": {"type": "chained", "schedulers": [{"type": "step"}]}},
+        "schedulers[0]: 'step_size'",
+    ),
     ({"schedule": {"type": "lambda", "points": lambda step: 1}}, "schedule.points is a function"),
     ({"mode": "sync"}, "'workers' is required"),
     ({"tables": {"t": 64}}, 'a map such as {"dim": 64}'),
@@ -70,7 +93,7 @@ FAULTS = [
     ({"config": {"optimiser": "sgd"}}, "did you mean 'optimizer'"),
     ({"push_dtype": "bf8"}, "push_dtype must be one of"),
     ({"start_step": -1}, "start step must be in"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("options", "complaint"), FAULTS)

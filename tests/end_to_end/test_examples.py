@@ -22,7 +22,15 @@ def test_the_demo_beats_its_baseline_with_all_three_optimizers():
 def test_a_cpp_project_finds_and_uses_the_installed_package(clients, tmp_path):
     prefix, build = tmp_path / "prefix", tmp_path / "build"
     run("cmake", "--install", ROOT / "build", "--prefix", prefix)
-    run("cmake", "-GNinja", "-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run(
+        "cmake",
+        "-GNinja",
+        "-S",
+        ROOT / "examples/cpp",
+        "-B",
+        build,
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+    )
     run("cmake", "--build", build)
     assert run(build / "worker", clients[3].address) == "1.000 -2.000 3.000\n"
     assert run(prefix / "bin/paramd", "--version").startswith("paramd 0.")

@@ -71,7 +71,9 @@ def test_a_frozen_shard_is_named_by_the_deadline_and_training_goes_on_after():
         job = paramd.connect(cluster.address, timeout=1).open_job("j", **RECIPE)
         os.kill(cluster.pids[2], signal.SIGSTOP)
         try:
-            with pytest.raises(paramd.DeadlineExceededError, match=r"^shard 2 .*nothing was written"):
+            with pytest.raises(
+                paramd.DeadlineExceededError, match=r"^shard 2 .*nothing was written"
+            ):
                 job.push(ONES)
             with pytest.raises(paramd.DeadlineExceededError, match=r"^shard 2 "):
                 job.pull()

@@ -26,7 +26,9 @@ def recipe_of(case):
 def split(case, flat, dtype=np.float32):
     ends = np.cumsum([math.prod(tensor["shape"]) for tensor in case["tensors"]])
     parts = np.split(np.array(flat, dtype), ends[:-1])
-    return {t["name"]: part.reshape(t["shape"]) for t, part in zip(case["tensors"], parts, strict=True)}
+    return {
+        t["name"]: part.reshape(t["shape"]) for t, part in zip(case["tensors"], parts, strict=True)
+    }
 
 
 def join(arrays):

@@ -19,7 +19,12 @@ def test_the_first_matching_group_takes_a_name_and_inherits_the_rest(new_job):
         optimizer={"type": "sgd", "lr": 0.5, "weight_decay": 1},
         schedule={"type": "constant", "factor": 0.5},
         groups=[
-            {"name": "biases", "match": "bias$", "optimizer": {"type": "sgd", "lr": 4}, "schedule": {}},
+            {
+                "name": "biases",
+                "match": "bias$",
+                "optimizer": {"type": "sgd", "lr": 4},
+                "schedule": {},
+            },
             {"name": "head", "match": "^head", "optimizer": {"lr": 1}},
         ],
         dense=dense,
@@ -76,7 +81,9 @@ def test_reading_averages_does_not_disturb_training(new_job, average):
         assert_same_bits(job.pull(average=True)["w"], initial)
         assert_same_bits(job.lookup("t", [1], average=True), job.lookup("t", [1]))
         for _ in range(3):
-            job.push_pull({"w": normal(rng, SPANNING)}, {"t": ([1], normal(rng, 1, 4))}, average=peek)
+            job.push_pull(
+                {"w": normal(rng, SPANNING)}, {"t": ([1], normal(rng, 1, 4))}, average=peek
+            )
             job.lookup("t", [1, 2], average=peek)
         return job.pull()["w"], job.lookup("t", [1, 2])
 

@@ -102,7 +102,11 @@ def test_tensors_and_tables_join_a_running_job(client, new_job):
     for value in (1, 5):
         job.extend(dense={"late": np.full(SPANNING, value)}, buffers={"b": [3]}, tables=tables)
     result = other.push_pull({"late": np.ones(SPANNING)}, {"late_rows": ([4], [[1]])})
-    assert {name: set(w) for name, w in result.weights.items()} == {"w": {-1}, "late": {-1}, "b": {3}}
+    assert {name: set(w) for name, w in result.weights.items()} == {
+        "w": {-1},
+        "late": {-1},
+        "b": {3},
+    }
     assert job.lookup("late_rows", 4) == [-2]
     with pytest.raises(paramd.FailedPreconditionError, match=r"dense\.w is \[1\] .* but \[2\]"):
         job.extend(dense={"w": [0, 0]})

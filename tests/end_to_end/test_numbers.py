@@ -78,7 +78,9 @@ OPTIMIZERS = [{"type": kind} for kind in reference.DEFAULTS] + [
 def test_extreme_gradients_are_applied_correctly_with_denormals_as_zero(clients, optimizer, size):
     optimizer = {"lr": 0.01, **optimizer}
     initial = np.float32([0, 1, -1, 0.5, 0])
-    job = clients[1].open_job("x", optimizer=optimizer, dense={"w": initial}, tables={"t": {"dim": 5}})
+    job = clients[1].open_job(
+        "x", optimizer=optimizer, dense={"w": initial}, tables={"t": {"dim": 5}}
+    )
     job.assign_rows("t", [3], [initial])
     units = [("w", None), ("t", 3)]
     model = reference.Model(dict.fromkeys(units, initial), dict.fromkeys("wt", optimizer))

@@ -18,7 +18,7 @@ def random_rule_keys(draw, kind):
     def flag():
         return draw.random() < 0.5
 
-    # A wide epsilon: where a gradient nearly cancels, a narrow one would amplify float32's rounding.
+    # A wide epsilon: where a gradient nearly cancels, a narrow one amplifies float32 rounding.
     eps = {"eps": 10 ** draw.uniform(-2, -1)}
     moments = {"beta1": draw.uniform(0, 0.95), "beta2": draw.uniform(0.5, 0.999), **eps}
     momentum = draw.uniform(0.1, 0.95)
@@ -35,7 +35,11 @@ def random_rule_keys(draw, kind):
         "rowwise_adagrad": {**eps, "decoupled": flag()},
         "adam": {**moments, "amsgrad": flag()},
         "adamw": {**moments, "amsgrad": flag()},
-        "lamb": {**moments, "bias_correction": flag(), "max_weight_norm": draw.choice([0, 2, 1e30])},
+        "lamb": {
+            **moments,
+            "bias_correction": flag(),
+            "max_weight_norm": draw.choice([0, 2, 1e30]),
+        },
         "adan": {
             **moments,
             "beta3": draw.uniform(0.5, 0.999),

@@ -37,7 +37,10 @@ def test_stock_stubs_move_64_mib(client):
 @pytest.fixture
 def stub(clients):
     stub = Stub(clients[1].address)
-    tensors, tables = [{"name": "w", "shape": [2]}], [{"name": "t", "dim": 1, "init": {"zeros": {}}}]
+    tensors, tables = (
+        [{"name": "w", "shape": [2]}],
+        [{"name": "t", "dim": 1, "init": {"zeros": {}}}],
+    )
     stub.OpenJob(job="j", spec={"optimizer": SGD, "tensors": tensors, "tables": tables})
     return stub
 

@@ -85,7 +85,9 @@ def test_initial_rows_are_those_that_the_protocol_specifies(new_job):
         "n": {"type": "normal", "mean": 1, "std": 2},
         "z": "zeros",
     }
-    job = new_job(tables={name: {"dim": 3, "init": init} for name, init in inits.items()}, seed=seed)
+    job = new_job(
+        tables={name: {"dim": 3, "init": init} for name, init in inits.items()}, seed=seed
+    )
 
     def uniforms(table, row_id):
         key = mix(seed)
@@ -94,7 +96,9 @@ def test_initial_rows_are_those_that_the_protocol_specifies(new_job):
         return [(mix(mix(key ^ row_id % 2**64) + j) >> 11) / 2**53 for j in range(4)]
 
     for row_id in ids:
-        assert_same_bits(job.lookup("é", row_id), np.float32(-2 + 5 * np.array(uniforms("é", row_id)))[:3])
+        assert_same_bits(
+            job.lookup("é", row_id), np.float32(-2 + 5 * np.array(uniforms("é", row_id)))[:3]
+        )
         u = uniforms("n", row_id)
         radii = [2 * math.sqrt(-2 * math.log(1 - u[j])) for j in (0, 0, 2)]
         turns = [math.cos(math.tau * u[1]), math.sin(math.tau * u[1]), math.cos(math.tau * u[3])]

@@ -41,7 +41,9 @@ def test_a_sync_step_applies_the_mean_and_all_see_that_step(open_ranks):
 
 def test_weights_give_a_weighted_mean(open_ranks):
     a, b = open_ranks(2)
-    together(lambda: a.push(full(4), weight=3), lambda: b.push(full(8 * 64), weight=1, loss_scale=64))
+    together(
+        lambda: a.push(full(4), weight=3), lambda: b.push(full(8 * 64), weight=1, loss_scale=64)
+    )
     assert (a.pull()["w"] == -5).all()
 
 
@@ -99,14 +101,16 @@ def test_waiting_for_ranks_is_not_bound_by_the_call_timeout(client, open_ranks):
 def test_pushes_of_one_step_must_agree_on_their_rate(open_ranks):
     [job] = open_ranks(1, accumulate=2)
     job.push(full(1), lr=0.5)
-    with pytest.raises(paramd.InvalidArgumentError, match=r"0\.25 .* another in its step brought 0\.5"):
+    with pytest.raises(
+        paramd.InvalidArgumentError, match=r"0\.25 .* another in its step brought 0\.5"
+    ):
         job.push(full(1), lr=0.25)
     assert job.push_pull(full(1)).weights["w"][0] == -1
 
 
 def test_a_newer_worker_fences_the_one_in_its_seat(client, open_ranks):
     [old] = open_ranks(1)
-    with pytest.raises(paramd.FailedPreconditionError, match="seats .* are taken"):
+    with pytest.raises(paramd.FailedPreconditionError, match=r"seats .* are taken"):
         client.open_job(old.name)
     with pytest.raises(paramd.InvalidArgumentError, match="ranks are 0 to 0, but got 1"):
         client.open_job(old.name, rank=1)

@@ -260,5 +260,7 @@ class Job:
         if lr is None or isinstance(lr, Mapping):
             return {group: number("lr", rate) for group, rate in _arrays.named("lr", lr)}
         if len(self._groups) > 1:
-            raise InvalidArgumentError(f"the job has the groups {self._groups}, so give lr by group")
+            raise InvalidArgumentError(
+                f"the job has the groups {self._groups}, so give lr by group"
+            )
         return {"default": number("lr", lr)}

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+
+namespace paramd::server {
+
+// Holds the locks of all that one call to a back end touches. Take them in the model's order:
+// tensors before tables, and each by ascending block or stripe.
+class LockSet {
+ public:
+  LockSet() = default;
+  LockSet(const LockSet&) = delete;
+  LockSet& operator=(const LockSet&) = delete;
+
+  ~LockSet() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    for (absl::Mutex* mu : exclusive_) mu->Unlock();
+    for (absl::Mutex* mu : shared_) mu->ReaderUnlock();
+  }
+
+  void Lock(absl::Mutex& mu) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    exclusive_.emplace_back(&mu)->Lock();
+  }
+  void ReaderLock(absl::Mutex& mu) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    shared_.emplace_back(&mu)->ReaderLock();
+  }
+
+ private:
+  std::vector<absl::Mutex*> exclusive_;
+  std::vector<absl::Mutex*> shared_;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/thread_pool.h"
+#include "server/storage/memory_pool.h"
+
+namespace paramd::server {
+
+// What all jobs of a shard share.
+struct ShardResources {
+  // How many of `count` pieces of work go into one call to the back end. The CPU takes them one by
+  // one, so that threads share them and each lock is held briefly. A GPU takes them all.
+  size_t BatchSize(size_t count) const { return backend.traits().wants_whole_batches ? count : 1; }
+
+  // Calls work(first, end) for each batch of [0, count), perhaps on several threads.
+  template <class Work>
+  void ForEachBatch(size_t count, size_t total_floats, const Work& work) const {
+    if (count == 0) return;
+    const size_t size = BatchSize(count);
+    threads.ParallelFor(count / size, total_floats,
+                        [&](size_t i) { work(i * size, (i + 1) * size); });
+  }
+
+  int shard;
+  int shard_count;
+  const kernels::Backend& backend;
+  kernels::ThreadPool& threads;
+  MemoryPool& memory;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,83 @@
+// What only the C++ client has. The Python tests cover the code that the two share.
+
+#include "paramd/client.h"
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/support/server_process.h"
+
+namespace paramd {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class ClientTest : public testing::Test {
+ protected:
+  const ServerProcess server_;
+  const Client client_ = Client::Connect(server_.address()).value();
+  const Job job_ = client_
+                       .OpenJob("j", {.config = R"({"optimizer": {"type": "sgd", "lr": 1},
+                                                    "tables": {"t": {"dim": 2, "init": "zeros"}}})",
+                                      .dense = {{"w", {2}}}})
+                       .value();
+  const std::vector<float> gradient_ = {1, 2};
+  std::vector<float> weights_ = std::vector<float>(2);
+};
+
+TEST_F(ClientTest, AsynchronousWritesKeepTheOrderOfTheirCalls) {
+  std::vector<std::future<absl::StatusOr<WriteResult>>> pending(20);
+  for (auto& future : pending) future = job_.PushAsync({.dense = {{"w", gradient_}}});
+  EXPECT_EQ(job_.PushPull({.dense = {{"w", gradient_}}}, {{"w", weights_}}).value().step, 21);
+  EXPECT_THAT(weights_, ElementsAre(-21, -42));
+  for (size_t i = 0; i < pending.size(); ++i) EXPECT_EQ(pending[i].get().value().step, i + 1);
+}
+
+TEST_F(ClientTest, AsynchronousReads) {
+  const std::vector<int64_t> ids = {-9};
+  std::vector<float> row(2);
+  auto pushed =
+      job_.PushPullAsync({.dense = {{"w", gradient_}}, .sparse = {{"t", ids, gradient_}}}, {});
+  EXPECT_EQ(pushed.get().value().rate, 1);
+  auto pulled = job_.PullAsync({{"w", weights_}});
+  EXPECT_EQ(job_.LookupAsync({{"t", ids, row}}).get().value(), 1);
+  EXPECT_EQ(pulled.get().value(), 1);
+  EXPECT_THAT(row, ElementsAre(-1, -2));
+  EXPECT_EQ(weights_, row);
+}
+
+TEST_F(ClientTest, SpansOfTheWrongSizeAreRefused) {
+  std::vector<float> three(3);
+  const std::vector<int64_t> ids = {1};
+  EXPECT_THAT(job_.Push({.dense = {{"w", three}}}).status().ToString(),
+              HasSubstr("has 3 elements"));
+  EXPECT_THAT(job_.Pull({{"w", three}}).status().ToString(), HasSubstr("has 3 elements"));
+  EXPECT_THAT(job_.Lookup({{"t", ids, three}}).status().ToString(), HasSubstr("need 2 values"));
+  EXPECT_THAT(job_.Extend({{"b", {2}, three}}).ToString(), HasSubstr("3 initial values"));
+  EXPECT_EQ(job_.Step().value(), 0);
+}
+
+TEST_F(ClientTest, AWatcherGoesOnAfterATimeout) {
+  RateWatcher watcher = job_.WatchLearningRate();
+  EXPECT_EQ(watcher.Next().value().step, 0);
+  EXPECT_TRUE(absl::IsDeadlineExceeded(watcher.Next(absl::Milliseconds(10)).status()));
+  ASSERT_TRUE(job_.Configure({.optimizer = R"({"lr": 3})"}).ok());
+  EXPECT_THAT(watcher.Next().value().groups.front().rates, ElementsAre(3));
+  EXPECT_EQ(job_.LearningRate().value(), 3);
+}
+
+TEST_F(ClientTest, AnInterruptEndsAWaitAndTheLastCopyOfAJobClosesIt) {
+  const Client impatient =
+      Client::Connect(server_.address(),
+                      {.interrupt =
+                           [this] {
+                             const bool waiting = client_.DescribeJob("j")->workers.size() == 2;
+                             return waiting ? absl::CancelledError("enough") : absl::OkStatus();
+                           }})
+          .value();
+  EXPECT_EQ(impatient.OpenJob("j").value().WaitForStep(1).status(), absl::CancelledError("enough"));
+  EXPECT_EQ(job_.Describe().value().workers.size(), 1U);
+}
+
+}  // namespace
+}  // namespace paramd
