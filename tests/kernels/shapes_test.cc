@@ -186,6 +186,9 @@ TEST_P(ShapesTest, NarrowGradientsAreWidenedExactly) {
 // Takes 16 GiB, so it runs only where $PARAMD_HUGE_TESTS is set.
 TEST_P(ShapesTest, MoreThanTwoToThe31Elements) {
   if (std::getenv("PARAMD_HUGE_TESTS") == nullptr) GTEST_SKIP() << "PARAMD_HUGE_TESTS is not set";
+  if (backend().traits().device_bytes.value_or(SIZE_MAX) < size_t{17} << 30) {
+    GTEST_SKIP() << "the GPU has less than 17 GiB free";
+  }
   constexpr size_t kSize = (size_t{1} << 31) + 4099;
   const auto optimizer = harness::MakeOptimizer(backend(), "sgd", {});
   Unit unit(backend(), *optimizer, kSize, kSize);
