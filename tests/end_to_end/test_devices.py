@@ -1,0 +1,160 @@
+"""Servers with --device cuda. The GPU is simulated, but all code above it is the real one."""
+
+import contextlib
+import os
+import re
+
+import grpc
+import numpy as np
+import pytest
+import test_golden
+import test_properties
+from support.common import ROOT, SPANNING, assert_same_bits, normal, reserved_address, run_paramd
+from support.stock_client import Stub
+
+import paramd
+
+MIB = 2**20
+
+
+@contextlib.contextmanager
+def gpu_cluster(shards, *flags, gpu_bytes=2048 * MIB):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARAMD_SERVER", str(ROOT / "build/bin/paramd_simulated"))
+        patch.setenv("PARAMD_SIMULATED_GPU_BYTES", str(gpu_bytes))
+        cluster = paramd.LocalCluster(shards, flags=["--device=cuda", *flags])
+    with cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def clusters():
+    """Puts `client` and `new_job` on GPUs, in this file."""
+    with gpu_cluster(1) as one, gpu_cluster(3) as three:
+        yield {1: one, 3: three}
+
+
+def test_every_shard_is_on_the_gpu_and_takes_its_limit_from_it(client):
+    for shard in client.describe_shards():
+        assert shard.instruction_set == "simulated GPU"
+        assert 1024 * MIB < shard.memory_limit_bytes < 2048 * MIB
+
+
+@test_golden.cases("optimizers")
+def test_golden_dense(new_job, case):
+    # Only a norm makes the cut into blocks matter, and the simulation is slow.
+    has_norm = case["optimizer"] in ("lamb", "rowwise_adagrad") or "norm" in str(case["hyper"])
+    test_golden.test_dense(new_job, case, spanning=has_norm)
+
+
+@test_golden.cases("sparse")
+def test_golden_sparse(new_job, case):
+    test_golden.test_sparse(new_job, case)
+
+
+@pytest.mark.filterwarnings("ignore::paramd.ConfigWarning")
+@pytest.mark.parametrize("seed", range(16))
+def test_random_job_follows_the_model(client, new_job, seed):
+    test_properties.test_random_job_follows_the_model(client, new_job, seed)
+
+
+@pytest.mark.parametrize("wire", ["float32", "bfloat16", "float16"])
+def test_one_gpu_and_three_give_the_same_bits(clients, wire):
+    def train(client):
+        rng = np.random.default_rng(0)
+        job = client.open_job(
+            "bits",
+            optimizer="adan",
+            dense={"w": normal(rng, SPANNING)},
+            tables={"t": {"dim": 5}},
+            push_dtype=wire,
+        )
+        for _ in range(3):
+            rows = (rng.integers(50, size=200), normal(rng, 200, 5))
+            job.push({"w": normal(rng, SPANNING)}, {"t": rows}, loss_scale=3)
+        return np.append(job.pull()["w"], job.lookup("t", np.arange(50)))
+
+    assert_same_bits(train(clients[3]), train(clients[1]))
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "float16"])
+def test_a_nan_in_a_gradient_that_stays_narrow_is_refused(new_job, wire):
+    job = new_job(dense={"w": np.zeros(SPANNING)}, push_dtype=wire)
+    with pytest.raises(paramd.InvalidArgumentError, match=f"element {SPANNING - 1} is NaN"):
+        job.push({"w": np.append(np.ones(SPANNING - 1), np.nan)})
+    assert (job.push_pull({"w": np.ones(SPANNING)}).weights["w"] == -1).all()
+
+
+def test_pieces_of_one_tensor_must_have_one_data_type(clients):
+    job = clients[1].open_job("mixed", optimizer={"type": "sgd", "lr": 1}, dense={"w": np.zeros(4)})
+    half = {"name": "w", "type": "DATA_TYPE_FLOAT16", "data": np.float16([1, 2]).tobytes()}
+    single = {"name": "w", "data": np.float32([1, 2]).tobytes()}
+    stub = Stub(clients[1].address)
+    for first, second in ((half, single), (single, half)):
+        with pytest.raises(grpc.RpcError, match="'w' have different data types") as caught:
+            stub.Push(job="mixed", dense=[first, second | {"offset": 2}])
+        assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    stub.Push(job="mixed", dense=[half, half | {"offset": 2}])
+    assert (job.step, job.pull()["w"].tolist()) == (1, [-1, -2, -1, -2])
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_full_gpu_refuses_with_the_numbers_and_loses_nothing(clients, shards):
+    def begin(client):
+        job = client.open_job(
+            "grows", optimizer="adan", dense={"w": np.ones(SPANNING)}, tables={"t": {"dim": 256}}
+        )
+        return job, push(job, 100, 1)
+
+    def push(job, rows, value):
+        gradient = (np.arange(rows), np.full((rows, 256), value, np.float32))
+        job.push({"w": np.full(SPANNING, value)}, {"t": gradient})
+        return read(job)
+
+    def read(job):
+        return np.append(job.pull()["w"], job.lookup("t", np.arange(200)))
+
+    refusal = r"needs more memory, but the GPU refused \d+ bytes, with \d+ free"
+    # The back end keeps 48 MiB for itself.
+    with gpu_cluster(shards, "--memory-limit=1GiB", gpu_bytes=64 * MIB) as cluster:
+        client = paramd.connect(cluster.address)
+        job, before = begin(client)
+        with pytest.raises(paramd.ResourceExhaustedError, match=refusal):
+            client.open_job("big", optimizer="adan", dense={"w": np.zeros(shards * MIB)})
+        assert client.list_jobs() == ["grows"]
+        with pytest.raises(paramd.ResourceExhaustedError, match=f"to table 't' {refusal}"):
+            push(job, shards * 4000, 5)
+        assert (job.step, job.describe().tables["t"].rows) == (1, 100)
+        assert_same_bits(read(job), before)
+
+        # The optimizer's state is whole too: it goes on as on a GPU that refused nothing.
+        untroubled, _ = begin(clients[1])
+        assert_same_bits(push(job, 200, -2), push(untroubled, 200, -2))
+
+
+def serve(*flags):
+    """Runs the real program, from which any GPU is hidden."""
+    with reserved_address() as address:
+        hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+        return run_paramd("serve", f"--listen={address}", *flags, env=hidden)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", "cuda:3"])
+def test_without_a_gpu_the_server_says_why_and_stops(device):
+    result = serve(f"--device={device}")
+    assert result.returncode == 1
+    causes = "has no NVIDIA driver|driver sees no GPU|driver supports CUDA|built without CUDA"
+    assert re.search(f"cannot use --device {device}: .*({causes}).*--device cpu", result.stderr)
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:x", "cuda0", "cpu:0"])
+def test_bad_device(device):
+    result = serve(f"--device={device}")
+    assert result.returncode == 1
+    assert f"--device must be cpu, cuda or cuda:N, but is '{device}'" in result.stderr
+
+
+def test_a_gpu_has_no_instruction_set():
+    result = serve("--device=cuda", "--instruction-set=AVX2")
+    assert result.returncode == 1
+    assert "--instruction-set needs --device cpu" in result.stderr
