@@ -56,5 +56,6 @@ struct Elements {
   size_t slot_stride;
   V gradient;
   V weights;
-  V state[kSlots > 0 ? kSlots : 1];
+  // An array cannot be empty.
+  V state[kSlots == 0 ? kSlots + 1 : kSlots];
 };

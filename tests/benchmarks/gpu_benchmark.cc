@@ -43,14 +43,14 @@ void Run(benchmark::State& state, const Backend& backend, const std::string& typ
 }  // namespace paramd::kernels
 
 int main(int argc, char** argv) try {
-  using namespace paramd;
+  namespace kernels = paramd::kernels;
   benchmark::Initialize(&argc, argv);
   const size_t size = argc > 1 ? std::stoull(argv[1]) : 256'000'000;
   const std::unique_ptr<kernels::Backend> backend = kernels::OpenCudaBackend(0);
   benchmark::AddCustomContext("gpu", std::string(backend->name()));
   for (const char* type : {"adan", "adabound", "qhm", "adam"}) {
-    RegisterDuel(type,
-                 [&, type](benchmark::State& state) { kernels::Run(state, *backend, type, size); });
+    paramd::RegisterDuel(
+        type, [&, type](benchmark::State& state) { kernels::Run(state, *backend, type, size); });
   }
   benchmark::RunSpecifiedBenchmarks();
 } catch (const std::exception& error) {
