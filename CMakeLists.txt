@@ -31,6 +31,8 @@ find_package(nlohmann_json REQUIRED)
 find_package(spdlog REQUIRED)
 # gRPC brings a module that finds it where it has no CMake package.
 find_package(re2 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 add_subdirectory(kernels)
 add_subdirectory(proto)

@@ -34,11 +34,12 @@ function(paramd_add_proto_library name)
 endfunction()
 
 paramd_add_proto_library(paramd_messages
-  PROTOS paramd/v1/data.proto paramd/v1/job.proto paramd/v1/service.proto)
+  PROTOS paramd/v1/checkpoint.proto paramd/v1/data.proto paramd/v1/job.proto paramd/v1/service.proto)
 paramd_add_proto_library(paramd_stubs GRPC PROTOS paramd/v1/service.proto)
 target_link_libraries(paramd_stubs PUBLIC paramd_messages)
 
-paramd_add_proto_library(paramd_peer_messages PROTOS paramd/peer/v1/peer.proto)
+paramd_add_proto_library(paramd_peer_messages
+  PROTOS paramd/peer/v1/peer.proto paramd/store/v1/store.proto)
 target_link_libraries(paramd_peer_messages PUBLIC paramd_messages)
 paramd_add_proto_library(paramd_peer_stubs GRPC PROTOS paramd/peer/v1/peer.proto)
 target_link_libraries(paramd_peer_stubs PUBLIC paramd_peer_messages)
@@ -52,7 +53,8 @@ endif()
 
 # What both ends share, without gRPC.
 add_library(paramd_wire STATIC
-  address.cc config_json.cc config_reader.cc element_codec.cc job_form.cc job_layout.cc text.cc)
+  address.cc config_json.cc config_reader.cc element_codec.cc file.cc job_form.cc job_layout.cc
+  safetensors.cc text.cc)
 target_include_directories(paramd_wire PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
 target_link_libraries(paramd_wire
   PUBLIC paramd_messages absl::flat_hash_map absl::status absl::statusor absl::str_format absl::strings

@@ -19,6 +19,10 @@ class BlockMap {
   int64_t block_elements() const { return block_elements_; }
   int64_t blocks() const { return (elements_ + block_elements_ - 1) / block_elements_; }
 
+  int ShardOfBlock(int64_t block) const {
+    return static_cast<int>((first_shard_ + block) % shard_count_);
+  }
+
   int64_t LocalBlocks(int shard) const {
     return (blocks() - FirstBlock(shard) + shard_count_ - 1) / shard_count_;
   }

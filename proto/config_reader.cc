@@ -65,7 +65,8 @@ std::optional<int64_t> AsInteger(const ConfigValue& value) {
 
 std::optional<bool> AsFlag(const ConfigValue& value) {
   if (value.kind_case() == ConfigValue::kBoolValue) return value.bool_value();
-  if (const auto number = AsInteger(value); number == 0 || number == 1) return number == 1;
+  if (const int64_t number = AsInteger(value).value_or(-1); number == 0 || number == 1)
+    return number == 1;
   const std::string word = FoldSpelling(value.string_value());
   if (word == "true" || word == "false") return word == "true";
   return std::nullopt;

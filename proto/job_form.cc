@@ -35,15 +35,47 @@ void ReadRules(ConfigReader& reader, Owner& owner) {
   if (auto map = FindTyped(reader, "schedule")) *owner.mutable_schedule() = std::move(*map);
 }
 
+void ReadSync(ConfigReader& reader, v1::Mode::Sync& sync) {
+  const auto count = [&](std::string_view key, std::optional<int64_t> fallback, int least) {
+    return static_cast<int>(reader.Integer(key, fallback, least, kMaxWorkers));
+  };
+  sync.set_workers(count("workers", std::nullopt, 1));
+  sync.set_min_workers(count("min_workers", 1, 1));
+  sync.set_max_workers(count("max_workers", sync.workers(), 1));
+  sync.set_quorum(count("quorum", 0, 0));
+  sync.set_round_timeout_seconds(reader.Number("round_timeout", 0));
+  sync.set_start_timeout_seconds(reader.Number("start_timeout", kDefaultStartTimeoutSeconds));
+  if (sync.start_timeout_seconds() == 0) reader.Fail("'start_timeout' must be above 0");
+  sync.set_deterministic(reader.Flag("deterministic", false));
+  if (reader.Has("max_staleness")) reader.Fail("'max_staleness' needs the type 'async'");
+}
+
+void ReadAsync(ConfigReader& reader, v1::Mode::Async& async) {
+  const int64_t staleness = reader.Integer("max_staleness", 0, 0, kMaxStep);
+  if (reader.Has("max_staleness")) async.set_max_staleness(staleness);
+  for (const char* key : {"workers", "min_workers", "max_workers", "quorum", "round_timeout",
+                          "start_timeout", "deterministic"}) {
+    if (reader.FindUnlisted(key) != nullptr) reader.Fail(Quote(key) + " needs the type 'sync'");
+  }
+}
+
 absl::Status ReadMode(const ConfigMap& map, v1::Mode& mode) {
   ConfigReader reader(map, "mode");
   if (reader.Choice("type", {"async", "sync"}) == "sync") {
-    mode.mutable_synchronous()->set_workers(
-        static_cast<int>(reader.Integer("workers", std::nullopt, 1, kMaxWorkers)));
-  } else if (reader.Has("workers")) {
-    reader.Fail("'workers' needs the type 'sync'");
+    ReadSync(reader, *mode.mutable_synchronous());
+  } else {
+    ReadAsync(reader, *mode.mutable_asynchronous());
   }
   mode.set_accumulate(static_cast<int>(reader.Integer("accumulate", 1, 1, kMaxAccumulation)));
+  return reader.Finish();
+}
+
+absl::Status ReadCheckpoints(const ConfigMap& map, v1::CheckpointPolicy& policy) {
+  ConfigReader reader(map, "checkpoints");
+  policy.set_every_steps(reader.Integer("every_steps", 0, 0, kMaxStep));
+  policy.set_every_seconds(reader.Number("every_seconds", kDefaultCheckpointSeconds));
+  policy.set_keep(
+      static_cast<int>(reader.Integer("keep", kDefaultKeptCheckpoints, 1, kMaxKeptCheckpoints)));
   return reader.Finish();
 }
 
@@ -120,6 +152,23 @@ void WriteInteger(uint64_t integer, ConfigValue& value) {
   }
 }
 
+void WriteMode(const v1::Mode& mode, ConfigMap& map) {
+  At(map, "type").set_string_value(mode.has_synchronous() ? "sync" : "async");
+  At(map, "accumulate").set_number_value(mode.accumulate());
+  if (mode.asynchronous().has_max_staleness()) {
+    WriteInteger(mode.asynchronous().max_staleness(), At(map, "max_staleness"));
+  }
+  if (!mode.has_synchronous()) return;
+  const v1::Mode::Sync& sync = mode.synchronous();
+  At(map, "workers").set_number_value(sync.workers());
+  At(map, "min_workers").set_number_value(sync.min_workers());
+  At(map, "max_workers").set_number_value(sync.max_workers());
+  At(map, "quorum").set_number_value(sync.quorum());
+  At(map, "round_timeout").set_number_value(sync.round_timeout_seconds());
+  At(map, "start_timeout").set_number_value(sync.start_timeout_seconds());
+  At(map, "deterministic").set_bool_value(sync.deterministic());
+}
+
 void WriteInitializer(const v1::Initializer& init, ConfigMap& map) {
   if (init.has_uniform()) {
     At(map, "type").set_string_value("uniform");
@@ -157,6 +206,13 @@ absl::StatusOr<v1::JobSpec> ReadJobForm(const ConfigMap& form) {
     reader.Absorb(ReadMode(*mode, *spec.mutable_mode()));
   }
   spec.set_seed(ReadSeed(reader));
+  const bool logs = reader.Choice("durability", {"checkpoint", "log"}) == "log";
+  if (reader.Has("durability")) {
+    spec.set_durability(logs ? v1::DURABILITY_LOG : v1::DURABILITY_CHECKPOINT);
+  }
+  if (const ConfigMap* policy = reader.FindMap("checkpoints")) {
+    reader.Absorb(ReadCheckpoints(*policy, *spec.mutable_checkpoints()));
+  }
   PARAMD_RETURN_IF_ERROR(reader.Finish());
   return spec;
 }
@@ -167,12 +223,13 @@ ConfigMap WriteJobForm(const v1::JobSpec& spec) {
   MapAt(form, "schedule") = spec.schedule();
   WriteInteger(spec.seed(), At(form, "seed"));
 
-  ConfigMap& mode = MapAt(form, "mode");
-  At(mode, "type").set_string_value(spec.mode().has_synchronous() ? "sync" : "async");
-  At(mode, "accumulate").set_number_value(spec.mode().accumulate());
-  if (spec.mode().has_synchronous()) {
-    At(mode, "workers").set_number_value(spec.mode().synchronous().workers());
-  }
+  WriteMode(spec.mode(), MapAt(form, "mode"));
+  At(form, "durability")
+      .set_string_value(spec.durability() == v1::DURABILITY_LOG ? "log" : "checkpoint");
+  ConfigMap& policy = MapAt(form, "checkpoints");
+  WriteInteger(spec.checkpoints().every_steps(), At(policy, "every_steps"));
+  At(policy, "every_seconds").set_number_value(spec.checkpoints().every_seconds());
+  At(policy, "keep").set_number_value(spec.checkpoints().keep());
 
   auto& groups = *At(form, "groups").mutable_list_value();
   for (const v1::Group& group : spec.groups()) {

@@ -19,6 +19,8 @@ inline constexpr size_t kMaxGroups = 1024;
 inline constexpr size_t kMaxTensorsAndTables = 20000;
 inline constexpr size_t kMaxMetrics = 1024;
 inline constexpr int kMaxAccumulation = 1'000'000;
+inline constexpr size_t kMaxBookmarkBytes = size_t{16} << 10;
+inline constexpr int kMaxKeptCheckpoints = 10000;
 
 inline constexpr size_t kMaxShortNameBytes = 128;
 inline constexpr size_t kMaxTensorNameBytes = 1024;
@@ -42,7 +44,13 @@ inline constexpr double kMaxMagnitude = 1e12;
 inline constexpr double kMinPushFactor = 1e-9;
 inline constexpr double kMaxPushFactor = 1e12;
 
+inline constexpr double kMinLeaseSeconds = 0.2;
+
 inline constexpr double kDefaultStepTimeoutSeconds = 600;
+inline constexpr double kDefaultStartTimeoutSeconds = 300;
+inline constexpr double kDefaultCheckpointSeconds = 600;
+inline constexpr int kDefaultKeptCheckpoints = 3;
+inline constexpr char kLatestCheckpoint[] = "latest";
 inline constexpr char kDefaultGroup[] = "default";
 inline constexpr char kDefaultMetric[] = "loss";
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <exception>
+#include <new>
 #include <utility>
 
 #include "absl/status/status.h"
@@ -39,6 +41,18 @@ absl::Status Forbidden(const absl::FormatSpec<Args...>& format, const Args&... a
 template <class... Args>
 absl::Status Exhausted(const absl::FormatSpec<Args...>& format, const Args&... args) {
   return absl::ResourceExhaustedError(absl::StrFormat(format, args...));
+}
+
+// Turns what work() throws into a status.
+template <class Work>
+absl::Status Contained(const Work& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("the system refused memory");
+  } catch (const std::exception& error) {
+    return absl::InternalError(error.what());
+  }
 }
 
 // Puts `context` and a colon before an error's message.

@@ -1,10 +1,11 @@
 # Everything that holds state. It never links gRPC.
-file(GLOB core_sources CONFIGURE_DEPENDS config/*.cc schedule/*.cc storage/*.cc step/*.cc order/*.cc)
+file(GLOB core_sources CONFIGURE_DEPENDS
+  config/*.cc schedule/*.cc storage/*.cc checkpoint/*.cc step/*.cc order/*.cc)
 add_library(paramd_core STATIC ${core_sources})
 target_link_libraries(paramd_core
   PUBLIC paramd_kernels paramd_wire paramd_peer_messages spdlog::spdlog
          absl::flat_hash_set absl::random_random absl::synchronization absl::time
-  PRIVATE re2::re2)
+  PRIVATE re2::re2 PkgConfig::xxhash)
 
 file(GLOB rpc_sources CONFIGURE_DEPENDS rpc/*.cc)
 add_library(paramd_rpc STATIC ${rpc_sources})

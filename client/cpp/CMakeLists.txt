@@ -8,7 +8,7 @@ target_include_directories(paramd_client PUBLIC
   "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(paramd_client
   PUBLIC absl::status absl::statusor absl::time Threads::Threads
-  PRIVATE paramd_channel absl::synchronization)
+  PRIVATE paramd_channel absl::synchronization "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")
 
 include(CMakePackageConfigHelpers)
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/paramd")

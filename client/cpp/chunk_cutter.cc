@@ -21,6 +21,13 @@ absl::StatusOr<Payload> Payload::Route(const JobLayout& layout, const std::vecto
   return payload;
 }
 
+size_t Payload::bytes() const {
+  size_t elements = 0;
+  for (const Dense& one : dense) elements += one.array->values.size();
+  for (const Sparse& one : sparse) elements += one.array->values.size();
+  return elements * ElementBytes(type);
+}
+
 void Payload::Declare(int shard, v1::WriteHeader& header) const {
   for (const Dense& one : dense) header.add_tensors(one.array->name);
   for (const Sparse& one : sparse) {

@@ -24,6 +24,7 @@ struct Payload {
   static absl::StatusOr<Payload> Route(const JobLayout& layout, const std::vector<DenseIn>& dense,
                                        const std::vector<RowsIn>& sparse, ElementType type);
 
+  size_t bytes() const;
   // Adds to `header` what this shard's stream will carry.
   void Declare(int shard, v1::WriteHeader& header) const;
 

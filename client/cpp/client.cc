@@ -3,8 +3,10 @@
 #include <random>
 #include <utility>
 
+#include "client/cpp/imported_weights.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/session.h"
+#include "client/cpp/stored_job.h"
 #include "client/cpp/write.h"
 #include "proto/config_json.h"
 #include "proto/job_form.h"
@@ -13,21 +15,35 @@
 namespace paramd {
 namespace {
 
-absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const JobOptions& options) {
-  if (!(options.step_timeout > absl::ZeroDuration())) {
-    return Invalid("the step timeout must be above 0, but is %s",
-                   absl::FormatDuration(options.step_timeout));
+absl::Status CheckOptions(const JobOptions& options) {
+  for (const auto& [name, duration] :
+       {std::pair("step timeout", options.step_timeout), {"lease", options.lease}}) {
+    if (duration > absl::ZeroDuration()) continue;
+    return Invalid("the %s must be above 0, but is %s", name, absl::FormatDuration(duration));
   }
+  if (options.from_checkpoint && !options.from_weights.empty()) {
+    return Invalid("a job starts from a checkpoint or from weights, not both");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const JobOptions& options,
+                                               const ConfigMap& form,
+                                               const std::vector<NewTensor>& dense) {
   v1::OpenJobRequest request;
   request.set_job(name);
-  PARAMD_ASSIGN_OR_RETURN(const ConfigMap form, ParseConfigJson(options.config));
-  if (!form.fields().empty() || !options.dense.empty()) {
+  if (!form.fields().empty() || !dense.empty()) {
     v1::JobSpec& spec = *request.mutable_spec();
     PARAMD_ASSIGN_OR_RETURN(spec, ReadJobForm(form));
     PARAMD_ASSIGN_OR_RETURN(const bool has_values,
-                            client::DeclareTensors(options.dense, *spec.mutable_tensors()));
-    request.set_has_initial_values(has_values);
+                            client::DeclareTensors(dense, *spec.mutable_tensors()));
+    request.set_has_initial_values(has_values || !options.from_weights.empty());
   }
+  if (options.from_checkpoint) {
+    request.mutable_from_checkpoint()->set_job(options.from_checkpoint->job);
+    request.mutable_from_checkpoint()->set_checkpoint(options.from_checkpoint->checkpoint);
+  }
+  request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
   if (options.if_exists == IfExists::kError) request.set_if_exists(v1::IF_EXISTS_ERROR);
   if (options.if_exists == IfExists::kReplace) request.set_if_exists(v1::IF_EXISTS_REPLACE);
   if (options.role == Role::kObserver) request.set_role(v1::ROLE_OBSERVER);
@@ -48,12 +64,30 @@ absl::StatusOr<Client> Client::Connect(const std::string& addresses, ClientOptio
 }
 
 absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& options) const {
-  PARAMD_ASSIGN_OR_RETURN(const v1::OpenJobRequest request, OpenRequest(name, options));
+  PARAMD_RETURN_IF_ERROR(CheckOptions(options));
+  PARAMD_ASSIGN_OR_RETURN(ConfigMap form, ParseConfigJson(options.config));
+  std::vector<NewTensor> dense = options.dense;
+  client::ImportedWeights imported;
+  if (!options.from_weights.empty()) {
+    PARAMD_RETURN_IF_ERROR(imported.Open(options.from_weights));
+    PARAMD_RETURN_IF_ERROR(imported.AddTo(form, dense));
+  }
+  PARAMD_ASSIGN_OR_RETURN(const v1::OpenJobRequest request,
+                          OpenRequest(name, options, form, dense));
+
+  // This worker, or another that it waits for, may have a lot to load.
+  const bool loads = options.from_checkpoint || !options.from_weights.empty();
+  const absl::Time deadline = cluster_->Deadline();
   v1::OpenJobResponse response;
-  PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("OpenJob", request, response));
+  PARAMD_RETURN_IF_ERROR(cluster_->Retry(deadline, [&] {
+    return cluster_->AskOnce("OpenJob", {{0, &request, &response}},
+                             {loads ? deadline + options.step_timeout : deadline});
+  }));
   auto session = std::make_shared<client::Session>(cluster_, name, options, response);
   if (response.send_initial_values()) {
-    PARAMD_RETURN_IF_ERROR(client::SendInitialValues(*session, options.dense));
+    PARAMD_RETURN_IF_ERROR(imported.ForEachBatch(
+        [&](const RowsIn& rows) { return client::SendInitialRows(*session, rows); }));
+    PARAMD_RETURN_IF_ERROR(client::SendInitialValues(*session, dense));
   }
   return Job(std::move(session));
 }
@@ -74,7 +108,7 @@ absl::StatusOr<std::vector<std::string>> Client::ListJobs() const {
 absl::StatusOr<JobStatus> Client::DescribeJob(const std::string& name) const {
   v1::DescribeJobRequest request;
   request.set_job(name);
-  return client::DescribeJob(*cluster_, std::move(request));
+  return client::DescribeJob(*cluster_, request);
 }
 
 absl::StatusOr<std::vector<ShardStatus>> Client::DescribeShards() const {
@@ -108,6 +142,37 @@ absl::StatusOr<PreviewedRates> Client::PreviewSchedule(const SchedulePreview& pr
   PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("PreviewSchedule", request, response));
   return PreviewedRates{{response.rates().begin(), response.rates().end()},
                         {response.warnings().begin(), response.warnings().end()}};
+}
+
+absl::StatusOr<std::vector<CheckpointInfo>> Client::ListCheckpoints(const std::string& job) const {
+  v1::ListCheckpointsRequest request;
+  request.set_job(job);
+  v1::ListCheckpointsResponse response;
+  PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("ListCheckpoints", request, response));
+  std::vector<CheckpointInfo> checkpoints;
+  for (const v1::Checkpoint& one : response.checkpoints())
+    checkpoints.push_back(client::FromMessage(one));
+  return checkpoints;
+}
+
+absl::StatusOr<CheckpointReader> Client::OpenCheckpoint(const std::string& job,
+                                                        const std::string& checkpoint) const {
+  PARAMD_ASSIGN_OR_RETURN(client::StoredJob stored,
+                          client::StoredJob::Find(cluster_, job, checkpoint));
+  return CheckpointReader(std::make_shared<client::StoredJob>(std::move(stored)));
+}
+
+absl::Status Client::DeleteCheckpoint(const std::string& job, const std::string& checkpoint) const {
+  // By its id, so that a retry cannot take the next one that matches.
+  v1::DeleteCheckpointRequest request;
+  request.mutable_name()->set_job(job);
+  request.mutable_name()->set_checkpoint(checkpoint);
+  if (!checkpoint.empty()) {
+    const auto found = client::StoredJob::Find(cluster_, job, checkpoint);
+    if (found.ok()) request.mutable_name()->set_checkpoint(found->info.id);
+  }
+  v1::DeleteCheckpointResponse response;
+  return cluster_->AskLeader("DeleteCheckpoint", request, response);
 }
 
 absl::StatusOr<std::string> NormalizeJson(std::string_view text) {

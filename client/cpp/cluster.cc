@@ -6,6 +6,7 @@
 
 #include "paramd/v1/service.pb.h"
 #include "proto/address.h"
+#include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
@@ -62,6 +63,10 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
   return std::shared_ptr<const Cluster>(new Cluster(std::move(options), std::move(links)));
 }
 
+absl::Duration Cluster::disk_timeout() const {
+  return std::max(timeout(), absl::Seconds(kDefaultStepTimeoutSeconds));
+}
+
 absl::Status Cluster::NoAnswer(const Link& link) const {
   return absl::DeadlineExceededError(absl::StrFormat("%s: no answer in time (the timeout is %s)",
                                                      link.Describe(),
@@ -85,17 +90,20 @@ absl::Status Cluster::Retry(const absl::Time& deadline,
 }
 
 absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& questions,
-                              absl::Time deadline,
+                              const Patience& patience,
                               const std::function<absl::Status(int)>& answered) const {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
-  CallSet calls(interrupt());
+  CallSet calls(patience.interrupt != nullptr ? *patience.interrupt : interrupt());
   for (const Question& question : questions) {
-    const int call = calls.Start(link(question.shard), method, deadline, *question.response);
+    const int call =
+        calls.Start(link(question.shard), method, patience.deadline, *question.response);
     calls.Send(call, *question.request, /*last=*/true);
   }
   std::vector<bool> ended(questions.size());
   for (size_t left = questions.size(); left > 0;) {
-    PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event, calls.Next(deadline));
+    PARAMD_ASSIGN_OR_RETURN(
+        const CallSet::Event event,
+        calls.Next(std::min(patience.deadline, absl::Now() + patience.silence)));
     if (event.kind == CallSet::Event::kTimedOut) {
       const auto silent = std::find(ended.begin(), ended.end(), false) - ended.begin();
       return NoAnswer(link(questions[silent].shard));
@@ -113,7 +121,7 @@ absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& q
 
 absl::Status Cluster::Ask(const char* method, const std::vector<Question>& questions,
                           absl::Time deadline) const {
-  return Retry(deadline, [&] { return AskOnce(method, questions, deadline); });
+  return Retry(deadline, [&] { return AskOnce(method, questions, {deadline}); });
 }
 
 }  // namespace paramd::client

@@ -21,6 +21,15 @@ class Cluster {
     Message* response;
   };
 
+  // When calls are given up.
+  struct Patience {
+    absl::Time deadline = absl::InfiniteFuture();
+    // For streams of any length: how long they may all be silent.
+    absl::Duration silence = absl::InfiniteDuration();
+    // If null, the user's.
+    const Interrupt* interrupt = nullptr;
+  };
+
   static absl::StatusOr<std::shared_ptr<const Cluster>> Connect(const std::string& addresses,
                                                                 ClientOptions options);
 
@@ -28,6 +37,8 @@ class Cluster {
   const Link& link(int shard) const { return links_[shard]; }
   const Interrupt& interrupt() const { return options_.interrupt; }
   absl::Duration timeout() const { return options_.timeout; }
+  // For work on a shard's disk, which takes as long as the job is large.
+  absl::Duration disk_timeout() const;
   // For a call that begins now.
   absl::Time Deadline() const { return absl::Now() + options_.timeout; }
   absl::Status NoAnswer(const Link& link) const;
@@ -39,7 +50,7 @@ class Cluster {
 
   // Asks all questions at once, without retrying. Calls answered(i) for each answer to question i.
   absl::Status AskOnce(const char* method, const std::vector<Question>& questions,
-                       absl::Time deadline,
+                       const Patience& patience,
                        const std::function<absl::Status(int)>& answered = {}) const;
   // The same with retries, for methods that are safe to repeat.
   absl::Status Ask(const char* method, const std::vector<Question>& questions,

@@ -29,7 +29,7 @@ template <class Response>
 absl::StatusOr<Rates> AskForRates(Session& session, const char* method,
                                   const client::Message& request) {
   Response response;
-  PARAMD_RETURN_IF_ERROR(session.cluster->AskLeader(method, request, response));
+  PARAMD_RETURN_IF_ERROR(session.AskLeader(method, request, response));
   session.Reach(response.rates().cursor());
   return FromMessage(response.rates());
 }
@@ -49,6 +49,7 @@ bool Job::created() const { return session_->created; }
 std::optional<int> Job::rank() const { return session_->rank; }
 int64_t Job::opening_step() const { return session_->opening_step; }
 const std::vector<std::string>& Job::warnings() const { return session_->warnings; }
+const std::optional<std::string>& Job::bookmark() const { return session_->bookmark; }
 void Job::Close() const { session_->Close(); }
 
 absl::StatusOr<WriteResult> Job::Push(const Gradient& gradient) const {
@@ -186,7 +187,7 @@ absl::StatusOr<Job::Reconfiguration> Job::Configure(const GroupChange& change) c
   }
   if (change.frozen) request.set_frozen(*change.frozen);
   v1::ConfigureGroupResponse response;
-  PARAMD_RETURN_IF_ERROR(session_->cluster->AskLeader("ConfigureGroup", request, response));
+  PARAMD_RETURN_IF_ERROR(session_->AskLeader("ConfigureGroup", request, response));
   session_->Reach(response.cursor());
   return Reconfiguration{response.step(), {response.warnings().begin(), response.warnings().end()}};
 }
@@ -204,16 +205,25 @@ absl::Status Job::Extend(const std::vector<NewTensor>& dense, const std::string&
   request.set_has_initial_values(has_values);
 
   v1::ExtendJobResponse response;
-  PARAMD_RETURN_IF_ERROR(session_->cluster->AskLeader("ExtendJob", request, response));
+  PARAMD_RETURN_IF_ERROR(session_->AskLeader("ExtendJob", request, response));
   session_->Reach(response.cursor());
   session_->LearnLayout(response.layout());
   if (!response.send_initial_values() || !has_values) return absl::OkStatus();
   return client::SendInitialValues(*session_, dense);
 }
 
+absl::StatusOr<CheckpointInfo> Job::Checkpoint(const std::string& tag) const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::CreateCheckpointRequest>());
+  request.set_tag(tag);
+  v1::CreateCheckpointResponse response;
+  PARAMD_RETURN_IF_ERROR(
+      session_->AskLeader("CreateCheckpoint", request, response, session_->step_timeout));
+  return FromMessage(response.checkpoint());
+}
+
 absl::StatusOr<JobStatus> Job::Describe() const {
   PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::DescribeJobRequest>());
-  return client::DescribeJob(*session_->cluster, std::move(request));
+  return client::DescribeJob(*session_->cluster, request);
 }
 
 absl::StatusOr<std::vector<std::string>> Job::TensorNames() const {

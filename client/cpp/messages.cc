@@ -85,9 +85,25 @@ WriteResult FromMessage(const v1::WriteResult& message) {
                      .applied = message.applied(),
                      .rates = {message.rates().begin(), message.rates().end()},
                      .repeated = message.repeated(),
-                     .steps_lost = message.steps_lost()};
+                     .steps_lost = message.steps_lost(),
+                     .pushes_lost = message.pushes_lost(),
+                     .late = message.late(),
+                     .workers = message.workers()};
+  if (message.has_bookmark()) result.bookmark = message.bookmark();
   if (result.rates.contains(kDefaultGroup)) result.rate = result.rates[kDefaultGroup];
   return result;
+}
+
+CheckpointInfo FromMessage(const v1::Checkpoint& message) {
+  CheckpointInfo info{.job = message.job(),
+                      .id = message.id(),
+                      .step = message.step(),
+                      .tag = message.tag(),
+                      .created = absl::FromUnixMicros(message.created_unix_micros()),
+                      .shards = message.files_size(),
+                      .damage = message.damage()};
+  for (const v1::CheckpointFile& file : message.files()) info.bytes += file.bytes();
+  return info;
 }
 
 v1::WriteHeader PushHeader(const Gradient& gradient) {
@@ -95,6 +111,8 @@ v1::WriteHeader PushHeader(const Gradient& gradient) {
   v1::PushOptions& push = *header.mutable_push();
   if (gradient.weight) push.set_weight(*gradient.weight);
   if (gradient.loss_scale) push.set_loss_scale(*gradient.loss_scale);
+  if (gradient.base_step) push.set_base_step(*gradient.base_step);
+  if (gradient.bookmark) push.set_bookmark(*gradient.bookmark);
   for (const auto& [group, rate] : gradient.rates) (*push.mutable_rates())[group] = rate;
   return header;
 }
@@ -113,7 +131,8 @@ absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
   return has_values;
 }
 
-absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster, v1::DescribeJobRequest request) {
+absl::StatusOr<std::vector<v1::DescribeJobResponse>> DescribeOnEachShard(
+    const Cluster& cluster, v1::DescribeJobRequest request) {
   const absl::Time deadline = cluster.Deadline();
   std::vector<v1::DescribeJobResponse> responses(cluster.shard_count());
   PARAMD_RETURN_IF_ERROR(cluster.Ask("DescribeJob", {{0, &request, responses.data()}}, deadline));
@@ -124,7 +143,12 @@ absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster, v1::DescribeJobReq
     questions.push_back({shard, &request, &responses[shard]});
   }
   PARAMD_RETURN_IF_ERROR(cluster.Ask("DescribeJob", questions, deadline));
+  return responses;
+}
 
+absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster,
+                                      const v1::DescribeJobRequest& request) {
+  PARAMD_ASSIGN_OR_RETURN(const auto responses, DescribeOnEachShard(cluster, request));
   JobStatus status = WithoutHoldings(request.job(), responses[0]);
   for (const v1::DescribeJobResponse& response : responses) {
     AddHoldings(response.tensors(), status.tensors);

@@ -13,13 +13,18 @@ namespace paramd::client {
 
 Rates FromMessage(const v1::Rates& message);
 WriteResult FromMessage(const v1::WriteResult& message);
+CheckpointInfo FromMessage(const v1::Checkpoint& message);
 v1::WriteHeader PushHeader(const Gradient& gradient);
 
 // Checks the tensors and adds them to `specs`. Returns whether they come with values.
 absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
                                     google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
 
+// By shard. Only shard 0's is sure to have the layout.
+absl::StatusOr<std::vector<v1::DescribeJobResponse>> DescribeOnEachShard(
+    const Cluster& cluster, v1::DescribeJobRequest request);
 // Adds up what each shard holds of a job.
-absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster, v1::DescribeJobRequest request);
+absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster,
+                                      const v1::DescribeJobRequest& request);
 
 }  // namespace paramd::client

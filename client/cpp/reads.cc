@@ -111,12 +111,14 @@ absl::StatusOr<int64_t> Pull(Session& session, const std::vector<DenseOut>& out,
   int64_t step = kNoStep;
   PARAMD_RETURN_IF_ERROR(cluster.Retry(deadline, [&] {
     sink.Restart();
-    return cluster.AskOnce("PullStream", questions, deadline, [&](int question) {
+    step = kNoStep;
+    return cluster.AskOnce("PullStream", questions, {deadline}, [&](int question) {
       step = std::min(step, responses[question].step());
       return sink.Take(responses[question].weights());
     });
   }));
   PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
+  if (step != kNoStep && !options.average) session.tensors_step = step;
   return StepOrPresent(session, step);
 }
 
@@ -143,13 +145,15 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
     for (ShardLookup& shard : shards) {
       if (const auto question = shard.NextQuestion()) questions.push_back(*question);
     }
-    if (questions.empty()) return StepOrPresent(session, step);
+    if (questions.empty()) break;
     PARAMD_RETURN_IF_ERROR(cluster.Ask("Lookup", questions, deadline));
     for (const ShardLookup& shard : shards) {
       PARAMD_ASSIGN_OR_RETURN(const int64_t shard_step, shard.TakeAnswer());
       step = std::min(step, shard_step);
     }
   }
+  if (step != kNoStep && !options.average) session.rows_step = step;
+  return StepOrPresent(session, step);
 }
 
 }  // namespace paramd::client

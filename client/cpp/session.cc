@@ -16,6 +16,14 @@ ElementType ToElementType(WireType type) {
   return type == WireType::kFloat16 ? ElementType::kFloat16 : ElementType::kFloat32;
 }
 
+v1::RenewLeaseRequest RenewalOf(const std::string& job, const v1::OpenJobResponse& opened) {
+  v1::RenewLeaseRequest request;
+  request.set_job(job);
+  *request.mutable_cursor() = opened.cursor();
+  *request.mutable_membership() = opened.membership();
+  return request;
+}
+
 }  // namespace
 
 Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
@@ -27,16 +35,49 @@ Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
       created(opened.created()),
       opening_step(opened.step()),
       warnings(opened.warnings().begin(), opened.warnings().end()),
-      waits_for_ranks(opened.layout().spec().mode().synchronous().workers() > 1),
+      bookmark(opened.has_bookmark() ? std::optional(opened.bookmark()) : std::nullopt),
+      is_sync(opened.layout().spec().mode().has_synchronous()),
+      waits_for_ranks(opened.layout().spec().mode().synchronous().max_workers() > 1),
       step_timeout(options.step_timeout),
       push_type(ToElementType(options.push_type)),
       pull_type(ToElementType(options.pull_type)),
+      tensors_step(opened.step()),
+      rows_step(opened.step()),
+      lease_(this->cluster, RenewalOf(this->name, opened)),
       cursor_(opened.cursor()),
-      layout_(std::make_shared<JobLayout>(opened.layout())) {}
+      layout_(std::make_shared<JobLayout>(opened.layout())) {
+  writes.seen.set_position(opened.cursor().position());
+  writes.seen.set_step(opened.step());
+}
 
 absl::Status Session::CheckOpen() const {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
-  return closed_ ? Forbidden("this opening of job %s is closed", Quote(name)) : absl::OkStatus();
+  return closed_ ? Forbidden("this opening of job %s is closed", Quote(name)) : lease_.standing();
+}
+
+absl::Status Session::Retry(const absl::Time& deadline,
+                            const std::function<absl::Status()>& attempt) const {
+  bool is_first = true;
+  return cluster->Retry(deadline, [&] {
+    if (!std::exchange(is_first, false)) {
+      PARAMD_RETURN_IF_ERROR(CheckOpen());
+      PARAMD_RETURN_IF_ERROR(lease_.Renew(deadline));
+    }
+    return attempt();
+  });
+}
+
+absl::Status Session::AskLeader(const char* method, const Message& request, Message& response,
+                                absl::Duration extra) const {
+  absl::Time deadline = cluster->Deadline();
+  return Retry(deadline, [&] {
+    const absl::Time began = absl::Now();
+    absl::Status status = cluster->AskOnce(method, {{0, &request, &response}}, {deadline + extra});
+    // Time spent in a wait that is long by design does not count against the retries.
+    deadline += std::min(absl::Now() - began, extra);
+    extra -= std::min(absl::Now() - began, extra);
+    return status;
+  });
 }
 
 v1::WriteId Session::IdOf(int64_t sequence) const {
@@ -90,6 +131,7 @@ absl::StatusOr<v1::DescribeJobResponse> Session::Refresh() {
 }
 
 void Session::Close() {
+  lease_.End();
   absl::StatusOr<v1::CloseWorkerRequest> request = NewRequest<v1::CloseWorkerRequest>();
   if (!request.ok() || closed_.exchange(true)) return;
   request->set_worker_id(worker_id);

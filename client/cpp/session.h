@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/cluster.h"
+#include "client/cpp/lease.h"
 #include "client/cpp/turn_queue.h"
 #include "paramd/v1/service.pb.h"
 #include "proto/element_codec.h"
@@ -27,6 +29,14 @@ class Session {
     // The latest write may or may not have committed.
     bool in_doubt = false;
     std::optional<v1::WriteResult> result;
+    // The latest write is a push whose result the user has not had yet.
+    bool is_push = false;
+    bool carries_gradient = false;
+    v1::Progress seen;
+    // Of the last push's result, even if the user did not get it.
+    int64_t reached_step = 0;
+    // So many of the next writes reserve their memory shard by shard.
+    int orderly_writes = 1;
   };
 
   Session(std::shared_ptr<const Cluster> cluster, std::string name, const JobOptions& options,
@@ -54,6 +64,14 @@ class Session {
   // Shard 0's description. It also brings the layout up to date.
   absl::StatusOr<v1::DescribeJobResponse> Refresh();
 
+  // Cluster::Retry, which before each further try has the worker admitted again if the job has been
+  // recovered.
+  absl::Status Retry(const absl::Time& deadline,
+                     const std::function<absl::Status()>& attempt) const;
+  // For a request that names the worker. The answer may take `extra` longer than the timeout.
+  absl::Status AskLeader(const char* method, const Message& request, Message& response,
+                         absl::Duration extra = absl::ZeroDuration()) const;
+
   void Close();
 
   const std::shared_ptr<const Cluster> cluster;
@@ -63,6 +81,8 @@ class Session {
   const bool created;
   const int64_t opening_step;
   const std::vector<std::string> warnings;
+  const std::optional<std::string> bookmark;
+  const bool is_sync;
   // Whether a push may have to wait for other workers, and for how long.
   const bool waits_for_ranks;
   const absl::Duration step_timeout;
@@ -71,12 +91,16 @@ class Session {
   WriteLog writes;
   // Reports of metrics are numbered apart from writes.
   WriteLog reports;
+  // The steps of the last weights that it read.
+  std::atomic<int64_t> tensors_step;
+  std::atomic<int64_t> rows_step;
 
  private:
   absl::Status CheckOpen() const;
   std::shared_ptr<const JobLayout> layout() const;
 
   std::atomic<bool> closed_ = false;
+  Lease lease_;
   mutable absl::Mutex mu_;
   v1::Cursor cursor_ ABSL_GUARDED_BY(mu_);
   std::shared_ptr<const JobLayout> layout_ ABSL_GUARDED_BY(mu_);

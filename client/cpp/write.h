@@ -21,6 +21,8 @@ struct WriteSpec {
 // `turn` is from the session's `writes`.
 absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& turn,
                                       const WriteSpec& spec);
+// Rows go first, since the job starts once it has the values of its tensors.
+absl::Status SendInitialRows(Session& session, const RowsIn& rows);
 absl::Status SendInitialValues(Session& session, const std::vector<NewTensor>& tensors);
 absl::StatusOr<std::optional<v1::WriteResult>> ResolveLatestWrite(Session& session);
 

@@ -28,6 +28,8 @@ using DenseList = std::vector<std::pair<std::string, Array<Float>>>;
 template <class Float>
 using RowList = std::vector<std::tuple<std::string, Array<const int64_t>, Array<Float>>>;
 
+std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 template <class Element>
 std::span<Element> SpanOf(const Array<Element>& array) {
   return {array.data(), array.size()};
@@ -63,10 +65,21 @@ std::vector<NewTensor> NewTensors(const DenseList<const float>& dense,
   return tensors;
 }
 
+std::optional<nb::bytes> Plain(const std::optional<std::string>& bookmark) {
+  if (!bookmark) return std::nullopt;
+  return nb::bytes(bookmark->data(), bookmark->size());
+}
+
 // Results become tuples in the order of the fields of results.py.
 auto Plain(const WriteResult& result) {
   return std::tuple(result.step, result.applied, result.rate, result.rates, result.repeated,
-                    result.steps_lost);
+                    result.steps_lost, result.pushes_lost, Plain(result.bookmark), result.late,
+                    result.workers);
+}
+
+auto Plain(const CheckpointInfo& info) {
+  return std::tuple(info.job, info.id, info.step, info.tag, absl::ToUnixMicros(info.created),
+                    info.bytes, info.shards, info.damage);
 }
 
 auto Plain(const GroupRates& group) {
@@ -106,8 +119,8 @@ auto Plain(const JobStatus& job) {
                     Plain(job.workers), job.metrics);
 }
 
-void BindClient(nb::module_& module) {
-  nb::class_<Client>(module, "Client")
+void BindClient(nb::class_<Client>& client_class) {
+  client_class
       .def_static("connect",
                   [](const std::string& addresses, double timeout) {
                     const ClientOptions options{absl::Seconds(timeout), SignalCheck()};
@@ -118,21 +131,28 @@ void BindClient(nb::module_& module) {
           [](const Client& client, const std::string& name, const std::string& config,
              const DenseList<const float>& dense, const DenseList<const float>& buffers,
              int if_exists, const std::string& run_id, int role, std::optional<int> rank,
-             int64_t start_step, double step_timeout, int push_type, int pull_type) {
-            const JobOptions options{config,
-                                     NewTensors(dense, buffers),
-                                     static_cast<IfExists>(if_exists),
-                                     run_id,
-                                     static_cast<Role>(role),
-                                     rank,
-                                     start_step,
-                                     absl::Seconds(step_timeout),
-                                     static_cast<WireType>(push_type),
-                                     static_cast<WireType>(pull_type)};
+             int64_t start_step, double step_timeout, int push_type, int pull_type, double lease,
+             const std::optional<std::pair<std::string, std::string>>& from_checkpoint,
+             const nb::bytes& from_weights) {
+            JobOptions options{config,
+                               NewTensors(dense, buffers),
+                               static_cast<IfExists>(if_exists),
+                               run_id,
+                               static_cast<Role>(role),
+                               rank,
+                               start_step,
+                               absl::Seconds(step_timeout),
+                               static_cast<WireType>(push_type),
+                               static_cast<WireType>(pull_type),
+                               absl::Seconds(lease)};
+            if (from_checkpoint)
+              options.from_checkpoint = {from_checkpoint->first, from_checkpoint->second};
+            options.from_weights = TextOf(from_weights);
             return Blocking([&] { return client.OpenJob(name, options); });
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-          nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+          nb::arg())
       .def("delete_job",
            [](const Client& client, const std::string& name) {
              Blocking([&] { return client.DeleteJob(name); });
@@ -156,18 +176,84 @@ void BindClient(nb::module_& module) {
       });
 }
 
-void BindWeights(nb::class_<Job>& job_class) {
+void BindCheckpoints(nb::class_<Client>& client_class) {
+  client_class
+      .def("list_checkpoints",
+           [](const Client& client, const std::string& job) {
+             return Plain(Blocking([&] { return client.ListCheckpoints(job); }));
+           })
+      .def("open_checkpoint",
+           [](const Client& client, const std::string& job, const std::string& which) {
+             return Blocking([&] { return client.OpenCheckpoint(job, which); });
+           })
+      .def("delete_checkpoint",
+           [](const Client& client, const std::string& job, const std::string& which) {
+             Blocking([&] { return client.DeleteCheckpoint(job, which); });
+           })
+      .def("export",
+           [](const Client& client, const std::string& job, const nb::bytes& path,
+              const std::string& which, bool average, int64_t max_file_bytes, bool overwrite) {
+             const std::string to = TextOf(path);
+             const Exported exported = Blocking([&] {
+               return client.Export(job, to, {which, average, max_file_bytes, overwrite});
+             });
+             nb::list files;
+             for (const std::string& file : exported.files)
+               files.append(nb::bytes(file.data(), file.size()));
+             return std::tuple(exported.step, exported.last_step, exported.bytes, files);
+           });
+}
+
+// For a Job and a CheckpointReader.
+template <class Source>
+void BindReads(nb::class_<Source>& source_class) {
+  source_class
+      .def("pull",
+           [](const Source& source, const DenseList<float>& out, bool average) {
+             Blocking([&] { return source.Pull(Spans(out), {average}); });
+           })
+      .def("lookup",
+           [](const Source& source, const RowList<float>& out, bool average) {
+             Blocking([&] { return source.Lookup(Spans(out), {average}); });
+           })
+      .def(
+          "tensor_shapes",
+          [](const Source& source, const std::optional<std::vector<std::string>>& wanted) {
+            using Shapes = std::vector<std::pair<std::string, Shape>>;
+            return Blocking([&]() -> absl::StatusOr<Shapes> {
+              const absl::StatusOr<std::vector<std::string>> names =
+                  wanted ? *wanted : source.TensorNames();
+              if (!names.ok()) return names.status();
+              Shapes shapes;
+              for (const std::string& name : *names) {
+                absl::StatusOr<Shape> shape = source.TensorShape(name);
+                if (!shape.ok()) return shape.status();
+                shapes.emplace_back(name, *std::move(shape));
+              }
+              return shapes;
+            });
+          },
+          nb::arg().none())
+      .def("table_dim", [](const Source& source, const std::string& name) {
+        return Blocking([&] { return source.TableDim(name); });
+      });
+}
+
+void BindWrites(nb::class_<Job>& job_class) {
   job_class
       .def(
           "push",
           [](const Job& job, const DenseList<const float>& dense,
              const RowList<const float>& sparse, std::optional<double> weight,
              std::optional<double> loss_scale, const std::map<std::string, double>& rates,
+             std::optional<int64_t> base_step, const std::optional<nb::bytes>& bookmark,
              const DenseList<float>& out, bool average) {
-            const Gradient gradient{Spans(dense), Spans(sparse), weight, loss_scale, rates};
+            Gradient gradient{Spans(dense), Spans(sparse), weight, loss_scale, rates, base_step};
+            if (bookmark) gradient.bookmark = TextOf(*bookmark);
             return Plain(Blocking([&] { return job.PushPull(gradient, Spans(out), {average}); }));
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg().none(),
+          nb::arg().none(), nb::arg(), nb::arg())
       .def("skip",
            [](const Job& job, const DenseList<float>& out) {
              return Plain(Blocking([&] { return job.Skip(Spans(out)); }));
@@ -177,15 +263,9 @@ void BindWeights(nb::class_<Job>& job_class) {
               const RowList<const float>& sparse) {
              Blocking([&] { return job.Assign(Spans(dense), Spans(sparse)); });
            })
-      .def("resolve",
-           [](const Job& job) {
-             const std::optional<WriteResult> result = Blocking([&] { return job.Resolve(); });
-             return result ? std::optional(Plain(*result)) : std::nullopt;
-           })
-      .def("pull", [](const Job& job, const DenseList<float>& out,
-                      bool average) { Blocking([&] { return job.Pull(Spans(out), {average}); }); })
-      .def("lookup", [](const Job& job, const RowList<float>& out, bool average) {
-        Blocking([&] { return job.Lookup(Spans(out), {average}); });
+      .def("resolve", [](const Job& job) {
+        const std::optional<WriteResult> result = Blocking([&] { return job.Resolve(); });
+        return result ? std::optional(Plain(*result)) : std::nullopt;
       });
 }
 
@@ -233,26 +313,10 @@ void BindStructure(nb::class_<Job>& job_class) {
            })
       .def("describe",
            [](const Job& job) { return Plain(Blocking([&] { return job.Describe(); })); })
-      .def(
-          "tensor_shapes",
-          [](const Job& job, const std::optional<std::vector<std::string>>& wanted) {
-            using Shapes = std::vector<std::pair<std::string, Shape>>;
-            return Blocking([&]() -> absl::StatusOr<Shapes> {
-              const auto names = wanted ? *wanted : job.TensorNames();
-              if (!names.ok()) return names.status();
-              Shapes shapes;
-              for (const std::string& name : *names) {
-                absl::StatusOr<Shape> shape = job.TensorShape(name);
-                if (!shape.ok()) return shape.status();
-                shapes.emplace_back(name, *std::move(shape));
-              }
-              return shapes;
-            });
-          },
-          nb::arg().none())
-      .def("table_dim",
-           [](const Job& job, const std::string& name) {
-             return Blocking([&] { return job.TableDim(name); });
+      .def_prop_ro("bookmark", [](const Job& job) { return Plain(job.bookmark()); })
+      .def("checkpoint",
+           [](const Job& job, const std::string& tag) {
+             return Plain(Blocking([&] { return job.Checkpoint(tag); }));
            })
       .def("close", [](const Job& job) {
         Blocking([&] {
@@ -262,12 +326,7 @@ void BindStructure(nb::class_<Job>& job_class) {
       });
 }
 
-}  // namespace
-}  // namespace paramd::python
-
-NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
-  using namespace paramd;
-  using namespace paramd::python;
+void Bind(nb::module_& module) {
   // Daemon threads may hold objects at exit, which is no leak worth a warning.
   nb::set_leak_warnings(false);
   module.attr("version") = PARAMD_VERSION;
@@ -279,8 +338,22 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
         return Plain(Blocking([&] { return watcher.Next(absl::Seconds(timeout)); }));
       });
   nb::class_<Job> job_class(module, "Job");
-  BindWeights(job_class);
+  BindReads(job_class);
+  BindWrites(job_class);
   BindRates(job_class);
   BindStructure(job_class);
-  BindClient(module);
+  nb::class_<CheckpointReader> reader_class(module, "CheckpointReader");
+  reader_class.def_prop_ro("info",
+                           [](const CheckpointReader& reader) { return Plain(reader.info()); });
+  BindReads(reader_class);
+  nb::class_<Client> client_class(module, "Client");
+  BindClient(client_class);
+  BindCheckpoints(client_class);
+}
+
+}  // namespace
+}  // namespace paramd::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  paramd::python::Bind(module);
 }

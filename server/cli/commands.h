@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "paramd/client.h"
 #include "proto/address.h"
+#include "proto/status.h"
+#include "proto/text.h"
 
 // The subcommands of `paramd`. main.cc describes their flags.
 namespace paramd::cli {
@@ -16,12 +19,14 @@ struct ServeFlags {
   int shard = 0;
   std::string peers;
   std::string advertise;
+  std::string data_dir;
   std::optional<int64_t> memory_limit_bytes;
   std::optional<int> threads;
   std::string device = "cpu";
   std::string instruction_set;
   bool insecure = false;
   double stall_timeout_seconds = 600;
+  double stop_timeout_seconds = 120;
   std::string log_level = "info";
   int parent_pid = 0;
 };
@@ -30,6 +35,13 @@ struct ServeFlags {
 struct ClientFlags {
   absl::StatusOr<Client> Connect() const {
     return Client::Connect(address, {.timeout = absl::Seconds(timeout_seconds)});
+  }
+  // `job`, or else the cluster's only one.
+  absl::StatusOr<std::string> ChooseJob(const Client& client) const {
+    if (!job.empty()) return job;
+    PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, client.ListJobs());
+    if (names.size() != 1) return Invalid("name a job%s", Suggest("", names));
+    return names.front();
   }
 
   std::string address = kDefaultAddress;
@@ -44,9 +56,22 @@ struct RateFlags {
   std::string config_file;
 };
 
+struct CheckpointFlags {
+  std::string tag;
+  bool list = false;
+  std::optional<std::string> doomed;
+};
+
+struct ExportFlags {
+  std::string path;
+  ExportOptions options;
+};
+
 // Returns when the process is told to stop.
 absl::Status Serve(const ServeFlags& flags);
 absl::Status PrintStatus(const ClientFlags& flags);
 absl::Status PrintRates(const ClientFlags& flags, const RateFlags& rate_flags);
+absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& wishes);
+absl::Status RunExport(const ClientFlags& flags, const ExportFlags& wishes);
 
 }  // namespace paramd::cli

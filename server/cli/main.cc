@@ -40,8 +40,14 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   serve.add_option("--advertise", flags.advertise,
                    "HOST:PORT at which clients reach this shard [its entry in --peers]");
   serve
+      .add_option("--data-dir", flags.data_dir,
+                  "Folder for checkpoints and logs, which shards may share [none: jobs end with "
+                  "the process]")
+      ->type_name("DIR");
+  serve
       .add_option("--memory-limit", flags.memory_limit_bytes,
-                  "For weights, state and staging, such as 8GiB [80% of the cgroup or machine, or "
+                  "For weights, state, staging and snapshots, such as 8GiB [80% of the cgroup or "
+                  "machine, or "
                   "90% of what is free on the GPU]")
       ->type_name("SIZE")
       ->transform(ToByteCount);
@@ -56,6 +62,10 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       .add_option("--stall-timeout", flags.stall_timeout_seconds,
                   "Seconds that a stream may move nothing, or a call without a deadline wait [600]")
       ->check(CLI::Range(0.1, 1e9));
+  serve
+      .add_option("--stop-timeout", flags.stop_timeout_seconds,
+                  "Seconds to go on after SIGTERM until the last checkpoints are published [120]")
+      ->check(CLI::Range(0.0, 1e9));
   serve.add_option("--log-level", flags.log_level, "[info]")
       ->transform(CLI::IsMember({"debug", "info", "warning", "error"}, CLI::ignore_case));
   serve.add_option("--parent-pid", flags.parent_pid, "Stop when this parent process has gone");
@@ -89,6 +99,34 @@ void AddRateFlags(CLI::App& lr, ClientFlags& flags, RateFlags& rates) {
   lr.add_flag("--json", flags.json, "Print JSON");
 }
 
+void AddCheckpointFlags(CLI::App& command, ClientFlags& flags, CheckpointFlags& wishes) {
+  command.add_option("job", flags.job, "May be left out if there is only one");
+  CLI::Option* tag =
+      command.add_option("--tag", wishes.tag, "Name it, and keep it until it is deleted");
+  CLI::Option* list = command.add_flag("--list", wishes.list, "List them instead")->excludes(tag);
+  command.add_option("--delete", wishes.doomed, "Delete this one instead: an id, a tag or a step")
+      ->type_name("WHICH")
+      ->excludes(tag, list);
+  command.add_flag("--json", flags.json, "Print JSON");
+}
+
+void AddExportFlags(CLI::App& command, ClientFlags& flags, ExportFlags& wishes) {
+  ExportOptions& options = wishes.options;
+  command.add_option("job", flags.job)->required();
+  command.add_option("path", wishes.path, "A .safetensors file, or a folder")->required();
+  command
+      .add_option("--checkpoint", options.checkpoint,
+                  "An id, a tag, a step or 'latest' [the live job]")
+      ->type_name("WHICH");
+  command.add_flag("--average", options.average, "The weight averages");
+  command
+      .add_option("--max-file-size", options.max_file_bytes, "Split into files of this size [4GiB]")
+      ->type_name("SIZE")
+      ->transform(ToByteCount);
+  command.add_flag("--overwrite", options.overwrite, "Replace an earlier export");
+  command.add_flag("--json", flags.json, "Print JSON");
+}
+
 absl::Status DeleteJob(const ClientFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
   return client.DeleteJob(flags.job);
@@ -102,6 +140,8 @@ int Main(int argc, char** argv) {
   ServeFlags serve_flags;
   ClientFlags flags;
   RateFlags rate_flags;
+  CheckpointFlags checkpoint_flags;
+  ExportFlags export_flags;
 
   CLI::App& serve = *app.add_subcommand("serve", "Run one shard");
   AddServeFlags(serve, serve_flags);
@@ -110,9 +150,16 @@ int Main(int argc, char** argv) {
   status.add_flag("--json", flags.json, "Print JSON");
   CLI::App& lr = *app.add_subcommand("lr", "Show a job's learning rates");
   AddRateFlags(lr, flags, rate_flags);
-  CLI::App& remove = *app.add_subcommand("delete", "Delete a job and its weights");
+  CLI::App& checkpoint =
+      *app.add_subcommand("checkpoint", "Take, list or delete a job's checkpoints");
+  AddCheckpointFlags(checkpoint, flags, checkpoint_flags);
+  CLI::App& exporting = *app.add_subcommand("export", "Write a job's weights as safetensors");
+  AddExportFlags(exporting, flags, export_flags);
+  CLI::App& remove =
+      *app.add_subcommand("delete", "Delete a job, and its checkpoints that have no tag");
   remove.add_option("job", flags.job)->required();
-  for (CLI::App* command : {&status, &lr, &remove}) AddClientFlags(*command, flags);
+  for (CLI::App* command : {&status, &lr, &checkpoint, &exporting, &remove})
+    AddClientFlags(*command, flags);
 
   try {
     app.parse(argc, argv);
@@ -130,6 +177,8 @@ int Main(int argc, char** argv) {
   if (serve.parsed()) outcome = Serve(serve_flags);
   if (status.parsed()) outcome = PrintStatus(flags);
   if (lr.parsed()) outcome = PrintRates(flags, rate_flags);
+  if (checkpoint.parsed()) outcome = RunCheckpoint(flags, checkpoint_flags);
+  if (exporting.parsed()) outcome = RunExport(flags, export_flags);
   if (remove.parsed()) outcome = DeleteJob(flags);
   if (outcome.ok()) return 0;
   std::cerr << "paramd: " << outcome.message() << '\n';

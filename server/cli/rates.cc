@@ -81,12 +81,8 @@ absl::StatusOr<Rates> EvaluateFile(const std::string& path, const RateQuery& que
 
 absl::StatusOr<Job> Observe(const ClientFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
-  std::vector<std::string> names = {flags.job};
-  if (flags.job.empty()) {
-    PARAMD_ASSIGN_OR_RETURN(names, client.ListJobs());
-  }
-  if (names.size() != 1) return Invalid("name a job%s", Suggest("", names));
-  return client.OpenJob(names.front(), {.role = Role::kObserver});
+  PARAMD_ASSIGN_OR_RETURN(const std::string job, flags.ChooseJob(client));
+  return client.OpenJob(job, {.role = Role::kObserver});
 }
 
 absl::Status Watch(const Job& job, const std::string& group, bool json) {

@@ -95,10 +95,14 @@ void SetUpProcess(const ServeFlags& flags) {
   spdlog::set_level(spdlog::level::from_str(flags.log_level));
   // The reader of the log may go away first.
   std::signal(SIGPIPE, SIG_IGN);
+  // A limit on file sizes then fails the checkpoint, not the process.
+  std::signal(SIGXFSZ, SIG_IGN);
 #ifdef __GLIBC__
   // Keeps the pages of message buffers, since faulting them in again costs more than the copy.
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  // Each arena keeps that much, and by default there are eight for each core.
+  mallopt(M_ARENA_MAX, 2);
 #endif
 }
 
@@ -120,14 +124,22 @@ absl::Status Serve(const ServeFlags& flags) {
   node.backend = backend.get();
   node.memory_limit_bytes = flags.memory_limit_bytes.value_or(DefaultMemoryLimit(*backend));
 
+  std::unique_ptr<server::DataFolder> folder;
+  if (!flags.data_dir.empty()) {
+    PARAMD_ASSIGN_OR_RETURN(folder, server::DataFolder::Open(flags.data_dir, flags.shard));
+    node.folder = folder.get();
+  }
+
   std::promise<absl::Status> failure;
   std::future<absl::Status> failed = failure.get_future();
   options.on_failure = [&](const absl::Status& status) { failure.set_value(status); };
   PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options));
-  spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}",
+  spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}, {}",
                PARAMD_VERSION, options.listen.ToString(), Count(std::ssize(node.peers), "shard"),
                node.backend->name(), Count(node.threads, "thread"),
-               FormatBytes(node.memory_limit_bytes));
+               FormatBytes(node.memory_limit_bytes),
+               folder != nullptr ? "data in " + QuotePath(folder->root())
+                                 : "no --data-dir, so jobs end with the process");
 
   constexpr timespec kPollInterval = {.tv_sec = 0, .tv_nsec = 100'000'000};
   while (true) {
@@ -141,9 +153,17 @@ absl::Status Serve(const ServeFlags& flags) {
     }
     if (failed.wait_for(std::chrono::seconds(0)) == std::future_status::ready) return failed.get();
   }
+  const auto second_signal = [&stop_signals] {
+    constexpr timespec kNoWait = {};
+    return sigtimedwait(&stop_signals, nullptr, &kNoWait) > 0
+               ? absl::CancelledError("a second signal came")
+               : absl::OkStatus();
+  };
+  const absl::Status saved = server->PrepareForStop(
+      {absl::Now() + absl::Seconds(flags.stop_timeout_seconds), second_signal});
   server.reset();
   spdlog::info("stopped");
-  return absl::OkStatus();
+  return Within("stopped without a last checkpoint", saved);
 }
 
 }  // namespace paramd::cli

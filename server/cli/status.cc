@@ -168,8 +168,8 @@ absl::Status PrintStatus(const ClientFlags& flags) {
   std::vector<JobStatus> jobs;
   for (const std::string& name : names) {
     absl::StatusOr<JobStatus> job = client.DescribeJob(name);
-    if (job.ok()) jobs.push_back(*std::move(job));
     if (!flags.job.empty() || !absl::IsNotFound(job.status())) first_failure.Update(job.status());
+    if (job.ok()) jobs.push_back(*std::move(job));
   }
 
   if (flags.json) {

@@ -6,12 +6,14 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "google/protobuf/util/message_differencer.h"
 #include "proto/job_layout.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
 #include "re2/re2.h"
 #include "server/config/names.h"
+#include "server/config/policies.h"
 
 namespace paramd::server {
 namespace {
@@ -148,21 +150,6 @@ absl::Status CompleteTable(v1::TableSpec& table) {
   return absl::OkStatus();
 }
 
-absl::Status CompleteMode(v1::Mode& mode) {
-  if (!mode.has_synchronous()) {
-    mode.mutable_asynchronous();
-  } else if (const int workers = mode.synchronous().workers();
-             workers < 1 || workers > static_cast<int>(kMaxWorkers)) {
-    return Invalid("mode: 'workers' must be in [1, %d], but is %d", kMaxWorkers, workers);
-  }
-  if (mode.accumulate() == 0) mode.set_accumulate(1);
-  if (mode.accumulate() < 1 || mode.accumulate() > kMaxAccumulation) {
-    return Invalid("mode: 'accumulate' must be in [1, %d], but is %d", kMaxAccumulation,
-                   mode.accumulate());
-  }
-  return absl::OkStatus();
-}
-
 // Reads the optimizer and schedule of a JobSpec or Group, and leaves them canonical there.
 template <class Owner>
 absl::Status AddGroup(GroupConfig group, Owner& owner, const ConfigMap& inherited_keys,
@@ -235,6 +222,12 @@ absl::Status ReadParameters(JobConfig& config) {
 
 }  // namespace
 
+bool GroupConfig::HasRatesOf(const GroupConfig& other) const {
+  return optimizer.base_rate == other.optimizer.base_rate &&
+         google::protobuf::util::MessageDifferencer::Equals(schedule.canonical,
+                                                            other.schedule.canonical);
+}
+
 absl::StatusOr<JobConfig> JobConfig::Read(const v1::JobSpec& spec,
                                           const kernels::Backend& backend) {
   JobConfig config;
@@ -243,7 +236,7 @@ absl::StatusOr<JobConfig> JobConfig::Read(const v1::JobSpec& spec,
   if (config.canonical.ByteSizeLong() != spec.ByteSizeLong()) {
     return Invalid("the spec has fields that this server (%s) does not know", PARAMD_VERSION);
   }
-  PARAMD_RETURN_IF_ERROR(CompleteMode(*config.canonical.mutable_mode()));
+  PARAMD_RETURN_IF_ERROR(CompletePolicies(config.canonical));
   PARAMD_RETURN_IF_ERROR(ReadGroups(backend, config));
   PARAMD_RETURN_IF_ERROR(ReadParameters(config));
   if (const size_t bytes = config.canonical.ByteSizeLong(); bytes > kMaxSpecBytes) {
@@ -266,6 +259,15 @@ std::vector<std::string> JobConfig::WarningsAt(int64_t step) const {
   }
   all.resize(std::min(all.size(), kMaxWarnings));
   return all;
+}
+
+absl::Status JobConfig::CheckHasAverage() const {
+  if (std::any_of(groups.begin(), groups.end(), [](const GroupConfig& group) {
+        return group.optimizer.optimizer && group.optimizer.optimizer->traits().has_average;
+      })) {
+    return absl::OkStatus();
+  }
+  return Forbidden("the job keeps no average; create it with 'average': 'ema' in its optimizer");
 }
 
 absl::StatusOr<int> JobConfig::FindGroup(const std::string& name) const {

@@ -12,6 +12,9 @@
 namespace paramd::server {
 
 struct GroupConfig {
+  // Whether the two have the same schedule and base rate.
+  bool HasRatesOf(const GroupConfig& other) const;
+
   std::string name;
   OptimizerConfig optimizer;
   ScheduleConfig schedule;
@@ -31,6 +34,8 @@ struct JobConfig {
   static absl::StatusOr<JobConfig> Read(const v1::JobSpec& spec, const kernels::Backend& backend);
 
   absl::StatusOr<int> FindGroup(const std::string& name) const;
+  // Asking for an average that no optimizer keeps would quietly evaluate the wrong weights.
+  absl::Status CheckHasAverage() const;
   // What a user should hear when the job is at `step`: `warnings`, and schedules that have run out.
   std::vector<std::string> WarningsAt(int64_t step) const;
   // Whether a gradient for this tensor or table changes it.

@@ -41,6 +41,14 @@ absl::Status CheckParameterName(std::string_view name) {
   return absl::OkStatus();
 }
 
+absl::Status CheckTag(std::string_view tag) {
+  PARAMD_RETURN_IF_ERROR(CheckText("tag", tag, kMaxShortNameBytes));
+  if (tag == kLatestCheckpoint || std::all_of(tag.begin(), tag.end(), absl::ascii_isdigit)) {
+    return Invalid("%s cannot be a tag, since it already means a checkpoint", Quote(tag));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckLabel(const char* what, std::string_view name) {
   return CheckText(what, name, kMaxShortNameBytes);
 }

@@ -10,6 +10,7 @@ namespace paramd::server {
 absl::Status CheckJobName(std::string_view name);
 // For tensors and tables, whose names may have slashes.
 absl::Status CheckParameterName(std::string_view name);
+absl::Status CheckTag(std::string_view tag);
 // For groups and metrics. `what` says which.
 absl::Status CheckLabel(const char* what, std::string_view name);
 

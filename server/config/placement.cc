@@ -1,6 +1,8 @@
 #include "server/config/placement.h"
 
 #include <algorithm>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "proto/block_map.h"
@@ -41,6 +43,19 @@ v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previou
     const BlockMap blocks(ElementCount(shape), layout.placements(i).block_elements(),
                           layout.placements(i).first_shard(), shard_count);
     for (int shard = 0; shard < shard_count; ++shard) load[shard] += blocks.LocalElements(shard);
+  }
+  return layout;
+}
+
+v1::JobLayout PlaceLike(const v1::JobSpec& spec, const v1::JobLayout& stored, int shard_count) {
+  v1::JobLayout layout = PlaceTensors(spec, v1::JobLayout(), shard_count);
+  if (stored.shard_count() != shard_count) return layout;
+  std::map<std::string, v1::TensorPlacement> placements;
+  for (int i = 0; i < stored.placements_size(); ++i) {
+    placements[stored.spec().tensors(i).name()] = stored.placements(i);
+  }
+  for (int i = 0; i < spec.tensors_size(); ++i) {
+    *layout.mutable_placements(i) = placements.at(spec.tensors(i).name());
   }
   return layout;
 }

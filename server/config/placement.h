@@ -17,4 +17,8 @@ int64_t RowElements(std::span<const int64_t> shape);
 // stay where they are, and new ones go where they even out the load.
 v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previous, int shard_count);
 
+// Places `spec` on `shard_count` shards so that they can load a checkpoint of the `stored` layout.
+// If the count is the same, every block stays with the shard that has it on its disk.
+v1::JobLayout PlaceLike(const v1::JobSpec& spec, const v1::JobLayout& stored, int shard_count);
+
 }  // namespace paramd::server

@@ -65,14 +65,14 @@ void Overlay(const Specs& given, Specs& specs) {
 absl::Status CheckSameState(const OptimizerConfig& before, const OptimizerConfig& after) {
   if (before.type.empty()) return absl::OkStatus();
   if (before.type != after.type) {
-    return Forbidden("a running job cannot change its optimizer from %s to %s", Quote(before.type),
+    return Forbidden("a job cannot change its optimizer from %s to %s", Quote(before.type),
                      Quote(after.type));
   }
   const auto average = [](const OptimizerConfig& config) {
     return config.canonical.fields().at("average").string_value();
   };
   if (average(before) != average(after)) {
-    return Forbidden("a running job cannot change 'average' from %s to %s", Quote(average(before)),
+    return Forbidden("a job cannot change 'average' from %s to %s", Quote(average(before)),
                      Quote(average(after)));
   }
   const int slots_before = before.optimizer->traits().state_slots;
@@ -172,6 +172,45 @@ absl::StatusOr<JobConfig> Reconfigured(const JobConfig& config,
     change(group);
   }
   return JobConfig::Read(spec, backend);
+}
+
+v1::JobSpec Inheriting(const v1::JobSpec& given, const v1::JobSpec& other) {
+  v1::JobSpec spec = other;
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  v1::JobSpec::GetReflection()->ListFields(given, &fields);
+  for (const auto* field : fields) v1::JobSpec::GetReflection()->ClearField(&spec, field);
+  spec.MergeFrom(given);
+  return spec;
+}
+
+absl::Status CheckSameStorage(const JobConfig& stored, const JobConfig& config) {
+  const auto structure = [](const JobConfig& of) {
+    v1::JobSpec spec;
+    *spec.mutable_tensors() = of.canonical.tensors();
+    *spec.mutable_tables() = of.canonical.tables();
+    return spec;
+  };
+  const std::string differences =
+      DescribeDifferences(structure(stored), structure(config), "in the checkpoint");
+  if (!differences.empty()) return Forbidden("%s", differences);
+
+  const auto optimizers = [](const JobConfig& of) {
+    std::map<std::string, const OptimizerConfig*> by_name;
+    const auto add = [&](const auto& specs, const std::vector<Training>& trainings) {
+      for (int i = 0; i < specs.size(); ++i) {
+        if (trainings[i].optimizer == nullptr) continue;
+        by_name[specs[i].name()] = &of.groups[trainings[i].group].optimizer;
+      }
+    };
+    add(of.canonical.tensors(), of.tensors);
+    add(of.canonical.tables(), of.tables);
+    return by_name;
+  };
+  const auto before = optimizers(stored);
+  for (const auto& [name, after] : optimizers(config)) {
+    PARAMD_RETURN_IF_ERROR(Within(Quote(name), CheckSameState(*before.at(name), *after)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace paramd::server

@@ -23,4 +23,10 @@ absl::StatusOr<JobConfig> Reconfigured(const JobConfig& config,
                                        const v1::ConfigureGroupRequest& request,
                                        const kernels::Backend& backend);
 
+// `given`, with each field that it leaves out taken from `other`.
+v1::JobSpec Inheriting(const v1::JobSpec& given, const v1::JobSpec& other);
+// Checks that a job with `config` can take over the weights and optimizer state of one with
+// `stored`.
+absl::Status CheckSameStorage(const JobConfig& stored, const JobConfig& config);
+
 }  // namespace paramd::server

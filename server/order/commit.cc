@@ -21,7 +21,7 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
   const absl::Time arrival = absl::Now();
   const v1::WriteHeader& header = write.header;
   const absl::MutexLock lock(&mu_);
-  PARAMD_ASSIGN_OR_RETURN(Worker * worker, AwaitTurn(header, call));
+  PARAMD_ASSIGN_OR_RETURN(Worker * worker, AwaitWriter(header, call));
   PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
 
@@ -46,31 +46,51 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
   if (worker != nullptr) {
     for (const auto& [shard, part] : commit.parts()) worker->spent_parts[shard] = part;
   }
+  *commit.mutable_id() = header.id();
   PublishInOrder(record);
+  if (commit.has_step()) CutIfDue();
   return absl::OkStatus();
 }
 
+// Its own last push may be in the open step, or that of its rank's previous worker.
+bool Sequencer::HasTurn(const v1::WriteHeader& header) {
+  const Worker* worker = roster_.Lookup(header.id().worker_id());
+  if (!ended_.ok() || worker == nullptr) return true;
+  if (worker->waits_for_step) return false;
+  return !sync_ || header.has_assign() || !worker->rank || worker->fenced ||
+         IsRepeat(*worker, header.id()) || !open_step_.RankIsDone(*worker->rank);
+}
+
+absl::Status Sequencer::AwaitTurn(const v1::WriteHeader& header, const Call& call,
+                                  const std::function<void()>& on_wait) {
+  {
+    const absl::MutexLock lock(&mu_);
+    if (HasTurn(header)) return absl::OkStatus();
+  }
+  if (on_wait) on_wait();
+  const absl::MutexLock lock(&mu_);
+  return AwaitTurnLocked(header, call);
+}
+
+absl::Status Sequencer::AwaitTurnLocked(const v1::WriteHeader& header, const Call& call) {
+  return call.Await(
+      mu_, [&] { return HasTurn(header); },
+      [&] {
+        return absl::StrCat("step ", step_, ", which holds an earlier push of this rank, to close");
+      });
+}
+
 // Returns the writer, or null if it has no id, once it is free to write.
-absl::StatusOr<Worker*> Sequencer::AwaitTurn(const v1::WriteHeader& header, const Call& call) {
+absl::StatusOr<Worker*> Sequencer::AwaitWriter(const v1::WriteHeader& header, const Call& call) {
   const v1::WriteId& id = header.id();
   const bool is_sync_push = sync_ && !header.has_assign();
   if (id.worker_id() == 0) {
     if (is_sync_push) return Invalid("a push to a sync job needs the worker id from OpenJob");
     return nullptr;
   }
-  // Its own last push may be in the open step, or that of its rank's previous worker.
-  const auto is_free = [&] {
-    const Worker* worker = roster_.Lookup(id.worker_id());
-    if (!ended_.ok() || worker == nullptr) return true;
-    if (worker->waits_for_step) return false;
-    return !is_sync_push || !worker->rank || worker->fenced || IsRepeat(*worker, id) ||
-           !open_step_.RankIsDone(*worker->rank);
-  };
-  PARAMD_RETURN_IF_ERROR(call.Await(mu_, is_free, [&] {
-    return absl::StrCat("step ", step_, ", which holds an earlier push of this rank, to close");
-  }));
+  PARAMD_RETURN_IF_ERROR(AwaitTurnLocked(header, call));
   PARAMD_RETURN_IF_ERROR(ended_);
-  PARAMD_ASSIGN_OR_RETURN(Worker * worker, roster_.Find(id.worker_id()));
+  PARAMD_ASSIGN_OR_RETURN(Worker * worker, FindWorker(id.worker_id()));
   if (IsRepeat(*worker, id)) return worker;
   PARAMD_RETURN_IF_ERROR(worker->CheckMayWrite());
   if (id.sequence() < worker->least_sequence) {
@@ -84,11 +104,15 @@ absl::StatusOr<Worker*> Sequencer::AwaitTurn(const v1::WriteHeader& header, cons
 // Without this, a faulty client could commit a write that some shard does not hold.
 absl::Status Sequencer::CheckReceipts(const StagedWrite& write, const Model& model,
                                       const Worker* worker, peer::Commit& commit) const {
-  const int shard_count = shard_.resources().shard_count;
+  const int shard_count = broadcast_.shard().resources().shard_count;
   auto& parts = *commit.mutable_parts();
   parts[0] = write.part;
   for (const v1::Receipt& receipt : write.commit.receipts()) {
     const int shard = receipt.shard();
+    if (receipt.epoch() != identity().epoch) {
+      return absl::AbortedError(
+          absl::StrFormat("shard %d staged its part before the job was recovered", shard));
+    }
     if (worker == nullptr || shard < 1 || shard >= shard_count || parts.contains(shard) ||
         receipt.seal() != job_->identity().Seal(write.digest, shard, receipt.part())) {
       return Invalid(
@@ -115,11 +139,18 @@ absl::Status Sequencer::CheckReceipts(const StagedWrite& write, const Model& mod
 }
 
 void Sequencer::OrderAssignment(const StagedWrite& write, peer::Commit& commit) {
-  commit.set_action(peer::Commit::ACTION_ASSIGN);
-  if (write.header.assign().initial()) {
+  const v1::AssignOptions& assign = write.header.assign();
+  const bool is_partial = assign.initial() && assign.more();
+  if (!is_partial || ledger_.starting()) commit.set_action(peer::Commit::ACTION_ASSIGN);
+  if (assign.initial() && commit.action() == peer::Commit::ACTION_ASSIGN) {
+    std::set<int> awaiting = ledger_.awaiting_values();
     for (const int tensor : write.tensors) {
-      if (awaiting_values_.erase(tensor) > 0) commit.add_initialized(tensor);
+      if (awaiting.erase(tensor) > 0) commit.add_initialized(tensor);
     }
+    const bool has_first_values =
+        awaiting.empty() || *awaiting.begin() >= first_spec().tensors_size();
+    commit.set_completes_start(!is_partial && has_first_values);
+    initializer_until_ = absl::Now() + kInitializerHeadStart;
   }
   v1::WriteResult& result = *commit.mutable_result();
   *result.mutable_cursor() = NextCursor();
@@ -127,37 +158,19 @@ void Sequencer::OrderAssignment(const StagedWrite& write, peer::Commit& commit) 
   result.set_applied(true);
 }
 
-// The result as if the push did not close the step. Refuses rates that cannot be applied.
-absl::StatusOr<v1::WriteResult> Sequencer::PlanResult(const v1::PushOptions& push,
-                                                      const Model& model) const {
-  if (step_ >= kMaxStep) return Forbidden("the job has reached step 2^53, which is the last");
-  v1::WriteResult result;
-  *result.mutable_cursor() = NextCursor();
-  result.set_step(step_);
-  auto& rates = *result.mutable_rates();
-  PARAMD_ASSIGN_OR_RETURN(const v1::Rates scheduled, job_->Rates({}));
-  for (const v1::GroupRates& group : scheduled.groups()) rates[group.group()] = group.rates(0);
-  for (const auto& [group, rate] : open_step_.own_rates()) rates[group] = rate;
-  for (const auto& [group, rate] : push.rates()) {
-    PARAMD_RETURN_IF_ERROR(model.config.FindGroup(group).status());
-    rates[group] = rate;
-  }
-  for (const auto& [group, rate] : rates) {
-    if (rate >= 0 && rate <= kMaxMagnitude) continue;
-    const std::string complaint =
-        absl::StrFormat("the rate of group %s at step %d is %s, but must be in [0, %s]",
-                        Quote(group), step_, FormatNumber(rate), FormatNumber(kMaxMagnitude));
-    return push.rates().contains(group) ? absl::InvalidArgumentError(complaint)
-                                        : absl::FailedPreconditionError(complaint);
-  }
-  PARAMD_RETURN_IF_ERROR(open_step_.CheckRates(push));
-  return result;
+bool Sequencer::IsLate(const v1::PushOptions& push) const {
+  if (!push.has_base_step() || !(sync_ || mode_.asynchronous().has_max_staleness())) return false;
+  return step_ - push.base_step() > mode_.asynchronous().max_staleness();
 }
 
 absl::Status Sequencer::OrderPush(const v1::PushOptions& push, const Model& model, Worker* worker,
                                   absl::Time arrival, peer::Commit& commit) {
   PARAMD_ASSIGN_OR_RETURN(v1::WriteResult result, PlanResult(push, model));
-  if (push.skip() && !sync_) {
+  if (push.has_bookmark() && (worker == nullptr || !worker->rank)) {
+    return Invalid("a bookmark is kept for a rank, so open the job with one");
+  }
+  result.set_late(IsLate(push) && (sync_ || !push.skip()));
+  if (result.late() || (push.skip() && !sync_)) {
     *commit.mutable_result() = std::move(result);
     return absl::OkStatus();
   }
@@ -167,30 +180,38 @@ absl::Status Sequencer::OrderPush(const v1::PushOptions& push, const Model& mode
   const int rank = sync_ ? *worker->rank : 0;
   open_step_.Add(worker != nullptr ? worker->id : 0, rank, push);
   if (worker != nullptr) ++worker->pushes;
-  if (!open_step_.complete()) {
-    if (open_step_.RankIsDone(rank)) {
-      open_step_.ExpireBy(arrival + worker->step_timeout, worker->step_timeout);
-    } else {
-      *commit.mutable_result() = std::move(result);
-    }
-    return absl::OkStatus();
+  if (worker != nullptr && worker->rank) commit.set_rank(*worker->rank);
+  if (push.has_bookmark()) commit.set_bookmark(push.bookmark());
+  if (open_step_.MayClose(roster_.members(), IsGathering())) {
+    CloseStep(std::move(result), model, commit);
+  } else if (open_step_.RankIsDone(rank)) {
+    open_step_.ExpireBy(arrival + worker->step_timeout, worker->step_timeout);
+  } else {
+    *commit.mutable_result() = std::move(result);
   }
+  return absl::OkStatus();
+}
 
-  peer::Step& step = *commit.mutable_step();
-  step.set_index(step_);
-  step.set_divisor(open_step_.Divisor());
-  for (const GroupConfig& group : model.config.groups)
-    step.add_rates(result.rates().at(group.name));
-  result.set_step(++step_);
-  result.set_applied(true);
-  for (const uint64_t id : open_step_.contributors()) {
-    Worker* contributor = roster_.Lookup(id);
-    if (contributor != nullptr && std::exchange(contributor->waits_for_step, false)) {
-      contributor->result = result;
-    }
+absl::Status Sequencer::Acknowledge(uint64_t worker_id, const v1::Progress& seen, const Call& call,
+                                    v1::WriteResult& result) {
+  PARAMD_RETURN_IF_ERROR(AwaitDurable(result.cursor().position(), call));
+  const int64_t seen_epoch = EpochOf(seen.position());
+  if (seen_epoch >= identity().epoch) return absl::OkStatus();
+  int64_t restored_step = kMaxStep;
+  for (const store::Epoch& epoch : file_.epochs()) {
+    if (epoch.number() > seen_epoch) restored_step = std::min(restored_step, epoch.step());
   }
-  open_step_ = OpenStep(first_spec_.mode());
-  *commit.mutable_result() = std::move(result);
+  if (seen.step() < restored_step) return absl::OkStatus();
+  result.set_steps_lost(seen.step() - restored_step);
+  result.set_pushes_lost(seen.accumulated());
+  if (result.steps_lost() == 0 && result.pushes_lost() == 0) return absl::OkStatus();
+
+  const absl::MutexLock lock(&mu_);
+  const Worker* worker = roster_.Lookup(worker_id);
+  const auto& bookmarks = job_->opening_state().bookmarks();
+  if (worker != nullptr && worker->rank && bookmarks.contains(*worker->rank)) {
+    result.set_bookmark(bookmarks.at(*worker->rank));
+  }
   return absl::OkStatus();
 }
 
@@ -206,7 +227,7 @@ absl::StatusOr<std::optional<v1::WriteResult>> Sequencer::Resolve(const v1::Writ
     return absl::StrCat("step ", step_, ", which holds the push, to close");
   }));
   PARAMD_RETURN_IF_ERROR(ended_);
-  PARAMD_ASSIGN_OR_RETURN(Worker * worker, roster_.Find(id.worker_id()));
+  PARAMD_ASSIGN_OR_RETURN(Worker * worker, FindWorker(id.worker_id()));
   if (IsRepeat(*worker, id)) return worker->result;
   if (id.sequence() < worker->committed_sequence || id.sequence() >= kMaxStep) {
     return Forbidden("only the latest write of a worker can be resolved, which is %d or later",

@@ -25,24 +25,54 @@ Node::Node(const Options& options, Notify to_leader)
     : hello_(MakeHello(options)),
       memory_(*options.backend, options.memory_limit_bytes),
       threads_(options.threads),
-      shard_({options.shard, hello_.peers_size(), *options.backend, threads_, memory_},
+      staging_(memory_),
+      shard_({options.shard, hello_.peers_size(), *options.backend, threads_, memory_, staging_,
+              options.folder},
+             chores_,
              options.shard != 0 ? std::move(to_leader) : Notify([this](const peer::Notice& notice) {
                coordinator_->Receive(0, notice);
              })),
-      coordinator_(options.shard == 0 ? std::make_unique<Coordinator>(hello_, shard_) : nullptr),
+      checkpoint_reads_(shard_.resources()),
+      coordinator_(options.shard == 0 ? std::make_unique<Coordinator>(hello_, shard_, chores_)
+                                      : nullptr),
       learnt_addresses_(options.peers) {}
 
-// The jobs' threads call the coordinator, so they must end before it does.
-Node::~Node() { shard_.DropAll(absl::UnavailableError("the server is stopping")); }
+// The threads of jobs and chores call the coordinator, so they must end before it does. Chores wait
+// for jobs, and may start more.
+Node::~Node() {
+  const absl::Status cause = absl::UnavailableError("the server is stopping");
+  shard_.DropAll(cause);
+  chores_.Stop();
+  shard_.DropAll(cause);
+}
+
+absl::Status Node::Start() {
+  return coordinator_ != nullptr ? coordinator_->Start() : Introduce().status();
+}
+
+absl::StatusOr<peer::Hello> Node::Introduce() const {
+  peer::Hello hello = hello_;
+  if (const DataFolder* folder = shard_.resources().folder) {
+    PARAMD_ASSIGN_OR_RETURN(*hello.mutable_folder(), folder->Describe());
+  }
+  return hello;
+}
 
 absl::StatusOr<Coordinator*> Node::RequireCoordinator() {
   if (coordinator_ != nullptr) return coordinator_.get();
   return Forbidden("this call goes to shard 0, at %s", addresses().front());
 }
 
-void Node::LearnAddresses(std::vector<std::string> addresses) {
+absl::Status Node::Greet(const peer::Welcome& welcome, bool is_new) {
+  if (const DataFolder* folder = shard_.resources().folder) {
+    store::ShardFile mark;
+    mark.set_cluster_id(welcome.cluster_id());
+    PARAMD_RETURN_IF_ERROR(folder->Mark(mark));
+  }
+  if (is_new) shard_.Expect({welcome.jobs().begin(), welcome.jobs().end()});
   const absl::MutexLock lock(&mu_);
-  learnt_addresses_ = std::move(addresses);
+  learnt_addresses_.assign(welcome.addresses().begin(), welcome.addresses().end());
+  return absl::OkStatus();
 }
 
 std::vector<std::string> Node::addresses() const {

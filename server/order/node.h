@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "kernels/backend.h"
 #include "kernels/cpu/thread_pool.h"
+#include "server/checkpoint/checkpoint_reads.h"
 #include "server/order/coordinator.h"
 #include "server/step/shard.h"
 #include "server/storage/memory_pool.h"
@@ -27,11 +28,15 @@ class Node {
     const kernels::Backend* backend = nullptr;
     int threads = 1;
     int64_t memory_limit_bytes = 0;
+    // Null if nothing is stored.
+    const DataFolder* folder = nullptr;
   };
 
   // `to_leader` carries notices to shard 0. Shard 0 itself never calls it.
   Node(const Options& options, Notify to_leader);
   ~Node();
+  // Before anything else.
+  absl::Status Start();
 
   Shard& shard() { return shard_; }
   // Null on all shards but 0.
@@ -39,9 +44,13 @@ class Node {
   // The same, or an error that says where shard 0 is.
   absl::StatusOr<Coordinator*> RequireCoordinator();
 
-  // How this process introduces itself to shard 0.
+  CheckpointReads& checkpoint_reads() { return checkpoint_reads_; }
+
   const peer::Hello& hello() const { return hello_; }
-  void LearnAddresses(std::vector<std::string> addresses);
+  // How this process introduces itself to shard 0 now.
+  absl::StatusOr<peer::Hello> Introduce() const;
+  // `is_new` says that it had not met this shard 0.
+  absl::Status Greet(const peer::Welcome& welcome, bool is_new);
   v1::GetClusterResponse DescribeCluster() const;
 
  private:
@@ -50,7 +59,10 @@ class Node {
   const peer::Hello hello_;
   MemoryPool memory_;
   kernels::ThreadPool threads_;
+  StagingGate staging_;
+  Chores chores_;
   Shard shard_;
+  CheckpointReads checkpoint_reads_;
   std::unique_ptr<Coordinator> coordinator_;
 
   mutable absl::Mutex mu_;

@@ -2,25 +2,24 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
 namespace paramd::server {
 
-OpenStep::OpenStep(const v1::Mode& mode)
-    : ranks_(std::max(mode.synchronous().workers(), 1)), accumulate_(mode.accumulate()) {}
-
 bool OpenStep::RankIsDone(int rank) const {
   const auto found = pushes_by_rank_.find(rank);
-  return found != pushes_by_rank_.end() && found->second == accumulate_;
+  return found != pushes_by_rank_.end() && found->second == mode_->accumulate();
 }
 
-std::vector<int> OpenStep::MissingRanks() const {
-  std::vector<int> missing;
-  for (int rank = 0; rank < ranks_; ++rank) {
-    if (!RankIsDone(rank)) missing.push_back(rank);
-  }
-  return missing;
+bool OpenStep::MayClose(const std::set<int>& members, bool gathering) const {
+  if (!mode_->has_synchronous()) return ranks_done_ > 0;
+  const v1::Mode::Sync& sync = mode_->synchronous();
+  if (ranks_done_ < sync.min_workers()) return false;
+  if ((sync.quorum() > 0 && ranks_done_ >= sync.quorum()) || absl::Now() >= round_end_) return true;
+  return !gathering && ranks_done_ >= std::ssize(members) &&
+         std::all_of(members.begin(), members.end(), [this](int rank) { return RankIsDone(rank); });
 }
 
 absl::Status OpenStep::CheckRates(const v1::PushOptions& push) const {
@@ -34,8 +33,10 @@ absl::Status OpenStep::CheckRates(const v1::PushOptions& push) const {
 }
 
 void OpenStep::Add(uint64_t worker_id, int rank, const v1::PushOptions& push) {
-  ++pushes_;
-  ++pushes_by_rank_[rank];
+  const double round_seconds = mode_->synchronous().round_timeout_seconds();
+  if (++pushes_by_rank_[rank] == mode_->accumulate() && ++ranks_done_ == 1 && round_seconds > 0) {
+    round_end_ = absl::Now() + absl::Seconds(round_seconds);
+  }
   contributors_.insert(worker_id);
   for (const auto& [group, rate] : push.rates()) own_rates_[group] = rate;
   if (push.skip()) return;
@@ -51,8 +52,11 @@ void OpenStep::ExpireBy(absl::Time time, absl::Duration timeout) {
 }
 
 double OpenStep::Divisor() const {
-  return weighted_ ? weight_
-                   : static_cast<double>(std::max<size_t>(ranks_with_gradient_.size(), 1));
+  if (weighted_) return weight_;
+  // A rank that was cut off while it accumulated counts for the share that it pushed.
+  int64_t pushes = 0;
+  for (const int rank : ranks_with_gradient_) pushes += pushes_by_rank_.at(rank);
+  return pushes == 0 ? 1 : static_cast<double>(pushes) / mode_->accumulate();
 }
 
 }  // namespace paramd::server

@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -16,13 +15,14 @@ namespace paramd::server {
 // rank, 0, that anyone may push for.
 class OpenStep {
  public:
-  explicit OpenStep(const v1::Mode& mode);
+  explicit OpenStep(const v1::Mode& mode) : mode_(&mode) {}
 
-  bool empty() const { return pushes_ == 0; }
-  bool complete() const { return pushes_ == int64_t{ranks_} * accumulate_; }
+  bool empty() const { return pushes_by_rank_.empty(); }
   bool RankIsDone(int rank) const;
-  // The ranks that still owe pushes.
-  std::vector<int> MissingRanks() const;
+  int ranks_done() const { return ranks_done_; }
+  int ranks_pushed() const { return static_cast<int>(pushes_by_rank_.size()); }
+  // `members` are the ranks that are there. While `gathering`, more are expected to join.
+  bool MayClose(const std::set<int>& members, bool gathering) const;
 
   // Refuses a push whose own rates contradict an earlier push's.
   absl::Status CheckRates(const v1::PushOptions& push) const;
@@ -38,10 +38,10 @@ class OpenStep {
   double Divisor() const;
 
  private:
-  int ranks_;
-  int accumulate_;
-  int64_t pushes_ = 0;
+  const v1::Mode* mode_;
   std::map<int, int> pushes_by_rank_;
+  int ranks_done_ = 0;
+  absl::Time round_end_ = absl::InfiniteFuture();
   std::set<int> ranks_with_gradient_;
   std::set<uint64_t> contributors_;
   bool weighted_ = false;

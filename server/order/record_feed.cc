@@ -41,7 +41,6 @@ absl::Status RecordFeed::CheckBelongs(const peer::Hello& hello) const {
 }
 
 absl::StatusOr<RecordFeed::Admission> RecordFeed::Connect(const peer::Hello& hello) {
-  PARAMD_RETURN_IF_ERROR(CheckBelongs(hello));
   const absl::MutexLock lock(&mu_);
   Follower& follower = followers_[hello.shard()];
   const bool same_process = follower.incarnation == hello.incarnation();
@@ -50,9 +49,10 @@ absl::StatusOr<RecordFeed::Admission> RecordFeed::Connect(const peer::Hello& hel
     return absl::AlreadyExistsError(
         absl::StrCat("another process is connected as ", DescribeLocked(hello.shard())));
   }
-  Admission admission{.restarted = !same_process && follower.incarnation != 0};
+  Admission admission{.is_new = !same_process};
   if (!same_process) {
     follower.received = end();
+    stopping_.erase(hello.shard());
   } else if (hello.leader_incarnation() == self_.incarnation()) {
     follower.received = std::clamp(hello.received(), follower.received, end());
   }
@@ -135,7 +135,24 @@ absl::Status RecordFeed::AwaitAll(const Test& test, const char* to_do, const Cal
       [&] { return absl::StrCat(DescribeLocked(FirstFailing(test)), " to ", to_do); });
 }
 
+void RecordFeed::NoteStopping(int shard) {
+  const absl::MutexLock lock(&mu_);
+  stopping_.insert(shard);
+}
+
+bool RecordFeed::AnyIsStopping() const {
+  const absl::MutexLock lock(&mu_);
+  return !stopping_.empty();
+}
+
 absl::Status RecordFeed::CheckWhole() const {
+  PARAMD_RETURN_IF_ERROR(CheckConnected());
+  const absl::MutexLock lock(&mu_);
+  if (stopping_.empty()) return absl::OkStatus();
+  return absl::UnavailableError(DescribeLocked(*stopping_.begin()) + " is stopping");
+}
+
+absl::Status RecordFeed::CheckConnected() const {
   const absl::MutexLock lock(&mu_);
   const int shard = FirstFailing([&](const Follower& follower) {
     return follower.connection != 0 && end() - follower.received < kMaxUnacknowledged;
@@ -147,8 +164,11 @@ absl::Status RecordFeed::CheckWhole() const {
 }
 
 absl::Status RecordFeed::AwaitWhole(const Call& call) const {
-  return AwaitAll([](const Follower& follower) { return follower.connection != 0; }, "connect",
-                  call);
+  const auto is_there = [this](const Follower& follower) {
+    return follower.connection != 0 &&
+           !stopping_.contains(static_cast<int>(&follower - followers_.data()));
+  };
+  return AwaitAll(is_there, "connect", call);
 }
 
 absl::Status RecordFeed::AwaitFormed(const Call& call) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,14 +28,16 @@ class RecordFeed {
   struct Admission {
     Connection connection;
     peer::Welcome welcome;
-    // The follower is a new process, in place of one that held state.
-    bool restarted = false;
+    // The follower is a process that this one has not met before.
+    bool is_new = false;
   };
 
   // `self` is what shard 0 would say of itself.
   explicit RecordFeed(peer::Hello self);
 
   // Refuses a follower that was started for another cluster, with FAILED_PRECONDITION.
+  absl::Status CheckBelongs(const peer::Hello& hello) const;
+  // For one that belongs.
   absl::StatusOr<Admission> Connect(const peer::Hello& hello);
   void Disconnect(const Connection& connection);
   // Waits for records that the follower has not been sent. Fails when the connection is over.
@@ -44,7 +47,13 @@ class RecordFeed {
   // Returns how many records there have been.
   int64_t Append(const peer::Record& record);
 
+  // Until the shard comes back as a new process, the cluster is not whole.
+  void NoteStopping(int shard);
+  bool AnyIsStopping() const;
+
   // Fails with UNAVAILABLE, naming a follower, unless all are connected and keeping up.
+  absl::Status CheckConnected() const;
+  // The same, and none may be stopping.
   absl::Status CheckWhole() const;
   absl::Status AwaitWhole(const Call& call) const;
   // Waits until every follower has connected at least once.
@@ -66,7 +75,6 @@ class RecordFeed {
     int64_t received = 0;
   };
 
-  absl::Status CheckBelongs(const peer::Hello& hello) const;
   int64_t end() const { return first_ + static_cast<int64_t>(log_.size()); }
   std::string DescribeLocked(int shard) const;
   void Trim();
@@ -81,6 +89,7 @@ class RecordFeed {
   mutable absl::Mutex mu_;
   // By shard. Entry 0 holds only an address.
   std::vector<Follower> followers_;
+  std::set<int> stopping_;
   int64_t last_connection_ = 0;
   // How many records came before those in `log_`.
   int64_t first_ = 0;

@@ -1,4 +1,4 @@
-// All of Sequencer but its commit path, which is in commit.cc.
+// Sequencer's records, clock and checkpoints. The rest is in commit.cc, membership.cc and steps.cc.
 
 #include "server/order/sequencer.h"
 
@@ -6,35 +6,43 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/str_join.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/checkpoint/catalog.h"
 #include "server/config/names.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
 namespace {
 
-// After this, others send their initial values too, in case the first worker has died. The first
-// to commit still wins.
-constexpr absl::Duration kInitializerHeadStart = absl::Seconds(10);
-constexpr size_t kMaxRanksListed = 16;
+// A longer time between two ticks means that this process was frozen, or the clock was set.
+constexpr absl::Duration kLongestTick = absl::Milliseconds(150);
 
 }  // namespace
 
-Sequencer::Sequencer(std::shared_ptr<ShardJob> job, const Model& model, std::string run_id,
-                     RecordFeed& feed, Shard& shard)
+Sequencer::Sequencer(std::shared_ptr<ShardJob> job, store::JobFile file, bool is_stored,
+                     std::optional<v1::Checkpoint> checkpoint, Broadcast& broadcast)
     : job_(std::move(job)),
-      run_id_(std::move(run_id)),
-      first_spec_(model.config.canonical),
-      sync_(first_spec_.mode().has_synchronous()),
-      feed_(feed),
-      shard_(shard),
-      step_(job_->Rates({}).value_or(v1::Rates()).step()),
-      roster_(job_->identity().name, first_spec_.mode().synchronous().workers()),
-      open_step_(first_spec_.mode()) {
-  NoteNewTensors(model, !model.tensors.empty() && !model.tensors.front()->has_values());
+      file_(std::move(file)),
+      mode_(first_spec().mode()),
+      sync_(mode_.has_synchronous()),
+      has_log_(first_spec().durability() == v1::DURABILITY_LOG),
+      broadcast_(broadcast),
+      position_(StartOfEpoch(identity().epoch)),
+      step_(job_->opening_state().step()),
+      ledger_(job_->opening_state()),
+      open_step_(mode_),
+      roster_(identity().name, mode_.synchronous().max_workers()),
+      last_ticket_(position_),
+      durable_(broadcast.shard().resources().shard_count, position_),
+      checkpoints_(first_spec().checkpoints(), step_, position_, is_stored, std::move(checkpoint)) {
+  for (const auto& [name, value] : job_->opening_state().metrics()) metric_names_.insert(name);
+}
+
+void Sequencer::End(const absl::Status& cause) {
+  const absl::MutexLock lock(&mu_);
+  ended_.Update(cause);
 }
 
 absl::Status Sequencer::health() const {
@@ -43,28 +51,27 @@ absl::Status Sequencer::health() const {
 }
 
 int64_t Sequencer::Publish(peer::Record& record) {
-  record.set_job(job_->identity().name);
-  record.set_job_id(job_->identity().id);
-  const int64_t records = feed_.Append(record);
-  shard_.Receive(record);
-  return records;
+  record.set_job(identity().name);
+  record.set_job_id(identity().id);
+  return broadcast_.Publish(record);
 }
 
 int64_t Sequencer::PublishInOrder(peer::Record& record) {
   record.set_position(++position_);
+  ledger_.Apply(record);
   return Publish(record);
 }
 
 v1::Cursor Sequencer::NextCursor() const {
   v1::Cursor cursor;
-  cursor.set_job_id(job_->identity().id);
+  cursor.set_job_id(identity().id);
   cursor.set_position(position_ + 1);
   return cursor;
 }
 
 absl::Status Sequencer::CheckOpenForChange() const {
   PARAMD_RETURN_IF_ERROR(ended_);
-  return feed_.CheckWhole();
+  return broadcast_.feed().CheckWhole();
 }
 
 absl::Status Sequencer::CheckMayWrite(uint64_t worker_id) {
@@ -75,91 +82,29 @@ absl::Status Sequencer::CheckMayWrite(uint64_t worker_id) {
 absl::Status Sequencer::CheckMayWriteLocked(uint64_t worker_id) {
   PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
   if (worker_id == 0) return absl::OkStatus();
-  PARAMD_ASSIGN_OR_RETURN(const Worker* worker, roster_.Find(worker_id));
+  PARAMD_ASSIGN_OR_RETURN(const Worker* worker, FindWorker(worker_id));
   return worker->CheckMayWrite();
-}
-
-void Sequencer::NoteNewTensors(const Model& model, bool await_values) {
-  for (; tensor_count_ < std::ssize(model.tensors); ++tensor_count_) {
-    if (await_values) awaiting_values_.insert(tensor_count_);
-  }
-}
-
-bool Sequencer::LacksFirstValues() const {
-  return !awaiting_values_.empty() && *awaiting_values_.begin() < first_spec_.tensors_size();
 }
 
 bool Sequencer::AwaitsValues(int tensor) const {
   const absl::MutexLock lock(&mu_);
-  return awaiting_values_.contains(tensor);
+  return ledger_.awaiting_values().contains(tensor);
 }
 
-bool Sequencer::IsStillborn() const {
+absl::Status Sequencer::AwaitDurable(int64_t position, const Call& call) const {
+  if (!has_log_) return absl::OkStatus();
   const absl::MutexLock lock(&mu_);
-  return ended_.ok() && LacksFirstValues() && roster_.empty();
-}
-
-absl::Status Sequencer::AwaitInitialValues(const v1::OpenJobRequest& request, const Call& call) {
-  const bool can_send = request.has_initial_values() && request.role() != v1::ROLE_OBSERVER;
-  const auto settled = [&] {
-    return !ended_.ok() || !LacksFirstValues() || (can_send && initializer_ == 0);
-  };
-  const auto awaited = [] { return "the job's first worker to send its initial values"; };
-  if (!can_send) return call.Await(mu_, settled, awaited);
-  // Keeps half of its time for sending its own.
-  const absl::Time now = absl::Now();
-  const absl::Time patience = std::min(initializer_until_, now + (call.deadline() - now) / 2);
-  const absl::Status status = call.Until(patience).Await(mu_, settled, awaited);
-  return absl::IsDeadlineExceeded(status) ? absl::OkStatus() : status;
-}
-
-absl::Status Sequencer::Join(const v1::OpenJobRequest& request, bool created, const Call& call,
-                             v1::OpenJobResponse& response) {
-  const absl::MutexLock lock(&mu_);
-  PARAMD_RETURN_IF_ERROR(ended_);
-  Worker* worker = roster_.LookupByRequest(request.request_id());
-  if (worker == nullptr) {
-    PARAMD_RETURN_IF_ERROR(AwaitInitialValues(request, call));
-    if (!ended_.ok()) return {absl::StatusCode::kAborted, ended_.message()};
-    PARAMD_ASSIGN_OR_RETURN(worker, roster_.Admit(request));
-    worker->created_job = created;
-    worker->sends_initial_values = LacksFirstValues();
-    if (worker->sends_initial_values) {
-      initializer_ = worker->id;
-      initializer_until_ = absl::Now() + kInitializerHeadStart;
-    }
-    CancelStepIfDeserted();
-  }
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
-  response.mutable_cursor()->set_job_id(job_->identity().id);
-  response.mutable_cursor()->set_position(position_);
-  response.set_worker_id(worker->id);
-  if (worker->rank) response.set_rank(*worker->rank);
-  response.set_created(worker->created_job);
-  response.set_send_initial_values(worker->sends_initial_values);
-  *response.mutable_layout() = model->layout.message();
-  response.set_step(step_);
-  for (std::string& warning : model->config.WarningsAt(step_)) {
-    response.add_warnings(std::move(warning));
-  }
-  return absl::OkStatus();
-}
-
-bool Sequencer::HasAdmitted(const v1::OpenJobRequest& request) {
-  const absl::MutexLock lock(&mu_);
-  return ended_.ok() && roster_.LookupByRequest(request.request_id()) != nullptr;
-}
-
-void Sequencer::Leave(uint64_t worker_id) {
-  const absl::MutexLock lock(&mu_);
-  roster_.Remove(worker_id);
-  if (initializer_ == worker_id) initializer_ = 0;
-  CancelStepIfDeserted();
-}
-
-void Sequencer::ListWorkers(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const {
-  const absl::MutexLock lock(&mu_);
-  roster_.List(list);
+  const auto laggard = [&] { return std::min_element(durable_.begin(), durable_.end()); };
+  const auto is_durable = [&] { return *laggard() >= position && checkpoints_.is_stored(); };
+  PARAMD_RETURN_IF_ERROR(call.Await(
+      mu_, [&] { return is_durable() || !ended_.ok(); },
+      [&]() -> std::string {
+        if (!checkpoints_.is_stored())
+          return "the job's first checkpoint; the change has been made";
+        return broadcast_.feed().Describe(static_cast<int>(laggard() - durable_.begin())) +
+               " to sync its log; the change has been made";
+      }));
+  return is_durable() ? absl::OkStatus() : ended_;
 }
 
 absl::StatusOr<v1::Rates> Sequencer::AdvanceTo(const v1::AdvanceToRequest& request) {
@@ -168,8 +113,7 @@ absl::StatusOr<v1::Rates> Sequencer::AdvanceTo(const v1::AdvanceToRequest& reque
   PARAMD_RETURN_IF_ERROR(CheckStepRange(request.step(), 1, 1));
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
   if (!model->tensors.empty() || !model->tables.empty()) {
-    return Forbidden("job %s has weights, so only pushes move its step",
-                     Quote(job_->identity().name));
+    return Forbidden("job %s has weights, so only pushes move its step", Quote(identity().name));
   }
   if (request.step() > step_) {
     step_ = request.step();
@@ -193,7 +137,7 @@ absl::StatusOr<v1::Rates> Sequencer::ReportMetric(const v1::ReportMetricRequest&
     return Exhausted("the job has %d metric names, which is the limit", kMaxMetrics);
   }
   if (request.id().worker_id() != 0) {
-    PARAMD_ASSIGN_OR_RETURN(Worker * worker, roster_.Find(request.id().worker_id()));
+    PARAMD_ASSIGN_OR_RETURN(Worker * worker, FindWorker(request.id().worker_id()));
     if (!worker->observer) PARAMD_RETURN_IF_ERROR(worker->CheckMayWrite());
     if (request.id().sequence() < 1) return Invalid("sequence numbers start at 1");
     if (request.id().sequence() <= worker->metric_sequence) return job_->Rates({});
@@ -203,25 +147,28 @@ absl::StatusOr<v1::Rates> Sequencer::ReportMetric(const v1::ReportMetricRequest&
   peer::Record record;
   record.mutable_metric()->set_name(name);
   record.mutable_metric()->set_value(request.value());
+  *record.mutable_metric()->mutable_id() = request.id();
   PublishInOrder(record);
   return job_->Rates({});
 }
 
-absl::StatusOr<Sequencer::Adoption> Sequencer::Adopt(bool awaits_values) {
+absl::StatusOr<Sequencer::Adoption> Sequencer::Adopt(const peer::Revision& revision) {
   const absl::MutexLock lock(&mu_);
-  PARAMD_RETURN_IF_ERROR(ended_);
+  PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
   peer::Record record;
-  record.mutable_adopt();
-  const int64_t records = PublishInOrder(record);
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
-  NoteNewTensors(*model, awaits_values);
-  return Adoption{step_, records};
+  *record.mutable_adopt()->mutable_revision() = revision;
+  return Adoption{step_, PublishInOrder(record)};
 }
 
 void Sequencer::Receive(int shard, const peer::Notice& notice) {
   const absl::MutexLock lock(&mu_);
-  if (!ended_.ok()) return;
+  if (!ended_.ok() || notice.epoch() != identity().epoch) return;
   if (notice.has_sums()) return ReceiveSums(shard, notice.sums());
+  if (notice.has_durable()) {
+    durable_[shard] = std::max(durable_[shard], notice.durable().position());
+    if (notice.durable().wants_checkpoint()) checkpoints_.NoteLongLog(notice.durable().position());
+    return;
+  }
   // If the part has been committed, that record comes first and this one does nothing.
   if (Worker* worker = roster_.Lookup(notice.abandoned().worker_id())) {
     int64_t& spent = worker->spent_parts[shard];
@@ -236,7 +183,7 @@ void Sequencer::Receive(int shard, const peer::Notice& notice) {
 void Sequencer::ReceiveSums(int shard, const peer::Sums& sums) {
   if (sums.exchange() != exchanges_done_ + 1) return;
   shares_[shard] = sums;
-  if (std::ssize(shares_) < shard_.resources().shard_count) return;
+  if (std::ssize(shares_) < std::ssize(durable_)) return;
   peer::Record record;
   peer::Sums& totals = *record.mutable_totals();
   totals.set_exchange(++exchanges_done_);
@@ -250,60 +197,77 @@ void Sequencer::ReceiveSums(int shard, const peer::Sums& sums) {
   Publish(record);
 }
 
-void Sequencer::Tick() {
+std::optional<Sequencer::Cut> Sequencer::Tick() {
   const absl::MutexLock lock(&mu_);
-  if (!ended_.ok() || absl::Now() < open_step_.expiry()) return;
-  const std::vector<int> missing = open_step_.MissingRanks();
-  std::vector<std::string> ranks;
-  for (size_t i = 0; i < std::min(missing.size(), kMaxRanksListed); ++i) {
-    ranks.push_back(absl::StrCat(missing[i], roster_.IsSeated(missing[i]) ? "" : " (no worker)"));
-  }
-  CancelStep(absl::DeadlineExceededError(absl::StrFormat(
-      "step %d of job %s was called off after waiting %s (step_timeout) for %s %s%s; none of its "
-      "pushes was applied",
-      step_, Quote(job_->identity().name), absl::FormatDuration(open_step_.timeout()),
-      missing.size() == 1 ? "rank" : "ranks", absl::StrJoin(ranks, ", "),
-      missing.size() > ranks.size() ? ", ..." : "")));
+  if (!ended_.ok()) return std::nullopt;
+  const absl::Time now = absl::Now();
+  const absl::Duration elapsed = now - std::exchange(last_tick_, now);
+  roster_.ExpireLeases(elapsed > kLongestTick ? elapsed : absl::ZeroDuration());
+  SettleStep();
+  if (now >= open_step_.expiry()) ExpireStep();
+  CutIfDue();
+  return std::exchange(unclaimed_cut_, std::nullopt);
 }
 
-// Otherwise a run that is started again would have the last one's pushes in its first step, and
-// its ranks would be out of step for good.
-void Sequencer::CancelStepIfDeserted() {
-  if (!sync_ || open_step_.empty() || !ended_.ok()) return;
-  for (const uint64_t id : open_step_.contributors()) {
-    const Worker* worker = roster_.Lookup(id);
-    if (worker != nullptr && !worker->fenced) return;
+absl::StatusOr<Sequencer::Cut> Sequencer::MakeCut(const std::string& tag) {
+  if (ledger_.starting()) {
+    return Forbidden("job %s has not received its initial values yet", Quote(identity().name));
   }
-  CancelStep(Forbidden(
-      "step %d of job %s was called off, because all that had pushed to it are closed or fenced",
-      step_, Quote(job_->identity().name)));
+  PARAMD_RETURN_IF_ERROR(broadcast_.feed().CheckConnected());
+  Cut cut;
+  cut.manifest.set_job_id(identity().id);
+  PARAMD_ASSIGN_OR_RETURN(*cut.manifest.mutable_state(), job_->State(ledger_));
+  v1::Checkpoint& checkpoint = *cut.manifest.mutable_checkpoint();
+  checkpoint.set_job(identity().name);
+  checkpoint.set_tag(tag);
+  checkpoint.set_step(step_);
+  checkpoint.set_created_unix_micros(absl::ToUnixMicros(absl::Now()));
+  PARAMD_ASSIGN_OR_RETURN(*checkpoint.mutable_id(),
+                          Catalog(*broadcast_.shard().resources().folder, identity().name).Begin());
+
+  peer::Record record = RecordFor(identity().name, identity().id);
+  record.set_position(position_);
+  record.mutable_save()->set_checkpoint(checkpoint.id());
+  cut.poll = broadcast_.Ask(std::move(record));
+  checkpoints_.Begin(step_, position_);
+  return cut;
 }
 
-void Sequencer::CancelStep(const absl::Status& cause) {
-  spdlog::warn("{}", std::string(cause.message()));
-  for (const uint64_t id : open_step_.contributors()) {
-    Worker* worker = roster_.Lookup(id);
-    if (worker == nullptr) continue;
-    if (!std::exchange(worker->waits_for_step, false)) worker->untold_loss = cause;
+void Sequencer::CutIfDue() {
+  if (broadcast_.shard().resources().folder == nullptr || ledger_.starting() || cuts_waiting_ > 0 ||
+      !checkpoints_.IsDue(step_, position_) || !CheckOpenForChange().ok()) {
+    return;
   }
-  open_step_ = OpenStep(first_spec_.mode());
-  peer::Record record;
-  *record.mutable_cancel_step()->mutable_cause() = ToFailure(cause);
-  PublishInOrder(record);
+  absl::StatusOr<Cut> cut = MakeCut("");
+  if (cut.ok()) {
+    unclaimed_cut_ = *std::move(cut);
+    return;
+  }
+  spdlog::error("job {}: the checkpoint of step {} failed: {}", Quote(identity().name), step_,
+                std::string(cut.status().message()));
+  checkpoints_.End(cut.status());
 }
 
-int64_t Sequencer::Delete(const absl::Status& cause) {
+absl::StatusOr<Sequencer::Cut> Sequencer::BeginCut(const std::string& tag, const Call& call) {
   const absl::MutexLock lock(&mu_);
-  ended_ = cause;
-  peer::Record record;
-  record.mutable_delete_job();
-  if (absl::IsDataLoss(cause)) *record.mutable_delete_job()->mutable_cause() = ToFailure(cause);
-  return Publish(record);
+  // While it waits the policy begins none, or a busy job's might never let it in.
+  ++cuts_waiting_;
+  const absl::Status status = call.Await(
+      mu_, [&] { return !checkpoints_.is_busy() || !ended_.ok(); },
+      [] { return "the checkpoint before this one"; });
+  --cuts_waiting_;
+  PARAMD_RETURN_IF_ERROR(status);
+  PARAMD_RETURN_IF_ERROR(ended_);
+  const v1::Checkpoint* last = checkpoints_.Holding(position_, tag);
+  if (last == nullptr) return MakeCut(tag);
+  Cut unchanged;
+  *unchanged.manifest.mutable_checkpoint() = *last;
+  return unchanged;
 }
 
-void Sequencer::Retire(const absl::Status& cause) {
+void Sequencer::EndCut(const absl::StatusOr<v1::Checkpoint>& published) {
   const absl::MutexLock lock(&mu_);
-  ended_ = cause;
+  checkpoints_.End(published);
 }
 
 }  // namespace paramd::server

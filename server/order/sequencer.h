@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,10 +11,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/order/broadcast.h"
+#include "server/order/checkpoint_clock.h"
 #include "server/order/open_step.h"
-#include "server/order/record_feed.h"
 #include "server/order/worker_roster.h"
-#include "server/step/shard.h"
 
 namespace paramd::server {
 
@@ -28,38 +29,57 @@ struct StagedWrite {
   const v1::Commit& commit;
 };
 
-// Puts one job's changes in order, on shard 0. It alone decides whether a write commits, which
-// step a push joins, and that step's rates. Each decision is a record for all shards. Thread-safe.
+// Puts one job's changes in order, on shard 0, for one epoch. It alone decides whether a write
+// commits, which step a push joins, and that step's rates. Each decision is a record for all
+// shards. Thread-safe.
 class Sequencer {
  public:
-  // `job` is shard 0's own copy, newly adopted.
-  Sequencer(std::shared_ptr<ShardJob> job, const Model& model, std::string run_id, RecordFeed& feed,
-            Shard& shard);
+  // `job` is shard 0's own copy, newly adopted. `is_stored` says whether a recovery could get back
+  // to its opening state, and `checkpoint` is one that holds just that state.
+  Sequencer(std::shared_ptr<ShardJob> job, store::JobFile file, bool is_stored,
+            std::optional<v1::Checkpoint> checkpoint, Broadcast& broadcast);
 
-  const ShardJob& job() const { return *job_; }
-  const std::string& run_id() const { return run_id_; }
-  const v1::JobSpec& first_spec() const { return first_spec_; }
-  // An error once the job has ended.
+  const std::shared_ptr<ShardJob>& job() const { return job_; }
+  const JobIdentity& identity() const { return job_->identity(); }
+  const std::string& run_id() const { return file_.run_id(); }
+  const v1::JobSpec& first_spec() const { return file_.first_spec(); }
+  // An error once the job or its epoch has ended.
   absl::Status health() const;
+  // Fails all that waits and all later calls. It sends no record.
+  void End(const absl::Status& cause);
 
   // Admits a worker, or returns the one that this very request admitted before. Waits while
   // another worker sends the initial values.
   absl::Status Join(const v1::OpenJobRequest& request, bool created, const Call& call,
                     v1::OpenJobResponse& response);
   bool HasAdmitted(const v1::OpenJobRequest& request);
+  // Admits a worker of an earlier epoch, too.
+  absl::Status Renew(const v1::Membership& membership);
   void Leave(uint64_t worker_id);
+  // Whether the job is new, and its initial values have not all arrived.
+  bool IsStarting() const;
   // Whether the job never got its initial values, and nobody is left to send them.
   bool IsStillborn() const;
   void ListWorkers(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const;
   // 0 stands for a caller without an id, who may write.
   absl::Status CheckMayWrite(uint64_t worker_id);
 
+  // Waits until a commit of the write would not have to, so that it holds no memory meanwhile.
+  // Calls on_wait() first if it must wait.
+  absl::Status AwaitTurn(const v1::WriteHeader& header, const Call& call,
+                         const std::function<void()>& on_wait);
   // On success a record consumes the write's parts, and sets their outcomes. On failure nothing
   // has changed.
   absl::Status Commit(const StagedWrite& write, const Call& call);
+  // Waits until the writer may have the result, and adds what recoveries have undone for it.
+  absl::Status Acknowledge(uint64_t worker_id, const v1::Progress& seen, const Call& call,
+                           v1::WriteResult& result);
   absl::StatusOr<std::optional<v1::WriteResult>> Resolve(const v1::WriteId& id, const Call& call);
+
   absl::StatusOr<v1::Rates> AdvanceTo(const v1::AdvanceToRequest& request);
   absl::StatusOr<v1::Rates> ReportMetric(const v1::ReportMetricRequest& request);
+  // In a job with a log, waits until every shard has synced it that far.
+  absl::Status AwaitDurable(int64_t position, const Call& call) const;
 
   struct Adoption {
     int64_t step = 0;
@@ -67,16 +87,22 @@ class Sequencer {
     int64_t records = 0;
   };
   // Puts the proposed revision into effect.
-  absl::StatusOr<Adoption> Adopt(bool awaits_values);
+  absl::StatusOr<Adoption> Adopt(const peer::Revision& revision);
   bool AwaitsValues(int tensor) const;
 
+  // A checkpoint that the shards are writing. Its owner publishes it, then calls EndCut.
+  struct Cut {
+    store::Manifest manifest;
+    // Null if the manifest's checkpoint is published already, and still holds the present state.
+    Broadcast::Poll poll;
+  };
+  // Waits for the one that is under way.
+  absl::StatusOr<Cut> BeginCut(const std::string& tag, const Call& call);
+  void EndCut(const absl::StatusOr<v1::Checkpoint>& published);
+
   void Receive(int shard, const peer::Notice& notice);
-  // Calls off a step whose time is up.
-  void Tick();
-  // Frees the job on all shards. With DATA_LOSS, its name keeps answering with the cause.
-  int64_t Delete(const absl::Status& cause);
-  // Ends the job without a record, because one that replaces it is about to be adopted.
-  void Retire(const absl::Status& cause);
+  // Does what the time calls for. Returns a checkpoint that the job's policy has begun.
+  std::optional<Cut> Tick();
 
  private:
   // All of these need `mu_`.
@@ -85,40 +111,59 @@ class Sequencer {
   v1::Cursor NextCursor() const;
   absl::Status CheckOpenForChange() const;
   absl::Status CheckMayWriteLocked(uint64_t worker_id);
-  void NoteNewTensors(const Model& model, bool await_values);
-  bool LacksFirstValues() const;
-  absl::Status AwaitInitialValues(const v1::OpenJobRequest& request, const Call& call);
-  void CancelStep(const absl::Status& cause);
-  void CancelStepIfDeserted();
   void ReceiveSums(int shard, const peer::Sums& sums);
+  absl::StatusOr<Cut> MakeCut(const std::string& tag);
+  void CutIfDue();
+
+  // In membership.cc.
+  absl::StatusOr<Worker*> FindWorker(uint64_t id);
+  absl::StatusOr<Worker*> Admit(const v1::Membership& membership, absl::Duration gathering_time);
+  absl::Status AwaitInitialValues(const v1::OpenJobRequest& request, const Call& call);
+  absl::Status AwaitSurvivors(const v1::OpenJobRequest& request, const Call& call);
+  bool IsGathering() const;
 
   // In commit.cc.
-  absl::StatusOr<Worker*> AwaitTurn(const v1::WriteHeader& header, const Call& call);
+  bool HasTurn(const v1::WriteHeader& header);
+  absl::Status AwaitTurnLocked(const v1::WriteHeader& header, const Call& call);
+  absl::StatusOr<Worker*> AwaitWriter(const v1::WriteHeader& header, const Call& call);
   absl::Status CheckReceipts(const StagedWrite& write, const Model& model, const Worker* worker,
                              peer::Commit& commit) const;
   void OrderAssignment(const StagedWrite& write, peer::Commit& commit);
   absl::Status OrderPush(const v1::PushOptions& push, const Model& model, Worker* worker,
                          absl::Time arrival, peer::Commit& commit);
+  bool IsLate(const v1::PushOptions& push) const;
+
+  // In steps.cc.
   absl::StatusOr<v1::WriteResult> PlanResult(const v1::PushOptions& push, const Model& model) const;
+  void CloseStep(v1::WriteResult result, const Model& model, peer::Commit& commit);
+  void SettleStep();
+  void ExpireStep();
+  void CancelStep(const absl::Status& cause);
+  void CancelStepIfDeserted();
 
   const std::shared_ptr<ShardJob> job_;
-  const std::string run_id_;
-  const v1::JobSpec first_spec_;
+  const store::JobFile file_;
+  const v1::Mode& mode_;
   const bool sync_;
-  RecordFeed& feed_;
-  Shard& shard_;
+  const bool has_log_;
+  const absl::Time began_ = absl::Now();
+  Broadcast& broadcast_;
 
-  // Guards all below. Taken before the locks of the feed and the shard.
+  // Guards all below. Taken before the locks of the broadcast and the shard.
   mutable absl::Mutex mu_;
   absl::Status ended_;
-  int64_t position_ = 0;
+  int64_t position_;
   int64_t step_;
-  WorkerRoster roster_;
+  Ledger ledger_;
   OpenStep open_step_;
   std::set<std::string> metric_names_;
+  absl::Time last_tick_ = began_;
 
-  int tensor_count_ = 0;
-  std::set<int> awaiting_values_;
+  WorkerRoster roster_;
+  int64_t last_ticket_;
+  // Steps wait until then, or until the job's number of workers have been seen.
+  absl::Time gathering_until_ = absl::InfinitePast();
+  std::set<int> ranks_gathered_;
   // Others leave the initial values to this worker until the time is up.
   uint64_t initializer_ = 0;
   absl::Time initializer_until_ = absl::InfinitePast();
@@ -126,6 +171,19 @@ class Sequencer {
   // The shares of the exchange that is under way, by shard.
   int64_t exchanges_done_ = 0;
   std::map<int, peer::Sums> shares_;
+
+  // By shard: how far its log is synced.
+  std::vector<int64_t> durable_;
+  CheckpointClock checkpoints_;
+  int cuts_waiting_ = 0;
+  std::optional<Cut> unclaimed_cut_;
 };
+
+// After this, others send their initial values too, in case the first worker has died. The first
+// to commit still wins.
+inline constexpr absl::Duration kInitializerHeadStart = absl::Seconds(10);
+
+// What OpenJob makes of a worker, but for its id and ticket.
+v1::Membership MembershipFor(const v1::OpenJobRequest& request);
 
 }  // namespace paramd::server

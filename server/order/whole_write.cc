@@ -31,7 +31,7 @@ absl::StatusOr<v1::WriteResult> Write(Node& node, const Request& request, v1::Wr
         static_cast<int64_t>(piece.ids().size() / sizeof(int64_t));
   }
 
-  PARAMD_RETURN_IF_ERROR(session.Begin(std::move(header), call));
+  PARAMD_RETURN_IF_ERROR(session.Begin(std::move(header), call, nullptr));
   if (session.weights()) PARAMD_RETURN_IF_ERROR(session.weights()->CheckFitsOneReply());
   PARAMD_RETURN_IF_ERROR(session.Add(request.dense(), request.sparse()));
   PARAMD_RETURN_IF_ERROR(session.Stage().status());
@@ -45,6 +45,7 @@ absl::Status PushWhole(Node& node, const v1::PushRequest& request, const Call& c
                        const Call& patient, v1::PushResponse& response) {
   v1::WriteHeader header;
   *header.mutable_push() = request.options();
+  *header.mutable_seen() = request.seen();
   if (request.has_pull()) *header.mutable_pull() = request.pull();
   WriteSession session(node.shard(), node.coordinator());
   PARAMD_ASSIGN_OR_RETURN(*response.mutable_result(),

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
-#include "server/order/random_id.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
@@ -24,79 +24,127 @@ absl::Status Worker::CheckMayWrite() const {
   return absl::OkStatus();
 }
 
-absl::Status WorkerRoster::CheckRequest(const v1::OpenJobRequest& request, int sync_workers) {
-  if (!v1::Role_IsValid(request.role())) {
-    return Invalid("unknown role %d", static_cast<int>(request.role()));
+absl::Status WorkerRoster::CheckMembership(const v1::Membership& membership, int seats) {
+  if (!v1::Role_IsValid(membership.role())) {
+    return Invalid("unknown role %d", static_cast<int>(membership.role()));
   }
-  if (!(request.step_timeout_seconds() >= 0)) {
+  if (!(membership.step_timeout_seconds() >= 0)) {
     return Invalid("the step timeout must be above 0, but is %s",
-                   FormatNumber(request.step_timeout_seconds()));
+                   FormatNumber(membership.step_timeout_seconds()));
   }
-  if (!request.has_rank()) return absl::OkStatus();
-  if (request.role() == v1::ROLE_OBSERVER) return Invalid("an observer takes no rank");
-  if (request.rank() < 0) return Invalid("a rank is at least 0, but got %d", request.rank());
-  if (sync_workers > 0 && request.rank() >= sync_workers) {
-    return Invalid("the job has %s, so ranks are 0 to %d, but got %d",
-                   Count(sync_workers, "sync worker"), sync_workers - 1, request.rank());
+  if (const double lease = membership.lease_seconds(); lease != 0 && !(lease >= kMinLeaseSeconds)) {
+    return Invalid("a lease must be at least %g seconds, but is %s", kMinLeaseSeconds,
+                   FormatNumber(lease));
+  }
+  if (!membership.has_rank()) return absl::OkStatus();
+  const int rank = membership.rank();
+  if (membership.role() == v1::ROLE_OBSERVER) return Invalid("an observer takes no rank");
+  if (rank < 0) return Invalid("a rank is at least 0, but got %d", rank);
+  if (seats > 0 && rank >= seats) {
+    return Invalid("the job has %s (max_workers), so ranks are 0 to %d, but got %d",
+                   Count(seats, "seat"), seats - 1, rank);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<int> WorkerRoster::FreeSeat() const {
-  for (int rank = 0; rank < sync_workers_; ++rank) {
-    if (!IsSeated(rank)) return rank;
+  // A seat that nobody holds comes first, since an absent worker may yet come back.
+  for (const bool from_absent : {false, true}) {
+    for (int rank = 0; rank < seats_; ++rank) {
+      if (from_absent ? !members_.contains(rank) : !holders_.contains(rank)) return rank;
+    }
   }
   return Forbidden(
       "all %d seats of the sync job %s are taken; give a rank to take one over, or open it as an "
       "observer",
-      sync_workers_, Quote(job_));
+      seats_, Quote(job_));
 }
 
-// Workers that die never close, so the longest idle one without a sync seat gives way.
+// Workers that die never close, so the longest idle one that no step waits for gives way.
 absl::Status WorkerRoster::MakeRoom() {
   if (workers_.size() < 2 * kMaxWorkers) return absl::OkStatus();
   const Worker* idlest = nullptr;
+  const auto claim = [](const Worker& worker) {
+    return std::tuple(!worker.absent, worker.last_seen);
+  };
   for (const auto& [id, worker] : workers_) {
-    if (sync_workers_ > 0 && worker.rank && !worker.fenced) continue;
-    if (idlest == nullptr || worker.last_seen < idlest->last_seen) idlest = &worker;
+    if (seats_ > 0 && worker.rank && !worker.fenced && !worker.absent) continue;
+    if (idlest == nullptr || claim(worker) < claim(*idlest)) idlest = &worker;
   }
   if (idlest == nullptr) return Exhausted("the job has %d workers", workers_.size());
   Remove(idlest->id);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Worker*> WorkerRoster::Admit(const v1::OpenJobRequest& request) {
-  PARAMD_RETURN_IF_ERROR(CheckRequest(request, sync_workers_));
-  const double timeout = request.step_timeout_seconds();
-  Worker worker{.id = RandomId(),
-                .observer = request.role() == v1::ROLE_OBSERVER,
-                .step_timeout = absl::Seconds(timeout > 0 ? timeout : kDefaultStepTimeoutSeconds),
-                .last_seen = absl::Now(),
-                .open_request_id = request.request_id()};
-  if (request.has_rank()) {
-    worker.rank = request.rank();
-  } else if (sync_workers_ > 0 && !worker.observer) {
-    PARAMD_ASSIGN_OR_RETURN(worker.rank, FreeSeat());
+absl::StatusOr<Worker*> WorkerRoster::Admit(const v1::Membership& membership) {
+  PARAMD_RETURN_IF_ERROR(CheckMembership(membership, seats_));
+  const double timeout = membership.step_timeout_seconds();
+  const double lease = membership.lease_seconds();
+  Worker made{.id = membership.worker_id(),
+              .observer = membership.role() == v1::ROLE_OBSERVER,
+              .ticket = membership.ticket(),
+              .step_timeout = absl::Seconds(timeout > 0 ? timeout : kDefaultStepTimeoutSeconds),
+              .lease = lease > 0 ? absl::Seconds(lease) : absl::InfiniteDuration(),
+              .last_seen = absl::Now()};
+  if (membership.has_rank()) {
+    made.rank = membership.rank();
+  } else if (seats_ > 0 && !made.observer) {
+    PARAMD_ASSIGN_OR_RETURN(made.rank, FreeSeat());
   }
   PARAMD_RETURN_IF_ERROR(MakeRoom());
-  if (worker.rank) {
-    if (Worker* previous = Lookup(std::exchange(seats_[*worker.rank], worker.id))) {
-      previous->fenced = true;
-      spdlog::warn("job {}: {} is fenced by a newer worker", Quote(job_), previous->Describe());
-    }
-  }
+  Worker& worker = workers_[made.id] = made;
   spdlog::log(worker.observer ? spdlog::level::debug : spdlog::level::info, "job {}: {} joined",
               Quote(job_), worker.Describe());
-  return &(workers_[worker.id] = worker);
+  if (worker.rank) Seat(worker);
+  Renew(worker);
+  return &worker;
+}
+
+void WorkerRoster::Seat(Worker& worker) {
+  uint64_t& holder = holders_[*worker.rank];
+  Worker* loser = Lookup(holder);
+  if (loser != nullptr && loser->ticket > worker.ticket) {
+    loser = &worker;
+  } else {
+    holder = worker.id;
+    members_.insert(*worker.rank);
+  }
+  if (loser == nullptr) return;
+  loser->fenced = true;
+  if (loser->absent) return;
+  spdlog::warn("job {}: {} is fenced by a newer worker", Quote(job_), loser->Describe());
 }
 
 void WorkerRoster::Remove(uint64_t id) {
   const Worker* worker = Lookup(id);
   if (worker == nullptr) return;
-  if (worker->rank && !worker->fenced) seats_.erase(*worker->rank);
+  if (worker->rank && !worker->fenced) {
+    holders_.erase(*worker->rank);
+    members_.erase(*worker->rank);
+  }
   spdlog::log(worker->observer ? spdlog::level::debug : spdlog::level::info,
               "job {}: {} left after {} pushes", Quote(job_), worker->Describe(), worker->pushes);
   workers_.erase(id);
+}
+
+void WorkerRoster::Renew(Worker& worker) {
+  worker.lease_end = absl::Now() + worker.lease;
+  if (!std::exchange(worker.absent, false) || !worker.rank || worker.fenced) return;
+  members_.insert(*worker.rank);
+  spdlog::info("job {}: {} is back", Quote(job_), worker.Describe());
+}
+
+void WorkerRoster::ExpireLeases(absl::Duration pause) {
+  const absl::Time now = absl::Now();
+  for (auto& [id, worker] : workers_) {
+    worker.lease_end += pause;
+    if (worker.absent || now < worker.lease_end) continue;
+    worker.absent = true;
+    if (worker.fenced || worker.observer) continue;
+    if (worker.rank) members_.erase(*worker.rank);
+    spdlog::warn("job {}: {} is dropped, because it was silent for its lease of {}", Quote(job_),
+                 worker.Describe(), absl::FormatDuration(worker.lease));
+  }
 }
 
 Worker* WorkerRoster::Lookup(uint64_t id) {
@@ -112,19 +160,10 @@ Worker* WorkerRoster::LookupByRequest(uint64_t open_request_id) {
   return nullptr;
 }
 
-absl::StatusOr<Worker*> WorkerRoster::Find(uint64_t id) {
-  Worker* worker = Lookup(id);
-  if (worker == nullptr) {
-    return Forbidden("job %s has no worker %016x; it has been closed", Quote(job_), id);
-  }
-  worker->last_seen = absl::Now();
-  return worker;
-}
-
 void WorkerRoster::List(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const {
   const absl::Time now = absl::Now();
   for (const auto& [id, worker] : workers_) {
-    if (worker.fenced) continue;
+    if (worker.fenced || worker.absent) continue;
     v1::WorkerStatus& status = *list.Add();
     status.set_worker_id(id);
     if (worker.rank) status.set_rank(*worker.rank);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
@@ -21,8 +22,15 @@ struct Worker {
   uint64_t id = 0;
   std::optional<int> rank;
   bool observer = false;
-  bool fenced = false;
+  int64_t ticket = 0;
   absl::Duration step_timeout;
+  // Infinite if it has none.
+  absl::Duration lease;
+
+  bool fenced = false;
+  // Its lease has run out. It is remembered, since it may come back with a retry.
+  bool absent = false;
+  absl::Time lease_end;
   absl::Time last_seen;
   int64_t pushes = 0;
 
@@ -46,38 +54,43 @@ struct Worker {
   int64_t metric_sequence = 0;
 };
 
-// A job's workers and their seats. Not thread-safe.
+// A job's workers in this epoch, with their seats and leases. Not thread-safe.
 class WorkerRoster {
  public:
-  // `sync_workers` is 0 for an async job.
-  WorkerRoster(std::string job, int sync_workers)
-      : job_(std::move(job)), sync_workers_(sync_workers) {}
+  // `seats` is 0 for an async job.
+  WorkerRoster(std::string job, int seats) : job_(std::move(job)), seats_(seats) {}
 
   // Checks all that does not depend on who else is there.
-  static absl::Status CheckRequest(const v1::OpenJobRequest& request, int sync_workers);
+  static absl::Status CheckMembership(const v1::Membership& membership, int seats);
 
-  // Fences the worker that had the seat.
-  absl::StatusOr<Worker*> Admit(const v1::OpenJobRequest& request);
+  // A sync worker without a rank gets the lowest free one. Of two workers with one rank, the one
+  // with the lower ticket is fenced.
+  absl::StatusOr<Worker*> Admit(const v1::Membership& membership);
   void Remove(uint64_t id);
 
   // Null if there is none. Pointers last until the next Admit or Remove.
   Worker* Lookup(uint64_t id);
   Worker* LookupByRequest(uint64_t open_request_id);
-  // Also notes that the worker is active.
-  absl::StatusOr<Worker*> Find(uint64_t id);
+  void Renew(Worker& worker);
+  // `pause` is time in which no renewal could have been heard.
+  void ExpireLeases(absl::Duration pause);
 
   bool empty() const { return workers_.empty(); }
-  bool IsSeated(int rank) const { return seats_.contains(rank); }
+  // The ranks whose workers are there: those that a sync step waits for.
+  const std::set<int>& members() const { return members_; }
   void List(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const;
 
  private:
   absl::StatusOr<int> FreeSeat() const;
+  void Seat(Worker& worker);
   absl::Status MakeRoom();
 
   const std::string job_;
-  const int sync_workers_;
+  const int seats_;
   absl::node_hash_map<uint64_t, Worker> workers_;
-  absl::flat_hash_map<int, uint64_t> seats_;
+  // By rank. An absent worker keeps its seat until another takes it.
+  absl::flat_hash_map<int, uint64_t> holders_;
+  std::set<int> members_;
 };
 
 }  // namespace paramd::server

@@ -10,24 +10,42 @@ WriteSession::~WriteSession() {
   if (part_number_ != 0) job_->Abandon(part_number_);
 }
 
-absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call) {
+absl::Status WriteSession::FindJob() {
+  if (coordinator_ == nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(job_, shard_.Find(header_.job(), header_.cursor()));
+    return absl::OkStatus();
+  }
+  PARAMD_ASSIGN_OR_RETURN(sequencer_, coordinator_->jobs().Find(header_.job(), header_.cursor()));
+  job_ = sequencer_->job();
+  return absl::OkStatus();
+}
+
+absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
+                                 const std::function<void()>& on_wait) {
   header_ = std::move(header);
-  if (header_.id().worker_id() == 0 && shard_.resources().shard_count > 1) {
+  const bool is_alone = shard_.resources().shard_count == 1;
+  if (header_.id().worker_id() == 0 && !is_alone) {
     return Invalid("a write to a cluster of several shards needs the worker id from OpenJob");
   }
   if (header_.id().worker_id() != 0 && header_.id().sequence() < 1) {
     return Invalid("sequence numbers start at 1, but got %d", header_.id().sequence());
   }
-  PARAMD_ASSIGN_OR_RETURN(job_, shard_.Find(header_.job(), header_.cursor()));
+  PARAMD_RETURN_IF_ERROR(FindJob());
+  const bool may_wait = is_alone || header_.wait_for_memory();
+  if (may_wait && sequencer_ != nullptr) {
+    PARAMD_RETURN_IF_ERROR(sequencer_->AwaitTurn(header_, call, on_wait));
+  }
   PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view,
                           job_->AwaitApplied(header_.cursor().position(), call));
   waits_for_other_workers_ =
-      !header_.has_assign() && view.model->layout.spec().mode().synchronous().workers() > 1;
+      !header_.has_assign() && view.model->layout.spec().mode().synchronous().max_workers() > 1;
   // Now, because nothing may be refused after the commit.
   if (header_.has_pull()) {
     PARAMD_ASSIGN_OR_RETURN(weights_, WeightReader::Open(header_.pull(), view.model));
   }
-  PARAMD_ASSIGN_OR_RETURN(part_, StagedPart::Begin(header_, view.model, shard_.resources()));
+  const StagingGate::Patience patience{call, on_wait};
+  PARAMD_ASSIGN_OR_RETURN(part_, StagedPart::Begin(header_, view.model, shard_.resources(),
+                                                   may_wait ? &patience : nullptr));
   return absl::OkStatus();
 }
 
@@ -48,14 +66,21 @@ absl::StatusOr<v1::Receipt> WriteSession::Stage() {
   receipt.set_shard(shard_.resources().shard);
   receipt.set_part(part_number_);
   receipt.set_seal(job_->identity().Seal(digest_, receipt.shard(), part_number_));
+  receipt.set_epoch(job_->identity().epoch);
   return receipt;
 }
 
 absl::Status WriteSession::Commit(const v1::Commit& commit, const Call& call) {
-  v1::Cursor this_job;
-  this_job.set_job_id(job_->identity().id);
-  PARAMD_ASSIGN_OR_RETURN(const auto sequencer, coordinator_->Find(header_.job(), this_job));
-  return sequencer->Commit({header_, std::move(tensors_), digest_, part_number_, commit}, call);
+  return sequencer_->Commit({header_, std::move(tensors_), digest_, part_number_, commit}, call);
+}
+
+absl::StatusOr<v1::WriteResult> WriteSession::AwaitResult(const Call& call) const {
+  PARAMD_ASSIGN_OR_RETURN(v1::WriteResult result,
+                          outcome_->Await(call, "the write to be applied; it may still be"));
+  if (sequencer_ == nullptr) return result;
+  PARAMD_RETURN_IF_ERROR(
+      sequencer_->Acknowledge(header_.id().worker_id(), header_.seen(), call, result));
+  return result;
 }
 
 }  // namespace paramd::server

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -23,24 +24,31 @@ class WriteSession {
   WriteSession(const WriteSession&) = delete;
   WriteSession& operator=(const WriteSession&) = delete;
 
-  absl::Status Begin(v1::WriteHeader header, const Call& call);
+  // Calls on_wait(), if there is one, before each wait for other writes.
+  absl::Status Begin(v1::WriteHeader header, const Call& call,
+                     const std::function<void()>& on_wait);
   absl::Status Add(const TensorList& dense,
                    const google::protobuf::RepeatedPtrField<v1::Rows>& sparse);
   absl::StatusOr<v1::Receipt> Stage();
   absl::Status Commit(const v1::Commit& commit, const Call& call);
-  absl::StatusOr<v1::WriteResult> AwaitResult(const Call& call) const {
-    return outcome_->Await(call);
-  }
+  absl::StatusOr<v1::WriteResult> AwaitResult(const Call& call) const;
 
+  const v1::WriteHeader& header() const { return header_; }
+  // Between Begin and Stage.
+  bool expects_data() const { return part_->expects_data(); }
   bool waits_for_other_workers() const { return waits_for_other_workers_; }
   // Empty unless the header asks for weights.
   std::optional<WeightReader>& weights() { return weights_; }
 
  private:
+  absl::Status FindJob();
+
   Shard& shard_;
   Coordinator* const coordinator_;
 
   v1::WriteHeader header_;
+  // Null on all shards but 0.
+  std::shared_ptr<Sequencer> sequencer_;
   std::shared_ptr<ShardJob> job_;
   std::unique_ptr<StagedPart> part_;
   std::optional<WeightReader> weights_;

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
-#include <exception>
-#include <new>
 
+#include "proto/status.h"
 #include "proto/text.h"
 #include "spdlog/spdlog.h"
 
@@ -15,22 +14,13 @@ namespace {
 constexpr size_t kMaxErrorBytes = 2000;
 // Giving up this much sooner than the caller lets it hear what the server was waiting for.
 constexpr absl::Duration kMaxReplyMargin = absl::Milliseconds(250);
-
-absl::Status Contain(const CallGate::Handler& handler, const Call& call) {
-  try {
-    return handler(call);
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("the system refused memory for the request");
-  } catch (const std::exception& error) {
-    spdlog::error("a request failed inside the server: {}", error.what());
-    return absl::InternalError(error.what());
-  }
-}
+// How long a write that sends nothing may keep others waiting for its memory.
+constexpr absl::Duration kStallInTheWay = absl::Seconds(5);
 
 }  // namespace
 
-CallGate::CallGate(int shard, absl::Duration stall_timeout)
-    : shard_(shard), stall_timeout_(stall_timeout), watchdog_([this] {
+CallGate::CallGate(int shard, absl::Duration stall_timeout, const StagingGate& staging)
+    : shard_(shard), stall_timeout_(stall_timeout), staging_(staging), watchdog_([this] {
         const absl::Duration interval = std::min(stall_timeout_ / 4, absl::Seconds(1));
         while (!destroying_.WaitForNotificationWithTimeout(interval)) CancelStalled();
       }) {}
@@ -56,15 +46,17 @@ Call CallGate::Unbounded(grpc::ServerContext& context) const {
 grpc::Status CallGate::Serve(grpc::ServerContext& context, const Handler& handler) const {
   Call call = Unbounded(context);
   if (call.deadline() == absl::InfiniteFuture()) call = call.Until(absl::Now() + stall_timeout_);
-  const absl::Status status = Contain(handler, call);
+  const absl::Status status = Contained([&] { return handler(call); });
   if (status.ok()) return grpc::Status::OK;
   const std::string message = Shorten(std::string(status.message()), kMaxErrorBytes);
-  spdlog::debug("refused a call from {}: {}", context.peer(), message);
+  spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
+              "refused a call from {}: {}", context.peer(), message);
   return {static_cast<grpc::StatusCode>(status.code()),
           absl::StrCat("shard ", shard_, ": ", message)};
 }
 
-bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer) {
+bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer,
+                        bool holds_memory) {
   const auto forget = [this](grpc::ServerContext* watched) {
     const absl::MutexLock lock(&mu_);
     transfers_.erase(watched);
@@ -72,20 +64,28 @@ bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()
   const std::unique_ptr<grpc::ServerContext, decltype(forget)> watch(&context, forget);
   {
     const absl::MutexLock lock(&mu_);
-    transfers_[&context] = absl::Now();
+    transfers_[&context] = {absl::Now(), holds_memory};
   }
   return transfer();
 }
 
-void CallGate::CancelStalled() {
-  const absl::Time too_old = absl::Now() - stall_timeout_;
+size_t CallGate::transfers() const {
   const absl::MutexLock lock(&mu_);
-  for (auto& [context, began] : transfers_) {
-    if (began > too_old) continue;
+  return transfers_.size();
+}
+
+void CallGate::CancelStalled() {
+  const bool others_wait = staging_.has_queue();
+  const absl::MutexLock lock(&mu_);
+  for (auto& [context, transfer] : transfers_) {
+    const absl::Duration limit = others_wait && transfer.holds_memory
+                                     ? std::min(kStallInTheWay, stall_timeout_)
+                                     : stall_timeout_;
+    if (absl::Now() < transfer.began + limit) continue;
     spdlog::warn("cancelled a stream from {} that moved nothing for {}", context->peer(),
-                 absl::FormatDuration(stall_timeout_));
+                 absl::FormatDuration(limit));
     context->TryCancel();
-    began = absl::InfiniteFuture();
+    transfer.began = absl::InfiniteFuture();
   }
 }
 

@@ -10,6 +10,7 @@
 #include "absl/synchronization/notification.h"
 #include "grpcpp/server_context.h"
 #include "server/step/call.h"
+#include "server/step/staging_gate.h"
 
 namespace paramd::server {
 
@@ -19,29 +20,38 @@ class CallGate {
  public:
   using Handler = std::function<absl::Status(const Call&)>;
 
-  CallGate(int shard, absl::Duration stall_timeout);
+  CallGate(int shard, absl::Duration stall_timeout, const StagingGate& staging);
   ~CallGate();
 
   // A call without a deadline may wait for `stall_timeout`.
   grpc::Status Serve(grpc::ServerContext& context, const Handler& handler) const;
   // The caller's deadline alone, for waits that are long by design or that have another bound.
   Call Unbounded(grpc::ServerContext& context) const;
-  // Runs a stream's blocking read or write. Cancels the call if that takes `stall_timeout`.
-  bool Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer);
+  // Runs a stream's blocking read or write. Cancels the call if that takes `stall_timeout`, or much
+  // less if it `holds_memory` that other writes are waiting for.
+  bool Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer,
+                bool holds_memory = false);
+  // How many are under way.
+  size_t transfers() const;
 
   // From now on, whatever waits fails with UNAVAILABLE.
   void Close() { closed_ = true; }
 
  private:
+  struct Watched {
+    absl::Time began;
+    bool holds_memory;
+  };
+
   void CancelStalled();
 
   const int shard_;
   const absl::Duration stall_timeout_;
+  const StagingGate& staging_;
   std::atomic<bool> closed_ = false;
 
-  absl::Mutex mu_;
-  // When each transfer that is under way began.
-  std::map<grpc::ServerContext*, absl::Time> transfers_ ABSL_GUARDED_BY(mu_);
+  mutable absl::Mutex mu_;
+  std::map<grpc::ServerContext*, Watched> transfers_ ABSL_GUARDED_BY(mu_);
   absl::Notification destroying_;
   std::thread watchdog_;
 };

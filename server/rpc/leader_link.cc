@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "proto/channel.h"
+#include "proto/status.h"
 #include "proto/text.h"
 #include "spdlog/spdlog.h"
 
@@ -12,6 +13,9 @@ namespace {
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(50);
 // Acknowledgements only free shard 0's memory, unless it waits for one.
 constexpr int64_t kRecordsPerAcknowledgement = 256;
+// By then shard 0 has noticed if the other process that claims this shard's number is dead.
+constexpr absl::Duration kRivalPatience =
+    absl::Milliseconds(kKeepaliveIntervalMs + kKeepaliveTimeoutMs + 5000);
 
 }  // namespace
 
@@ -20,11 +24,15 @@ void LeaderLink::Start(Node& node, std::function<void(const absl::Status&)> on_r
     const std::string& address = node.hello().peers(0);
     const std::shared_ptr<grpc::Channel> channel = OpenChannel(address);
     const auto stub = peer::PeerService::NewStub(channel);
+    absl::Time last_unrivalled = absl::Now();
     do {
       // gRPC reconnects only while some thread polls it, which a call that fails at once does not.
       channel->WaitForConnected(absl::ToChronoTime(absl::Now() + kRetryInterval));
       const absl::Status status = FollowOnce(node, *stub);
-      if (absl::IsFailedPrecondition(status)) return on_refusal(status);
+      if (!absl::IsAlreadyExists(status)) last_unrivalled = absl::Now();
+      if (absl::IsFailedPrecondition(status) || absl::Now() > last_unrivalled + kRivalPatience) {
+        return on_refusal(status);
+      }
       if (!stopping_.HasBeenNotified() && !std::exchange(outage_logged_, true)) {
         spdlog::info("waiting for shard 0 at {}: {}", address,
                      Quote(std::string(status.message())));
@@ -49,12 +57,37 @@ void LeaderLink::Send(const peer::Notice& notice) {
   Write(request);
 }
 
+absl::Status LeaderLink::AwaitRelease(const Call& call) {
+  peer::Notice notice;
+  notice.mutable_stopping();
+  Send(notice);
+  const absl::MutexLock lock(&context_mu_);
+  PARAMD_RETURN_IF_ERROR(call.Await(
+      context_mu_, [this] { return release_ || !connected_; },
+      [] { return "shard 0 to publish the last checkpoints"; }));
+  if (!release_) spdlog::warn("shard 0 is not there, so no last checkpoint is written");
+  return release_.value_or(absl::OkStatus());
+}
+
+void LeaderLink::SetConnected(Stream* stream) {
+  {
+    const absl::MutexLock lock(&write_mu_);
+    stream_ = stream;
+  }
+  const absl::MutexLock lock(&context_mu_);
+  connected_ = stream != nullptr;
+  if (connected_) release_.reset();
+}
+
 void LeaderLink::Write(const peer::FollowRequest& request) {
   const absl::MutexLock lock(&write_mu_);
   if (stream_ != nullptr) stream_->Write(request);
 }
 
 absl::Status LeaderLink::FollowOnce(Node& node, peer::PeerService::Stub& stub) {
+  peer::FollowRequest request;
+  peer::Hello& hello = *request.mutable_hello();
+  PARAMD_ASSIGN_OR_RETURN(hello, node.Introduce());
   grpc::ClientContext context;
   {
     const absl::MutexLock lock(&context_mu_);
@@ -62,39 +95,33 @@ absl::Status LeaderLink::FollowOnce(Node& node, peer::PeerService::Stub& stub) {
     context_ = &context;
   }
   const std::unique_ptr<Stream> stream = stub.Follow(&context);
-  peer::FollowRequest request;
-  peer::Hello& hello = *request.mutable_hello() = node.hello();
   hello.set_leader_incarnation(leader_incarnation_);
   hello.set_received(received_);
 
+  absl::Status status;
   if (peer::FollowResponse first; stream->Write(request) && stream->Read(&first)) {
-    Greet(node, first.welcome());
-    const auto publish = [this](Stream* open) {
-      const absl::MutexLock lock(&write_mu_);
-      stream_ = open;
-    };
-    publish(stream.get());
-    for (const peer::Notice& notice : node.shard().PendingNotices()) Send(notice);
-    TakeRecords(node.shard(), *stream);
+    status = Greet(node, first.welcome());
+    if (status.ok()) {
+      SetConnected(stream.get());
+      for (const peer::Notice& notice : node.shard().PendingNotices()) Send(notice);
+      TakeRecords(node.shard(), *stream);
+    }
     context.TryCancel();
-    publish(nullptr);
+    SetConnected(nullptr);
   }
-  absl::Status status = FromGrpc(stream->Finish());
+  status.Update(FromGrpc(stream->Finish()));
   const absl::MutexLock lock(&context_mu_);
   context_ = nullptr;
   return status;
 }
 
-void LeaderLink::Greet(Node& node, const peer::Welcome& welcome) {
-  if (leader_incarnation_ != 0 && leader_incarnation_ != welcome.leader_incarnation()) {
-    spdlog::warn("shard 0 has restarted, so this shard drops its jobs");
-    node.shard().DropAll(absl::DataLossError("the job is lost, because shard 0 restarted"));
-  }
+absl::Status LeaderLink::Greet(Node& node, const peer::Welcome& welcome) {
+  PARAMD_RETURN_IF_ERROR(node.Greet(welcome, leader_incarnation_ != welcome.leader_incarnation()));
   leader_incarnation_ = welcome.leader_incarnation();
   received_ = welcome.received();
   outage_logged_ = false;
-  node.LearnAddresses({welcome.addresses().begin(), welcome.addresses().end()});
   spdlog::info("joined shard 0 at {}", node.hello().peers(0));
+  return absl::OkStatus();
 }
 
 void LeaderLink::TakeRecords(Shard& shard, Stream& stream) {
@@ -103,9 +130,15 @@ void LeaderLink::TakeRecords(Shard& shard, Stream& stream) {
   for (peer::FollowResponse batch; stream.Read(&batch);) {
     bool awaited = false;
     for (const peer::Record& record : batch.records()) {
-      if (const std::optional<peer::Notice> verdict = shard.Receive(record)) Send(*verdict);
+      if (!record.has_release()) {
+        shard.Receive(record);
+      } else if (const int to = record.release().shard();
+                 to == 0 || to == shard.resources().shard) {
+        const absl::MutexLock lock(&context_mu_);
+        release_ = FromFailure(record.release().failure());
+      }
       ++received_;
-      awaited |= record.has_adopt() || record.has_delete_job();
+      awaited |= record.has_adopt() || record.has_delete_job() || record.has_release();
     }
     if (awaited || received_ - acknowledgement.received() >= kRecordsPerAcknowledgement) {
       acknowledgement.set_received(received_);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "absl/status/status.h"
@@ -24,18 +25,23 @@ class LeaderLink {
   void Stop();
   // A notice that cannot be sent is dropped. The shard repeats it after the reconnection.
   void Send(const peer::Notice& notice);
+  // Tells shard 0 that this shard is about to stop, and waits until the jobs are saved.
+  absl::Status AwaitRelease(const Call& call);
 
  private:
   using Stream = grpc::ClientReaderWriter<peer::FollowRequest, peer::FollowResponse>;
 
   absl::Status FollowOnce(Node& node, peer::PeerService::Stub& stub);
-  void Greet(Node& node, const peer::Welcome& welcome);
+  absl::Status Greet(Node& node, const peer::Welcome& welcome);
   void TakeRecords(Shard& shard, Stream& stream);
+  void SetConnected(Stream* stream);
   void Write(const peer::FollowRequest& request);
 
-  // Apart from `write_mu_`, so that Stop can cancel a write that is stuck.
+  // Guards the next three. Apart from `write_mu_`, so that Stop can cancel a write that is stuck.
   absl::Mutex context_mu_;
   grpc::ClientContext* context_ ABSL_GUARDED_BY(context_mu_) = nullptr;
+  bool connected_ = false;
+  std::optional<absl::Status> release_;
   absl::Mutex write_mu_;
   Stream* stream_ ABSL_GUARDED_BY(write_mu_) = nullptr;
 

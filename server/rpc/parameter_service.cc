@@ -9,15 +9,14 @@
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "server/order/whole_write.h"
-#include "server/order/write_session.h"
 #include "server/rpc/services.h"
+#include "server/rpc/streams.h"
 #include "server/step/reads.h"
 
 namespace paramd::server {
 namespace {
 
 using grpc::ServerContext;
-using WriteStream = grpc::ServerReaderWriter<v1::WriteResponse, v1::WriteRequest>;
 
 class ParameterService final : public v1::ParameterService::Service {
  public:
@@ -38,6 +37,13 @@ class ParameterService final : public v1::ParameterService::Service {
                        v1::OpenJobResponse* response) override {
     return Coordinate(*context, [&](Coordinator& coordinator, const Call& call) {
       return coordinator.OpenJob(*request, call, *response);
+    });
+  }
+
+  grpc::Status RenewLease(ServerContext* context, const v1::RenewLeaseRequest* request,
+                          v1::RenewLeaseResponse* /*response*/) override {
+    return Sequence(*context, *request, [&](Sequencer& sequencer, const Call& /*call*/) {
+      return sequencer.Renew(request->membership());
     });
   }
 
@@ -72,7 +78,7 @@ class ParameterService final : public v1::ParameterService::Service {
   grpc::Status ListJobs(ServerContext* context, const v1::ListJobsRequest* /*request*/,
                         v1::ListJobsResponse* response) override {
     return Coordinate(*context, [&](Coordinator& coordinator, const Call& /*call*/) {
-      for (std::string& name : coordinator.ListJobs()) response->add_jobs(std::move(name));
+      for (std::string& name : coordinator.jobs().Names()) response->add_jobs(std::move(name));
       return absl::OkStatus();
     });
   }
@@ -85,7 +91,8 @@ class ParameterService final : public v1::ParameterService::Service {
                               job->AwaitApplied(request->cursor().position(), call));
       PARAMD_RETURN_IF_ERROR(server::DescribeJob(*request, *job, *view.model, *response));
       if (node_.coordinator() == nullptr) return absl::OkStatus();
-      if (const auto sequencer = node_.coordinator()->Find(request->job(), response->cursor());
+      if (const auto sequencer =
+              node_.coordinator()->jobs().Find(request->job(), response->cursor());
           sequencer.ok()) {
         (*sequencer)->ListWorkers(*response->mutable_workers());
       }
@@ -108,26 +115,19 @@ class ParameterService final : public v1::ParameterService::Service {
 
   grpc::Status Write(ServerContext* context, WriteStream* stream) override {
     return gate_.Serve(*context, [&](const Call& call) {
-      // A sync push may wait longer than a stall, and its step_timeout bounds that.
-      const Call patient = gate_.Unbounded(*context);
-      WriteSession session(node_.shard(), node_.coordinator());
-      PARAMD_RETURN_IF_ERROR(TakeWrite(*context, *stream, session, call, patient));
-
-      v1::WriteResponse response;
-      PARAMD_ASSIGN_OR_RETURN(*response.mutable_result(), session.AwaitResult(patient));
-      PARAMD_RETURN_IF_ERROR(Send(*context, *stream, response));
-      if (!session.weights()) return absl::OkStatus();
-      return SendWeights(*context, *stream, *session.weights(), response);
+      return ServeWrite(node_, gate_, *context, *stream, call);
     });
   }
 
   grpc::Status ResolveWrite(ServerContext* context, const v1::ResolveWriteRequest* request,
                             v1::ResolveWriteResponse* response) override {
-    return Sequence(*context, *request, [&](Sequencer& sequencer) {
+    return Sequence(*context, *request, [&](Sequencer& sequencer, const Call& /*call*/) {
+      const Call patient = gate_.Unbounded(*context);
       PARAMD_ASSIGN_OR_RETURN(const std::optional<v1::WriteResult> result,
-                              sequencer.Resolve(request->id(), gate_.Unbounded(*context)));
-      if (result) *response->mutable_result() = *result;
-      return absl::OkStatus();
+                              sequencer.Resolve(request->id(), patient));
+      if (!result) return absl::OkStatus();
+      return sequencer.Acknowledge(request->id().worker_id(), request->seen(), patient,
+                                   *response->mutable_result() = *result);
     });
   }
 
@@ -146,8 +146,8 @@ class ParameterService final : public v1::ParameterService::Service {
     return gate_.Serve(*context, [&](const Call& call) {
       v1::PullStreamResponse response;
       PARAMD_ASSIGN_OR_RETURN(WeightReader reader, OpenWeights(*request, call, response));
-      if (reader.done()) return Send(*context, *stream, response);
-      return SendWeights(*context, *stream, reader, response);
+      if (reader.done()) return Send(gate_, *context, *stream, response);
+      return SendWeights(gate_, *context, *stream, reader, response);
     });
   }
 
@@ -156,6 +156,61 @@ class ParameterService final : public v1::ParameterService::Service {
     return gate_.Serve(*context, [&](const Call& call) {
       PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view, AwaitWeights(*request, call));
       return LookupRows(*request, view, node_.hello().shard(), *response);
+    });
+  }
+
+  grpc::Status ScanRows(ServerContext* context, const v1::ScanRowsRequest* request,
+                        grpc::ServerWriter<v1::ScanRowsResponse>* stream) override {
+    return gate_.Serve(*context, [&](const Call& call) {
+      PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view, AwaitWeights(*request, call));
+      return server::ScanRows(*request, view, [&](const auto& response) {
+        return Send(gate_, *context, *stream, response);
+      });
+    });
+  }
+
+  grpc::Status CreateCheckpoint(ServerContext* context, const v1::CreateCheckpointRequest* request,
+                                v1::CreateCheckpointResponse* response) override {
+    return Coordinate(*context, [&](Coordinator& coordinator, const Call& call) {
+      PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
+                              coordinator.jobs().Find(request->job(), request->cursor()));
+      PARAMD_ASSIGN_OR_RETURN(*response->mutable_checkpoint(),
+                              coordinator.checkpointer().Create(sequencer, request->tag(), call));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ListCheckpoints(ServerContext* context, const v1::ListCheckpointsRequest* request,
+                               v1::ListCheckpointsResponse* response) override {
+    return Coordinate(*context, [&](Coordinator& coordinator, const Call& /*call*/) {
+      return coordinator.checkpointer().List(request->job(), *response);
+    });
+  }
+
+  grpc::Status GetCheckpoint(ServerContext* context, const v1::GetCheckpointRequest* request,
+                             v1::GetCheckpointResponse* response) override {
+    return Coordinate(*context, [&](Coordinator& coordinator, const Call& /*call*/) {
+      PARAMD_ASSIGN_OR_RETURN(const store::Manifest manifest,
+                              coordinator.checkpointer().Find(request->name()));
+      *response->mutable_checkpoint() = manifest.checkpoint();
+      *response->mutable_layout() = manifest.state().layout();
+      *response->mutable_awaiting_values() = manifest.state().awaiting_values();
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ReadCheckpoint(ServerContext* context, const v1::ReadCheckpointRequest* request,
+                              grpc::ServerWriter<v1::ReadCheckpointResponse>* stream) override {
+    return gate_.Serve(*context, [&](const Call& /*call*/) {
+      return node_.checkpoint_reads().Read(
+          *request, [&](const auto& response) { return Send(gate_, *context, *stream, response); });
+    });
+  }
+
+  grpc::Status DeleteCheckpoint(ServerContext* context, const v1::DeleteCheckpointRequest* request,
+                                v1::DeleteCheckpointResponse* /*response*/) override {
+    return Coordinate(*context, [&](Coordinator& coordinator, const Call& call) {
+      return coordinator.checkpointer().Delete(request->name(), call);
     });
   }
 
@@ -183,7 +238,7 @@ class ParameterService final : public v1::ParameterService::Service {
         PARAMD_ASSIGN_OR_RETURN(version,
                                 job->AwaitNewRates(version, request->from_step(), patient));
         PARAMD_ASSIGN_OR_RETURN(*response.mutable_rates(), job->Rates({}));
-        PARAMD_RETURN_IF_ERROR(Send(*context, *stream, response));
+        PARAMD_RETURN_IF_ERROR(Send(gate_, *context, *stream, response));
       }
     });
   }
@@ -205,17 +260,17 @@ class ParameterService final : public v1::ParameterService::Service {
 
   grpc::Status AdvanceTo(ServerContext* context, const v1::AdvanceToRequest* request,
                          v1::AdvanceToResponse* response) override {
-    return Sequence(*context, *request, [&](Sequencer& sequencer) {
+    return Sequence(*context, *request, [&](Sequencer& sequencer, const Call& call) {
       PARAMD_ASSIGN_OR_RETURN(*response->mutable_rates(), sequencer.AdvanceTo(*request));
-      return absl::OkStatus();
+      return sequencer.AwaitDurable(response->rates().cursor().position(), call);
     });
   }
 
   grpc::Status ReportMetric(ServerContext* context, const v1::ReportMetricRequest* request,
                             v1::ReportMetricResponse* response) override {
-    return Sequence(*context, *request, [&](Sequencer& sequencer) {
+    return Sequence(*context, *request, [&](Sequencer& sequencer, const Call& call) {
       PARAMD_ASSIGN_OR_RETURN(*response->mutable_rates(), sequencer.ReportMetric(*request));
-      return absl::OkStatus();
+      return sequencer.AwaitDurable(response->rates().cursor().position(), call);
     });
   }
 
@@ -235,10 +290,10 @@ class ParameterService final : public v1::ParameterService::Service {
 
   template <class Request, class Handler>
   grpc::Status Sequence(ServerContext& context, const Request& request, const Handler& handler) {
-    return Coordinate(context, [&](Coordinator& coordinator, const Call& /*call*/) {
+    return Coordinate(context, [&](Coordinator& coordinator, const Call& call) {
       PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
-                              coordinator.Find(request.job(), request.cursor()));
-      return handler(*sequencer);
+                              coordinator.jobs().Find(request.job(), request.cursor()));
+      return handler(*sequencer, call);
     });
   }
 
@@ -259,53 +314,6 @@ class ParameterService final : public v1::ParameterService::Service {
     PARAMD_ASSIGN_OR_RETURN(ShardJob::View view, AwaitWeights(request, call));
     response.set_step(view.step);
     return WeightReader::Open(request.selection(), std::move(view.model));
-  }
-
-  template <class Stream, class Response>
-  absl::Status Send(ServerContext& context, Stream& stream, const Response& response) {
-    if (gate_.Transfer(context, [&] { return stream.Write(response); })) return absl::OkStatus();
-    return absl::CancelledError("the caller has gone");
-  }
-
-  template <class Stream, class Response>
-  absl::Status SendWeights(ServerContext& context, Stream& stream, WeightReader& reader,
-                           Response& response) {
-    while (!reader.done()) {
-      reader.Read(kChunkBytes, *response.mutable_weights()->mutable_dense());
-      PARAMD_RETURN_IF_ERROR(Send(context, stream, response));
-    }
-    return absl::OkStatus();
-  }
-
-  // Reads a Write stream until this shard has staged its part, or shard 0 has committed.
-  absl::Status TakeWrite(ServerContext& context, WriteStream& stream, WriteSession& session,
-                         const Call& call, const Call& patient) {
-    v1::WriteRequest request;
-    const auto read = [&] {
-      return gate_.Transfer(context, [&] { return stream.Read(&request); });
-    };
-    if (!read() || !request.has_header()) return Invalid("a write must start with its header");
-    PARAMD_RETURN_IF_ERROR(session.Begin(std::move(*request.mutable_header()), call));
-    request.clear_header();
-
-    bool commits = false;
-    do {
-      if (request.has_header()) return Invalid("a write has only one header");
-      PARAMD_RETURN_IF_ERROR(session.Add(request.chunk().dense(), request.chunk().sparse()));
-      commits = request.has_commit();
-    } while (!commits && read());
-
-    const bool leads = node_.coordinator() != nullptr;
-    if (commits && !leads) return node_.RequireCoordinator().status();
-    v1::WriteResponse response;
-    PARAMD_ASSIGN_OR_RETURN(*response.mutable_staged(), session.Stage());
-    if (!leads) return Send(context, stream, response);
-    if (!commits) return Invalid("the stream ended without a commit, so nothing was written");
-    if (session.waits_for_other_workers()) {
-      response.mutable_waiting();
-      PARAMD_RETURN_IF_ERROR(Send(context, stream, response));
-    }
-    return session.Commit(request.commit(), patient);
   }
 
   Node& node_;

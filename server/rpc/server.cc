@@ -37,7 +37,7 @@ class GrpcServer final : public Server {
  public:
   explicit GrpcServer(const Options& options)
       : node_(options.node, [this](const peer::Notice& notice) { link_.Send(notice); }),
-        gate_(options.node.shard, options.stall_timeout),
+        gate_(options.node.shard, options.stall_timeout, node_.shard().resources().staging),
         parameter_service_(MakeParameterService(node_, gate_)),
         peer_service_(MakePeerService(node_, gate_)) {}
 
@@ -51,7 +51,14 @@ class GrpcServer final : public Server {
     link_.Stop();
   }
 
+  absl::Status PrepareForStop(const Call& call) override {
+    if (node_.shard().resources().folder == nullptr) return absl::OkStatus();
+    Coordinator* coordinator = node_.coordinator();
+    return coordinator != nullptr ? coordinator->PrepareForStop(call) : link_.AwaitRelease(call);
+  }
+
   absl::Status Listen(const Options& options) {
+    PARAMD_RETURN_IF_ERROR(node_.Start());
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;

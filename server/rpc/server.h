@@ -24,6 +24,10 @@ class Server {
 
   static absl::StatusOr<std::unique_ptr<Server>> Start(const Options& options);
   virtual ~Server() = default;
+
+  // Keeps serving until each job has a checkpoint of its last change, if there is a data folder.
+  // From then on no job changes.
+  virtual absl::Status PrepareForStop(const Call& call) = 0;
 };
 
 }  // namespace paramd::server

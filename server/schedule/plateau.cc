@@ -45,4 +45,16 @@ double Plateau::Report(double metric, double rate) {
   return rate - lowered > least_change_ ? lowered : rate;
 }
 
+void Plateau::Save(store::RateState::Plateau& state) const {
+  state.set_best(best_);
+  state.set_bad_reports(bad_reports_);
+  state.set_cooldown_left(cooldown_left_);
+}
+
+void Plateau::Restore(const store::RateState::Plateau& state) {
+  best_ = state.best();
+  bad_reports_ = state.bad_reports();
+  cooldown_left_ = state.cooldown_left();
+}
+
 }  // namespace paramd::server

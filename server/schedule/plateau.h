@@ -3,9 +3,12 @@
 #include <cstdint>
 #include <string>
 
+#include "paramd/store/v1/store.pb.h"
 #include "server/config/rule_keys.h"
 
 namespace paramd::server {
+
+namespace store = paramd::store::v1;
 
 // ReduceLROnPlateau: its settings, and its memory of the metrics so far.
 class Plateau {
@@ -17,6 +20,9 @@ class Plateau {
 
   // Returns the rate to use after this report, given the present one.
   double Report(double metric, double rate);
+
+  void Save(store::RateState::Plateau& state) const;
+  void Restore(const store::RateState::Plateau& state);
 
  private:
   bool Improves(double metric) const;

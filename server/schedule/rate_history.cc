@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "proto/limits.h"
 #include "proto/status.h"
@@ -11,7 +12,41 @@ namespace paramd::server {
 
 void RateHistory::Replace(int64_t step, const ScheduleConfig& config, double base_rate) {
   plateau_ = config.plateau;
-  Append({step, base_rate, config.schedule});
+  Append({step, base_rate, config.schedule, std::make_shared<ConfigMap>(config.canonical)});
+}
+
+absl::StatusOr<RateHistory> RateHistory::Restore(const store::RateState& state) {
+  if (state.spans().empty() || !state.spans(0).has_schedule()) {
+    return Invalid("a group's rates start without a schedule");
+  }
+  RateHistory history;
+  for (const store::RateState::Span& span : state.spans()) {
+    if (span.has_schedule()) {
+      PARAMD_ASSIGN_OR_RETURN(const ScheduleConfig config,
+                              ReadSchedule(span.schedule(), "schedule"));
+      history.Replace(span.first_step(), config, span.base_rate());
+    } else {
+      const Span before = history.spans_.back();
+      history.Append({span.first_step(), span.base_rate(), before.schedule, before.canonical});
+    }
+  }
+  if (history.plateau_) history.plateau_->Restore(state.plateau());
+  return history;
+}
+
+store::RateState RateHistory::Save() const {
+  store::RateState state;
+  const ConfigMap* last = nullptr;
+  for (const Span& span : spans_) {
+    store::RateState::Span& saved = *state.add_spans();
+    saved.set_first_step(span.first_step);
+    saved.set_base_rate(span.base_rate);
+    if (std::exchange(last, span.canonical.get()) != span.canonical.get()) {
+      *saved.mutable_schedule() = *span.canonical;
+    }
+  }
+  if (plateau_) plateau_->Save(*state.mutable_plateau());
+  return state;
 }
 
 bool RateHistory::Report(int64_t step, const std::string& name, double value) {
@@ -19,7 +54,7 @@ bool RateHistory::Report(int64_t step, const std::string& name, double value) {
   const Span present = spans_.back();
   const double rate = plateau_->Report(value, present.base_rate);
   if (rate == present.base_rate) return false;
-  Append({step, rate, present.schedule});
+  Append({step, rate, present.schedule, present.canonical});
   return true;
 }
 

@@ -20,9 +20,14 @@ class RateHistory {
     int64_t first_step = 0;
     double base_rate = 0;
     std::shared_ptr<const Schedule> schedule;
+    std::shared_ptr<const ConfigMap> canonical;
   };
 
   RateHistory(const ScheduleConfig& config, double base_rate) { Replace(0, config, base_rate); }
+
+  // Fails if `state` is not what Save made.
+  static absl::StatusOr<RateHistory> Restore(const store::RateState& state);
+  store::RateState Save() const;
 
   // Uses another schedule or base rate from `step` on. A plateau starts afresh.
   void Replace(int64_t step, const ScheduleConfig& config, double base_rate);
@@ -36,6 +41,7 @@ class RateHistory {
                                       int64_t count);
 
  private:
+  RateHistory() = default;
   void Append(Span span);
 
   std::deque<Span> spans_;

@@ -1,19 +1,18 @@
 #include "server/step/applier.h"
 
-#include <exception>
 #include <utility>
 
 #include "proto/status.h"
+#include "server/checkpoint/data_folder.h"
 #include "server/step/update.h"
-#include "spdlog/spdlog.h"
 
 namespace paramd::server {
 
-Applier::Applier(int64_t start_step, const ShardResources& resources,
-                 std::function<void(const peer::Sums&)> send_sums)
+Applier::Applier(int64_t position, int64_t step, const ShardResources& resources, Hooks hooks)
     : resources_(resources),
-      send_sums_(std::move(send_sums)),
-      step_(start_step),
+      hooks_(std::move(hooks)),
+      position_(position),
+      step_(step),
       thread_([this] { Run(); }) {}
 
 Applier::~Applier() {
@@ -33,13 +32,17 @@ void Applier::Enqueue(Task task) {
 void Applier::ReceiveTotals(const peer::Sums& totals) {
   const absl::MutexLock lock(&mu_);
   if (!pending_sums_ || pending_sums_->exchange() != totals.exchange()) return;
-  totals_.assign(totals.values().begin(), totals.values().end());
+  totals_ = totals;
   pending_sums_.reset();
 }
 
-std::optional<peer::Sums> Applier::PendingSums() const {
+std::vector<peer::Notice> Applier::PendingNotices() const {
+  std::vector<peer::Notice> notices;
   const absl::MutexLock lock(&mu_);
-  return pending_sums_;
+  if (pending_sums_) *notices.emplace_back().mutable_sums() = *pending_sums_;
+  if (standing_notice_.kind_case() != peer::Notice::KIND_NOT_SET)
+    notices.push_back(standing_notice_);
+  return notices;
 }
 
 absl::StatusOr<int64_t> Applier::AwaitApplied(int64_t position, const Call& call) const {
@@ -61,6 +64,20 @@ void Applier::Stop(const absl::Status& cause) {
     if (task.outcome != nullptr) task.outcome->Set(stopped_);
   }
   queue_.clear();
+  if (snapshot_ != nullptr) snapshot_->End();
+}
+
+void Applier::Fail(const absl::Status& fault) {
+  peer::Notice notice;
+  *notice.mutable_failed() = ToFailure(fault);
+  {
+    const absl::MutexLock lock(&mu_);
+    if (!stopped_.ok()) return;
+    standing_notice_ = notice;
+  }
+  // Not the fault's own code, which could say that a committed write changed nothing.
+  Stop(absl::UnavailableError(absl::StrCat("the job has failed: ", fault.message())));
+  hooks_.notify(notice);
 }
 
 bool Applier::finished() const {
@@ -79,49 +96,107 @@ void Applier::Run() {
       if (!stopped_.ok()) break;
       task = std::move(queue_.front());
       queue_.pop_front();
+      if (snapshot_ != nullptr && snapshot_->ended()) snapshot_.reset();
     }
-    absl::Status status;
-    try {
-      status = Apply(task);
-    } catch (const std::exception& error) {
-      status = absl::DataLossError(
-          absl::StrCat("the job failed in the middle of a step: ", error.what()));
-      spdlog::error("a job has failed: {}", status.ToString());
-    }
-    if (!status.ok()) {
-      Stop(status);
-      if (task.outcome != nullptr) task.outcome->Set(status);
+    if (const absl::Status status = Contained([&] { return Perform(task); }); !status.ok()) {
+      if (task.outcome != nullptr) waiting_for_step_.push_back(task.outcome);
+      Fail(status);
     }
   }
+  log_.reset();
+  gradient_ = GradientSum();
+  held_parts_.clear();
   mu_.Lock();
   const absl::Status cause = stopped_;
+  snapshot_.reset();
   mu_.Unlock();
   EndStep(cause);
   const absl::MutexLock lock(&mu_);
   finished_ = true;
 }
 
-absl::Status Applier::Apply(Task& task) {
-  const peer::Commit& commit = task.record.commit();
-  if (task.part != nullptr && commit.action() == peer::Commit::ACTION_FOLD) {
-    gradient_.Fold(*task.part, *task.model, resources_);
-  } else if (task.part != nullptr && commit.action() == peer::Commit::ACTION_ASSIGN) {
-    ApplyAssignment(*task.part, *task.model, resources_);
-  }
-  for (const int tensor : commit.initialized()) task.model->tensors[tensor]->MarkHasValues();
-  if (commit.has_step()) {
-    PARAMD_RETURN_IF_ERROR(ApplyStep(commit.step(), gradient_, *task.model, resources_,
-                                     [this](auto& sums) { return TotalOverShards(sums); }));
-  }
+absl::Status Applier::Perform(Task& task) {
+  if (task.record.has_save()) return Save(task);
+  const int64_t position = task.record.position();
+  totals_of_record_.clear();
+  if (log_ != nullptr)
+    PARAMD_RETURN_IF_ERROR(log_->Begin(task.record, task.part.get(), *task.model));
+  PARAMD_RETURN_IF_ERROR(Change(task));
+  if (log_ != nullptr) PARAMD_RETURN_IF_ERROR(log_->End(position, totals_of_record_, *task.model));
+  if (task.begins_log) PARAMD_RETURN_IF_ERROR(BeginLog(*task.begins_log, position));
+
   // Before the writer hears, so that its next call finds the memory free.
+  if (task.record.commit().has_step() || task.record.has_cancel_step()) {
+    gradient_ = GradientSum();
+    held_parts_.clear();
+  }
   task.part.reset();
   task.model.reset();
   {
     const absl::MutexLock lock(&mu_);
-    position_ = task.record.position();
+    position_ = position;
     step_ = task.step;
   }
+  TellWriters(task);
+  return absl::OkStatus();
+}
 
+absl::Status Applier::BeginLog(const LogPlace& place, int64_t position) {
+  PARAMD_RETURN_IF_ERROR(resources_.folder->Make(place.folder));
+  log_ = std::make_unique<StepLog>(place, resources_,
+                                   [this](const absl::StatusOr<peer::Notice::Durable>& durable) {
+                                     if (!durable.ok()) return Fail(durable.status());
+                                     peer::Notice notice;
+                                     *notice.mutable_durable() = *durable;
+                                     {
+                                       const absl::MutexLock lock(&mu_);
+                                       if (!stopped_.ok()) return;
+                                       if (!standing_notice_.has_failed())
+                                         standing_notice_ = notice;
+                                     }
+                                     hooks_.notify(notice);
+                                   });
+  return log_->BeginSegment(position);
+}
+
+absl::Status Applier::Save(const Task& task) {
+  if (log_ != nullptr) PARAMD_RETURN_IF_ERROR(log_->BeginSegment(task.record.position()));
+  auto snapshot = std::make_shared<Snapshot>(task.model, resources_);
+  {
+    const absl::MutexLock lock(&mu_);
+    PARAMD_RETURN_IF_ERROR(stopped_);
+    if (snapshot_ != nullptr) snapshot_->End();
+    snapshot_ = snapshot;
+  }
+  hooks_.save(task.record, std::move(snapshot));
+  return absl::OkStatus();
+}
+
+absl::Status Applier::Change(Task& task) {
+  const peer::Commit& commit = task.record.commit();
+  const Model& model = *task.model;
+  if (task.part != nullptr && commit.action() == peer::Commit::ACTION_ASSIGN) {
+    ApplyAssignment(*task.part, model, resources_, snapshot_.get());
+  } else if (task.part != nullptr && commit.action() == peer::Commit::ACTION_FOLD) {
+    if (model.layout.spec().mode().synchronous().deterministic()) {
+      task.part->LeaveGate();
+      held_parts_.emplace(commit.rank(), std::move(task.part));
+    } else {
+      gradient_.Fold(*task.part, model, resources_);
+    }
+  }
+  for (const int tensor : commit.initialized()) model.tensors.at(tensor)->MarkHasValues();
+  return commit.has_step() ? CloseStep(task) : absl::OkStatus();
+}
+
+absl::Status Applier::CloseStep(Task& task) {
+  for (const auto& [rank, part] : held_parts_) gradient_.Fold(*part, *task.model, resources_);
+  return ApplyStep(task.record.commit().step(), gradient_, *task.model, resources_, snapshot_.get(),
+                   [&](std::vector<double>& sums) { return TotalOverShards(task, sums); });
+}
+
+void Applier::TellWriters(const Task& task) {
+  const peer::Commit& commit = task.record.commit();
   if (task.outcome != nullptr && (commit.has_step() || !commit.has_result())) {
     waiting_for_step_.push_back(task.outcome);
   } else if (task.outcome != nullptr) {
@@ -129,28 +204,37 @@ absl::Status Applier::Apply(Task& task) {
   }
   if (commit.has_step()) EndStep(commit.result());
   if (task.record.has_cancel_step()) EndStep(FromFailure(task.record.cancel_step().cause()));
-  return absl::OkStatus();
 }
 
 void Applier::EndStep(const absl::StatusOr<v1::WriteResult>& result) {
-  gradient_ = GradientSum();
   for (const auto& outcome : std::exchange(waiting_for_step_, {})) outcome->Set(result);
 }
 
-absl::Status Applier::TotalOverShards(std::vector<double>& sums) {
+absl::Status Applier::TotalOverShards(Task& task, std::vector<double>& sums) {
   if (resources_.shard_count == 1) return absl::OkStatus();
-  peer::Sums share;
-  share.set_exchange(++exchanges_);
-  share.mutable_values()->Add(sums.begin(), sums.end());
-  {
-    const absl::MutexLock lock(&mu_);
-    pending_sums_ = share;
+  peer::Sums& totals = totals_of_record_.emplace_back();
+  if (!task.known_totals) {
+    peer::Notice share;
+    share.mutable_sums()->set_exchange(++exchanges_);
+    share.mutable_sums()->mutable_values()->Add(sums.begin(), sums.end());
+    {
+      const absl::MutexLock lock(&mu_);
+      pending_sums_ = share.sums();
+    }
+    hooks_.notify(share);
+    const auto answered = [this] { return !pending_sums_ || !stopped_.ok(); };
+    const absl::MutexLock lock(&mu_, absl::Condition(&answered));
+    PARAMD_RETURN_IF_ERROR(stopped_);
+    totals = std::move(totals_);
+  } else if (!task.known_totals->empty()) {
+    totals = std::move(task.known_totals->front());
+    task.known_totals->pop_front();
   }
-  send_sums_(share);
-  const auto answered = [this] { return !pending_sums_ || !stopped_.ok(); };
-  const absl::MutexLock lock(&mu_, absl::Condition(&answered));
-  sums = std::move(totals_);
-  return stopped_;
+  if (totals.values_size() != std::ssize(sums)) {
+    return absl::DataLossError("the totals of the step's norms do not fit the job");
+  }
+  sums.assign(totals.values().begin(), totals.values().end());
+  return absl::OkStatus();
 }
 
 }  // namespace paramd::server

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <thread>
@@ -10,10 +11,12 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/checkpoint/snapshot.h"
 #include "server/step/call.h"
 #include "server/step/gradient_sum.h"
 #include "server/step/outcome.h"
 #include "server/step/records.h"
+#include "server/step/step_log.h"
 
 namespace paramd::server {
 
@@ -30,48 +33,73 @@ class Applier {
     // Null unless the record consumes a part of this shard.
     std::unique_ptr<StagedPart> part;
     std::shared_ptr<Outcome> outcome;
+    // For a record that is replayed: what its exchanges gave.
+    std::optional<std::deque<peer::Sums>> known_totals;
+    // The records after this one are logged there.
+    std::optional<LogPlace> begins_log;
   };
 
-  // `send_sums` is called on the applier's thread, which then waits for ReceiveTotals.
-  Applier(int64_t start_step, const ShardResources& resources,
-          std::function<void(const peer::Sums&)> send_sums);
+  // Both are called on the applier's threads.
+  struct Hooks {
+    // Sums, the progress of the log, and failure. After sums it waits for ReceiveTotals.
+    Notify notify;
+    // Has the snapshot that a Save record asks for written elsewhere.
+    std::function<void(const peer::Record&, std::shared_ptr<Snapshot>)> save;
+  };
+
+  Applier(int64_t position, int64_t step, const ShardResources& resources, Hooks hooks);
   ~Applier();
 
   void Enqueue(Task task);
   void ReceiveTotals(const peer::Sums& totals);
-  // The sums that await their totals.
-  std::optional<peer::Sums> PendingSums() const;
+  // What shard 0 must hear again if it missed it.
+  std::vector<peer::Notice> PendingNotices() const;
 
   // Returns the number of steps applied, once the record at `position` has been.
   absl::StatusOr<int64_t> AwaitApplied(int64_t position, const Call& call) const;
 
   // Fails all that waits, now and later, with `cause`. Does not block.
   void Stop(const absl::Status& cause);
+  // The same, and asks shard 0 to recover the job.
+  void Fail(const absl::Status& fault);
   // Whether the destructor would return at once.
   bool finished() const;
 
  private:
   void Run();
-  absl::Status Apply(Task& task);
-  absl::Status TotalOverShards(std::vector<double>& sums);
+  absl::Status Perform(Task& task);
+  absl::Status BeginLog(const LogPlace& place, int64_t position);
+  absl::Status Save(const Task& task);
+  absl::Status Change(Task& task);
+  absl::Status CloseStep(Task& task);
+  absl::Status TotalOverShards(Task& task, std::vector<double>& sums);
+  void TellWriters(const Task& task);
   void EndStep(const absl::StatusOr<v1::WriteResult>& result);
 
   const ShardResources& resources_;
-  const std::function<void(const peer::Sums&)> send_sums_;
+  const Hooks hooks_;
 
   mutable absl::Mutex mu_;
   std::deque<Task> queue_ ABSL_GUARDED_BY(mu_);
-  int64_t position_ = 0;
+  int64_t position_;
   int64_t step_;
   absl::Status stopped_;
   bool finished_ ABSL_GUARDED_BY(mu_) = false;
   std::optional<peer::Sums> pending_sums_;
-  std::vector<double> totals_ ABSL_GUARDED_BY(mu_);
+  peer::Sums totals_ ABSL_GUARDED_BY(mu_);
+  // The last word on the log, or the failure.
+  peer::Notice standing_notice_ ABSL_GUARDED_BY(mu_);
+  // Only the thread changes it.
+  std::shared_ptr<Snapshot> snapshot_;
 
   // Only the thread touches these.
   int64_t exchanges_ = 0;
+  std::vector<peer::Sums> totals_of_record_;
   GradientSum gradient_;
+  // By rank, in a deterministic job.
+  std::multimap<int, std::unique_ptr<StagedPart>> held_parts_;
   std::vector<std::shared_ptr<Outcome>> waiting_for_step_;
+  std::unique_ptr<StepLog> log_;
 
   std::thread thread_;
 };

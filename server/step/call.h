@@ -23,6 +23,23 @@ class Call {
   absl::Time deadline() const { return deadline_; }
   // The same call, with a deadline that is no later than `deadline`.
   Call Until(absl::Time deadline) const { return {std::min(deadline, deadline_), interruption_}; }
+  // The same call, which also ends once `reason` returns an error.
+  Call Unless(std::function<absl::Status()> reason) const {
+    return {deadline_, [first = interruption_, second = std::move(reason)] {
+              absl::Status status = first();
+              return status.ok() ? second() : status;
+            }};
+  }
+  absl::Status interruption() const { return interruption_(); }
+
+  // Ends early only if the call is interrupted.
+  absl::Status Sleep(absl::Duration duration) const {
+    for (; duration > absl::ZeroDuration(); duration -= kPollInterval) {
+      if (absl::Status status = interruption_(); !status.ok()) return status;
+      absl::SleepFor(std::min(duration, kPollInterval));
+    }
+    return absl::OkStatus();
+  }
 
   // Waits, with `mu` held, until ready() holds. On timeout the error names what awaited() says.
   template <class Ready, class Awaited>

@@ -11,25 +11,28 @@
 
 namespace paramd::server {
 
-// What became of a write on this shard. The first value that is set stays. Thread-safe.
-class Outcome {
+// A result that another thread will have. The first value that is set stays. Thread-safe.
+template <class Value>
+class Eventual {
  public:
-  void Set(absl::StatusOr<v1::WriteResult> result) {
+  void Set(absl::StatusOr<Value> result) {
     const absl::MutexLock lock(&mu_);
     if (!result_) result_ = std::move(result);
   }
 
-  absl::StatusOr<v1::WriteResult> Await(const Call& call) const {
+  absl::StatusOr<Value> Await(const Call& call, const char* awaited) const {
     const absl::MutexLock lock(&mu_);
     PARAMD_RETURN_IF_ERROR(call.Await(
-        mu_, [this] { return result_.has_value(); },
-        [] { return "the write to be applied; it may still be"; }));
+        mu_, [this] { return result_.has_value(); }, [&] { return awaited; }));
     return *result_;
   }
 
  private:
   mutable absl::Mutex mu_;
-  std::optional<absl::StatusOr<v1::WriteResult>> result_;
+  std::optional<absl::StatusOr<Value>> result_;
 };
+
+// What became of a write on this shard.
+using Outcome = Eventual<v1::WriteResult>;
 
 }  // namespace paramd::server

@@ -14,24 +14,13 @@ namespace {
 
 constexpr size_t kMaxVarintBytes = 10;
 
-// Asking for an average that no optimizer keeps would quietly evaluate the wrong weights.
-absl::Status CheckHasAverage(const Model& model) {
-  const std::vector<GroupConfig>& groups = model.config.groups;
-  if (std::any_of(groups.begin(), groups.end(), [](const GroupConfig& group) {
-        return group.optimizer.optimizer && group.optimizer.optimizer->traits().has_average;
-      })) {
-    return absl::OkStatus();
-  }
-  return Forbidden("the job keeps no average; create it with 'average': 'ema' in its optimizer");
-}
-
 }  // namespace
 
 absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
                                                 std::shared_ptr<const Model> model) {
   WeightReader reader;
   reader.average_ = selection.average();
-  if (reader.average_) PARAMD_RETURN_IF_ERROR(CheckHasAverage(*model));
+  if (reader.average_) PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
   PARAMD_ASSIGN_OR_RETURN(reader.type_, ElementTypeOf(selection.type()));
   absl::flat_hash_set<int> seen;
   for (const std::string& name : selection.names()) {
@@ -116,7 +105,7 @@ void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
 absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
                         v1::LookupResponse& response) {
   const Model& model = *view.model;
-  if (request.average()) PARAMD_RETURN_IF_ERROR(CheckHasAverage(model));
+  if (request.average()) PARAMD_RETURN_IF_ERROR(model.config.CheckHasAverage());
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
   response.set_step(view.step);
   size_t reply_bytes = 0;
@@ -141,6 +130,39 @@ absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& 
     table.Lookup(ids, request.average(), type, rows.mutable_data()->data());
   }
   return absl::OkStatus();
+}
+
+absl::Status ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
+                      const std::function<absl::Status(const v1::ScanRowsResponse&)>& send) {
+  const Model& model = *view.model;
+  if (request.average()) PARAMD_RETURN_IF_ERROR(model.config.CheckHasAverage());
+  PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
+  PARAMD_ASSIGN_OR_RETURN(const int index, model.layout.FindTable(request.table()));
+  const RowTable& table = *model.tables[index];
+  const int64_t limit = request.has_limit() ? request.limit() : table.row_count();
+  const size_t row_bytes = table.dim() * ElementBytes(type);
+  const size_t most = kChunkBytes / (row_bytes + sizeof(int64_t)) + 1;
+
+  v1::ScanRowsResponse response;
+  response.set_step(view.step);
+  v1::Rows& rows = *response.mutable_weights()->add_sparse();
+  rows.set_table(request.table());
+  rows.set_type(DataTypeOf(type));
+  std::vector<int64_t> ids;
+  const auto flush = [&] {
+    rows.set_ids(ids.data(), ids.size() * sizeof(int64_t));
+    rows.mutable_data()->resize(ids.size() * row_bytes);
+    table.Lookup(ids, request.average(), type, rows.mutable_data()->data());
+    ids.clear();
+    return send(response);
+  };
+  for (size_t stripe = 0; stripe < kStripes; ++stripe) {
+    for (const RowTable::Entry& row : table.List(stripe, limit)) {
+      ids.push_back(row.id);
+      if (ids.size() == most) PARAMD_RETURN_IF_ERROR(flush());
+    }
+  }
+  return ids.empty() ? absl::OkStatus() : flush();
 }
 
 absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -38,6 +39,9 @@ class WeightReader {
 
 absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
                         v1::LookupResponse& response);
+
+absl::Status ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
+                      const std::function<absl::Status(const v1::ScanRowsResponse&)>& send);
 
 // All but the workers, which only shard 0 knows.
 absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 
@@ -9,8 +10,14 @@
 namespace paramd::server {
 
 namespace peer = paramd::peer::v1;
+namespace store = paramd::store::v1;
 
-// Sends a notice to shard 0. Must not be called with a lock held.
+// Each epoch has its own range of positions, so they only ever rise, and one tells its epoch.
+inline constexpr int kEpochShift = 40;
+constexpr int64_t EpochOf(int64_t position) { return position >> kEpochShift; }
+constexpr int64_t StartOfEpoch(int64_t epoch) { return epoch << kEpochShift; }
+
+// Sends a notice to shard 0. Only verdicts and failures may be sent with a lock held.
 using Notify = std::function<void(const peer::Notice&)>;
 
 inline peer::Failure ToFailure(const absl::Status& status) {

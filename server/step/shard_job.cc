@@ -2,11 +2,9 @@
 
 #include <utility>
 
-#include "google/protobuf/util/message_differencer.h"
 #include "proto/hash.h"
 #include "proto/status.h"
-#include "proto/text.h"
-#include "spdlog/spdlog.h"
+#include "server/checkpoint/data_folder.h"
 
 namespace paramd::server {
 
@@ -14,18 +12,89 @@ uint64_t JobIdentity::Seal(uint64_t digest, int shard, int64_t part) const {
   return Mix(Mix(Mix(secret ^ digest) + shard) + part) ^ Mix(secret);
 }
 
-ShardJob::ShardJob(JobIdentity identity, int64_t start_step, std::shared_ptr<const Model> model,
-                   const ShardResources& resources, Notify notify)
+absl::StatusOr<std::shared_ptr<ShardJob>> ShardJob::Create(JobIdentity identity,
+                                                           const store::JobState& state,
+                                                           std::shared_ptr<const Model> model,
+                                                           const ShardResources& resources,
+                                                           const Applier::Hooks& hooks) {
+  std::vector<RateHistory> rates;
+  for (const GroupConfig& group : model->config.groups) {
+    const auto index = static_cast<int>(rates.size());
+    if (index >= state.rates_size() || state.rates(index).spans().empty()) {
+      rates.emplace_back(group.schedule, group.optimizer.base_rate);
+    } else {
+      PARAMD_ASSIGN_OR_RETURN(RateHistory history, RateHistory::Restore(state.rates(index)));
+      rates.push_back(std::move(history));
+    }
+  }
+  return std::shared_ptr<ShardJob>(new ShardJob(std::move(identity), state, std::move(model),
+                                                std::move(rates), resources, hooks));
+}
+
+ShardJob::ShardJob(JobIdentity identity, const store::JobState& state,
+                   std::shared_ptr<const Model> model, std::vector<RateHistory> rates,
+                   const ShardResources& resources, const Applier::Hooks& hooks)
     : identity_(std::move(identity)),
       resources_(resources),
-      notify_(std::move(notify)),
-      step_(start_step),
+      notify_(hooks.notify),
+      position_(state.position()),
+      step_(state.step()),
       model_(std::move(model)),
-      applier_(start_step, resources,
-               [this](const peer::Sums& sums) { notify_(SumsNotice(sums)); }) {
-  for (const GroupConfig& group : model_->config.groups) {
-    rates_.emplace_back(group.schedule, group.optimizer.base_rate);
+      rates_(std::move(rates)),
+      metrics_(state.metrics().begin(), state.metrics().end()),
+      applier_(state.open_since(), state.step(), resources,
+               {[this](const peer::Notice& notice) { notify_(Signed(notice)); }, hooks.save}) {}
+
+void ShardJob::Replay(Applier::Task task, std::shared_ptr<const Model> revised) {
+  const absl::MutexLock lock(&mu_);
+  TakeInOrder(std::move(task), std::move(revised));
+}
+
+absl::Status ShardJob::FinishStart(const Ledger& ledger) {
+  // A recovery may have undone revisions, and clients take only one that is higher than theirs.
+  if (identity_.epoch > 0) {
+    PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> restored, model());
+    peer::Revision revision;
+    *revision.mutable_layout() = restored->layout.message();
+    revision.mutable_layout()->set_revision(StartOfEpoch(identity_.epoch));
+    PARAMD_ASSIGN_OR_RETURN(std::shared_ptr<const Model> renumbered, PrepareRevision(revision));
+    const absl::MutexLock lock(&mu_);
+    model_ = std::move(renumbered);
   }
+  PARAMD_ASSIGN_OR_RETURN(opening_state_, State(ledger));
+  return absl::OkStatus();
+}
+
+void ShardJob::BeginEpoch() {
+  const absl::MutexLock lock(&mu_);
+  Applier::Task task;
+  task.record.set_position(StartOfEpoch(identity_.epoch));
+  if (model_->HasLog()) {
+    task.begins_log = {resources_.folder->LogFolder(identity_.name, identity_.id), resources_.shard,
+                       resources_.shard_count};
+  }
+  TakeInOrder(std::move(task), nullptr);
+}
+
+absl::StatusOr<store::JobState> ShardJob::State(const Ledger& ledger) const {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(closed_);
+  store::JobState state;
+  *state.mutable_layout() = model_->layout.message();
+  state.set_step(step_);
+  state.set_position(position_);
+  for (const RateHistory& history : rates_) *state.add_rates() = history.Save();
+  state.mutable_metrics()->insert(metrics_.begin(), metrics_.end());
+  ledger.Save(state);
+  return state;
+}
+
+absl::StatusOr<std::shared_ptr<const Model>> ShardJob::PrepareRevision(
+    const peer::Revision& revision) const {
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> present, model());
+  const std::vector<int> awaiting(revision.awaiting_values().begin(),
+                                  revision.awaiting_values().end());
+  return Model::Create(revision.layout(), {present.get(), awaiting}, resources_);
 }
 
 void ShardJob::Receive(const peer::Record& record, std::shared_ptr<const Model> revised) {
@@ -34,29 +103,31 @@ void ShardJob::Receive(const peer::Record& record, std::shared_ptr<const Model> 
   {
     const absl::MutexLock lock(&mu_);
     if (!closed_.ok()) return;
-    if (!record.has_drop_part()) {
-      status = ReceiveInOrder(record, std::move(revised));
-    } else if (record.drop_part().shard() == resources_.shard) {
-      staged_.erase(record.drop_part().part());
+    if (record.has_drop_part()) {
+      if (record.drop_part().shard() == resources_.shard) staged_.erase(record.drop_part().part());
+      return;
     }
+    Applier::Task task{record};
+    status = TakePart(task);
+    if (status.ok()) TakeInOrder(std::move(task), std::move(revised));
   }
-  if (status.ok()) return;
-  spdlog::error("job {} has failed: {}", Quote(identity_.name), status.ToString());
-  Close(status);
+  if (!status.ok()) applier_.Fail(status);
 }
 
-absl::Status ShardJob::ReceiveInOrder(const peer::Record& record,
-                                      std::shared_ptr<const Model> revised) {
-  Applier::Task task{record};
-  const peer::Commit& commit = record.commit();
-  if (const auto mine = commit.parts().find(resources_.shard); mine != commit.parts().end()) {
-    auto staged = staged_.extract(mine->second);
-    if (staged.empty())
-      return absl::DataLossError("this shard lacks its part of a committed write");
-    task.part = std::move(staged.mapped().part);
-    task.outcome = std::move(staged.mapped().outcome);
-  }
+absl::Status ShardJob::TakePart(Applier::Task& task) {
+  const auto& parts = task.record.commit().parts();
+  const auto mine = parts.find(resources_.shard);
+  if (mine == parts.end()) return absl::OkStatus();
+  auto staged = staged_.extract(mine->second);
+  if (staged.empty()) return absl::DataLossError("it lacks its part of a committed write");
+  task.part = std::move(staged.mapped().part);
+  task.outcome = std::move(staged.mapped().outcome);
+  return absl::OkStatus();
+}
 
+void ShardJob::TakeInOrder(Applier::Task task, std::shared_ptr<const Model> revised) {
+  const peer::Record& record = task.record;
+  const peer::Commit& commit = record.commit();
   const int64_t step_before = step_;
   if (commit.has_step()) step_ = commit.step().index() + 1;
   if (record.has_advance()) step_ = record.advance().step();
@@ -74,18 +145,12 @@ absl::Status ShardJob::ReceiveInOrder(const peer::Record& record,
   task.model = model_;
   task.step = step_;
   applier_.Enqueue(std::move(task));
-  return absl::OkStatus();
 }
 
 void ShardJob::Revise(std::shared_ptr<const Model> revised) {
   for (size_t i = 0; i < rates_.size(); ++i) {
-    const GroupConfig& before = model_->config.groups[i];
-    const GroupConfig& after = revised->config.groups[i];
-    if (before.optimizer.base_rate == after.optimizer.base_rate &&
-        google::protobuf::util::MessageDifferencer::Equals(before.schedule.canonical,
-                                                           after.schedule.canonical)) {
-      continue;
-    }
+    const GroupConfig& after = revised->config.groups.at(i);
+    if (after.HasRatesOf(model_->config.groups[i])) continue;
     rates_[i].Replace(step_, after.schedule, after.optimizer.base_rate);
   }
   ++rates_version_;
@@ -202,9 +267,8 @@ void ShardJob::Abandon(int64_t part) {
 
 std::vector<peer::Notice> ShardJob::PendingNotices() const {
   std::vector<peer::Notice> notices;
-  if (const std::optional<peer::Sums> sums = applier_.PendingSums()) {
-    notices.push_back(SumsNotice(*sums));
-  }
+  for (peer::Notice& notice : applier_.PendingNotices())
+    notices.push_back(Signed(std::move(notice)));
   const absl::MutexLock lock(&mu_);
   for (const auto& [number, staged] : staged_) {
     if (staged.abandoned) notices.push_back(AbandonedNotice(number, staged));
@@ -212,24 +276,18 @@ std::vector<peer::Notice> ShardJob::PendingNotices() const {
   return notices;
 }
 
-peer::Notice ShardJob::NewNotice() const {
-  peer::Notice notice;
+peer::Notice ShardJob::Signed(peer::Notice notice) const {
   notice.set_job(identity_.name);
   notice.set_job_id(identity_.id);
+  notice.set_epoch(identity_.epoch);
   return notice;
 }
 
 peer::Notice ShardJob::AbandonedNotice(int64_t part, const Staged& staged) const {
-  peer::Notice notice = NewNotice();
+  peer::Notice notice;
   notice.mutable_abandoned()->set_worker_id(staged.worker_id);
   notice.mutable_abandoned()->set_part(part);
-  return notice;
-}
-
-peer::Notice ShardJob::SumsNotice(const peer::Sums& sums) const {
-  peer::Notice notice = NewNotice();
-  *notice.mutable_sums() = sums;
-  return notice;
+  return Signed(std::move(notice));
 }
 
 }  // namespace paramd::server

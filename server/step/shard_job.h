@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/schedule/rate_history.h"
 #include "server/step/applier.h"
+#include "server/step/ledger.h"
 
 namespace paramd::server {
 
@@ -19,6 +20,7 @@ struct JobIdentity {
   std::string name;
   // Tells the job from others that had or will have its name.
   uint64_t id = 0;
+  int64_t epoch = 0;
   uint64_t secret = 0;
 
   // What a shard puts on a receipt. With it, shard 0 knows that a part is staged without asking.
@@ -45,11 +47,24 @@ class ShardJob {
     std::string group;
   };
 
-  ShardJob(JobIdentity identity, int64_t start_step, std::shared_ptr<const Model> model,
-           const ShardResources& resources, Notify notify);
+  // A job starts with Create, Replay for each record of a log, FinishStart, and BeginEpoch.
+  static absl::StatusOr<std::shared_ptr<ShardJob>> Create(JobIdentity identity,
+                                                          const store::JobState& state,
+                                                          std::shared_ptr<const Model> model,
+                                                          const ShardResources& resources,
+                                                          const Applier::Hooks& hooks);
+  void Replay(Applier::Task task, std::shared_ptr<const Model> revised);
+  absl::Status FinishStart(const Ledger& ledger);
+  void BeginEpoch();
 
   const JobIdentity& identity() const { return identity_; }
+  // The state in which its epoch began.
+  const store::JobState& opening_state() const { return opening_state_; }
+  // The state after the records so far. `ledger` must have had the same.
+  absl::StatusOr<store::JobState> State(const Ledger& ledger) const;
 
+  absl::StatusOr<std::shared_ptr<const Model>> PrepareRevision(
+      const peer::Revision& revision) const;
   // `revised` is the model that an Adopt record brings.
   void Receive(const peer::Record& record, std::shared_ptr<const Model> revised = nullptr);
   // Frees the job, and fails all calls on it with `cause`.
@@ -82,21 +97,27 @@ class ShardJob {
     bool abandoned = false;
   };
 
-  peer::Notice NewNotice() const;
+  ShardJob(JobIdentity identity, const store::JobState& state, std::shared_ptr<const Model> model,
+           std::vector<RateHistory> rates, const ShardResources& resources,
+           const Applier::Hooks& hooks);
+
+  // Says whose notice it is.
+  peer::Notice Signed(peer::Notice notice) const;
   peer::Notice AbandonedNotice(int64_t part, const Staged& staged) const;
-  peer::Notice SumsNotice(const peer::Sums& sums) const;
-  absl::Status ReceiveInOrder(const peer::Record& record, std::shared_ptr<const Model> revised)
+  absl::Status TakePart(Applier::Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void TakeInOrder(Applier::Task task, std::shared_ptr<const Model> revised)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Revise(std::shared_ptr<const Model> revised) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const JobIdentity identity_;
   const ShardResources& resources_;
   const Notify notify_;
+  store::JobState opening_state_;
 
   // Taken before the applier's lock.
   mutable absl::Mutex mu_;
   absl::Status closed_;
-  int64_t position_ = 0;
+  int64_t position_;
   int64_t step_;
   int64_t rates_version_ = 1;
   std::shared_ptr<const Model> model_ ABSL_GUARDED_BY(mu_);

@@ -39,14 +39,30 @@ float CopyNarrow(const char* from, ElementType type, std::span<std::byte> to) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<StagedPart>> StagedPart::Begin(const v1::WriteHeader& header,
-                                                              std::shared_ptr<const Model> model,
-                                                              const ShardResources& resources) {
+absl::StatusOr<std::unique_ptr<StagedPart>> StagedPart::Begin(
+    const v1::WriteHeader& header, std::shared_ptr<const Model> model,
+    const ShardResources& resources, const StagingGate::Patience* patience) {
   std::unique_ptr<StagedPart> part(new StagedPart(std::move(model), resources));
-  PARAMD_RETURN_IF_ERROR(part->ReadOptions(header));
-  PARAMD_RETURN_IF_ERROR(part->DeclareTensors(header));
-  PARAMD_RETURN_IF_ERROR(part->DeclareRows(header));
+  PARAMD_RETURN_IF_ERROR(part->Declare(header));
+  PARAMD_ASSIGN_OR_RETURN(part->pass_, resources.staging.Enter(part->DeclaredBytes(), patience));
+  PARAMD_RETURN_IF_ERROR(part->TakeMemory());
   return part;
+}
+
+absl::StatusOr<std::unique_ptr<StagedPart>> StagedPart::FromLog(const v1::WriteHeader& header,
+                                                                std::shared_ptr<const Model> model,
+                                                                const ShardResources& resources) {
+  std::unique_ptr<StagedPart> part(new StagedPart(std::move(model), resources));
+  part->from_log_ = true;
+  PARAMD_RETURN_IF_ERROR(part->Declare(header));
+  PARAMD_RETURN_IF_ERROR(part->TakeMemory());
+  return part;
+}
+
+absl::Status StagedPart::Declare(const v1::WriteHeader& header) {
+  PARAMD_RETURN_IF_ERROR(ReadOptions(header));
+  PARAMD_RETURN_IF_ERROR(DeclareTensors(header));
+  return DeclareRows(header);
 }
 
 absl::Status StagedPart::ReadOptions(const v1::WriteHeader& header) {
@@ -56,9 +72,14 @@ absl::Status StagedPart::ReadOptions(const v1::WriteHeader& header) {
   if (push.skip() && !(header.tensors().empty() && header.row_counts().empty())) {
     return Invalid("a push that skips cannot carry a gradient");
   }
-  if (initial_ && !header.row_counts().empty()) {
-    return Invalid("initial values are for dense tensors; assign rows apart from them");
+  if (initial_ && !header.assign().more() && !header.row_counts().empty()) {
+    return Invalid("initial rows need `more`, and go before the last initial values");
   }
+  if (push.bookmark().size() > kMaxBookmarkBytes) {
+    return Invalid("a bookmark has at most %d bytes, but this one has %d", kMaxBookmarkBytes,
+                   push.bookmark().size());
+  }
+  if (push.base_step() < 0) return Invalid("a step is at least 0, but got %d", push.base_step());
   PARAMD_ASSIGN_OR_RETURN(const double weight,
                           ReadFactor("weight", push.has_weight(), push.weight()));
   PARAMD_ASSIGN_OR_RETURN(loss_scale_,
@@ -75,8 +96,6 @@ absl::Status StagedPart::ReadOptions(const v1::WriteHeader& header) {
 }
 
 absl::Status StagedPart::DeclareTensors(const v1::WriteHeader& header) {
-  std::vector<size_t> offsets;
-  size_t floats = 0;
   for (const std::string& name : header.tensors()) {
     PARAMD_ASSIGN_OR_RETURN(const int tensor, initial_ ? model_->layout.FindTensor(name)
                                                        : model_->FindReadyTensor(name));
@@ -89,44 +108,59 @@ absl::Status StagedPart::DeclareTensors(const v1::WriteHeader& header) {
     // A sum, so that the order of the names does not count.
     digest_ += Mix(tensor);
     dense_.push_back({tensor});
-    offsets.push_back(floats);
-    floats += kernels::PadToLine(model_->tensors[tensor]->geometry().local_elements);
+    const int64_t elements = model_->tensors[tensor]->geometry().local_elements;
+    dense_floats_ += kernels::PadToLine(elements);
+    floats_missing_ += elements;
   }
-  if (floats == 0) return absl::OkStatus();
-  PARAMD_ASSIGN_OR_RETURN(
-      dense_memory_,
-      resources_.memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), "staging the write"));
-  for (size_t i = 0; i < dense_.size(); ++i)
-    dense_[i].values = dense_memory_->floats() + offsets[i];
   return absl::OkStatus();
 }
 
 absl::Status StagedPart::DeclareRows(const v1::WriteHeader& header) {
-  std::vector<size_t> offsets;
-  int64_t rows = 0;
-  size_t floats = 0;
   for (const auto& [name, count] : header.row_counts()) {
     PARAMD_ASSIGN_OR_RETURN(const int table, model_->layout.FindTable(name));
-    if (count < 0 || count > kMaxRowsPerWrite - rows) {
+    if (count < 0 || count > kMaxRowsPerWrite - rows_) {
       return Invalid("a write carries 0 to %d rows to a shard, but declares %d for table %s",
                      kMaxRowsPerWrite, count, Quote(name));
     }
-    rows += count;
+    rows_ += count;
     sparse_index_[table] = sparse_.size();
     sparse_.push_back({table, count});
-    offsets.push_back(floats);
-    floats += kernels::PadToLine(count * model_->tables[table]->dim());
+    const int64_t floats = count * static_cast<int64_t>(model_->tables[table]->dim());
+    row_floats_ += kernels::PadToLine(floats);
+    floats_missing_ += floats;
+  }
+  return absl::OkStatus();
+}
+
+int64_t StagedPart::DeclaredBytes() const {
+  return static_cast<int64_t>((dense_floats_ + row_floats_) * sizeof(float) +
+                              rows_ * sizeof(int64_t));
+}
+
+absl::Status StagedPart::TakeMemory() {
+  MemoryPool& memory = resources_.memory;
+  if (dense_floats_ > 0) {
+    PARAMD_ASSIGN_OR_RETURN(
+        dense_memory_,
+        memory.Borrow(static_cast<int64_t>(dense_floats_ * sizeof(float)), "staging the write"));
+    float* next = dense_memory_->floats();
+    for (Dense& dense : dense_) {
+      dense.values = next;
+      next += kernels::PadToLine(model_->tensors[dense.tensor]->geometry().local_elements);
+    }
   }
   row_memory_ = std::make_shared<RowMemory>();
-  if (rows == 0) return absl::OkStatus();
-  const std::string purpose = "staging " + Count(rows, "row");
-  MemoryPool& memory = resources_.memory;
-  PARAMD_ASSIGN_OR_RETURN(id_memory_, memory.Reserve(rows * int64_t{sizeof(int64_t)}, purpose));
-  PARAMD_ASSIGN_OR_RETURN(row_memory_->values,
-                          memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), purpose));
-  for (size_t i = 0; i < sparse_.size(); ++i) {
-    sparse_[i].values = row_memory_->values->floats() + offsets[i];
-    sparse_[i].ids.reserve(sparse_[i].declared);
+  if (rows_ == 0) return absl::OkStatus();
+  const std::string purpose = "staging " + Count(rows_, "row");
+  PARAMD_ASSIGN_OR_RETURN(id_memory_, memory.Stage(rows_ * int64_t{sizeof(int64_t)}, purpose));
+  PARAMD_ASSIGN_OR_RETURN(
+      row_memory_->values,
+      memory.Borrow(static_cast<int64_t>(row_floats_ * sizeof(float)), purpose));
+  float* next = row_memory_->values->floats();
+  for (Sparse& sparse : sparse_) {
+    sparse.values = next;
+    sparse.ids.reserve(sparse.declared);
+    next += kernels::PadToLine(sparse.declared * model_->tables[sparse.table]->dim());
   }
   return absl::OkStatus();
 }
@@ -147,7 +181,7 @@ absl::Status StagedPart::CopyIn(const std::string& data, ElementType type, void*
                                   : DecodeElements(from, type, floats, scale_);
         acceptable &= largest <= limit();
       });
-  if (acceptable || intake == Intake::kUnchecked) return absl::OkStatus();
+  if (acceptable || from_log_ || intake == Intake::kUnchecked) return absl::OkStatus();
   return RefuseValue(data, type, locate);
 }
 
@@ -196,7 +230,7 @@ absl::Status StagedPart::Add(const v1::Tensor& piece) {
   // A buffer may be a mask of infinities, and no rule computes with it.
   Intake intake = layout.spec().tensors(tensor).buffer() ? Intake::kUnchecked : Intake::kWiden;
   void* to = dense.values + dense.filled;
-  if (is_push_ && type != ElementType::kFloat32 && !model_->SumsPushes() &&
+  if (is_push_ && type != ElementType::kFloat32 && !model_->SumsPushes() && !model_->HasLog() &&
       resources_.backend.traits().reads_narrow_gradients) {
     intake = Intake::kKeepNarrow;
     dense.format =
@@ -205,6 +239,7 @@ absl::Status StagedPart::Add(const v1::Tensor& piece) {
     to = reinterpret_cast<uint16_t*>(dense.values) + dense.filled;
   }
   dense.filled += *count;
+  floats_missing_ -= *count;
   return CopyIn(piece.data(), type, to, intake, [&](int64_t index) {
     return absl::StrFormat("tensor %s at element %d", Quote(piece.name()), offset + index);
   });
@@ -229,6 +264,7 @@ absl::Status StagedPart::Add(const v1::Rows& piece) {
                    Quote(piece.table()), dim, Count(count, "id"), bytes, piece.data().size());
   }
   if (count == 0) return absl::OkStatus();
+  floats_missing_ -= count * dim;
   const size_t filled = sparse.ids.size();
   sparse.ids.resize(filled + count);
   std::memcpy(&sparse.ids[filled], piece.ids().data(), piece.ids().size());

@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "paramd/v1/service.pb.h"
+#include "server/step/staging_gate.h"
 #include "server/storage/model.h"
 
 namespace paramd::server {
@@ -43,15 +44,24 @@ class StagedPart {
     std::vector<RowSlots::Promise> new_rows;
   };
 
-  // Checks the header, and takes all the memory that it declares.
+  // Checks the header, and takes all the memory that it declares. `patience` may be null.
   static absl::StatusOr<std::unique_ptr<StagedPart>> Begin(const v1::WriteHeader& header,
                                                            std::shared_ptr<const Model> model,
-                                                           const ShardResources& resources);
+                                                           const ShardResources& resources,
+                                                           const StagingGate::Patience* patience);
+  // The same for a part that was staged before, whose values are checked and scaled already.
+  static absl::StatusOr<std::unique_ptr<StagedPart>> FromLog(const v1::WriteHeader& header,
+                                                             std::shared_ptr<const Model> model,
+                                                             const ShardResources& resources);
 
   absl::Status Add(const v1::Tensor& piece);
   absl::Status Add(const v1::Rows& piece);
   // Checks that all has arrived, and reserves memory for new rows.
   absl::Status Finish();
+  // Says that it stays until its step closes, so that no write waits for it to go.
+  void LeaveGate() { pass_.reset(); }
+  // Whether some of the declared data has not arrived.
+  bool expects_data() const { return floats_missing_ > 0; }
 
   // A hash of what all parts of one write must agree on.
   uint64_t digest() const { return digest_; }
@@ -66,9 +76,12 @@ class StagedPart {
   StagedPart(std::shared_ptr<const Model> model, const ShardResources& resources)
       : model_(std::move(model)), resources_(resources) {}
 
+  absl::Status Declare(const v1::WriteHeader& header);
   absl::Status ReadOptions(const v1::WriteHeader& header);
   absl::Status DeclareTensors(const v1::WriteHeader& header);
   absl::Status DeclareRows(const v1::WriteHeader& header);
+  int64_t DeclaredBytes() const;
+  absl::Status TakeMemory();
 
   // Says where the element with this index is, for an error.
   using Locate = absl::FunctionRef<std::string(int64_t)>;
@@ -82,11 +95,19 @@ class StagedPart {
 
   std::shared_ptr<const Model> model_;
   const ShardResources& resources_;
+  // Before the memory, so that it is given up after it.
+  StagingGate::Pass pass_;
+  bool from_log_ = false;
   bool is_push_ = true;
   bool initial_ = false;
   double loss_scale_ = 1;
   float scale_ = 1;
   uint64_t digest_ = 0;
+  // With each array padded to a cache line.
+  size_t dense_floats_ = 0;
+  size_t row_floats_ = 0;
+  int64_t rows_ = 0;
+  int64_t floats_missing_ = 0;
 
   std::vector<Dense> dense_;
   std::vector<Sparse> sparse_;

@@ -79,6 +79,20 @@ class StepUpdate {
     for (const Target& target : targets_) CutIntoPieces(target);
   }
 
+  void Preserve(Snapshot& snapshot) const {
+    for (const Target& target : targets_) {
+      if (target.tensor != nullptr) {
+        snapshot.PreserveTensor(static_cast<int>(target.number));
+        continue;
+      }
+      std::vector<int64_t> ids;
+      for (const std::vector<RowTable::Row>& stripe : *target.row_gradients) {
+        for (const RowTable::Row& row : stripe) ids.push_back(row.id);
+      }
+      snapshot.PreserveRows(static_cast<int>(target.number - model_.tensors.size()), ids);
+    }
+  }
+
   absl::Status Run() {
     PARAMD_RETURN_IF_ERROR(ClipByNorm());
     PARAMD_RETURN_IF_ERROR(MeasureSpanningNorms());
@@ -285,14 +299,22 @@ class StepUpdate {
 }  // namespace
 
 absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, const Model& model,
-                       const ShardResources& resources, const TotalOverShards& total) {
-  return StepUpdate(step, gradient, model, resources, total).Run();
+                       const ShardResources& resources, Snapshot* snapshot,
+                       const TotalOverShards& total) {
+  if (step.rates_size() != std::ssize(model.config.groups)) {
+    return absl::DataLossError("the step's rates do not fit the job");
+  }
+  StepUpdate update(step, gradient, model, resources, total);
+  if (snapshot != nullptr) update.Preserve(*snapshot);
+  return update.Run();
 }
 
-void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources) {
+void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources,
+                     Snapshot* snapshot) {
   for (const StagedPart::Dense& dense : part.dense()) {
     DenseTensor& tensor = *model.tensors[dense.tensor];
     if (part.initial() && tensor.has_values()) continue;
+    if (snapshot != nullptr) snapshot->PreserveTensor(dense.tensor);
     resources.ForEachBatch(
         tensor.block_count(), tensor.geometry().local_elements, [&](size_t first, size_t end) {
           LockSet locks;
@@ -304,6 +326,7 @@ void ApplyAssignment(const StagedPart& part, const Model& model, const ShardReso
         });
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
+    if (snapshot != nullptr) snapshot->PreserveRows(sparse.table, sparse.ids);
     model.tables[sparse.table]->Assign(sparse.ids, sparse.values);
   }
 }

@@ -4,12 +4,13 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/checkpoint/snapshot.h"
 #include "server/step/gradient_sum.h"
 #include "server/step/records.h"
 #include "server/step/staged_part.h"
 #include "server/storage/model.h"
 
-// The two ways in which weights change.
+// The two ways in which weights change. `snapshot` is the one being written, or null.
 namespace paramd::server {
 
 // Replaces this shard's sums by their totals over all shards. Every shard calls it at the same
@@ -19,8 +20,10 @@ using TotalOverShards = std::function<absl::Status(std::vector<double>& sums)>;
 // Clips the gradient and applies each group's rule. Only a job with a norm that can span shards
 // calls `total`.
 absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, const Model& model,
-                       const ShardResources& resources, const TotalOverShards& total);
+                       const ShardResources& resources, Snapshot* snapshot,
+                       const TotalOverShards& total);
 
-void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources);
+void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources,
+                     Snapshot* snapshot);
 
 }  // namespace paramd::server

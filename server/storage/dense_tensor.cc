@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/config/placement.h"
+#include "server/storage/host_copies.h"
 
 namespace paramd::server {
 namespace {
@@ -34,9 +35,12 @@ DenseTensor::Geometry::Geometry(const BlockMap& blocks, int shard, std::span<con
 }
 
 int64_t DenseTensor::Geometry::MemoryBytes() const {
-  const int64_t norm_states =
-      has_norm_state && SpanningNorms() == 0 ? local_elements / norm_size : 0;
-  return static_cast<int64_t>((slot_stride * (1 + state_slots) + norm_states) * sizeof(float));
+  return static_cast<int64_t>((slot_stride * (1 + state_slots) + NormStatesIn(local_elements)) *
+                              sizeof(float));
+}
+
+int64_t DenseTensor::Geometry::NormStatesIn(int64_t weights) const {
+  return has_norm_state && SpanningNorms() == 0 ? weights / norm_size : 0;
 }
 
 int64_t DenseTensor::Geometry::SpanningNorms() const {
@@ -101,6 +105,37 @@ std::vector<float> DenseTensor::Factors(const kernels::Optimizer& optimizer,
                          geometry_.has_norm_state ? &spanning_norm_states_[norm] : nullptr);
   }
   return factors;
+}
+
+std::vector<std::span<float>> DenseTensor::PiecesOf(int64_t block) const {
+  std::vector<std::span<float>> pieces;
+  float* slot = values_.floats();
+  for (int i = 0; i <= geometry_.state_slots; ++i, slot += geometry_.slot_stride) {
+    pieces.emplace_back(slot + BlockStart(block), BlockSize(block));
+  }
+  if (const int64_t norms = geometry_.NormStatesIn(BlockSize(block)); norms > 0) {
+    pieces.emplace_back(slot + geometry_.NormStatesIn(BlockStart(block)), norms);
+  }
+  return pieces;
+}
+
+int64_t DenseTensor::ImageFloats(int64_t block) const {
+  return BlockSize(block) * (1 + geometry_.state_slots) + geometry_.NormStatesIn(BlockSize(block));
+}
+
+void DenseTensor::SaveBlock(int64_t block, float* image) const {
+  for (const std::span<float> piece : PiecesOf(block)) {
+    CopyToHost(backend_, piece, image);
+    image += piece.size();
+  }
+}
+
+void DenseTensor::LoadBlock(int64_t block, const float* image, int64_t updates) {
+  blocks_[block].updates = updates;
+  for (const std::span<float> piece : PiecesOf(block)) {
+    CopyFromHost(backend_, image, piece);
+    image += piece.size();
+  }
 }
 
 }  // namespace paramd::server

@@ -29,6 +29,8 @@ class DenseTensor {
     int64_t MemoryBytes() const;
     // How many norms the rule takes over more than one block: 0 if each lies within one.
     int64_t SpanningNorms() const;
+    // How many floats of state the norms within so many weights have.
+    int64_t NormStatesIn(int64_t weights) const;
 
     BlockMap blocks;
     int shard;
@@ -81,7 +83,19 @@ class DenseTensor {
   std::vector<float> Factors(const kernels::Optimizer& optimizer, const kernels::Step& step,
                              std::span<const kernels::SquareSums> totals);
 
+  // For checkpoints. An image of a block is its weights, each slot of their state, and the state of
+  // the norms within it. Nothing may change a block while it is saved.
+  int64_t ImageFloats(int64_t block) const;
+  void SaveBlock(int64_t block, float* image) const;
+  void LoadBlock(int64_t block, const float* image, int64_t updates);
+  // Between steps. 0 on a shard without blocks.
+  int64_t updates() const { return blocks_.empty() ? 0 : blocks_.front().updates; }
+  std::vector<float>& spanning_norm_states() { return spanning_norm_states_; }
+
  private:
+  // Where the pieces of a block's image are in `values_`.
+  std::vector<std::span<float>> PiecesOf(int64_t block) const;
+
   struct Block {
     mutable absl::Mutex mu;
     // The same for all blocks between steps. Kept here so that it changes with the block.

@@ -10,6 +10,10 @@ namespace paramd::server {
 namespace {
 
 constexpr size_t kMaxIdleBuffers = 64;
+// Code, stacks and messages in transit.
+constexpr int64_t kProcessBytes = int64_t{128} << 20;
+// Copies take at most this fraction of the limit.
+constexpr int64_t kCopyShare = 4;
 
 // Rounds up by at most an eighth, so that pushes of about the same size share buffers.
 int64_t SizeClass(int64_t bytes) {
@@ -22,15 +26,38 @@ int64_t SizeOf(const kernels::Memory& memory) { return static_cast<int64_t>(memo
 
 }  // namespace
 
+MemoryPool::MemoryPool(const kernels::Backend& backend, int64_t limit_bytes)
+    : backend_(backend),
+      limit_bytes_(limit_bytes),
+      comfort_bytes_(limit_bytes - std::min(limit_bytes / 2, kProcessBytes + limit_bytes / 16)) {}
+
 absl::StatusOr<MemoryPool::Reservation> MemoryPool::Reserve(int64_t bytes,
                                                             const std::string& purpose,
                                                             int64_t spare_bytes) {
-  {
-    const absl::MutexLock lock(&mu_);
-    PARAMD_RETURN_IF_ERROR(MakeRoom(bytes + spare_bytes, purpose));
-    used_bytes_ += bytes;
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(MakeRoom(bytes + spare_bytes, UsedOrClaimed(), purpose));
+  return Reservation(this, lasting_, bytes);
+}
+
+MemoryPool::Reservation MemoryPool::Claim(int64_t bytes) {
+  const absl::MutexLock lock(&mu_);
+  return {this, claimed_, bytes};
+}
+
+absl::StatusOr<MemoryPool::Reservation> MemoryPool::Stage(int64_t bytes,
+                                                          const std::string& purpose) {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(MakeRoom(bytes, Used(), purpose));
+  return Reservation(this, staged_, bytes);
+}
+
+std::optional<MemoryPool::Reservation> MemoryPool::TryCopy(int64_t bytes) {
+  const absl::MutexLock lock(&mu_);
+  if (copied_ + bytes > limit_bytes_ / kCopyShare || UsedOrClaimed() + bytes > comfort_bytes_ ||
+      !MakeRoom(bytes, Used(), "").ok()) {
+    return std::nullopt;
   }
-  return Reservation(this, bytes);
+  return Reservation(this, copied_, bytes);
 }
 
 absl::StatusOr<kernels::Memory> MemoryPool::Allocate(size_t bytes, const std::string& purpose) {
@@ -62,11 +89,10 @@ absl::StatusOr<std::shared_ptr<const kernels::Memory>> MemoryPool::Borrow(
       idle_bytes_ -= bytes;
     } else {
       // Near the limit, rounding up could be what refuses a push.
-      if (used_bytes_ + 2 * rounded <= limit_bytes_) bytes = rounded;
-      PARAMD_RETURN_IF_ERROR(MakeRoom(bytes, purpose));
+      if (UsedOrClaimed() + 2 * rounded <= limit_bytes_) bytes = rounded;
+      PARAMD_RETURN_IF_ERROR(MakeRoom(bytes, Used(), purpose));
     }
-    used_bytes_ += bytes;
-    reservation = Reservation(this, bytes);
+    reservation = Reservation(this, staged_, bytes);
   }
   if (memory->data() == nullptr) {
     PARAMD_ASSIGN_OR_RETURN(*memory, Allocate(bytes, purpose));
@@ -81,15 +107,15 @@ absl::StatusOr<std::shared_ptr<const kernels::Memory>> MemoryPool::Borrow(
 
 void MemoryPool::GiveBack(kernels::Memory memory) {
   const absl::MutexLock lock(&mu_);
-  used_bytes_ -= SizeOf(memory);
+  staged_ -= SizeOf(memory);
   idle_bytes_ += SizeOf(memory);
   idle_.push_back(std::move(memory));
   if (idle_.size() > kMaxIdleBuffers) FreeOldestIdle();
 }
 
-void MemoryPool::Release(int64_t bytes) {
+void MemoryPool::Release(int64_t& account, int64_t bytes) {
   const absl::MutexLock lock(&mu_);
-  used_bytes_ -= bytes;
+  account -= bytes;
 }
 
 void MemoryPool::Trim() {
@@ -99,15 +125,26 @@ void MemoryPool::Trim() {
 
 int64_t MemoryPool::used_bytes() const {
   const absl::MutexLock lock(&mu_);
-  return used_bytes_;
+  return Used();
 }
 
-absl::Status MemoryPool::MakeRoom(int64_t bytes, const std::string& purpose) {
-  if (bytes > 0 && bytes > limit_bytes_ - used_bytes_) {
+int64_t MemoryPool::slack_bytes() const {
+  const absl::MutexLock lock(&mu_);
+  return comfort_bytes_ - lasting_ - claimed_ - copied_;
+}
+
+bool MemoryPool::CopiesAreInTheWay(int64_t bytes) const {
+  const absl::MutexLock lock(&mu_);
+  const int64_t missing = Used() + bytes - limit_bytes_;
+  return missing > 0 && missing <= copied_;
+}
+
+absl::Status MemoryPool::MakeRoom(int64_t bytes, int64_t taken, const std::string& purpose) {
+  if (bytes > 0 && bytes > limit_bytes_ - taken) {
     return Exhausted("%s needs %s more memory, but %s of the limit of %s is in use", purpose,
-                     FormatBytes(bytes), FormatBytes(used_bytes_), FormatBytes(limit_bytes_));
+                     FormatBytes(bytes), FormatBytes(taken), FormatBytes(limit_bytes_));
   }
-  while (!idle_.empty() && used_bytes_ + idle_bytes_ + bytes > limit_bytes_) FreeOldestIdle();
+  while (!idle_.empty() && Used() + idle_bytes_ + bytes > comfort_bytes_) FreeOldestIdle();
   return absl::OkStatus();
 }
 

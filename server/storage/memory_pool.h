@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -17,35 +19,46 @@ namespace paramd::server {
 // more than copies. Thread-safe. Must outlive all that it hands out.
 class MemoryPool {
  public:
-  // Bytes that count as used while it lives.
+  // Bytes that count while it lives.
   class Reservation {
    public:
     Reservation() = default;
     Reservation(Reservation&& other) noexcept { *this = std::move(other); }
     Reservation& operator=(Reservation&& other) noexcept {
       std::swap(pool_, other.pool_);
+      std::swap(account_, other.account_);
       std::swap(bytes_, other.bytes_);
       return *this;
     }
     ~Reservation() {
-      if (pool_ != nullptr) pool_->Release(bytes_);
+      if (pool_ != nullptr) pool_->Release(*account_, bytes_);
     }
 
    private:
     friend class MemoryPool;
-    Reservation(MemoryPool* pool, int64_t bytes) : pool_(pool), bytes_(bytes) {}
+    // The pool must be locked.
+    Reservation(MemoryPool* pool, int64_t& account, int64_t bytes)
+        : pool_(pool), account_(&account), bytes_(bytes) {
+      account += bytes;
+    }
 
     MemoryPool* pool_ = nullptr;
+    int64_t* account_ = nullptr;
     int64_t bytes_ = 0;
   };
 
-  MemoryPool(const kernels::Backend& backend, int64_t limit_bytes)
-      : backend_(backend), limit_bytes_(limit_bytes) {}
+  MemoryPool(const kernels::Backend& backend, int64_t limit_bytes);
 
-  // Fails with RESOURCE_EXHAUSTED and the numbers. `spare_bytes` more must be free as well; a
-  // negative amount stands for memory that is about to be freed.
+  // For weights and state. Fails with RESOURCE_EXHAUSTED and the numbers. `spare_bytes` more must
+  // be free as well; a negative amount stands for memory that is about to be freed.
   absl::StatusOr<Reservation> Reserve(int64_t bytes, const std::string& purpose,
                                       int64_t spare_bytes = 0);
+  // Keeps so much free for staging, which Reserve then leaves alone.
+  Reservation Claim(int64_t bytes);
+  // For staging that is not in a buffer of the pool.
+  absl::StatusOr<Reservation> Stage(int64_t bytes, const std::string& purpose);
+  // For a snapshot's copies, which get only what nothing else needs.
+  std::optional<Reservation> TryCopy(int64_t bytes);
   // A buffer of at least `bytes`, with any content. It goes back to the pool with its last owner.
   absl::StatusOr<std::shared_ptr<const kernels::Memory>> Borrow(int64_t bytes,
                                                                 const std::string& purpose);
@@ -57,19 +70,32 @@ class MemoryPool {
 
   int64_t used_bytes() const;
   int64_t limit_bytes() const { return limit_bytes_; }
+  // What writes that are staged side by side may take in all, beyond the claims.
+  int64_t slack_bytes() const;
+  // Whether staging so much fails only because of a snapshot's copies.
+  bool CopiesAreInTheWay(int64_t bytes) const;
 
  private:
-  // Frees idle buffers as needed. Does not count the bytes as used.
-  absl::Status MakeRoom(int64_t bytes, const std::string& purpose)
+  int64_t Used() const ABSL_SHARED_LOCKS_REQUIRED(mu_) { return lasting_ + staged_ + copied_; }
+  int64_t UsedOrClaimed() const ABSL_SHARED_LOCKS_REQUIRED(mu_) {
+    return lasting_ + std::max(staged_, claimed_) + copied_;
+  }
+  // Frees idle buffers as needed. Counts nothing.
+  absl::Status MakeRoom(int64_t bytes, int64_t taken, const std::string& purpose)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void FreeOldestIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void GiveBack(kernels::Memory memory);
-  void Release(int64_t bytes);
+  void Release(int64_t& account, int64_t bytes);
 
   const kernels::Backend& backend_;
   const int64_t limit_bytes_;
+  // What is only a convenience stays under this, which leaves room for the process itself.
+  const int64_t comfort_bytes_;
   mutable absl::Mutex mu_;
-  int64_t used_bytes_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t lasting_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t claimed_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t staged_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t copied_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t idle_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   std::deque<kernels::Memory> idle_ ABSL_GUARDED_BY(mu_);
 };

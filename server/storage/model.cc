@@ -1,5 +1,7 @@
 #include "server/storage/model.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
 #include "proto/chunk_codec.h"
@@ -10,42 +12,56 @@
 namespace paramd::server {
 namespace {
 
+// Far beyond any limit, and well before sums could overflow.
+constexpr int64_t kAbsurdBytes = int64_t{1} << 60;
+
+int64_t GradientBytes(const DenseTensor::Geometry& geometry) {
+  return static_cast<int64_t>(kernels::PadToLine(geometry.local_elements) * sizeof(float));
+}
+
+int64_t StagingBytesFor(int64_t gradient_bytes, const Model& model) {
+  const v1::Mode& mode = model.layout.spec().mode();
+  // A step of several pushes holds their sum while it stages the next, unless it holds them all.
+  int64_t gradients = model.SumsPushes() ? 2 : 1;
+  if (mode.synchronous().deterministic()) {
+    gradients = int64_t{mode.synchronous().max_workers()} * mode.accumulate();
+  }
+  return std::min(gradient_bytes, kAbsurdBytes / gradients) * gradients;
+}
+
 absl::Status AddTensors(const Model::Options& options, const ShardResources& resources,
                         Model& model) {
   const v1::JobSpec& spec = model.layout.spec();
   std::vector<DenseTensor::Geometry> added;
   int64_t state_bytes = 0;
   int64_t gradient_bytes = 0;
-  for (int i = 0; i < spec.tensors_size(); ++i) {
+  for (int i = static_cast<int>(model.tensors.size());
+       i < spec.tensors_size() && state_bytes < kAbsurdBytes; ++i) {
     const kernels::Optimizer* optimizer = model.config.tensors[i].optimizer;
-    const DenseTensor::Geometry geometry(
-        model.layout.blocks(i), resources.shard, ShapeOf(spec.tensors(i)),
-        optimizer != nullptr ? optimizer->traits() : kernels::OptimizerTraits());
-    gradient_bytes +=
-        static_cast<int64_t>(kernels::PadToLine(geometry.local_elements) * sizeof(float));
-    if (i < static_cast<int>(model.tensors.size())) continue;
-    state_bytes += geometry.MemoryBytes();
-    added.push_back(geometry);
-    // Far beyond any limit, and well before the sums could overflow.
-    if (state_bytes > int64_t{1} << 60) break;
+    added.emplace_back(model.layout.blocks(i), resources.shard, ShapeOf(spec.tensors(i)),
+                       optimizer != nullptr ? optimizer->traits() : kernels::OptimizerTraits());
+    gradient_bytes += GradientBytes(added.back());
+    state_bytes += added.back().MemoryBytes();
   }
   if (added.empty()) return absl::OkStatus();
 
-  // A step of several pushes holds their sum while it stages the next.
-  const int64_t staging_bytes = gradient_bytes * (model.SumsPushes() ? 2 : 1);
+  const int64_t staging_bytes = StagingBytesFor(gradient_bytes, model);
   const std::string purpose =
       absl::StrFormat("the job (%s of weights and state, %s to stage a step)",
                       FormatBytes(state_bytes), FormatBytes(staging_bytes));
   PARAMD_ASSIGN_OR_RETURN(
       MemoryPool::Reservation reservation,
       resources.memory.Reserve(state_bytes, purpose, staging_bytes - options.credit_bytes));
+  model.claims.push_back(
+      std::make_shared<MemoryPool::Reservation>(resources.memory.Claim(staging_bytes)));
+  const std::set<int> awaiting(options.awaiting_values.begin(), options.awaiting_values.end());
   // Tensors are never removed from a job, so the first may as well hold it for all.
   for (const DenseTensor::Geometry& geometry : added) {
     PARAMD_ASSIGN_OR_RETURN(kernels::Memory values,
                             resources.memory.Allocate(geometry.MemoryBytes(), purpose));
     model.tensors.push_back(std::make_shared<DenseTensor>(
-        geometry, !options.awaits_values, resources.backend, std::move(values),
-        std::exchange(reservation, MemoryPool::Reservation())));
+        geometry, !awaiting.contains(static_cast<int>(model.tensors.size())), resources.backend,
+        std::move(values), std::exchange(reservation, MemoryPool::Reservation())));
   }
   return absl::OkStatus();
 }
@@ -60,6 +76,7 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
   if (options.previous != nullptr) {
     model->tensors = options.previous->tensors;
     model->tables = options.previous->tables;
+    model->claims = options.previous->claims;
   }
   PARAMD_RETURN_IF_ERROR(AddTensors(options, resources, *model));
   const v1::JobSpec& spec = layout.spec();
@@ -77,9 +94,15 @@ int64_t Model::MemoryBytes() const {
   return bytes;
 }
 
+int64_t Model::StagingBytes() const {
+  int64_t gradient_bytes = 0;
+  for (const auto& tensor : tensors) gradient_bytes += GradientBytes(tensor->geometry());
+  return StagingBytesFor(gradient_bytes, *this);
+}
+
 bool Model::SumsPushes() const {
   const v1::Mode& mode = layout.spec().mode();
-  return mode.synchronous().workers() > 1 || mode.accumulate() > 1;
+  return mode.synchronous().max_workers() > 1 || mode.accumulate() > 1;
 }
 
 absl::StatusOr<int> Model::FindReadyTensor(const std::string& name) const {

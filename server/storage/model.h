@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,8 +21,8 @@ struct Model {
   struct Options {
     // The revision before, if any.
     const Model* previous = nullptr;
-    // Whether new tensors start without values, instead of at zero.
-    bool awaits_values = false;
+    // Indices of the new tensors that start without values, instead of at zero.
+    std::span<const int> awaiting_values = {};
     // Memory that will be freed before this model is first written.
     int64_t credit_bytes = 0;
   };
@@ -32,8 +33,11 @@ struct Model {
                                                              const ShardResources& resources);
 
   int64_t MemoryBytes() const;
+  // What is kept free so that a step can always be staged.
+  int64_t StagingBytes() const;
   // Whether a step can be made of several pushes.
   bool SumsPushes() const;
+  bool HasLog() const { return layout.spec().durability() == v1::DURABILITY_LOG; }
   // Finds a tensor that has its values.
   absl::StatusOr<int> FindReadyTensor(const std::string& name) const;
   // Checks that the ids are within the table's bounds and live on `shard`, and counts them.
@@ -43,6 +47,8 @@ struct Model {
   JobConfig config;
   std::vector<std::shared_ptr<DenseTensor>> tensors;
   std::vector<std::shared_ptr<RowTable>> tables;
+  // One for each revision that added tensors.
+  std::vector<std::shared_ptr<const MemoryPool::Reservation>> claims;
 };
 
 }  // namespace paramd::server

@@ -6,7 +6,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "proto/limits.h"
+#include "proto/status.h"
 #include "proto/text.h"
+#include "server/storage/host_copies.h"
 
 namespace paramd::server {
 namespace {
@@ -18,10 +20,9 @@ constexpr size_t kProbeAhead = 8;
 
 size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
                  const kernels::Backend& backend) {
-  const size_t floats = dim * (1 + traits.state_slots);
-  if (traits.norm_scope != kernels::NormScope::kRow) return floats;
+  const size_t floats = RowTable::ImageFloats(dim, traits);
   // A GPU reads rows that start at multiples of 16 bytes in a quarter of the accesses.
-  return floats + (backend.traits().device_bytes && dim % 4 == 0 ? 4 : 1);
+  return backend.traits().device_bytes && dim % 4 == 0 ? (floats + 3) / 4 * 4 : floats;
 }
 
 }  // namespace
@@ -33,6 +34,7 @@ RowTable::RowTable(const v1::TableSpec& spec, uint64_t job_seed,
       state_slots_(traits.state_slots),
       has_average_(traits.has_average),
       has_norm_state_(traits.norm_scope == kernels::NormScope::kRow),
+      image_floats_(ImageFloats(dim_, traits)),
       initializer_(spec, job_seed),
       resources_(resources),
       slots_(std::make_shared<RowSlots>(RowFloats(dim_, traits, resources.backend),
@@ -152,6 +154,67 @@ void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t en
   if (new_rows.empty()) return;
   resources_.backend.Scatter(
       new_rows, dim_, [&](size_t i, std::span<float> row) { initializer_.Fill(new_ids[i], row); });
+}
+
+std::vector<RowTable::Entry> RowTable::List(size_t stripe, int64_t slot_limit) const {
+  std::vector<Entry> entries;
+  {
+    const absl::ReaderMutexLock lock(&stripes_[stripe].mu);
+    entries.reserve(stripes_[stripe].index.size());
+    for (const auto& [id, place] : stripes_[stripe].index) {
+      if (place.slot < slot_limit) entries.push_back({id, place.slot, place.updates});
+    }
+  }
+  std::sort(entries.begin(), entries.end(),
+            [](const Entry& a, const Entry& b) { return a.slot < b.slot; });
+  return entries;
+}
+
+std::vector<RowTable::Entry> RowTable::Find(std::span<const int64_t> ids) const {
+  const StripedPositions striped(ids);
+  std::vector<Entry> entries;
+  for (size_t s = 0; s < kStripes; ++s) {
+    if (striped.In(s).empty()) continue;
+    const absl::ReaderMutexLock lock(&stripes_[s].mu);
+    Probe(stripes_[s], ids, striped.In(s), [&](uint32_t position, const Place* place) {
+      if (place != nullptr) entries.push_back({ids[position], place->slot, place->updates});
+    });
+  }
+  return entries;
+}
+
+size_t RowTable::ImageFloats(size_t dim, const kernels::OptimizerTraits& traits) {
+  return dim * (1 + traits.state_slots) + (traits.norm_scope == kernels::NormScope::kRow ? 1 : 0);
+}
+
+void RowTable::SaveRows(std::span<const Entry> rows, float* images) const {
+  std::vector<const float*> from(rows.size());
+  ForEachWidth(image_floats(), [&](size_t offset, size_t width) {
+    for (size_t i = 0; i < rows.size(); ++i) from[i] = slots_->At(rows[i].slot) + offset;
+    resources_.backend.Gather(from, width, [&](size_t i, std::span<const float> row) {
+      std::copy(row.begin(), row.end(), images + i * image_floats() + offset);
+    });
+  });
+}
+
+absl::Status RowTable::LoadRows(std::span<const int64_t> ids, std::span<const uint32_t> updates,
+                                const float* images) {
+  PARAMD_ASSIGN_OR_RETURN(const RowSlots::Promise promise, ReserveAbsent(ids));
+  std::vector<float*> to(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    Stripe& stripe = stripes_[StripeOf(ids[i])];
+    const absl::MutexLock lock(&stripe.mu);
+    Place& place = Touch(stripe, ids[i]).first;
+    place.updates = updates[i];
+    to[i] = slots_->At(place.slot);
+  }
+  ForEachWidth(image_floats(), [&](size_t offset, size_t width) {
+    resources_.backend.Scatter(to, width, [&](size_t i, std::span<float> row) {
+      std::copy_n(images + i * image_floats() + offset, width, row.begin());
+    });
+    for (float*& row : to) row += width;
+  });
+  return absl::OkStatus();
 }
 
 }  // namespace paramd::server

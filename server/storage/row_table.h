@@ -49,6 +49,25 @@ class RowTable {
   void BeginUpdate(const StripedRows& gradients, size_t first, size_t end, LockSet& locks,
                    std::vector<kernels::Segment>& segments);
 
+  struct Entry {
+    int64_t id;
+    // Rows take slots in the order in which they are made, and keep them.
+    uint32_t slot;
+    uint32_t updates;
+  };
+  // A stripe's rows whose slots are below `slot_limit`, by ascending slot.
+  std::vector<Entry> List(size_t stripe, int64_t slot_limit) const;
+  // Those of the ids that are present.
+  std::vector<Entry> Find(std::span<const int64_t> ids) const;
+
+  // For checkpoints. An image of a row is its weights, each slot of their state, and the state of
+  // its norm. Nothing may change a row while it is saved.
+  static size_t ImageFloats(size_t dim, const kernels::OptimizerTraits& traits);
+  size_t image_floats() const { return image_floats_; }
+  void SaveRows(std::span<const Entry> rows, float* images) const;
+  absl::Status LoadRows(std::span<const int64_t> ids, std::span<const uint32_t> updates,
+                        const float* images);
+
  private:
   struct Place {
     uint32_t slot;
@@ -73,6 +92,7 @@ class RowTable {
   const int state_slots_;
   const bool has_average_;
   const bool has_norm_state_;
+  const size_t image_floats_;
   const RowInitializer initializer_;
   const ShardResources& resources_;
   const std::shared_ptr<RowSlots> slots_;

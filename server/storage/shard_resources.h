@@ -8,6 +8,9 @@
 
 namespace paramd::server {
 
+class DataFolder;
+class StagingGate;
+
 // What all jobs of a shard share.
 struct ShardResources {
   // How many of `count` pieces of work go into one call to the back end. The CPU takes them one by
@@ -28,6 +31,9 @@ struct ShardResources {
   const kernels::Backend& backend;
   kernels::ThreadPool& threads;
   MemoryPool& memory;
+  StagingGate& staging;
+  // Null without --data-dir.
+  const DataFolder* folder;
 };
 
 }  // namespace paramd::server

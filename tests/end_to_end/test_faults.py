@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from support.common import SPANNING, eventually, reserved_address, serving, together
+from support.common import SPANNING, eventually, frozen, reserved_address, serving, together
 from support.proxy import Proxy
 
 import paramd
@@ -19,6 +19,7 @@ def test_a_push_whose_reply_is_lost_is_retried_and_applied_once(client, mode):
     direct = client.open_job("j", **RECIPE, tables={"t": {"dim": 1, "init": "zeros"}}, mode=mode)
     with Proxy(client.address) as proxy:
         job = paramd.connect(proxy.address).open_job("j", rank=0)
+        job.assign()  # A worker's first write waits for an answer before it sends anything.
         proxy.swallow_replies = True
 
         def cut_once_applied():
@@ -69,16 +70,11 @@ def test_nothing_is_lost_when_the_link_between_shards_breaks():
 def test_a_frozen_shard_is_named_by_the_deadline_and_training_goes_on_after():
     with paramd.LocalCluster(3) as cluster:
         job = paramd.connect(cluster.address, timeout=1).open_job("j", **RECIPE)
-        os.kill(cluster.pids[2], signal.SIGSTOP)
-        try:
-            with pytest.raises(
-                paramd.DeadlineExceededError, match=r"^shard 2 .*nothing was written"
-            ):
+        with frozen(cluster.pids[2]):
+            with pytest.raises(paramd.DeadlineExceededError, match=r"^shard 2 .*nothing was writ"):
                 job.push(ONES)
             with pytest.raises(paramd.DeadlineExceededError, match=r"^shard 2 "):
                 job.pull()
-        finally:
-            os.kill(cluster.pids[2], signal.SIGCONT)
         assert (job.push_pull(ONES).weights["w"] == -1).all()
 
 

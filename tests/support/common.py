@@ -1,6 +1,8 @@
 """Small helpers that many tests share."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import time
@@ -41,6 +43,23 @@ def eventually(condition, seconds=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    """Stops a process, and waits until all of its threads have stopped."""
+
+    def has_stopped():
+        with contextlib.suppress(OSError):
+            stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+            return all(stat.rsplit(")", 1)[1].split()[0] == "T" for stat in stats)
+
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(has_stopped)
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def memory_used(client):

@@ -9,6 +9,7 @@ with paramd.LocalCluster(shards=2) as cluster:
 
 from paramd._config import load_config
 from paramd._core import version as __version__
+from paramd.checkpoint import Checkpoint
 from paramd.client import Client, connect
 from paramd.errors import (
     AlreadyExistsError,
@@ -27,6 +28,8 @@ from paramd.errors import (
 from paramd.job import Job
 from paramd.local_cluster import LocalCluster
 from paramd.results import (
+    CheckpointInfo,
+    Exported,
     JobStatus,
     PushResult,
     Rates,
@@ -38,11 +41,14 @@ from paramd.results import (
 
 __all__ = [
     "AlreadyExistsError",
+    "Checkpoint",
+    "CheckpointInfo",
     "Client",
     "ConfigWarning",
     "DataLossError",
     "DeadlineExceededError",
     "Error",
+    "Exported",
     "FailedPreconditionError",
     "InvalidArgumentError",
     "Job",

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -19,6 +20,22 @@ def text(what: str, value: object) -> str:
     except UnicodeEncodeError:
         raise InvalidArgumentError(f"{what} {value!r:.80} is not valid Unicode") from None
     return value
+
+
+def binary(what: str, value: object) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise InvalidArgumentError(f"{what} must be bytes, but is {value!r:.80}")
+    return bytes(value)
+
+
+def path(what: str, value: Any) -> bytes:
+    try:
+        encoded = os.fsencode(value)
+    except (TypeError, UnicodeEncodeError):
+        encoded = b""
+    if not encoded or b"\0" in encoded:
+        raise InvalidArgumentError(f"{what} must be a path, but is {value!r:.80}")
+    return encoded
 
 
 def number(what: str, value: Any) -> float:

@@ -5,7 +5,10 @@ from numpy.typing import NDArray
 
 _Dense: TypeAlias = list[tuple[str, NDArray[np.float32]]]
 _Rows: TypeAlias = list[tuple[str, NDArray[np.int64], NDArray[np.float32]]]
-_Result: TypeAlias = tuple[int, bool, float, dict[str, float], bool, int]
+_Result: TypeAlias = tuple[
+    int, bool, float, dict[str, float], bool, int, int, bytes | None, bool, int
+]
+_Checkpoint: TypeAlias = tuple[str, str, int, str, int, int, int, str]
 _Rates: TypeAlias = tuple[int, list[tuple[str, list[float], bool]]]
 
 version: str
@@ -20,6 +23,7 @@ class Job:
     rank: int | None
     opening_step: int
     warnings: list[str]
+    bookmark: bytes | None
     def push(
         self,
         dense: _Dense,
@@ -27,6 +31,8 @@ class Job:
         weight: float | None,
         loss_scale: float | None,
         rates: dict[str, float],
+        base_step: int | None,
+        bookmark: bytes | None,
         out: _Dense,
         average: bool,
         /,
@@ -48,7 +54,15 @@ class Job:
     def describe(self) -> tuple[Any, ...]: ...
     def tensor_shapes(self, names: list[str] | None, /) -> list[tuple[str, list[int]]]: ...
     def table_dim(self, name: str, /) -> int: ...
+    def checkpoint(self, tag: str, /) -> _Checkpoint: ...
     def close(self) -> None: ...
+
+class CheckpointReader:
+    info: _Checkpoint
+    def pull(self, out: _Dense, average: bool, /) -> None: ...
+    def lookup(self, out: _Rows, average: bool, /) -> None: ...
+    def tensor_shapes(self, names: list[str] | None, /) -> list[tuple[str, list[int]]]: ...
+    def table_dim(self, name: str, /) -> int: ...
 
 class Client:
     @staticmethod
@@ -67,6 +81,9 @@ class Client:
         step_timeout: float,
         push_type: int,
         pull_type: int,
+        lease: float,
+        from_checkpoint: tuple[str, str] | None,
+        from_weights: bytes,
         /,
     ) -> Job: ...
     def delete_job(self, name: str, /) -> None: ...
@@ -76,3 +93,9 @@ class Client:
     def preview_schedule(
         self, schedule: str, rate: float, step: int, count: int, metrics: list[float], /
     ) -> tuple[list[float], list[str]]: ...
+    def list_checkpoints(self, job: str, /) -> list[_Checkpoint]: ...
+    def open_checkpoint(self, job: str, which: str, /) -> CheckpointReader: ...
+    def delete_checkpoint(self, job: str, which: str, /) -> None: ...
+    def export(
+        self, job: str, path: bytes, which: str, average: bool, most: int, overwrite: bool, /
+    ) -> tuple[int, int, int, list[bytes]]: ...

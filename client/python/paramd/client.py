@@ -3,21 +3,34 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paramd import _arrays, _config, _core
+from paramd import _arguments, _arrays, _config, _core
 from paramd._arguments import Seconds, choice, integer, number, seconds, text
 from paramd._config import Config, Typed
-from paramd.job import Dense, Job
-from paramd.results import JobStatus, ShardStatus, status_from_core
+from paramd._weights import Dense
+from paramd.checkpoint import Checkpoint
+from paramd.errors import InvalidArgumentError
+from paramd.job import Job
+from paramd.results import (
+    CheckpointInfo,
+    Exported,
+    JobStatus,
+    ShardStatus,
+    checkpoint_from_core,
+    status_from_core,
+)
 
 # In the order of the C++ enums.
 IfExists: TypeAlias = Literal["resume", "error", "replace"]
 Role: TypeAlias = Literal["worker", "observer"]
 WireType: TypeAlias = Literal["float32", "bfloat16", "float16"]
+# An id, a tag, a step, "latest", or what `checkpoint` or `list_checkpoints` gave.
+Which: TypeAlias = str | int | CheckpointInfo
 
 _log = logging.getLogger("paramd")
 
@@ -28,13 +41,34 @@ def connect(address: str | Sequence[str] | None = None, *, timeout: Seconds = 30
     Args:
         address: HOST:PORT of any shard. The others are reached where they advertise, unless they
             are listed too. The default is $PARAMD_ADDRESS, or else 127.0.0.1:7070.
-        timeout: Seconds for each call, with its retries.
+        timeout: Seconds for each call, with its retries. A worker outlives a shard's restart if
+            that takes less.
     """
     if address is None:
         address = os.environ.get("PARAMD_ADDRESS") or "127.0.0.1:7070"
     listed = address if isinstance(address, list | tuple) else [address]
     joined = ",".join(text("the address", one) for one in listed)
     return Client(joined, seconds("timeout", timeout))
+
+
+def _which(which: Which) -> str:
+    if isinstance(which, CheckpointInfo):
+        return which.id
+    if isinstance(which, str):
+        return text("the checkpoint", which)
+    return str(integer("the checkpoint's step", which))
+
+
+def _source(job: str, source: Which | tuple[str, Which] | None) -> tuple[str, str] | None:
+    if isinstance(source, CheckpointInfo):
+        return source.job, source.id
+    if not isinstance(source, tuple | list):
+        return None if source is None else (job, _which(source))
+    if len(source) != 2:
+        raise InvalidArgumentError(
+            "from_checkpoint takes a checkpoint, or a pair (job, checkpoint)"
+        )
+    return text("the job's name", source[0]), _which(source[1])
 
 
 class Client:
@@ -57,13 +91,18 @@ class Client:
         tables: Mapping[str, Config] | None = None,
         mode: Typed | None = None,
         seed: int | None = None,
+        durability: Literal["checkpoint", "log"] | None = None,
+        checkpoints: Config | None = None,
         config: Config | str | os.PathLike[str] | None = None,
         if_exists: IfExists = "resume",
         run_id: str | None = None,
         role: Role = "worker",
         rank: int | None = None,
         start_step: float = 0,
+        from_checkpoint: Which | tuple[str, Which] | None = None,
+        from_weights: str | os.PathLike[str] | None = None,
         step_timeout: Seconds = 600,
+        lease: Seconds = 10,
         push_dtype: WireType = "float32",
         pull_dtype: WireType = "float32",
     ) -> Job:
@@ -77,8 +116,11 @@ class Client:
             dense: Initial values by name. The first worker's win.
             buffers: The same for tensors that are stored but take no gradient.
             tables: By name: "dim", and optionally "rows" and "init".
-            mode: {"type": "async"} or {"type": "sync", "workers": N}, and optionally "accumulate".
+            mode: {"type": "async"} or {"type": "sync", "workers": N}, and the keys of
+                docs/reliability.md.
             seed: For the initial values of rows.
+            durability: With "log" no acknowledged step is lost when a shard restarts.
+            checkpoints: "every_steps", "every_seconds" (600) and "keep" (3).
             config: A dict or JSON file that holds the arguments above, except the arrays. Those
                 that are given directly win.
             if_exists: To resume, the configuration must be the job's.
@@ -87,7 +129,12 @@ class Client:
             rank: The seat to take, which fences its last worker. In a sync job the default is the
                 lowest free one.
             start_step: Where a new job's schedule starts.
+            from_checkpoint: A new job takes its step, weights and optimizer state from there, and
+                the arguments above that are left out. One of another job is (job, checkpoint).
+            from_weights: A new job takes its initial values from these safetensors: a file, an
+                index, or their folder. Their tensors and tables are added to those given.
             step_timeout: How long a push waits for the other ranks.
+            lease: Steps stop waiting for this worker when its process has been silent so long.
             push_dtype: How gradients travel. Servers keep float32.
             pull_dtype: How pulled tensors and rows travel.
         """
@@ -100,6 +147,8 @@ class Client:
             "tables": tables,
             "mode": mode,
             "seed": seed,
+            "durability": durability,
+            "checkpoints": checkpoints,
         }
         form = dict(_arrays.named("config", config))
         form.update((key, value) for key, value in direct.items() if value is not None)
@@ -117,15 +166,24 @@ class Client:
             patience,
             choice("push_dtype", push_dtype, get_args(WireType)),
             choice("pull_dtype", pull_dtype, get_args(WireType)),
+            seconds("lease", lease),
+            _source(name, from_checkpoint),
+            b"" if from_weights is None else _arguments.path("from_weights", from_weights),
         )
         job = Job(core, name, patience)
         # A warning, so that it shows by default: the caller's initial values were not used.
-        if form and not core.created and core.opening_step > integer("start_step", start_step):
+        would_create = form or from_checkpoint is not None or from_weights is not None
+        if (
+            would_create
+            and not core.created
+            and core.opening_step > integer("start_step", start_step)
+        ):
             _log.warning("paramd: job %r exists, and resumes at step %d", name, core.opening_step)
         _config.warn(core.warnings)
         return job
 
     def delete_job(self, name: str) -> None:
+        """Its checkpoints go too, but for those with a tag."""
         self._core.delete_job(text("the job's name", name))
 
     def list_jobs(self) -> list[str]:
@@ -136,6 +194,46 @@ class Client:
 
     def describe_shards(self) -> list[ShardStatus]:
         return [ShardStatus(*shard) for shard in self._core.describe_shards()]
+
+    def list_checkpoints(self, job: str) -> list[CheckpointInfo]:
+        """The oldest first."""
+        listed = self._core.list_checkpoints(text("the job's name", job))
+        return [checkpoint_from_core(checkpoint) for checkpoint in listed]
+
+    def open_checkpoint(self, job: str, checkpoint: Which = "latest") -> Checkpoint:
+        """For reading the weights of one step. `checkpoint` is an id, a tag or a step."""
+        return Checkpoint(
+            self._core.open_checkpoint(text("the job's name", job), _which(checkpoint))
+        )
+
+    def delete_checkpoint(self, job: str, checkpoint: Which) -> None:
+        self._core.delete_checkpoint(text("the job's name", job), _which(checkpoint))
+
+    def export(
+        self,
+        job: str,
+        path: str | os.PathLike[str],
+        *,
+        checkpoint: Which | None = None,
+        average: bool = False,
+        max_file_bytes: float = 4 * 2**30,
+        overwrite: bool = False,
+    ) -> Exported:
+        """Writes the weights of the live job, or of a checkpoint, as safetensors on this machine.
+
+        `path` ends in ".safetensors" or is a folder. A table becomes NAME.ids and NAME.rows.
+        """
+        step, last_step, size, files = self._core.export(
+            text("the job's name", job),
+            _arguments.path("path", path),
+            "" if checkpoint is None else _which(checkpoint),
+            bool(average),
+            integer("max_file_bytes", max_file_bytes),
+            bool(overwrite),
+        )
+        if step != last_step:
+            _log.warning("paramd: the export of job %r mixes steps %d to %d", job, step, last_step)
+        return Exported(step, last_step, size, [Path(os.fsdecode(file)) for file in files])
 
     def preview_schedule(
         self,

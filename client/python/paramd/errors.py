@@ -21,13 +21,13 @@ class OutOfRangeError(InvalidArgumentError):
 
 
 class NotFoundError(Error, LookupError):
-    """There is no such job, or it has been deleted or replaced."""
+    """There is no such job or checkpoint, or it has been deleted or replaced."""
 
     code = "NOT_FOUND"
 
 
 class AlreadyExistsError(Error):
-    """The job exists, and `if_exists` is "error"."""
+    """The job exists and `if_exists` is "error", or an export would overwrite a file."""
 
     code = "ALREADY_EXISTS"
 
@@ -45,7 +45,7 @@ class PermissionDeniedError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """A shard is short of memory, or a limit is reached. Nothing changed."""
+    """A shard is short of memory or disk, or a limit is reached. Nothing changed."""
 
     code = "RESOURCE_EXHAUSTED"
     retryable = True
@@ -66,7 +66,7 @@ class DeadlineExceededError(Error, TimeoutError):
 
 
 class DataLossError(Error):
-    """A shard restarted and lost its part of the job."""
+    """A shard restarted and nothing stored is whole, or the checkpoint asked for is damaged."""
 
     code = "DATA_LOSS"
 

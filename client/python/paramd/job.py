@@ -1,25 +1,36 @@
 """One worker's opening of a job."""
 
+import logging
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import NoReturn, TypeAlias, overload
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from paramd import _arrays, _config, _core
-from paramd._arguments import Seconds, integer, number, seconds, text
+from paramd._arguments import Seconds, binary, integer, number, seconds, text
 from paramd._arrays import Floats, Ids
 from paramd._config import Config, Typed
+from paramd._weights import Dense, Weights
 from paramd.errors import InvalidArgumentError
-from paramd.results import JobStatus, PushResult, Rates, rates_from_core, status_from_core
+from paramd.results import (
+    CheckpointInfo,
+    JobStatus,
+    PushResult,
+    Rates,
+    checkpoint_from_core,
+    rates_from_core,
+    status_from_core,
+)
 
-Dense: TypeAlias = Mapping[str, ArrayLike]
 Sparse: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]]
 
+_log = logging.getLogger("paramd")
 
-class Job:
+
+class Job(Weights):
     """Made by `Client.open_job`. Threads may share it.
 
     A push or assignment takes effect on all shards or on none, and once although lost connections
@@ -28,6 +39,7 @@ class Job:
     """
 
     def __init__(self, core: _core.Job, name: str, step_timeout: float) -> None:
+        super().__init__(core)
         self._core = core
         self._step_timeout = step_timeout
         self._finalizer = weakref.finalize(self, core.close)
@@ -35,6 +47,8 @@ class Job:
         self.created = core.created
         """Whether this opening created the job."""
         self.rank = core.rank
+        self.bookmark = core.bookmark
+        """That of this rank's last applied push, when the job was opened."""
 
     def push(
         self,
@@ -44,6 +58,8 @@ class Job:
         weight: float | None = None,
         loss_scale: float | None = None,
         lr: float | Mapping[str, float] | None = None,
+        base_step: int | None = None,
+        bookmark: bytes | None = None,
     ) -> PushResult:
         """Sends this worker's whole gradient for one step. In a sync job it waits for the step.
 
@@ -53,8 +69,21 @@ class Job:
             weight: Usually the number of samples. The step takes the weighted mean of its pushes.
             loss_scale: What the gradient was multiplied by. The server divides it out.
             lr: The rate for this step in place of the schedule's, by group if there are several.
+            base_step: The step of the weights that the gradient came from, which decides whether
+                it is late. By default, that of this worker's last reads.
+            bookmark: Up to 16 KiB, such as a position in the data, which is stored with the step
+                and handed back to this rank.
         """
-        return self.push_pull(dense, sparse, out={}, weight=weight, loss_scale=loss_scale, lr=lr)
+        return self.push_pull(
+            dense,
+            sparse,
+            out={},
+            weight=weight,
+            loss_scale=loss_scale,
+            lr=lr,
+            base_step=base_step,
+            bookmark=bookmark,
+        )
 
     def push_pull(
         self,
@@ -66,6 +95,8 @@ class Job:
         weight: float | None = None,
         loss_scale: float | None = None,
         lr: float | Mapping[str, float] | None = None,
+        base_step: int | None = None,
+        bookmark: bytes | None = None,
     ) -> PushResult:
         """Pushes, and on the same call fills `out` with the new weights.
 
@@ -79,14 +110,16 @@ class Job:
             None if weight is None else number("weight", weight),
             None if loss_scale is None else number("loss_scale", loss_scale),
             self._own_rates(lr),
+            None if base_step is None else integer("base_step", base_step),
+            None if bookmark is None else binary("bookmark", bookmark),
             _arrays.outputs(out),
             bool(average),
         )
-        return PushResult(*result, out)
+        return self._told(PushResult(*result, out))
 
     def skip(self, *, out: Mapping[str, Floats] | None = None) -> PushResult:
         """Stands in for a push, so that sync peers need not wait. Fills `out` like `push_pull`."""
-        return PushResult(*self._core.skip(_arrays.outputs(out)), out or {})
+        return self._told(PushResult(*self._core.skip(_arrays.outputs(out)), out or {}))
 
     def assign(self, dense: Dense | None = None, sparse: Sparse | None = None) -> None:
         """Overwrites weights, buffers or rows. Optimizer state stays as it is."""
@@ -101,44 +134,7 @@ class Job:
         For use after a write ended in a timeout, a lost connection or Ctrl-C.
         """
         result = self._core.resolve()
-        return None if result is None else PushResult(*result)
-
-    def pull(
-        self,
-        names: str | Iterable[str] | None = None,
-        *,
-        out: Mapping[str, Floats] | None = None,
-        average: bool = False,
-    ) -> dict[str, Floats]:
-        """Reads the tensors in `names`, or fills those in `out`, or else reads all."""
-        if out is not None and names is not None:
-            raise InvalidArgumentError("give `names` or `out`, not both")
-        arrays = _arrays.outputs(self._allocate(names) if out is None else out)
-        self._core.pull(arrays, bool(average))
-        return dict(arrays)
-
-    @overload
-    def lookup(self, table: str, ids: ArrayLike, *, average: bool = False) -> Floats: ...
-
-    @overload
-    def lookup(self, table: Dense, *, average: bool = False) -> dict[str, Floats]: ...
-
-    def lookup(
-        self, table: str | Dense, ids: ArrayLike | None = None, *, average: bool = False
-    ) -> Floats | dict[str, Floats]:
-        """Reads rows, in the shape of `ids` plus the width. Or takes a dict of ids by table.
-
-        A row that was never written reads as its initial value, and takes no memory.
-        """
-        if isinstance(table, str) == (ids is None):
-            raise InvalidArgumentError("lookup takes a table and ids, or a dict of ids by table")
-        wanted: Mapping[str, object] = {table: ids} if isinstance(table, str) else table
-        out = []
-        for name, value in _arrays.named("the tables to look up", wanted):
-            keys = _arrays.ids(name, value)
-            out.append((name, keys, np.empty((*keys.shape, self._core.table_dim(name)), "float32")))
-        self._core.lookup(out, bool(average))
-        return out[0][2] if isinstance(table, str) else {name: rows for name, _, rows in out}
+        return None if result is None else self._told(PushResult(*result))
 
     @property
     def step(self) -> int:
@@ -220,6 +216,13 @@ class Job:
             _config.to_json("tables", tables),
         )
 
+    def checkpoint(self, tag: str | None = None) -> CheckpointInfo:
+        """Returns once the present step is on disk. Training goes on meanwhile.
+
+        One with a tag is kept until it is deleted. The wait is bounded by `step_timeout`.
+        """
+        return checkpoint_from_core(self._core.checkpoint("" if tag is None else text("tag", tag)))
+
     def describe(self) -> JobStatus:
         return status_from_core(self._core.describe())
 
@@ -239,12 +242,15 @@ class Job:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Job is one worker and cannot be copied; open it in the other process")
 
-    def _allocate(self, names: str | Iterable[str] | None) -> dict[str, Floats]:
-        if isinstance(names, str):
-            names = [names]
-        listed = None if names is None else [text("a tensor's name", name) for name in names]
-        shapes = self._core.tensor_shapes(listed)
-        return {name: np.empty(shape, np.float32) for name, shape in shapes}
+    def _told(self, result: PushResult) -> PushResult:
+        # A warning, so that it shows in a loop that ignores results.
+        if result.steps_lost or result.pushes_lost:
+            _log.warning(
+                "paramd: job %r was recovered, which undid %d steps and %d accumulated pushes; "
+                "it is now at step %d",
+                *(self.name, result.steps_lost, result.pushes_lost, result.step),
+            )
+        return result
 
     def _rows(self, sparse: Sparse | None) -> list[tuple[str, Ids, Floats]]:
         return [

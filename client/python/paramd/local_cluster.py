@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -12,16 +13,17 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from paramd._arguments import integer
-from paramd.errors import InvalidArgumentError, UnavailableError
+from paramd._arguments import integer, path
+from paramd.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 60
-_STOP_SECONDS = 10
+# A little above the servers' own --stop-timeout, in which they write their last checkpoints.
+_STOP_SECONDS = 130
 _MAX_SHARDS = 1024
 _LEVELS = {"debug": logging.DEBUG, "warning": logging.WARNING, "error": logging.ERROR}
 # These would contradict the flags that place a shard.
-_PLACING_VARIABLES = ("PARAMD_LISTEN", "PARAMD_ADVERTISE")
+_PLACING_VARIABLES = ("PARAMD_LISTEN", "PARAMD_ADVERTISE", "PARAMD_DATA_DIR")
 
 _log = logging.getLogger("paramd.server")
 
@@ -50,7 +52,8 @@ class _Shard:
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
 
-    def await_listening(self, port: int, deadline: float) -> None:
+    def await_listening(self, port: int) -> None:
+        deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None:
             with contextlib.suppress(OSError), socket.create_connection((_HOST, port), 1):
                 return
@@ -73,11 +76,12 @@ class _Shard:
                     _log.error("%s", line.rstrip())
 
 
-def _stop(shards: list[_Shard], owner: int) -> None:
+def _stop(shards: list[_Shard], ports: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() != owner:  # A forked child is exiting.
         return
     for shard in shards:
         shard.process.terminate()
+        shard.process.send_signal(signal.SIGCONT)  # In case it was frozen.
     deadline = time.monotonic() + _STOP_SECONDS
     for shard in shards:
         try:
@@ -85,13 +89,24 @@ def _stop(shards: list[_Shard], owner: int) -> None:
         except subprocess.TimeoutExpired:
             shard.process.kill()
             shard.process.wait()
+    ports.close()
+
+
+def _hold_port(held: contextlib.ExitStack) -> int:
+    # A socket that is bound but not listening keeps its port from being handed out again, yet lets
+    # the server bind it.
+    placeholder = held.enter_context(socket.socket())
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    placeholder.bind((_HOST, 0))
+    port: int = placeholder.getsockname()[1]
+    return port
 
 
 class LocalCluster:
     """Starts `shards` servers on loopback. They stop with `close`, or when this process ends.
 
     Args:
-        data_dir: Must be None: this release keeps jobs in memory only.
+        data_dir: A folder that they share for checkpoints and logs. The jobs in it are resumed.
         flags: More flags for `paramd serve`, such as ["--memory-limit", "1GiB"].
     """
 
@@ -105,39 +120,52 @@ class LocalCluster:
         count = integer("shards", shards)
         if not 1 <= count <= _MAX_SHARDS:
             raise InvalidArgumentError(f"shards must be in [1, {_MAX_SHARDS}], but is {count}")
-        if data_dir is not None:
-            raise InvalidArgumentError("data_dir must be None: this release has no checkpoints")
         self._shards: list[_Shard] = []
-        self._finalizer = weakref.finalize(self, _stop, self._shards, os.getpid())
+        held = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, _stop, self._shards, held, os.getpid())
         try:
-            ports = self._start(count, flags)
+            self._ports = [_hold_port(held) for _ in range(count)]
+            self.addresses = [f"{_HOST}:{port}" for port in self._ports]
+            self.address = self.addresses[0]
+            self._command = [str(server_program()), "serve", f"--peers={','.join(self.addresses)}"]
+            self._command += [f"--parent-pid={os.getpid()}", *flags]
+            if data_dir is not None:
+                folder = os.path.abspath(os.fsdecode(path("data_dir", data_dir)))
+                self._command.append(f"--data-dir={folder}")
+            # In turn, so that no shard finds shard 0 missing and waits to try again.
+            for number, port in enumerate(self._ports):
+                self._shards.append(_Shard([*self._command, f"--shard={number}"]))
+                self._shards[-1].await_listening(port)
         except BaseException:
             self.close()
             raise
-        self.addresses = [f"{_HOST}:{port}" for port in ports]
-        self.address = self.addresses[0]
-        self.pids = [shard.process.pid for shard in self._shards]
 
-    def _start(self, count: int, flags: Sequence[str]) -> list[int]:
-        with contextlib.ExitStack() as held:
-            # A socket that is bound but not listening keeps its port from being handed out again,
-            # yet lets the server bind it.
-            ports = []
-            for _ in range(count):
-                placeholder = held.enter_context(socket.socket())
-                placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                placeholder.bind((_HOST, 0))
-                ports.append(placeholder.getsockname()[1])
-            peers = ",".join(f"{_HOST}:{port}" for port in ports)
-            common = [f"--peers={peers}", f"--parent-pid={os.getpid()}", *flags]
-            deadline = time.monotonic() + _START_SECONDS
-            # In turn, so that no shard finds shard 0 missing and waits to try again.
-            for number, port in enumerate(ports):
-                self._shards.append(
-                    _Shard([str(server_program()), "serve", f"--shard={number}", *common])
-                )
-                self._shards[-1].await_listening(port, deadline)
-        return ports
+    @property
+    def pids(self) -> list[int]:
+        return [shard.process.pid for shard in self._shards]
+
+    def kill(self, *shards: int) -> None:
+        """Ends these shards, or all, with SIGKILL, as a crash would."""
+        processes = [self._shards[number].process for number in self._chosen(shards)]
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.wait()
+
+    def restart(self, *shards: int) -> None:
+        """Starts these shards, or all, again at the same addresses. It kills any that still run."""
+        self.kill(*shards)
+        for number in self._chosen(shards):
+            self._shards[number] = _Shard([*self._command, f"--shard={number}"])
+            self._shards[number].await_listening(self._ports[number])
+
+    def _chosen(self, shards: Sequence[int]) -> Sequence[int]:
+        every = range(len(self._shards))
+        if not self._finalizer.alive:
+            raise FailedPreconditionError("the cluster is closed")
+        if any(number not in every for number in shards):
+            raise InvalidArgumentError(f"shards are 0 to {every[-1]}, but got {list(shards)}")
+        return sorted(set(shards)) or every
 
     def close(self) -> None:
         self._finalizer()

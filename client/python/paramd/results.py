@@ -3,6 +3,8 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from paramd._arrays import Floats
@@ -13,7 +15,7 @@ class PushResult:
     step: int
     """Steps applied so far, counting the one that this push joined if `applied`."""
     applied: bool
-    """False while the push is being accumulated, and for a skip in an async job."""
+    """False if the push is late or is being accumulated, and for a skip in an async job."""
     lr: float
     """The default group's rate for the step."""
     rates: dict[str, float]
@@ -21,7 +23,15 @@ class PushResult:
     repeated: bool
     """An earlier try had committed, so `weights` may be from a later step."""
     steps_lost: int
-    """Applied steps that a recovery has undone since this worker's last result."""
+    """Steps that this worker had been told of, and that a recovery has undone since."""
+    pushes_lost: int
+    """The same for its pushes that were being accumulated."""
+    bookmark: bytes | None
+    """If any were lost: this rank's bookmark at the step that the job went back to."""
+    late: bool
+    """The push came from weights that are too old, and was dropped. `weights` are fresh."""
+    workers: int
+    """For a sync step: how many ranks it was made of."""
     weights: Mapping[str, Floats] = field(default_factory=dict, repr=False, compare=False)
     """What `push_pull` or `skip` pulled."""
 
@@ -89,6 +99,35 @@ class ShardStatus:
     threads: int
     memory_used_bytes: int
     memory_limit_bytes: int
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    job: str
+    id: str
+    step: int
+    tag: str | None
+    created: datetime
+    bytes: int
+    shards: int
+    """How many wrote it."""
+    damage: str | None
+    """What is wrong with it, if it has been found to be torn or corrupt."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    step: int
+    last_step: int
+    """Differs from `step` if a live job was trained meanwhile. The files then mix those steps."""
+    bytes: int
+    files: list[Path]
+
+
+def checkpoint_from_core(plain: tuple[str, str, int, str, int, int, int, str]) -> CheckpointInfo:
+    job, name, step, tag, micros, size, shards, damage = plain
+    created = datetime.fromtimestamp(micros / 1e6, UTC)
+    return CheckpointInfo(job, name, step, tag or None, created, size, shards, damage or None)
 
 
 def rates_from_core(plain: tuple[int, list[tuple[str, list[float], bool]]]) -> Rates:

@@ -18,6 +18,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "paramd/checkpoint.h"
 #include "paramd/job.h"
 #include "paramd/types.h"
 
@@ -28,7 +29,7 @@ class Cluster;
 }
 
 struct ClientOptions {
-  // For each call, with its retries.
+  // For each call, with its retries. A worker outlives a shard's restart if that takes less.
   absl::Duration timeout = absl::Seconds(30);
   // A thread that waits calls this about 20 times a second. An error ends its call.
   std::function<absl::Status()> interrupt = {};
@@ -37,9 +38,15 @@ struct ClientOptions {
 enum class IfExists { kResume, kError, kReplace };
 enum class Role { kWorker, kObserver };
 
+struct CheckpointName {
+  std::string job;
+  // An id, a tag, a step in decimal digits, or "latest".
+  std::string checkpoint = "latest";
+};
+
 struct JobOptions {
-  // JSON with "optimizer", "schedule", "groups", "tables", "mode" and "seed". Leave it and `dense`
-  // empty to join by name.
+  // JSON with "optimizer", "schedule", "groups", "tables", "mode", "seed", "durability" and
+  // "checkpoints". Leave it and `dense` empty to join by name.
   std::string config = {};
   // The first worker's values win.
   std::vector<NewTensor> dense = {};
@@ -55,6 +62,34 @@ struct JobOptions {
   // For gradients, and for pulls and lookups. Assignments always travel as float32.
   WireType push_type = WireType::kFloat32;
   WireType pull_type = WireType::kFloat32;
+  // Steps stop waiting for this worker when its process has been silent for so long.
+  absl::Duration lease = absl::Seconds(10);
+  // A new job takes its step, weights and optimizer state from there, and also the parts of the
+  // configuration that `config` leaves out.
+  std::optional<CheckpointName> from_checkpoint = std::nullopt;
+  // A new job takes its initial values from these safetensors: a file, an index, or their folder.
+  // Their tensors and tables are added to those given.
+  std::string from_weights = {};
+};
+
+struct ExportOptions {
+  // As in CheckpointName. If empty, the live job.
+  std::string checkpoint = {};
+  // The weight averages, of the tensors and tables that keep one.
+  bool average = false;
+  // Only a single tensor makes a file larger.
+  int64_t max_file_bytes = int64_t{4} << 30;
+  bool overwrite = false;
+  // Called often, with the bytes written and their total.
+  std::function<void(int64_t done, int64_t total)> progress = {};
+};
+
+struct Exported {
+  // These differ if a live job was trained meanwhile, and the files then mix those steps.
+  int64_t step = 0;
+  int64_t last_step = 0;
+  int64_t bytes = 0;
+  std::vector<std::string> files;
 };
 
 struct SchedulePreview {
@@ -87,6 +122,15 @@ class Client {
   absl::StatusOr<JobStatus> DescribeJob(const std::string& name) const;
   absl::StatusOr<std::vector<ShardStatus>> DescribeShards() const;
   absl::StatusOr<PreviewedRates> PreviewSchedule(const SchedulePreview& preview) const;
+
+  // The oldest first. Those with a tag outlive their job.
+  absl::StatusOr<std::vector<CheckpointInfo>> ListCheckpoints(const std::string& job) const;
+  absl::StatusOr<CheckpointReader> OpenCheckpoint(const std::string& job,
+                                                  const std::string& checkpoint = "latest") const;
+  absl::Status DeleteCheckpoint(const std::string& job, const std::string& checkpoint) const;
+  // Writes weights as safetensors on this machine. `path` ends in ".safetensors" or is a folder.
+  absl::StatusOr<Exported> Export(const std::string& job, const std::string& path,
+                                  const ExportOptions& options = {}) const;
 
  private:
   explicit Client(std::shared_ptr<const client::Cluster> cluster) : cluster_(std::move(cluster)) {}

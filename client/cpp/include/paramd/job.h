@@ -58,6 +58,8 @@ class Job {
   // matches nothing.
   int64_t opening_step() const;
   const std::vector<std::string>& warnings() const;
+  // That of this rank's last applied push, when the job was opened.
+  const std::optional<std::string>& bookmark() const;
 
   // In a sync job these return when the step has closed.
   absl::StatusOr<WriteResult> Push(const Gradient& gradient) const;
@@ -108,6 +110,9 @@ class Job {
   absl::StatusOr<Reconfiguration> Configure(const GroupChange& change) const;
   // Adds what the job lacks. `tables` is JSON, such as {"items": {"dim": 64}}.
   absl::Status Extend(const std::vector<NewTensor>& dense, const std::string& tables = {}) const;
+
+  // Returns once the present step is on disk, within the step timeout. Training goes on meanwhile.
+  absl::StatusOr<CheckpointInfo> Checkpoint(const std::string& tag = {}) const;
 
   absl::StatusOr<JobStatus> Describe() const;
   // The dense tensors that can be pulled now, buffers too.

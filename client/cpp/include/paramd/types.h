@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
+
 // What the client's calls take and return. Later releases add members at the end of these structs.
 // Spans are borrowed until the call returns, or until its future is ready.
 namespace paramd {
@@ -61,20 +63,33 @@ struct Gradient {
   std::optional<double> loss_scale = std::nullopt;
   // By group: rates for this step, in place of the schedule's.
   std::map<std::string, double> rates = {};
+  // The step of the weights that it was computed from. By default, that of the worker's last reads.
+  std::optional<int64_t> base_step = std::nullopt;
+  // Up to 16 KiB, such as a position in the data, which is stored with the step and handed back to
+  // the worker's rank.
+  std::optional<std::string> bookmark = std::nullopt;
 };
 
 struct WriteResult {
   // Steps applied so far, counting the one that this push joined if `applied`.
   int64_t step = 0;
-  // False while the push is being accumulated, and for a skip in an async job.
+  // False if the push is late or is being accumulated, and for a skip in an async job.
   bool applied = false;
   // The default group's rate for the step, and every group's by name. Not set by an assignment.
   double rate = 0;
   std::map<std::string, double> rates;
   // An earlier try had committed, so pulled weights may be from a later step.
   bool repeated = false;
-  // Applied steps that a recovery has undone since this worker's last result.
+  // How many steps that this worker had been told of, and how many of its pushes that were being
+  // accumulated, a recovery has undone since its last push.
   int64_t steps_lost = 0;
+  int64_t pushes_lost = 0;
+  // If any were lost: this rank's bookmark at the step that the job went back to.
+  std::optional<std::string> bookmark;
+  // The push came from weights that are too old, and was dropped. Pulled weights are fresh.
+  bool late = false;
+  // For a sync step: how many ranks it was made of.
+  int workers = 0;
 };
 
 struct ReadOptions {
@@ -147,6 +162,20 @@ struct JobStatus {
   std::vector<WorkerStatus> workers;
   // The last value of each.
   std::map<std::string, double> metrics;
+};
+
+struct CheckpointInfo {
+  std::string job;
+  std::string id;
+  int64_t step = 0;
+  // One with a tag is kept until it is deleted, even after its job.
+  std::string tag;
+  absl::Time created;
+  int64_t bytes = 0;
+  // How many wrote it.
+  int shards = 0;
+  // Empty unless it has been found to be torn or corrupt.
+  std::string damage;
 };
 
 struct ShardStatus {

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/cluster.h"
+#include "paramd/v1/checkpoint.pb.h"
+#include "proto/job_layout.h"
+
+namespace paramd::client {
+
+// A checkpoint, and how to read it.
+struct StoredJob {
+  static absl::StatusOr<StoredJob> Find(std::shared_ptr<const Cluster> cluster,
+                                        const std::string& job, const std::string& checkpoint);
+
+  // Sends all shards the request, with its checkpoint filled in, and hands over what comes back.
+  absl::Status Read(v1::ReadCheckpointRequest request,
+                    const std::function<absl::Status(const v1::Chunk&)>& take) const;
+
+  std::shared_ptr<const Cluster> cluster;
+  v1::Checkpoint checkpoint;
+  CheckpointInfo info;
+  JobLayout layout;
+  // Those that had values.
+  std::vector<std::string> tensor_names;
+};
+
+}  // namespace paramd::client

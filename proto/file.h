@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+// Files that survive a loss of power. Errors name the path. A missing file is NOT_FOUND, one that
+// is too short or unreadable DATA_LOSS, and a full disk RESOURCE_EXHAUSTED.
+namespace paramd {
+
+using Path = std::filesystem::path;
+
+// An open file. Thread-safe.
+class File {
+ public:
+  static absl::StatusOr<File> Open(const Path& path);
+  // For reading and writing. Empties a file that exists.
+  static absl::StatusOr<File> Create(const Path& path);
+
+  File(File&& other) noexcept : path_(std::move(other.path_)), fd_(std::exchange(other.fd_, -1)) {}
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  const Path& path() const { return path_; }
+  absl::StatusOr<int64_t> Size() const;
+  absl::Status ReadAt(int64_t offset, void* to, size_t bytes) const;
+  absl::Status WriteAt(int64_t offset, const void* from, size_t bytes) const;
+  absl::Status Sync() const;
+  // Held until the file is closed. False if another process has it.
+  absl::StatusOr<bool> TryLock() const;
+
+ private:
+  File(Path path, int fd) : path_(std::move(path)), fd_(fd) {}
+
+  Path path_;
+  int fd_;
+};
+
+// A file that appears under its name whole, or not at all.
+class Draft {
+ public:
+  static absl::StatusOr<Draft> Begin(const Path& path);
+
+  Draft(Draft&& other) noexcept
+      : file_(std::move(other.file_)), path_(std::exchange(other.path_, Path())) {}
+  // Removes it unless it was published.
+  ~Draft();
+
+  const File& file() const { return file_; }
+  // Syncs it, renames it, and syncs its folder.
+  absl::Status Publish();
+
+ private:
+  Draft(File file, Path path) : file_(std::move(file)), path_(std::move(path)) {}
+
+  File file_;
+  Path path_;
+};
+
+absl::StatusOr<std::string> ReadWholeFile(const Path& path);
+absl::Status PublishWholeFile(const Path& path, std::string_view content);
+
+absl::Status Rename(const Path& from, const Path& to);
+absl::Status SyncFolder(const Path& path);
+// Makes it and the folders above it, if need be. Syncs nothing.
+absl::Status MakeFolders(const Path& path);
+// Sorted. Empty if there is no such folder.
+absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path);
+// It need not exist.
+absl::Status RemoveFile(const Path& path);
+// With all that it holds. Others may be removing it too.
+absl::Status RemoveAll(const Path& path);
+bool Exists(const Path& path);
+
+// A path as errors show it.
+std::string QuotePath(const Path& path);
+
+}  // namespace paramd

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/file.h"
+
+// The safetensors format: the length of a JSON header in 8 bytes, the header, then the arrays.
+// Only the header is handled here. Callers read and write the arrays in place, a piece at a time.
+namespace paramd::safetensors {
+
+struct Array {
+  // Such as "F32" or "I64".
+  std::string dtype;
+  std::vector<int64_t> shape;
+  // From the start of the file.
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
+struct Header {
+  // Gives each array its place, and returns the bytes that the file starts with.
+  std::string Lay();
+  // Fails with DATA_LOSS unless every array lies within the file.
+  static absl::StatusOr<Header> Read(const File& file);
+
+  std::map<std::string, Array> arrays;
+  std::map<std::string, std::string> metadata;
+};
+
+// No array can have this name.
+inline constexpr char kMetadataKey[] = "__metadata__";
+
+// 0 for an unknown type.
+int64_t BytesOf(const std::string& dtype);
+
+}  // namespace paramd::safetensors

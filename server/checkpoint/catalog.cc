@@ -1,0 +1,200 @@
+#include "server/checkpoint/catalog.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "proto/text.h"
+#include "re2/re2.h"
+#include "server/checkpoint/sealed_json.h"
+#include "server/order/random_id.h"
+#include "spdlog/spdlog.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr char kManifest[] = "manifest.json";
+constexpr char kUnfinished[] = "unfinished";
+constexpr char kDamage[] = "damage.json";
+constexpr char kIdTime[] = "%Y%m%dT%H%M%SZ";
+
+int64_t MicrosIn(const std::string& id) {
+  absl::Time time;
+  absl::ParseTime(kIdTime, id.substr(0, id.find('-')), &time, nullptr);
+  return absl::ToUnixMicros(time);
+}
+
+// By time, but one job's checkpoints keep the order of their positions even if the clock was reset.
+void Sort(std::vector<store::Manifest>& manifests) {
+  std::sort(manifests.begin(), manifests.end(), [](const auto& a, const auto& b) {
+    return a.checkpoint().created_unix_micros() < b.checkpoint().created_unix_micros();
+  });
+  std::map<uint64_t, std::vector<size_t>> places;
+  for (size_t i = 0; i < manifests.size(); ++i) places[manifests[i].job_id()].push_back(i);
+  for (const auto& [job_id, indices] : places) {
+    std::vector<store::Manifest> own;
+    for (const size_t i : indices) own.push_back(std::move(manifests[i]));
+    std::stable_sort(own.begin(), own.end(), [](const auto& a, const auto& b) {
+      return a.state().position() < b.state().position();
+    });
+    for (size_t i = 0; i < own.size(); ++i) manifests[indices[i]] = std::move(own[i]);
+  }
+}
+
+}  // namespace
+
+absl::Status NoDataFolder() {
+  return Forbidden("the cluster stores nothing; start every shard with --data-dir");
+}
+
+bool IsCheckpointId(const std::string& text) {
+  static const RE2& pattern = *new RE2(R"(\d{8}T\d{6}Z-[0-9a-f]{8})");
+  return RE2::FullMatch(text, pattern);
+}
+
+absl::StatusOr<store::JobFile> Catalog::ReadJob() const {
+  store::JobFile file;
+  PARAMD_RETURN_IF_ERROR(ReadSealed(JobPath(), file));
+  if (file.epochs().empty()) return absl::DataLossError(QuotePath(JobPath()) + " has no epoch");
+  return file;
+}
+
+absl::Status Catalog::WriteJob(const store::JobFile& file) const {
+  PARAMD_RETURN_IF_ERROR(folder_.Make(folder_.JobFolder(job_)));
+  return WriteSealed(JobPath(), file);
+}
+
+absl::Status Catalog::RemoveJob() const {
+  if (!Exists(JobPath())) return absl::OkStatus();
+  PARAMD_RETURN_IF_ERROR(RemoveAll(JobPath()));
+  return SyncFolder(folder_.JobFolder(job_));
+}
+
+absl::StatusOr<std::string> Catalog::Begin() const {
+  const std::string id =
+      absl::StrFormat("%s-%08x", absl::FormatTime(kIdTime, absl::Now(), absl::UTCTimeZone()),
+                      static_cast<uint32_t>(RandomId()));
+  // Shard 0's own file syncs these.
+  PARAMD_RETURN_IF_ERROR(MakeFolders(folder_.CheckpointFolder(job_, id)));
+  PARAMD_RETURN_IF_ERROR(File::Create(In(id, kUnfinished)).status());
+  return id;
+}
+
+absl::Status Catalog::Publish(const store::Manifest& manifest) const {
+  const std::string& id = manifest.checkpoint().id();
+  PARAMD_RETURN_IF_ERROR(WriteSealed(In(id, kManifest), manifest));
+  return RemoveAll(In(id, kUnfinished));
+}
+
+absl::StatusOr<std::vector<std::string>> Catalog::Ids() const {
+  PARAMD_ASSIGN_OR_RETURN(std::vector<std::string> ids, ListFolder(folder_.CheckpointsOf(job_)));
+  std::erase_if(ids, std::not_fn(IsCheckpointId));
+  return ids;
+}
+
+// The mark is looked for first, since it goes only after the manifest has come. The folder is
+// empty before it has the mark.
+bool Catalog::IsUnfinished(const std::string& id) const {
+  const auto names = ListFolder(folder_.CheckpointFolder(job_, id));
+  return (Exists(In(id, kUnfinished)) || (names.ok() && names->empty())) &&
+         !Exists(In(id, kManifest));
+}
+
+absl::StatusOr<std::vector<store::Manifest>> Catalog::List() const {
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> ids, Ids());
+  std::vector<store::Manifest> manifests;
+  for (const std::string& id : ids) {
+    if (IsUnfinished(id)) continue;
+    store::Manifest manifest;
+    const absl::Status status = ReadSealed(In(id, kManifest), manifest);
+    if (!Exists(folder_.CheckpointFolder(job_, id))) continue;
+    if (!status.ok() && !absl::IsDataLoss(status) && !absl::IsNotFound(status)) return status;
+    if (!status.ok()) {
+      manifest.Clear();
+      manifest.mutable_checkpoint()->set_created_unix_micros(MicrosIn(id));
+      manifest.mutable_checkpoint()->set_damage(std::string(status.message()));
+    } else if (store::Damage damage; ReadSealed(In(id, kDamage), damage).ok()) {
+      manifest.mutable_checkpoint()->set_damage(damage.cause());
+    }
+    // The folder's place is what counts, so that one can be copied under another job's name.
+    manifest.mutable_checkpoint()->set_job(job_);
+    manifest.mutable_checkpoint()->set_id(id);
+    manifests.push_back(std::move(manifest));
+  }
+  Sort(manifests);
+  return manifests;
+}
+
+absl::StatusOr<store::Manifest> Catalog::Find(const std::string& which, bool even_damaged) const {
+  PARAMD_ASSIGN_OR_RETURN(std::vector<store::Manifest> manifests, List());
+  const bool is_latest = which.empty() || which == kLatestCheckpoint;
+  const store::Manifest* damaged = nullptr;
+  std::vector<std::string> known;
+  for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
+    const v1::Checkpoint& one = manifest->checkpoint();
+    const std::string step = manifest->has_state() ? absl::StrCat(one.step()) : one.id();
+    known.push_back(one.tag().empty() ? step : one.tag());
+    if (!is_latest && which != one.id() && which != one.tag() && which != step) continue;
+    if (one.damage().empty()) return std::move(*manifest);
+    if (damaged == nullptr) damaged = &*manifest;
+  }
+  if (damaged != nullptr && even_damaged) return *damaged;
+  if (damaged != nullptr) {
+    return absl::DataLossError(absl::StrFormat("checkpoint %s is damaged: %s",
+                                               damaged->checkpoint().id(),
+                                               damaged->checkpoint().damage()));
+  }
+  if (known.empty()) return absl::NotFoundError("job " + Quote(job_) + " has no checkpoints");
+  return absl::NotFoundError(absl::StrCat("job ", Quote(job_), " has no checkpoint ", Quote(which),
+                                          Suggest(which, known)));
+}
+
+void Catalog::NoteDamage(const std::string& id, const absl::Status& damage) const {
+  store::Damage note;
+  note.set_cause(std::string(damage.message()));
+  const absl::Status status =
+      damage.ok() ? RemoveAll(In(id, kDamage)) : WriteSealed(In(id, kDamage), note);
+  if (!status.ok()) spdlog::error("{}", std::string(status.message()));
+}
+
+absl::StatusOr<peer::Tidy> Catalog::DiscardUnfinished() const {
+  peer::Tidy tidy;
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> ids, Ids());
+  for (const std::string& id : ids) {
+    if (!IsUnfinished(id)) continue;
+    PARAMD_RETURN_IF_ERROR(folder_.Discard(job_, id));
+    tidy.add_checkpoints(id);
+  }
+  return tidy;
+}
+
+absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep) const {
+  PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, DiscardUnfinished());
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
+  int kept = 0;
+  int untagged = 0;
+  for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
+    const v1::Checkpoint& one = manifest->checkpoint();
+    if (!one.damage().empty()) continue;
+    const bool is_own = manifest->job_id() == job_id;
+    // A recovery falls back on the one before the newest, and replays the log from there.
+    if (is_own && ++kept == std::min(keep, 2)) {
+      tidy.set_log_spent_through(manifest->state().open_since());
+    }
+    if (!one.tag().empty() || (is_own && ++untagged <= keep)) continue;
+    PARAMD_RETURN_IF_ERROR(folder_.Discard(job_, one.id()));
+    tidy.add_checkpoints(one.id());
+  }
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<uint64_t> logs, folder_.LogsOf(job_));
+  for (const uint64_t log : logs) {
+    if (log != job_id) tidy.add_logs(log);
+  }
+  return tidy;
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/checkpoint/data_folder.h"
+
+namespace paramd::server {
+
+absl::Status NoDataFolder();
+bool IsCheckpointId(const std::string& text);
+
+// The files that only shard 0 keeps for one job name: job.json and the checkpoints' manifests.
+// Reads are safe at any time. Changes to one name must be made one at a time.
+class Catalog {
+ public:
+  Catalog(const DataFolder& folder, std::string job) : folder_(folder), job_(std::move(job)) {}
+
+  // NOT_FOUND if the job has been deleted.
+  absl::StatusOr<store::JobFile> ReadJob() const;
+  absl::Status WriteJob(const store::JobFile& file) const;
+  absl::Status RemoveJob() const;
+
+  // Makes the folder of a new checkpoint, marked as unfinished, and returns its id.
+  absl::StatusOr<std::string> Begin() const;
+  absl::Status Publish(const store::Manifest& manifest) const;
+  // Those that were published, the oldest first. An unreadable one has only its id and damage.
+  absl::StatusOr<std::vector<store::Manifest>> List() const;
+  // As CheckpointName defines `which`.
+  absl::StatusOr<store::Manifest> Find(const std::string& which, bool even_damaged) const;
+  // Keeps it from being removed unasked. OK clears that.
+  void NoteDamage(const std::string& id, const absl::Status& damage) const;
+
+  // Discards the unfinished checkpoints, and says what each shard must remove.
+  absl::StatusOr<peer::Tidy> DiscardUnfinished() const;
+  // Discards what is no longer wanted, and says what each shard must remove: unfinished
+  // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of other
+  // jobs. None may be under way. Checkpoints that have a tag or damage stay.
+  absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep) const;
+
+ private:
+  Path JobPath() const { return folder_.JobFolder(job_) / "job.json"; }
+  Path In(const std::string& id, const char* name) const {
+    return folder_.CheckpointFolder(job_, id) / name;
+  }
+  absl::StatusOr<std::vector<std::string>> Ids() const;
+  bool IsUnfinished(const std::string& id) const;
+
+  const DataFolder& folder_;
+  const std::string job_;
+};
+
+}  // namespace paramd::server

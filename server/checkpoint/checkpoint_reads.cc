@@ -1,0 +1,164 @@
+#include "server/checkpoint/checkpoint_reads.h"
+
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "proto/chunk_codec.h"
+#include "proto/hash.h"
+#include "proto/text.h"
+#include "server/checkpoint/catalog.h"
+#include "server/checkpoint/data_folder.h"
+#include "server/checkpoint/stored_rows.h"
+#include "server/config/names.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr size_t kMaxRemembered = 4096;
+
+// Reads one file into messages of about a chunk each.
+class FileRead {
+ public:
+  FileRead(const ShardFile& from, bool average, const CheckpointReads::Send& send)
+      : from_(from), average_(average), send_(send) {}
+
+  absl::Status AddTensor(const std::string& name) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, from_.layout.FindTensor(name));
+    const ShardFileMap::Tensor& tensor = from_.map.tensors[index];
+    const DenseTensor::Geometry& geometry = tensor.geometry;
+    int64_t updates = 0;
+    PARAMD_RETURN_IF_ERROR(from_.file.ReadAt(tensor.updates, &updates, sizeof(updates)));
+    const int slot = average_ && geometry.has_average && updates > 0 ? geometry.state_slots : 0;
+    for (int64_t block = 0; block < geometry.blocks.LocalBlocks(from_.shard); ++block) {
+      const int64_t start = block * geometry.blocks.block_elements();
+      v1::Tensor& piece = *response_.mutable_weights()->add_dense();
+      piece.set_name(name);
+      piece.set_offset(geometry.blocks.GlobalOffset(from_.shard, start));
+      std::string& data = *piece.mutable_data();
+      data.resize(geometry.blocks.BlockSize(from_.shard, block) * sizeof(float));
+      PARAMD_RETURN_IF_ERROR(from_.file.ReadAt(
+          tensor.values + (slot * geometry.local_elements + start) * ShardFileMap::kFloatBytes,
+          data.data(), data.size()));
+      PARAMD_RETURN_IF_ERROR(Count(data.size() + name.size() + kPieceOverheadBytes));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddTable(const std::string& name) {
+    PARAMD_ASSIGN_OR_RETURN(const int table, from_.layout.FindTable(name));
+    return AddStoredRows(table, [](int64_t /*id*/) { return true; });
+  }
+
+  absl::Status AddLookup(const v1::Rows& lookup) {
+    PARAMD_ASSIGN_OR_RETURN(const int table, from_.layout.FindTable(lookup.table()));
+    PARAMD_ASSIGN_OR_RETURN(const int64_t count, CountItems(lookup.ids(), sizeof(int64_t), "ids"));
+    absl::flat_hash_set<int64_t> missing;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t id = IdAt(lookup.ids(), i);
+      PARAMD_RETURN_IF_ERROR(from_.layout.CheckId(table, id));
+      if (ShardOfRow(id, from_.layout.shard_count()) == from_.shard) missing.insert(id);
+    }
+    if (missing.empty()) return absl::OkStatus();
+    PARAMD_RETURN_IF_ERROR(AddStoredRows(table, [&](int64_t id) { return missing.erase(id) > 0; }));
+
+    const v1::JobSpec& spec = from_.layout.spec();
+    const RowInitializer initializer(spec.tables(table), spec.seed());
+    std::vector<float> row(spec.tables(table).dim());
+    for (const int64_t id : missing) {
+      initializer.Fill(id, row);
+      PARAMD_RETURN_IF_ERROR(AddRow(spec.tables(table), id, row.data()));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Flush() {
+    if (std::exchange(bytes_, 0) == 0) return absl::OkStatus();
+    PARAMD_RETURN_IF_ERROR(send_(response_));
+    response_.mutable_weights()->Clear();
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status Count(size_t bytes) {
+    bytes_ += bytes;
+    return bytes_ < kChunkBytes ? absl::OkStatus() : Flush();
+  }
+
+  template <class Wanted>
+  absl::Status AddStoredRows(int table, const Wanted& wanted) {
+    const v1::TableSpec& spec = from_.layout.spec().tables(table);
+    const kernels::OptimizerTraits& traits = from_.config.tables[table].optimizer->traits();
+    const int64_t floats = from_.map.tables[table].image_floats;
+    return ReadStoredRows(from_, table, wanted, [&](const StoredRows& rows) {
+      for (int64_t i = 0; i < std::ssize(rows.ids); ++i) {
+        const int slot =
+            average_ && traits.has_average && rows.updates[i] > 0 ? traits.state_slots : 0;
+        PARAMD_RETURN_IF_ERROR(
+            AddRow(spec, rows.ids[i], &rows.images[i * floats + slot * spec.dim()]));
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status AddRow(const v1::TableSpec& table, int64_t id, const float* row) {
+    auto& pieces = *response_.mutable_weights()->mutable_sparse();
+    size_t bytes = sizeof(id) + table.dim() * sizeof(float);
+    if (pieces.empty() || pieces.rbegin()->table() != table.name()) {
+      pieces.Add()->set_table(table.name());
+      bytes += table.name().size() + kPieceOverheadBytes;
+    }
+    v1::Rows& piece = *pieces.rbegin();
+    piece.mutable_ids()->append(reinterpret_cast<const char*>(&id), sizeof(id));
+    piece.mutable_data()->append(reinterpret_cast<const char*>(row), table.dim() * sizeof(float));
+    return Count(bytes);
+  }
+
+  const ShardFile& from_;
+  const bool average_;
+  const CheckpointReads::Send& send_;
+  v1::ReadCheckpointResponse response_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<ShardFile> CheckpointReads::Open(const v1::Checkpoint& checkpoint, int shard) {
+  const Path folder = resources_.folder->CheckpointFolder(checkpoint.job(), checkpoint.id());
+  if (!Exists(folder)) {
+    return absl::NotFoundError(absl::StrFormat(
+        "checkpoint %s of job %s is gone; only those with a tag, and the newest, are kept",
+        checkpoint.id(), Quote(checkpoint.job())));
+  }
+  const std::string key = ShardFilePath(folder, shard, checkpoint.files_size());
+  mu_.Lock();
+  const bool verify = !verified_.contains(key);
+  mu_.Unlock();
+  PARAMD_ASSIGN_OR_RETURN(ShardFile file,
+                          ShardFile::Open(folder, checkpoint, shard, verify, resources_.backend));
+  const absl::MutexLock lock(&mu_);
+  if (verified_.size() >= kMaxRemembered) verified_.clear();
+  verified_.insert(key);
+  return file;
+}
+
+absl::Status CheckpointReads::Read(const v1::ReadCheckpointRequest& request, const Send& send) {
+  const v1::Checkpoint& checkpoint = request.checkpoint();
+  if (resources_.folder == nullptr) return NoDataFolder();
+  PARAMD_RETURN_IF_ERROR(CheckJobName(checkpoint.job()));
+  if (!IsCheckpointId(checkpoint.id()) || checkpoint.files().empty()) {
+    return Invalid("the checkpoint %s is not one that GetCheckpoint gave", Quote(checkpoint.id()));
+  }
+  for (int shard = resources_.shard; shard < checkpoint.files_size();
+       shard += resources_.shard_count) {
+    PARAMD_ASSIGN_OR_RETURN(const ShardFile file, Open(checkpoint, shard));
+    if (request.average()) PARAMD_RETURN_IF_ERROR(file.config.CheckHasAverage());
+    FileRead read(file, request.average(), send);
+    for (const std::string& name : request.tensors()) PARAMD_RETURN_IF_ERROR(read.AddTensor(name));
+    for (const std::string& name : request.tables()) PARAMD_RETURN_IF_ERROR(read.AddTable(name));
+    for (const v1::Rows& lookup : request.lookups()) PARAMD_RETURN_IF_ERROR(read.AddLookup(lookup));
+    PARAMD_RETURN_IF_ERROR(read.Flush());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::server

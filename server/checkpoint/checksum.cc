@@ -1,0 +1,32 @@
+#include "server/checkpoint/checksum.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "xxhash.h"
+
+namespace paramd::server {
+
+uint64_t Checksum(std::string_view bytes, uint64_t seed) {
+  return XXH64(bytes.data(), bytes.size(), seed);
+}
+
+std::string ToHex(uint64_t checksum) { return absl::StrFormat("%016x", checksum); }
+
+absl::StatusOr<std::string> ChecksumOfFile(const File& file) {
+  PARAMD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  const std::unique_ptr<XXH64_state_t, decltype(&XXH64_freeState)> state(XXH64_createState(),
+                                                                         XXH64_freeState);
+  XXH64_reset(state.get(), 0);
+  std::string buffer(kChunkBytes, '\0');
+  for (int64_t offset = 0; offset < size; offset += kChunkBytes) {
+    const size_t bytes = std::min<size_t>(kChunkBytes, size - offset);
+    PARAMD_RETURN_IF_ERROR(file.ReadAt(offset, buffer.data(), bytes));
+    XXH64_update(state.get(), buffer.data(), bytes);
+  }
+  return ToHex(XXH64_digest(state.get()));
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,108 @@
+#include "server/checkpoint/data_folder.h"
+
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "proto/status.h"
+#include "re2/re2.h"
+#include "server/checkpoint/checksum.h"
+#include "server/checkpoint/log_segments.h"
+#include "server/checkpoint/sealed_json.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr char kLogPrefix[] = "log-";
+constexpr char kDiscardedPrefix[] = ".discarded-";
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<DataFolder>> DataFolder::Open(const Path& root, int shard) {
+  PARAMD_RETURN_IF_ERROR(MakeFolders(root));
+  std::error_code error;
+  const Path absolute = std::filesystem::canonical(root, error);
+  if (error) return Forbidden("cannot find %s: %s", QuotePath(root), error.message());
+  PARAMD_ASSIGN_OR_RETURN(File lock,
+                          File::Create(absolute / absl::StrCat("shard-", shard, ".lock")));
+  PARAMD_ASSIGN_OR_RETURN(const bool locked, lock.TryLock());
+  if (!locked) return Forbidden("another server uses %s as shard %d", QuotePath(absolute), shard);
+  // The folder above is not ours, and may not be readable.
+  SyncFolder(absolute.parent_path()).IgnoreError();
+  return std::unique_ptr<DataFolder>(new DataFolder(absolute, shard, std::move(lock)));
+}
+
+Path DataFolder::LogFolder(const std::string& job, uint64_t job_id) const {
+  return JobFolder(job) / (kLogPrefix + ToHex(job_id));
+}
+
+// Every level is synced even if it exists, since another shard may have made it a moment ago.
+absl::Status DataFolder::Make(const Path& folder) const {
+  PARAMD_RETURN_IF_ERROR(MakeFolders(folder));
+  for (Path made = folder; made != root_; made = made.parent_path()) {
+    PARAMD_RETURN_IF_ERROR(SyncFolder(made.parent_path()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> DataFolder::JobNames() const {
+  return ListFolder(root_ / "jobs");
+}
+
+absl::StatusOr<std::vector<uint64_t>> DataFolder::LogsOf(const std::string& job) const {
+  const RE2 pattern(absl::StrCat(kLogPrefix, "([0-9a-f]{16})"));
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(JobFolder(job)));
+  std::vector<uint64_t> ids;
+  for (const std::string& name : names) {
+    if (uint64_t id = 0; RE2::FullMatch(name, pattern, RE2::Hex(&id))) ids.push_back(id);
+  }
+  return ids;
+}
+
+absl::StatusOr<peer::Folder> DataFolder::Describe() const {
+  peer::Folder folder;
+  const RE2 pattern(R"(shard-(\d{1,4})\.json)");
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(root_));
+  for (const std::string& name : names) {
+    int shard = 0;
+    if (!RE2::FullMatch(name, pattern, &shard)) continue;
+    PARAMD_RETURN_IF_ERROR(ReadSealed(root_ / name, (*folder.mutable_shards())[shard]));
+  }
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> jobs, JobNames());
+  folder.set_has_jobs(!jobs.empty());
+  return folder;
+}
+
+absl::Status DataFolder::Mark(const store::ShardFile& mark) const {
+  const Path path = root_ / absl::StrCat("shard-", shard_, ".json");
+  // So that a full disk does not keep a shard from starting.
+  if (store::ShardFile old; ReadSealed(path, old).ok() && old.cluster_id() == mark.cluster_id() &&
+                            old.shard_count() == mark.shard_count()) {
+    return absl::OkStatus();
+  }
+  return WriteSealed(path, mark);
+}
+
+absl::Status DataFolder::Discard(const std::string& job, const std::string& id) const {
+  const absl::Status status =
+      Rename(CheckpointFolder(job, id), CheckpointFolder(job, kDiscardedPrefix + id));
+  if (status.ok()) return SyncFolder(CheckpointsOf(job));
+  return absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
+
+absl::Status DataFolder::Tidy(const std::string& job, uint64_t job_id, const peer::Tidy& tidy,
+                              int shard_count) const {
+  absl::Status status;
+  for (const std::string& id : tidy.checkpoints()) {
+    status.Update(RemoveAll(CheckpointFolder(job, id)));
+  }
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(CheckpointsOf(job)));
+  for (const std::string& name : names) {
+    if (name.starts_with(kDiscardedPrefix)) status.Update(RemoveAll(CheckpointFolder(job, name)));
+  }
+  for (const uint64_t spent : tidy.logs()) status.Update(RemoveAll(LogFolder(job, spent)));
+  status.Update(TrimLog({LogFolder(job, job_id), shard_, shard_count}, tidy.log_spent_through()));
+  return status;
+}
+
+}  // namespace paramd::server

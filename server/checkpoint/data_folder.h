@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/file.h"
+#include "server/step/records.h"
+
+namespace paramd::server {
+
+// Where things are in --data-dir, which docs/storage.md describes. Shards may share one, since each
+// writes only files that bear its number. Job names and ids must have been checked. Thread-safe.
+class DataFolder {
+ public:
+  // Makes it if need be. Fails if another process uses it as this shard.
+  static absl::StatusOr<std::unique_ptr<DataFolder>> Open(const Path& root, int shard);
+
+  const Path& root() const { return root_; }
+  Path JobFolder(const std::string& job) const { return root_ / "jobs" / job; }
+  Path CheckpointsOf(const std::string& job) const { return JobFolder(job) / "checkpoints"; }
+  Path CheckpointFolder(const std::string& job, const std::string& id) const {
+    return CheckpointsOf(job) / id;
+  }
+  Path LogFolder(const std::string& job, uint64_t job_id) const;
+  // Makes one of those, so that it survives a loss of power.
+  absl::Status Make(const Path& folder) const;
+
+  absl::StatusOr<std::vector<std::string>> JobNames() const;
+  // The ids of the jobs that have a log under the name.
+  absl::StatusOr<std::vector<uint64_t>> LogsOf(const std::string& job) const;
+  absl::StatusOr<peer::Folder> Describe() const;
+  // Says that the folder is this shard's.
+  absl::Status Mark(const store::ShardFile& mark) const;
+
+  // Takes a checkpoint out of sight at once. Tidy then frees its files.
+  absl::Status Discard(const std::string& job, const std::string& id) const;
+  // `job_id` is 0 if the job has been deleted.
+  absl::Status Tidy(const std::string& job, uint64_t job_id, const peer::Tidy& tidy,
+                    int shard_count) const;
+
+ private:
+  DataFolder(Path root, int shard, File lock)
+      : root_(std::move(root)), shard_(shard), lock_(std::move(lock)) {}
+
+  const Path root_;
+  const int shard_;
+  const File lock_;
+};
+
+}  // namespace paramd::server

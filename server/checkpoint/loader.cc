@@ -1,0 +1,93 @@
+#include "server/checkpoint/loader.h"
+
+#include <utility>
+#include <vector>
+
+#include "proto/hash.h"
+#include "proto/status.h"
+#include "server/checkpoint/progress_log.h"
+#include "server/checkpoint/stored_rows.h"
+#include "server/config/spec_changes.h"
+
+namespace paramd::server {
+namespace {
+
+// Blocks depend on the shape alone, so each is whole in one file.
+absl::Status LoadTensor(const ShardFile& from, const ShardFileMap::Tensor& stored,
+                        DenseTensor& tensor, ProgressLog& progress) {
+  const BlockMap& blocks = tensor.geometry().blocks;
+  const BlockMap& stored_blocks = stored.geometry.blocks;
+  int64_t updates = 0;
+  PARAMD_RETURN_IF_ERROR(from.file.ReadAt(stored.updates, &updates, sizeof(updates)));
+  std::vector<float> image;
+  for (int64_t block = 0; block < tensor.block_count(); ++block) {
+    const int64_t global = blocks.GlobalOffset(tensor.geometry().shard, tensor.BlockStart(block)) /
+                           blocks.block_elements();
+    if (stored_blocks.ShardOfBlock(global) != from.shard) continue;
+    image.resize(tensor.ImageFloats(block));
+    float* to = image.data();
+    PARAMD_RETURN_IF_ERROR(stored.ForEachPiece(
+        global / from.layout.shard_count(), [&](int64_t offset, int64_t floats) {
+          return from.file.ReadAt(offset, std::exchange(to, to + floats), floats * sizeof(float));
+        }));
+    tensor.LoadBlock(block, image.data(), updates);
+    progress.Add(std::ssize(image) * ShardFileMap::kFloatBytes);
+  }
+  // A shard without blocks has not kept these up.
+  if (stored.geometry.local_elements == 0) return absl::OkStatus();
+  std::vector<float>& states = tensor.spanning_norm_states();
+  return from.file.ReadAt(stored.norms, states.data(), states.size() * sizeof(float));
+}
+
+absl::Status LoadFile(const ShardFile& from, const Model& model, const ShardResources& resources,
+                      const std::function<absl::Status()>& go_on) {
+  if (const absl::Status status = CheckSameStorage(from.config, model.config); !status.ok()) {
+    return absl::DataLossError(absl::StrFormat("%s does not fit its manifest: %s",
+                                               QuotePath(from.file.path()), status.message()));
+  }
+  ProgressLog progress("loading " + QuotePath(from.file.path()), 0);
+  const v1::JobSpec& spec = model.layout.spec();
+  for (int i = 0; i < spec.tensors_size(); ++i) {
+    PARAMD_RETURN_IF_ERROR(go_on());
+    PARAMD_ASSIGN_OR_RETURN(const int stored, from.layout.FindTensor(spec.tensors(i).name()));
+    PARAMD_RETURN_IF_ERROR(LoadTensor(from, from.map.tensors[stored], *model.tensors[i], progress));
+  }
+  for (int i = 0; i < spec.tables_size(); ++i) {
+    PARAMD_ASSIGN_OR_RETURN(const int stored, from.layout.FindTable(spec.tables(i).name()));
+    PARAMD_RETURN_IF_ERROR(ReadStoredRows(
+        from, stored,
+        [&](int64_t id) { return ShardOfRow(id, resources.shard_count) == resources.shard; },
+        [&](const StoredRows& rows) {
+          PARAMD_RETURN_IF_ERROR(go_on());
+          progress.Add(std::ssize(rows.ids) * model.tables[i]->row_bytes());
+          return model.tables[i]->LoadRows(rows.ids, rows.updates, rows.images.data());
+        }));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint& checkpoint,
+                            const Model& model, const ShardResources& resources,
+                            const std::function<absl::Status()>& go_on) {
+  const int stored_shards = checkpoint.files_size();
+  for (int shard = 0; shard < stored_shards; ++shard) {
+    if (stored_shards == resources.shard_count && shard != resources.shard) continue;
+    const absl::StatusOr<ShardFile> file =
+        ShardFile::Open(checkpoint_folder, checkpoint, shard, /*verify=*/true, resources.backend);
+    // Not damage, so the job does not quietly go back to an older checkpoint.
+    if (!file.ok() && stored_shards != resources.shard_count &&
+        !Exists(ShardFilePath(checkpoint_folder, shard, stored_shards))) {
+      return Forbidden(
+          "%s; on another number of shards than %d, each needs the files of all, so copy every old "
+          "shard's `jobs` folder into its data folder",
+          file.status().message(), stored_shards);
+    }
+    PARAMD_RETURN_IF_ERROR(file.status());
+    PARAMD_RETURN_IF_ERROR(LoadFile(*file, model, resources, go_on));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,139 @@
+#include "server/checkpoint/shard_file.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "proto/text.h"
+#include "server/checkpoint/checksum.h"
+#include "server/checkpoint/sealed_json.h"
+#include "server/config/placement.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr char kLayoutKey[] = "paramd.layout";
+
+// Fills `map`, with each offset from place(name, dtype, shape).
+template <class Place>
+void Describe(const JobLayout& layout, const JobConfig& config, int shard,
+              const std::vector<int64_t>& rows, const Place& place, ShardFileMap& map) {
+  map = ShardFileMap();
+  const v1::JobSpec& spec = layout.spec();
+  for (int i = 0; i < spec.tensors_size(); ++i) {
+    const std::string& name = spec.tensors(i).name();
+    const kernels::Optimizer* optimizer = config.tensors[i].optimizer;
+    const DenseTensor::Geometry geometry(
+        layout.blocks(i), shard, ShapeOf(spec.tensors(i)),
+        optimizer != nullptr ? optimizer->traits() : kernels::OptimizerTraits());
+    ShardFileMap::Tensor& tensor = map.tensors.emplace_back(ShardFileMap::Tensor{geometry});
+    tensor.values =
+        place("values/" + name, "F32", {1 + geometry.state_slots, geometry.local_elements});
+    tensor.updates = place("updates/" + name, "I64", {1});
+    if (!geometry.has_norm_state) continue;
+    tensor.norms =
+        place("norms/" + name, "F32",
+              {geometry.SpanningNorms() + geometry.NormStatesIn(geometry.local_elements)});
+  }
+  for (int i = 0; i < spec.tables_size(); ++i) {
+    const std::string& name = spec.tables(i).name();
+    const auto floats = static_cast<int64_t>(
+        RowTable::ImageFloats(spec.tables(i).dim(), config.tables[i].optimizer->traits()));
+    map.tables.push_back({rows[i], floats, place("ids/" + name, "I64", {rows[i]}),
+                          place("updates/" + name, "U32", {rows[i]}),
+                          place("values/" + name, "F32", {rows[i], floats})});
+  }
+}
+
+absl::StatusOr<File> OpenWhole(const Path& path, const v1::CheckpointFile& expected, bool verify) {
+  absl::StatusOr<File> file = File::Open(path);
+  if (absl::IsNotFound(file.status())) return absl::DataLossError(QuotePath(path) + " is missing");
+  PARAMD_RETURN_IF_ERROR(file.status());
+  PARAMD_ASSIGN_OR_RETURN(const int64_t size, file->Size());
+  if (size != expected.bytes()) {
+    return absl::DataLossError(absl::StrFormat("%s is torn: it has %d bytes, not %d",
+                                               QuotePath(path), size, expected.bytes()));
+  }
+  if (!verify) return file;
+  PARAMD_ASSIGN_OR_RETURN(const std::string checksum, ChecksumOfFile(*file));
+  if (checksum == expected.xxh64()) return file;
+  return absl::DataLossError(absl::StrFormat("%s is corrupt: its checksum is %s, not %s",
+                                             QuotePath(path), checksum, Quote(expected.xxh64())));
+}
+
+}  // namespace
+
+Path ShardFilePath(const Path& checkpoint_folder, int shard, int shard_count) {
+  return checkpoint_folder / absl::StrCat("shard-", shard, "-of-", shard_count, ".safetensors");
+}
+
+absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
+                                                const std::vector<int64_t>& rows,
+                                                std::string& start) {
+  safetensors::Header header;
+  PARAMD_ASSIGN_OR_RETURN(header.metadata[kLayoutKey], ToJson(model.layout.message()));
+  ShardFileMap map;
+  const auto place = [&](const std::string& name, const char* dtype, std::vector<int64_t> shape) {
+    return header.arrays.emplace(name, safetensors::Array{dtype, std::move(shape)})
+        .first->second.offset;
+  };
+  // Once to list the arrays, and again when they have their offsets.
+  Describe(model.layout, model.config, shard, rows, place, map);
+  start = header.Lay();
+  Describe(model.layout, model.config, shard, rows, place, map);
+  return map;
+}
+
+absl::StatusOr<JobConfig> CheckStoredLayout(const v1::JobLayout& layout,
+                                            const kernels::Backend& backend) {
+  absl::StatusOr<JobConfig> config = JobConfig::Read(layout.spec(), backend);
+  if (!config.ok()) return absl::DataLossError(config.status().message());
+  const int shards = layout.shard_count();
+  bool is_sound = shards >= 1 && shards <= kMaxShards &&
+                  layout.placements_size() == layout.spec().tensors_size();
+  const v1::JobLayout fresh = PlaceTensors(layout.spec(), v1::JobLayout(), 1);
+  for (int i = 0; is_sound && i < layout.placements_size(); ++i) {
+    const v1::TensorPlacement& placement = layout.placements(i);
+    is_sound = placement.block_elements() == fresh.placements(i).block_elements() &&
+               placement.first_shard() >= 0 && placement.first_shard() < shards;
+  }
+  if (!is_sound) return absl::DataLossError("its tensors are not placed as a server places them");
+  return config;
+}
+
+absl::StatusOr<ShardFile> ShardFile::Open(const Path& checkpoint_folder,
+                                          const v1::Checkpoint& checkpoint, int shard, bool verify,
+                                          const kernels::Backend& backend) {
+  const Path path = ShardFilePath(checkpoint_folder, shard, checkpoint.files_size());
+  const v1::CheckpointFile& expected = checkpoint.files(shard);
+  PARAMD_ASSIGN_OR_RETURN(File file, OpenWhole(path, expected, verify));
+  PARAMD_ASSIGN_OR_RETURN(safetensors::Header header, safetensors::Header::Read(file));
+  v1::JobLayout stored;
+  PARAMD_RETURN_IF_ERROR(Within(QuotePath(path), FromJson(header.metadata[kLayoutKey], stored)));
+  absl::StatusOr<JobConfig> config = CheckStoredLayout(stored, backend);
+  PARAMD_RETURN_IF_ERROR(Within(QuotePath(path), config.status()));
+  if (stored.shard_count() != checkpoint.files_size() ||
+      stored.spec().tables_size() != expected.rows_size()) {
+    return absl::DataLossError(QuotePath(path) + " belongs to another checkpoint");
+  }
+
+  ShardFile opened{std::move(file), shard, JobLayout(std::move(stored)), *std::move(config)};
+  absl::Status status;
+  const auto place = [&](const std::string& name, const char* dtype,
+                         const std::vector<int64_t>& shape) {
+    const safetensors::Array& array = header.arrays[name];
+    if (status.ok() && (array.dtype != dtype || array.shape != shape)) {
+      status = absl::DataLossError(absl::StrFormat("%s lacks the %s array %s of shape %s",
+                                                   QuotePath(path), dtype, Quote(name),
+                                                   FormatShape(shape)));
+    }
+    return array.offset;
+  };
+  Describe(opened.layout, opened.config, shard, {expected.rows().begin(), expected.rows().end()},
+           place, opened.map);
+  PARAMD_RETURN_IF_ERROR(status);
+  return opened;
+}
+
+}  // namespace paramd::server

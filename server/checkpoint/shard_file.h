@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "paramd/v1/checkpoint.pb.h"
+#include "proto/safetensors.h"
+#include "server/storage/model.h"
+
+// One shard's file of a checkpoint: a safetensors file, with the job's layout in its metadata.
+namespace paramd::server {
+
+Path ShardFilePath(const Path& checkpoint_folder, int shard, int shard_count);
+
+// Where each array starts in such a file.
+struct ShardFileMap {
+  struct Tensor {
+    DenseTensor::Geometry geometry;
+    // F32 [1 + slots, elements]: the shard's blocks end to end, then each slot of their state.
+    int64_t values = 0;
+    // F32, for a rule that keeps a float for each row: the shard's rows, or all if they span
+    // blocks.
+    int64_t norms = 0;
+    // I64 [1]
+    int64_t updates = 0;
+
+    // Calls visit(offset, floats) for each piece of a block's image, in order.
+    template <class Visit>
+    absl::Status ForEachPiece(int64_t block, const Visit& visit) const {
+      const int64_t start = block * geometry.blocks.block_elements();
+      const int64_t size = geometry.blocks.BlockSize(geometry.shard, block);
+      absl::Status status;
+      for (int slot = 0; slot <= geometry.state_slots && status.ok(); ++slot) {
+        status = visit(values + (slot * geometry.local_elements + start) * kFloatBytes, size);
+      }
+      if (!status.ok()) return status;
+      return visit(norms + geometry.NormStatesIn(start) * kFloatBytes, geometry.NormStatesIn(size));
+    }
+  };
+
+  struct Table {
+    int64_t rows = 0;
+    int64_t image_floats = 0;
+    // I64 [rows]
+    int64_t ids = 0;
+    // U32 [rows]
+    int64_t updates = 0;
+    // F32 [rows, image_floats]
+    int64_t images = 0;
+  };
+
+  static constexpr int64_t kFloatBytes = sizeof(float);
+
+  // For a new file. `rows` has a count for each table. `start` gets the file's first bytes.
+  static absl::StatusOr<ShardFileMap> Plan(const Model& model, int shard,
+                                           const std::vector<int64_t>& rows, std::string& start);
+
+  std::vector<Tensor> tensors;
+  std::vector<Table> tables;
+};
+
+// A file that is open for reading, and whose arrays are those that its layout calls for.
+struct ShardFile {
+  // Anything that is missing or wrong is DATA_LOSS. `verify` reads it all for its checksum.
+  static absl::StatusOr<ShardFile> Open(const Path& checkpoint_folder,
+                                        const v1::Checkpoint& checkpoint, int shard, bool verify,
+                                        const kernels::Backend& backend);
+
+  File file;
+  int shard;
+  JobLayout layout;
+  JobConfig config;
+  ShardFileMap map;
+};
+
+// Fails with DATA_LOSS unless a server could have made the layout.
+absl::StatusOr<JobConfig> CheckStoredLayout(const v1::JobLayout& layout,
+                                            const kernels::Backend& backend);
+
+}  // namespace paramd::server

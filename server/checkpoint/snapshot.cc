@@ -1,0 +1,215 @@
+#include "server/checkpoint/snapshot.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "server/checkpoint/checksum.h"
+
+namespace paramd::server {
+namespace {
+
+using Entries = std::span<const RowTable::Entry>;
+
+// Calls visit(rows) for about a chunk's worth at a time, while it returns true.
+template <class Visit>
+void ForEachBatch(const RowTable& table, Entries rows, const Visit& visit) {
+  const size_t most = kChunkBytes / (table.image_floats() * sizeof(float)) + 1;
+  for (size_t at = 0; at < rows.size(); at += most) {
+    if (!visit(rows.subspan(at, std::min(most, rows.size() - at)))) return;
+  }
+}
+
+template <class Item>
+absl::Status WriteItems(const File& file, int64_t array, int64_t first,
+                        const std::vector<Item>& items) {
+  return file.WriteAt(array + first * int64_t{sizeof(Item)}, items.data(),
+                      items.size() * sizeof(Item));
+}
+
+}  // namespace
+
+Snapshot::Snapshot(std::shared_ptr<const Model> model, const ShardResources& resources)
+    : model_(std::move(model)), resources_(resources) {
+  for (const auto& tensor : model_->tensors) {
+    tensors_.push_back({tensor->updates(), tensor->spanning_norm_states()});
+  }
+  for (const auto& table : model_->tables) {
+    tables_.push_back({std::vector<bool>(row_counts_.emplace_back(table->row_count()))});
+  }
+}
+
+void Snapshot::End() {
+  const absl::MutexLock lock(&mu_);
+  ended_ = true;
+  copies_.clear();
+}
+
+bool Snapshot::ended() const {
+  const absl::MutexLock lock(&mu_);
+  return ended_;
+}
+
+void Snapshot::TakeBlock(int tensor, Piece& piece) {
+  piece.index = tensor;
+  piece.block = tensors_[tensor].blocks_taken++;
+  piece.images.resize(model_->tensors[tensor]->ImageFloats(piece.block));
+  model_->tensors[tensor]->SaveBlock(piece.block, piece.images.data());
+}
+
+void Snapshot::TakeRows(int table, Entries rows, Piece& piece) {
+  piece.index = table;
+  for (const RowTable::Entry& row : rows) {
+    if (tables_[table].taken[row.slot]) continue;
+    tables_[table].taken[row.slot] = true;
+    piece.rows.push_back(row);
+  }
+  piece.images.resize(piece.rows.size() * model_->tables[table]->image_floats());
+  model_->tables[table]->SaveRows(piece.rows, piece.images.data());
+}
+
+template <class Needed>
+std::optional<MemoryPool::Reservation> Snapshot::AwaitMemory(int64_t floats, const Needed& needed) {
+  while (!ended_ && needed()) {
+    if (auto reservation = resources_.memory.TryCopy(floats * ShardFileMap::kFloatBytes)) {
+      return reservation;
+    }
+    const auto moved = [this, before = pieces_written_] {
+      return pieces_written_ != before || ended_;
+    };
+    mu_.Await(absl::Condition(&moved));
+  }
+  return std::nullopt;
+}
+
+void Snapshot::PreserveTensor(int tensor) {
+  if (tensor >= std::ssize(tensors_)) return;
+  const DenseTensor& stored = *model_->tensors[tensor];
+  const auto needed = [&] { return tensors_[tensor].blocks_taken < stored.block_count(); };
+  while (stored.block_count() > 0) {
+    // Released after each block, so that the writer gets on meanwhile.
+    const absl::MutexLock lock(&mu_);
+    std::optional<MemoryPool::Reservation> memory = AwaitMemory(stored.ImageFloats(0), needed);
+    if (!memory) return;
+    TakeBlock(tensor, copies_.emplace_back(Piece{.reservation = *std::move(memory)}));
+  }
+}
+
+void Snapshot::PreserveRows(int table, std::span<const int64_t> ids) {
+  if (table >= std::ssize(tables_)) return;
+  const RowTable& stored = *model_->tables[table];
+  std::vector<RowTable::Entry> rows = stored.Find(ids);
+  const auto is_due = [&](const RowTable::Entry& row) {
+    return row.slot < row_counts_[table] && !tables_[table].taken[row.slot];
+  };
+  {
+    const absl::MutexLock lock(&mu_);
+    std::erase_if(rows, std::not_fn(is_due));
+  }
+  const size_t row_floats = stored.image_floats() + sizeof(RowTable::Entry) / sizeof(float);
+  ForEachBatch(stored, rows, [&](Entries batch) {
+    const absl::MutexLock lock(&mu_);
+    std::optional<MemoryPool::Reservation> memory =
+        AwaitMemory(static_cast<int64_t>(batch.size() * row_floats),
+                    [&] { return std::any_of(batch.begin(), batch.end(), is_due); });
+    if (memory)
+      TakeRows(table, batch, copies_.emplace_back(Piece{.reservation = *std::move(memory)}));
+    return !ended_;
+  });
+}
+
+absl::Status Snapshot::WritePiece(const File& file, const ShardFileMap& map, const Piece& piece) {
+  if (piece.images.empty()) return absl::OkStatus();
+  progress_->Add(std::ssize(piece.images) * ShardFileMap::kFloatBytes);
+  if (piece.block >= 0) {
+    const float* image = piece.images.data();
+    return map.tensors[piece.index].ForEachPiece(piece.block, [&](int64_t offset, int64_t floats) {
+      return file.WriteAt(offset, std::exchange(image, image + floats), floats * sizeof(float));
+    });
+  }
+  std::vector<int64_t> ids;
+  std::vector<uint32_t> updates;
+  for (const RowTable::Entry& row : piece.rows) {
+    ids.push_back(row.id);
+    updates.push_back(row.updates);
+  }
+  const ShardFileMap::Table& table = map.tables[piece.index];
+  int64_t& written = tables_[piece.index].rows_written;
+  const int64_t first = std::exchange(written, written + std::ssize(ids));
+  PARAMD_RETURN_IF_ERROR(WriteItems(file, table.ids, first, ids));
+  PARAMD_RETURN_IF_ERROR(WriteItems(file, table.updates, first, updates));
+  return WriteItems(file, table.images, first * table.image_floats, piece.images);
+}
+
+template <class Take>
+absl::Status Snapshot::WriteNext(const File& file, const ShardFileMap& map, const Take& take) {
+  for (bool was_copy = true; was_copy;) {
+    Piece piece;
+    {
+      const absl::MutexLock lock(&mu_);
+      if (ended_) return absl::UnavailableError("the job ended while it was being saved");
+      ++pieces_written_;
+      was_copy = !copies_.empty();
+      if (was_copy) {
+        piece = std::move(copies_.front());
+        copies_.pop_front();
+      } else {
+        take(piece);
+      }
+    }
+    PARAMD_RETURN_IF_ERROR(WritePiece(file, map, piece));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Snapshot::WriteAll(const File& file, const ShardFileMap& map) {
+  for (int i = 0; i < std::ssize(tensors_); ++i) {
+    const ShardFileMap::Tensor& place = map.tensors[i];
+    PARAMD_RETURN_IF_ERROR(WriteItems(file, place.updates, 0, std::vector{tensors_[i].updates}));
+    PARAMD_RETURN_IF_ERROR(WriteItems(file, place.norms, 0, tensors_[i].spanning_norm_states));
+    for (bool more = true; more;) {
+      PARAMD_RETURN_IF_ERROR(WriteNext(file, map, [&](Piece& piece) {
+        more = tensors_[i].blocks_taken < model_->tensors[i]->block_count();
+        if (more) TakeBlock(i, piece);
+      }));
+    }
+  }
+  absl::Status status;
+  for (int i = 0; i < std::ssize(tables_); ++i) {
+    for (size_t stripe = 0; stripe < kStripes && status.ok(); ++stripe) {
+      // An entry may be newer than the snapshot, but then its row has been taken.
+      const std::vector<RowTable::Entry> rows = model_->tables[i]->List(stripe, row_counts_[i]);
+      ForEachBatch(*model_->tables[i], rows, [&](Entries batch) {
+        status = WriteNext(file, map, [&](Piece& piece) { TakeRows(i, batch, piece); });
+        return status.ok();
+      });
+    }
+  }
+  return status;
+}
+
+absl::StatusOr<v1::CheckpointFile> Snapshot::Write(const Path& checkpoint_folder) {
+  std::string start;
+  PARAMD_ASSIGN_OR_RETURN(const ShardFileMap map,
+                          ShardFileMap::Plan(*model_, resources_.shard, row_counts_, start));
+  PARAMD_ASSIGN_OR_RETURN(
+      Draft draft,
+      Draft::Begin(ShardFilePath(checkpoint_folder, resources_.shard, resources_.shard_count)));
+  PARAMD_RETURN_IF_ERROR(draft.file().WriteAt(0, start.data(), start.size()));
+  progress_.emplace("writing " + QuotePath(draft.file().path()), model_->MemoryBytes());
+  PARAMD_RETURN_IF_ERROR(WriteAll(draft.file(), map));
+  End();
+
+  v1::CheckpointFile written;
+  PARAMD_ASSIGN_OR_RETURN(const int64_t bytes, draft.file().Size());
+  written.set_bytes(bytes);
+  // Read back, since the pieces were not written in order.
+  PARAMD_ASSIGN_OR_RETURN(*written.mutable_xxh64(), ChecksumOfFile(draft.file()));
+  written.mutable_rows()->Add(row_counts_.begin(), row_counts_.end());
+  PARAMD_RETURN_IF_ERROR(draft.Publish());
+  return written;
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "server/step/records.h"
+
+// Which parts of a job's logs lead from a stored state to the present.
+namespace paramd::server {
+
+struct Stretch {
+  peer::LogRange range;
+  // How many shards wrote it.
+  int shard_count = 0;
+};
+
+// One for each epoch since the state's, in order. The last goes on to the end of its epoch. Empty
+// if the job went back to before the state, and so did not come from it.
+std::vector<Stretch> Lineage(const store::JobFile& file, const store::JobState& state);
+
+}  // namespace paramd::server
