@@ -34,8 +34,8 @@ inline constexpr int64_t kMaxRowsPerWrite = int64_t{1} << 31;
 inline constexpr int64_t kMaxStep = int64_t{1} << 53;
 inline constexpr int64_t kMaxRatesPerCall = 250'000;
 inline constexpr size_t kMaxRateChanges = 10000;
-// Protobuf parses messages to a depth of 100, and a child in a list costs five levels.
-inline constexpr int kMaxScheduleDepth = 16;
+// Protobuf writes JSON to a depth of 64, and a child in a list costs four levels.
+inline constexpr int kMaxScheduleDepth = 12;
 inline constexpr int kMaxScheduleParts = 1000;
 
 // Gradients, weights and rates up to here cannot overflow an optimizer's state.

@@ -8,6 +8,9 @@ target_link_libraries(paramd_simulated_gpu PUBLIC paramd_gpu_host)
 add_executable(paramd_simulated)
 target_link_libraries(paramd_simulated PRIVATE paramd_cli paramd_simulated_gpu)
 
+add_library(unreliable_disk MODULE support/unreliable_disk.cc)
+target_link_libraries(unreliable_disk PRIVATE ${CMAKE_DL_LIBS})
+
 # Tests read tests/golden, and start SERVER.
 function(paramd_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "SERVER;PREFIX;FILTER" "SOURCES;LIBRARIES")

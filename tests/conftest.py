@@ -1,10 +1,15 @@
+import contextlib
 import itertools
+import os
 
 import pytest
+from support.unreliable_disk import UnreliableDisk
 
 import paramd
 
 _job_numbers = itertools.count()
+# Servers then abort on a lock order that could deadlock.
+os.environ["PARAMD_CHECK_LOCK_ORDER"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +42,30 @@ def new_job(client):
         return client.open_job(f"job-{next(_job_numbers)}", **options)
 
     return open_job
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Starts a cluster on the test's data folder, and returns it with a client."""
+    with contextlib.ExitStack() as stack:
+
+        def start(shards=2, folder=tmp_path / "data", timeout=30, **options):
+            cluster = stack.enter_context(paramd.LocalCluster(shards, folder, **options))
+            return cluster, paramd.connect(cluster.address, timeout=timeout)
+
+        yield start
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """Puts the test's data folder on a disk that can fail."""
+    return UnreliableDisk(tmp_path, monkeypatch)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the long forms of the fault tests")
+
+
+@pytest.fixture
+def soak(request):
+    return request.config.getoption("--soak")

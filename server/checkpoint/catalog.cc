@@ -23,10 +23,11 @@ constexpr char kUnfinished[] = "unfinished";
 constexpr char kDamage[] = "damage.json";
 constexpr char kIdTime[] = "%Y%m%dT%H%M%SZ";
 
+// The end of its second, so that it counts as newer than those that it may have followed.
 int64_t MicrosIn(const std::string& id) {
   absl::Time time;
   absl::ParseTime(kIdTime, id.substr(0, id.find('-')), &time, nullptr);
-  return absl::ToUnixMicros(time);
+  return absl::ToUnixMicros(time + absl::Seconds(1)) - 1;
 }
 
 // By time, but one job's checkpoints keep the order of their positions even if the clock was reset.

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <future>
 #include <set>
 
@@ -97,6 +98,11 @@ void SetUpProcess(const ServeFlags& flags) {
   std::signal(SIGPIPE, SIG_IGN);
   // A limit on file sizes then fails the checkpoint, not the process.
   std::signal(SIGXFSZ, SIG_IGN);
+  // Debian's Abseil tracks the order of all locks by default, behind one global lock. Tests want
+  // it.
+  if (std::getenv("PARAMD_CHECK_LOCK_ORDER") == nullptr) {
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  }
 #ifdef __GLIBC__
   // Keeps the pages of message buffers, since faulting them in again costs more than the copy.
   mallopt(M_MMAP_THRESHOLD, 8 << 20);

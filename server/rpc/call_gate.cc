@@ -69,11 +69,6 @@ bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()
   return transfer();
 }
 
-size_t CallGate::transfers() const {
-  const absl::MutexLock lock(&mu_);
-  return transfers_.size();
-}
-
 void CallGate::CancelStalled() {
   const bool others_wait = staging_.has_queue();
   const absl::MutexLock lock(&mu_);

@@ -31,8 +31,8 @@ class CallGate {
   // less if it `holds_memory` that other writes are waiting for.
   bool Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer,
                 bool holds_memory = false);
-  // How many are under way.
-  size_t transfers() const;
+  // How many streams are sending weights. They count themselves.
+  std::atomic<int>& senders() { return senders_; }
 
   // From now on, whatever waits fails with UNAVAILABLE.
   void Close() { closed_ = true; }
@@ -50,7 +50,9 @@ class CallGate {
   const StagingGate& staging_;
   std::atomic<bool> closed_ = false;
 
-  mutable absl::Mutex mu_;
+  std::atomic<int> senders_ = 0;
+
+  absl::Mutex mu_;
   std::map<grpc::ServerContext*, Watched> transfers_ ABSL_GUARDED_BY(mu_);
   absl::Notification destroying_;
   std::thread watchdog_;

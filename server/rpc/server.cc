@@ -20,10 +20,13 @@ namespace {
 constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Each call holds a thread. Beyond this many, idle ones exit and must be made again.
 constexpr int kMaxIdleThreads = 32;
+constexpr int kReadBufferBytes = 256 << 10;
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads);
+  // Each connection keeps a buffer of up to this size, even while it is idle.
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
   // Otherwise a second server on the port would silently take half of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveIntervalMs);

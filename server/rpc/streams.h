@@ -1,5 +1,6 @@
 #pragma once
 
+#include "absl/cleanup/cleanup.h"
 #include "grpcpp/support/sync_stream.h"
 #include "proto/limits.h"
 #include "proto/status.h"
@@ -24,9 +25,11 @@ template <class Stream, class Response>
 absl::Status SendWeights(CallGate& gate, grpc::ServerContext& context, Stream& stream,
                          WeightReader& reader, Response& response) {
   // When a step of many workers closes they all read at once, so each gets a block at a time.
-  constexpr size_t kFewTransfers = 8;
+  constexpr int kFewSenders = 8;
+  ++gate.senders();
+  const absl::Cleanup done = [&] { --gate.senders(); };
   while (!reader.done()) {
-    reader.Read(gate.transfers() < kFewTransfers ? kChunkBytes : kBlockElements * sizeof(float),
+    reader.Read(gate.senders() <= kFewSenders ? kChunkBytes : kBlockElements * sizeof(float),
                 *response.mutable_weights()->mutable_dense());
     PARAMD_RETURN_IF_ERROR(Send(gate, context, stream, response));
   }

@@ -48,7 +48,12 @@ class Call {
     const absl::Condition condition(
         +[](const Ready* test) { return (*test)(); }, &ready);
     while (!ready()) {
-      if (absl::Status status = interruption_(); !status.ok()) return status;
+      // It may take other locks, or this one.
+      mu.Unlock();
+      absl::Status status = interruption_();
+      mu.Lock();
+      if (ready()) break;
+      if (!status.ok()) return status;
       const absl::Time now = absl::Now();
       if (now >= deadline_) {
         return absl::DeadlineExceededError(absl::StrCat("timed out waiting for ", awaited()));

@@ -33,7 +33,8 @@ class Replay {
     // The range ends with its epoch, and a step that was open then never closed.
     task_ = {};
     task_.record.set_position(std::max(range.through(), saved_through_));
-    task_.record.mutable_cancel_step();
+    *task_.record.mutable_cancel_step()->mutable_cause() =
+        ToFailure(absl::AbortedError("recovered"));
     return Submit(nullptr);
   }
 

@@ -112,10 +112,10 @@ def test_limits_of_nesting_and_ranges(clients):
     def nested(depth):
         return HALVING if depth == 1 else {"type": "chained", "schedulers": [nested(depth - 1)]}
 
-    job = clients[3].open_job("deep", optimizer={"lr": 1}, schedule=nested(16))
+    job = clients[3].open_job("deep", optimizer={"lr": 1}, schedule=nested(12))
     assert job.learning_rates(0, 250_000)[1] == 0.5
-    assert job.describe().config["schedule"] == nested(16)
-    for depth in (17, 25, 200):
+    assert job.describe().config["schedule"] == nested(12)
+    for depth in (13, 25, 200):
         with pytest.raises(paramd.InvalidArgumentError, match="nest"):
             clients[1].preview_schedule(nested(depth), 0, 1)
     with pytest.raises(paramd.InvalidArgumentError, match="1 to 250000 steps"):

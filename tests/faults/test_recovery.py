@@ -1,0 +1,373 @@
+"""Shards that stop or crash, and what comes back."""
+
+import os
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+from support.common import SPANNING, eventually, frozen, together
+from support.crew import COUNTING, Crew
+from support.proxy import Proxy
+from support.recipes import assert_same_weights, gradient, rich_job, train, weights, wide_rows_job
+
+import paramd
+
+ONES = {"w": np.ones(SPANNING, np.float32)}
+WHO_DIES = pytest.mark.parametrize("dying", [(0,), (1,), (0, 1)], ids=["0", "1", "both"])
+
+
+def flip_a_bit(path, at=-40):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
+@WHO_DIES
+def test_a_worker_carries_on_and_is_told_what_was_lost(stored, dying, caplog):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, rank=0)
+    for step in range(1, 11):
+        job.push(ONES, bookmark=b"batch %d" % step)
+        if step == 6:
+            job.checkpoint()
+    cluster.restart(*dying)
+
+    result = job.push_pull(ONES)
+    assert (result.step, result.steps_lost, result.bookmark) == (7, 4, b"batch 6")
+    assert (result.weights["w"] == -7).all()
+    assert "undid 4 steps" in caplog.text
+    result = job.push(ONES)
+    assert (result.step, result.steps_lost, result.bookmark) == (8, 0, None)
+    assert client.open_job("j", rank=0).bookmark == b"batch 6"
+    assert client.open_job("j", rank=1).bookmark is None
+
+
+def test_a_loss_is_told_even_after_reads_and_a_second_recovery(stored):
+    cluster, client = stored()
+    job, other = client.open_job("j", **COUNTING), client.open_job("j")
+    job.checkpoint()
+    for _ in range(3):
+        job.push(ONES)
+    cluster.restart(1)
+    for _ in range(5):
+        other.push(ONES)
+    other.checkpoint()
+    cluster.restart()
+    assert job.step == 5
+    assert job.push(ONES).steps_lost == 3
+
+
+def test_accumulated_pushes_that_are_lost_are_told_too(stored):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, mode={"accumulate": 3}, durability="log")
+    results = [job.push(ONES) for _ in range(5)]
+    cluster.restart(1)
+    results += [job.push(ONES) for _ in range(3)]
+    assert [result.pushes_lost for result in results] == [0, 0, 0, 0, 0, 2, 0, 0]
+    assert (job.step, job.pull()["w"][0]) == (2, -6)
+
+
+@pytest.mark.parametrize("saved_by", ["log", "checkpoint", "nothing"])
+def test_a_push_whose_reply_is_lost_across_a_restart_is_applied_once(stored, saved_by):
+    cluster, client = stored(1)
+    direct = client.open_job("j", **COUNTING, durability="log" if saved_by == "log" else None)
+    direct.checkpoint()
+    with Proxy(cluster.address) as proxy:
+        job = paramd.connect(proxy.address).open_job("j")
+        proxy.swallow_replies = True
+
+        def crash_once_applied():
+            direct.wait_for_step(1)
+            if saved_by == "checkpoint":
+                direct.checkpoint()
+            direct.report_metric(0)  # With a log, this is acknowledged after the push is synced.
+            cluster.kill()
+            proxy.cut()
+            cluster.restart()
+
+        result, _ = together(lambda: job.push(ONES), crash_once_applied)
+        assert (result.step, result.steps_lost) == (1, 0)
+        assert result.repeated == (saved_by != "nothing")
+        assert (job.pull()["w"] == -1).all()
+
+
+@WHO_DIES
+@pytest.mark.parametrize("recipe", [rich_job, wide_rows_job])
+def test_the_log_replays_every_kind_of_change(stored, dying, recipe):
+    def run(job, crash):
+        train(job, range(2))
+        job.assign({"scalar": 5}, {"users": ([1, 2], np.ones((2, 5)))})
+        crash()
+        job.configure(optimizer={"lr": 0.02}, group="default")
+        job.push(**gradient(job, 2), loss_scale=8, weight=3)
+        job.checkpoint()
+        job.extend(dense={"late": [1, 2]}, tables={"more": {"dim": 2}})
+        train(job, range(3, 7))
+        crash()
+        crash()
+        assert job.push({"late": [1, 1]}).steps_lost == 0
+        return weights(job, averages=recipe is rich_job), job.learning_rates(0, 9).tolist()
+
+    cluster, client = stored()
+    expected, rates = run(client.open_job("calm", **recipe()), lambda: None)
+    client.delete_job("calm")
+    job = client.open_job("j", **recipe(durability="log"))
+    actual, actual_rates = run(job, lambda: (cluster.restart(*dying), job.step))
+    assert_same_weights(actual, expected)
+    assert actual_rates == rates
+
+
+def test_a_checkpoint_in_the_middle_of_a_step_loses_none_of_its_pushes(stored):
+    cluster, client = stored()
+    options = {"mode": {"accumulate": 3}, "durability": "log", "checkpoints": {"keep": 1}}
+    job = client.open_job("j", **COUNTING, **options)
+    for value in (1, 2, 4, 8, 16, 32):
+        job.push({"w": ONES["w"] * value})
+        if value in (8, 16):
+            job.checkpoint()
+    assert (client.open_checkpoint("j").pull()["w"] == -7).all()
+    cluster.restart()
+    assert (job.pull()["w"] == -63).all()
+
+
+def test_checkpoints_trim_the_log(stored, tmp_path):
+    _, client = stored()
+    job = client.open_job("j", **COUNTING, durability="log")
+    for _ in range(4):
+        for _ in range(5):
+            job.push(ONES)
+        job.checkpoint()
+
+    def steps_in_log():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*.log")) // ONES["w"].nbytes
+
+    eventually(lambda: len(list(tmp_path.rglob("*.log"))) == 4)
+    assert steps_in_log() == 5
+
+
+def test_a_schedule_only_job_keeps_its_step(stored):
+    cluster, client = stored()
+    schedule = {"type": "step", "step_size": 10}
+    job = client.open_job("j", optimizer={"lr": 1}, schedule=schedule, durability="log")
+    job.advance_to(15)
+    watching = job.watch_learning_rate(timeout=30)
+    assert next(watching).step == 15
+    cluster.restart()
+    job.advance_to(16)
+    assert next(rates for rates in watching if rates.step == 16).lr == pytest.approx(0.1)
+
+
+def test_a_change_that_was_undone_can_be_made_again(stored):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING)
+    job.checkpoint()
+    job.extend(dense={"a": [1], "b": [2]})
+    cluster.restart(1)
+    job.push(ONES)
+    assert list(job.pull()) == ["w"]
+    job.extend(dense={"b": [3]})
+    assert job.pull("b")["b"] == [3]
+
+
+def test_sync_workers_all_come_back_into_the_same_step(stored):
+    cluster, client = stored()
+    mode = {"type": "sync", "workers": 2}
+    a, b = (client.open_job("j", **COUNTING, mode=mode, durability="log") for _ in range(2))
+
+    def crash_then_push():
+        eventually(lambda: b.describe().workers[0].pushes == 1)
+        cluster.restart()
+        time.sleep(0.3)
+        return b.push(ONES)
+
+    results = together(lambda: a.push(ONES), crash_then_push)
+    assert [(result.step, result.workers) for result in results] == [(1, 2), (1, 2)]
+
+
+def test_a_fenced_worker_stays_fenced_after_a_recovery(stored):
+    cluster, client = stored()
+    old = client.open_job("j", **COUNTING, rank=0, durability="log")
+    new = client.open_job("j", rank=0)
+    cluster.restart()
+    new.push(ONES)
+    with pytest.raises(paramd.FailedPreconditionError, match="fenced"):
+        old.push(ONES)
+
+
+@pytest.mark.parametrize("stopping", [(0,), (1,), (0, 1, 2)], ids=["0", "1", "all"])
+def test_sigterm_under_load_loses_no_step(stored, tmp_path, stopping):
+    cluster, client = stored(3)
+    job = client.open_job("j", **COUNTING)
+    with Crew(cluster.address, tmp_path) as crew:
+        crew.start(0)
+        job.wait_for_step(10)
+        for shard in stopping:
+            os.kill(cluster.pids[shard], signal.SIGTERM)
+        for shard in stopping:
+            ended = os.waitid(os.P_PID, cluster.pids[shard], os.WEXITED | os.WNOWAIT)
+            assert (ended.si_code, ended.si_status) == (os.CLD_EXITED, 0)
+        cluster.restart(*stopping)
+        job.wait_for_step(job.step + 10)
+    steps = [push.step for push in crew.acknowledged()]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_stop_waits_no_longer_than_its_timeout_for_a_frozen_shard(stored, caplog):
+    cluster, client = stored(flags=["--stop-timeout=0.5"])
+    client.open_job("j", **COUNTING).close()
+    with frozen(cluster.pids[1]):
+        os.kill(cluster.pids[0], signal.SIGTERM)
+        assert os.waitid(os.P_PID, cluster.pids[0], os.WEXITED | os.WNOWAIT).si_status == 1
+    eventually(lambda: "stopped without a last checkpoint" in caplog.text)
+
+
+def test_without_a_checkpoint_the_job_is_lost_loudly(stored):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING)
+    cluster.restart()
+    with pytest.raises(paramd.DataLossError, match="before its first checkpoint"):
+        job.push(ONES)
+    assert client.open_job("j", **COUNTING, if_exists="replace").push(ONES).step == 1
+
+
+def test_a_deleted_job_stays_deleted(stored):
+    cluster, client = stored()
+    client.open_job("j", **COUNTING, durability="log").checkpoint("kept")
+    client.delete_job("j")
+    cluster.restart()
+    assert client.list_jobs() == []
+
+
+DAMAGE = {
+    "a flipped weight": ("shard-1-of-2.safetensors", flip_a_bit, "is corrupt"),
+    "a torn file": ("shard-0-of-2.safetensors", lambda path: os.truncate(path, 99), "is torn"),
+    "a missing file": ("shard-1-of-2.safetensors", os.remove, "is missing"),
+    "a flipped manifest": ("manifest.json", flip_a_bit, "torn or corrupt"),
+    "an empty manifest": ("manifest.json", lambda path: path.write_text(""), "torn or corrupt"),
+    "a missing manifest": ("manifest.json", os.remove, "No such file"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("durability", ["checkpoint", "log"])
+def test_damage_is_named_and_kept_and_the_checkpoint_before_is_used(
+    stored, tmp_path, caplog, damage, durability
+):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, durability=durability, checkpoints={"keep": 2})
+    for _ in range(2):
+        job.push(ONES)
+        newest = job.checkpoint()
+    cluster.kill()
+    folder = tmp_path / "data/jobs/j/checkpoints" / newest.id
+    name, spoil, words = DAMAGE[damage]
+    spoil(folder / name)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    cluster.restart()
+
+    assert job.push(ONES).steps_lost == (durability == "checkpoint")
+    for _ in range(3):
+        job.push(ONES)
+        job.checkpoint()
+    [damaged] = [one for one in client.list_checkpoints("j") if one.damage]
+    assert damaged.id == newest.id
+    assert name in damaged.damage
+    assert words in damaged.damage
+    assert damaged.damage in caplog.text
+    assert all(path.read_bytes() == content for path, content in before.items())
+    with pytest.raises(paramd.DataLossError, match=words):
+        client.open_checkpoint("j", newest)
+    client.delete_checkpoint("j", newest)
+    eventually(lambda: not folder.exists())
+
+
+def test_with_no_whole_checkpoint_the_job_is_lost_until_one_is_repaired(stored, tmp_path):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING)
+    job.push(ONES)
+    job.checkpoint()
+    [path] = tmp_path.rglob("shard-1-of-2.safetensors")
+    flip_a_bit(path)
+    with pytest.raises(paramd.DataLossError, match="is corrupt"):
+        client.open_checkpoint("j").pull()
+    cluster.restart(1)
+    with pytest.raises(paramd.DataLossError, match=r"shard-1-of-2\.safetensors' is corrupt"):
+        job.pull()
+    flip_a_bit(path)
+    cluster.restart()
+    assert job.step == 1
+    assert client.list_checkpoints("j")[0].damage is None
+
+
+def test_a_corrupt_log_is_kept_and_its_loss_is_told(stored, tmp_path, caplog):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, durability="log")
+    for _ in range(5):
+        job.push(ONES)
+    cluster.kill()
+    [path] = tmp_path.rglob("shard-1-*.log")
+    # The initial values and five pushes take a sixth of it each.
+    flip_a_bit(path, path.stat().st_size * 7 // 12)
+    cluster.restart()
+    result = job.push_pull(ONES)
+    assert (result.step, result.steps_lost) == (3, 3)
+    assert (result.weights["w"] == -3).all()
+    assert f"{path.name}' is corrupt" in caplog.text
+    assert path.with_suffix(".log.damaged").exists()
+    cluster.restart()
+    assert (job.pull()["w"] == -3).all()
+
+
+def test_a_log_on_a_full_disk_acknowledges_nothing_until_there_is_room(disk, stored):
+    _, client = stored(timeout=3)
+    job = client.open_job("j", **COUNTING, durability="log")
+    job.push(ONES)
+    with disk.full("shard-1-of-2-"), pytest.raises(paramd.Error, match="No space left"):
+        job.push(ONES)
+    assert job.resolve() is None
+    result = job.push_pull(ONES)
+    assert (result.step, result.steps_lost) == (2, 0)
+    assert (result.weights["w"] == -2).all()
+
+
+def test_a_log_keeps_its_shard_count_until_a_checkpoint_covers_it(stored):
+    cluster, client = stored(2)
+    client.open_job("j", **COUNTING, durability="log").push(ONES)
+    cluster.kill()
+    cluster, client = stored(3, timeout=1)
+    with pytest.raises(paramd.UnavailableError, match="only 2 shards can replay"):
+        client.open_job("j")
+    cluster.close()
+
+    cluster, client = stored(2)
+    client.open_job("j").push(ONES)
+    cluster.close()
+    cluster, client = stored(3)
+    job = client.open_job("j")
+    job.push(ONES)
+    cluster.restart()
+    assert (job.pull()["w"] == -3).all()
+
+
+def test_too_little_memory_does_not_cost_a_checkpoint(stored):
+    cluster, client = stored(1)
+    client.open_job("j", **rich_job()).close()
+    cluster.close()
+    cluster, client = stored(1, timeout=1, flags=["--memory-limit=1MiB"])
+    with pytest.raises(paramd.UnavailableError, match=r"cannot be recovered yet: .* of 1\.0 MiB"):
+        client.open_job("j")
+    cluster.close()
+    assert stored(1)[1].open_job("j").step == 0
+
+
+def test_a_checkpoint_copied_from_elsewhere_starts_a_job(stored, tmp_path):
+    _, client = stored(2)
+    job = client.open_job("j", **COUNTING)
+    job.push(ONES)
+    taken = job.checkpoint()
+    source = tmp_path / "data/jobs/j/checkpoints" / taken.id
+    shutil.copytree(source, tmp_path / "other/jobs/imported/checkpoints" / taken.id)
+    _, client = stored(1, tmp_path / "other")
+    assert (client.open_job("k", from_checkpoint=("imported", 1)).pull()["w"] == -1).all()

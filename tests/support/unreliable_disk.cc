@@ -1,0 +1,78 @@
+// Preloaded into a server, it makes the disk as unreliable as unreliable_disk.py tells it to be.
+// $UNRELIABLE_DISK names a folder, in which:
+//
+//   full      While it exists, writes to paths that contain its text fail with ENOSPC.
+//   held      While it exists, writes to paths that contain its text wait.
+//   journal   Gets a line for each sync: a file's size, or a folder's entries.
+//   KEY       Is a link to each file that the journal names, which keeps it after its removal.
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path Control(const std::string& name) { return fs::path(getenv("UNRELIABLE_DISK")) / name; }
+fs::path PathOf(int fd) { return "/proc/self/fd/" + std::to_string(fd); }
+
+bool Applies(const char* rule, int fd) {
+  std::string text;
+  std::error_code ignored;
+  return std::getline(std::ifstream(Control(rule)), text) &&
+         fs::read_symlink(PathOf(fd), ignored).string().find(text) != std::string::npos;
+}
+
+// Inode numbers are used again, so the time of birth is part of it. Empty if the file has gone.
+std::string Keep(const fs::path& path, struct statx& info) {
+  const int fd = open(path.c_str(), O_PATH | O_CLOEXEC);
+  std::string key;
+  if (fd >= 0 && statx(fd, "", AT_EMPTY_PATH, STATX_BASIC_STATS | STATX_BTIME, &info) == 0) {
+    key = (S_ISDIR(info.stx_mode) ? "d" : "f") + std::to_string(info.stx_ino) + "-" +
+          std::to_string(info.stx_btime.tv_sec) + "-" + std::to_string(info.stx_btime.tv_nsec);
+    linkat(AT_FDCWD, PathOf(fd).c_str(), AT_FDCWD, Control(key).c_str(), AT_SYMLINK_FOLLOW);
+  }
+  close(fd);
+  return key;
+}
+
+}  // namespace
+
+extern "C" ssize_t pwrite(int fd, const void* data, size_t bytes, off_t offset) {
+  static const auto real = reinterpret_cast<decltype(&pwrite)>(dlsym(RTLD_NEXT, "pwrite"));
+  while (Applies("held", fd)) usleep(1000);
+  if (!Applies("full", fd)) return real(fd, data, bytes, offset);
+  errno = ENOSPC;
+  return -1;
+}
+
+extern "C" int fsync(int fd) {
+  // A real one takes a while, which is when a crash matters.
+  usleep(1000);
+  const int journal = open(Control("journal").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  flock(journal, LOCK_EX);
+  struct statx info {};
+  std::string line = Keep(PathOf(fd), info);
+  if (S_ISDIR(info.stx_mode)) {
+    std::error_code ignored;
+    for (const fs::directory_entry& entry : fs::directory_iterator(PathOf(fd), ignored)) {
+      const std::string key = Keep(entry.path(), info);
+      if (!key.empty()) line += "/" + key + "/" + entry.path().filename().string();
+    }
+  } else {
+    line += "/" + std::to_string(info.stx_size);
+  }
+  line += "\n";
+  const bool noted = write(journal, line.data(), line.size()) == std::ssize(line);
+  close(journal);
+  return noted ? 0 : -1;
+}
