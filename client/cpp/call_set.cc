@@ -6,6 +6,7 @@
 #include <deque>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
@@ -25,6 +26,11 @@ absl::Status Explain(const grpc::Status& grpc_status, const Link& link) {
   if (status.ok() || IsFromServer(status)) return status;
   // The client never waits for a call that it cancelled, so a server that stopped did.
   if (absl::IsCancelled(status)) status = absl::UnavailableError("the server ended the call");
+  // So does gRPC on a server whose buffers are full, at any point of the call.
+  if (absl::IsResourceExhausted(status) &&
+      !absl::StrContains(status.message(), "larger than max")) {
+    status = absl::UnavailableError(status.message());
+  }
   return Within(link.Describe(), status);
 }
 

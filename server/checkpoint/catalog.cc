@@ -21,7 +21,7 @@ namespace {
 constexpr char kManifest[] = "manifest.json";
 constexpr char kUnfinished[] = "unfinished";
 constexpr char kDamage[] = "damage.json";
-constexpr char kIdTime[] = "%Y%m%dT%H%M%SZ";
+constexpr char kIdTime[] = "%E4Y%m%dT%H%M%SZ";
 
 // The end of its second, so that it counts as newer than those that it may have followed.
 int64_t MicrosIn(const std::string& id) {

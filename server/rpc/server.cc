@@ -4,6 +4,7 @@
 
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
@@ -20,13 +21,14 @@ namespace {
 constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Each call holds a thread. Beyond this many, idle ones exit and must be made again.
 constexpr int kMaxIdleThreads = 32;
-constexpr int kReadBufferBytes = 256 << 10;
+// Half of what MemoryPool leaves for the process.
+constexpr int64_t kBufferBytes = int64_t{64} << 20;
 
-void Configure(grpc::ServerBuilder& builder) {
+void Configure(grpc::ServerBuilder& builder, int64_t memory_limit_bytes) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads);
-  // Each connection keeps a buffer of up to this size, even while it is idle.
-  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, kReadBufferBytes);
+  // Otherwise each connection that has been busy keeps megabytes of buffers while it is idle.
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kBufferBytes + memory_limit_bytes / 16));
   // Otherwise a second server on the port would silently take half of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveIntervalMs);
@@ -65,7 +67,7 @@ class GrpcServer final : public Server {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    Configure(builder);
+    Configure(builder, options.node.memory_limit_bytes);
     builder.AddListeningPort(options.listen.ToString(), grpc::InsecureServerCredentials());
     builder.RegisterService(parameter_service_.get());
     if (options.node.peers.size() > 1) builder.RegisterService(peer_service_.get());

@@ -1,7 +1,7 @@
 """A worker to kill. Each push adds 1 to all of `w`, and to a row that no other push touches.
 
-Usage: counting_worker.py ADDRESS RANK FIRST_ID LEASE. For each applied push it prints that row's id,
-the step, the number of workers in the step, the steps lost, and the rate.
+Usage: counting_worker.py ADDRESS RANK FIRST_ID LEASE. For each applied push it prints that row's
+id, the step, the number of workers in the step, the steps lost, and the rate.
 """
 
 import itertools
