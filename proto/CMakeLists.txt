@@ -63,4 +63,4 @@ target_link_libraries(paramd_wire
 set_source_files_properties(element_codec.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 add_library(paramd_channel STATIC channel.cc)
-target_link_libraries(paramd_channel PUBLIC paramd_wire gRPC::grpc++)
+target_link_libraries(paramd_channel PUBLIC paramd_wire gRPC::grpc++ gRPC::grpc)

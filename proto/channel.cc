@@ -1,5 +1,8 @@
 #include "proto/channel.h"
 
+#include <mutex>
+
+#include "grpc/grpc.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/support/channel_arguments.h"
@@ -7,9 +10,15 @@
 
 namespace paramd {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+void KeepGrpcRunning() {
+  static std::once_flag once;
+  std::call_once(once, grpc_init);
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_records) {
+  KeepGrpcRunning();
   grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  arguments.SetMaxReceiveMessageSize(for_records ? -1 : static_cast<int>(kMaxRequestBytes));
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A proxy in the environment is meant for the web, and cannot reach a cluster's addresses.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

@@ -14,8 +14,12 @@ namespace paramd {
 inline constexpr int kKeepaliveIntervalMs = 10'000;
 inline constexpr int kKeepaliveTimeoutMs = 20'000;
 
-// A connection of its own to one shard.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+// gRPC shuts itself down with its last channel or server, which takes 10 s after a large write.
+void KeepGrpcRunning();
+
+// A connection of its own to one shard. Records have no size limit: one may hold a job's whole
+// state.
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_records = false);
 
 inline absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};

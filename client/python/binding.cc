@@ -204,17 +204,29 @@ void BindCheckpoints(nb::class_<Client>& client_class) {
            });
 }
 
+// These run a read, and return the step that it showed.
+template <class Read>
+int64_t StepOf(const Job& /*job*/, const Read& read) {
+  return Blocking(read);
+}
+
+template <class Read>
+int64_t StepOf(const CheckpointReader& reader, const Read& read) {
+  Blocking(read);
+  return reader.info().step;
+}
+
 // For a Job and a CheckpointReader.
 template <class Source>
 void BindReads(nb::class_<Source>& source_class) {
   source_class
       .def("pull",
            [](const Source& source, const DenseList<float>& out, bool average) {
-             Blocking([&] { return source.Pull(Spans(out), {average}); });
+             return StepOf(source, [&] { return source.Pull(Spans(out), {average}); });
            })
       .def("lookup",
            [](const Source& source, const RowList<float>& out, bool average) {
-             Blocking([&] { return source.Lookup(Spans(out), {average}); });
+             return StepOf(source, [&] { return source.Lookup(Spans(out), {average}); });
            })
       .def(
           "tensor_shapes",

@@ -131,7 +131,8 @@ absl::StatusOr<std::vector<store::Manifest>> Catalog::List() const {
   return manifests;
 }
 
-absl::StatusOr<store::Manifest> Catalog::Find(const std::string& which, bool even_damaged) const {
+absl::StatusOr<store::Manifest> Catalog::Find(const std::string& which, uint64_t job_id,
+                                              bool even_damaged) const {
   PARAMD_ASSIGN_OR_RETURN(std::vector<store::Manifest> manifests, List());
   const bool is_latest = which.empty() || which == kLatestCheckpoint;
   const store::Manifest* damaged = nullptr;
@@ -140,7 +141,10 @@ absl::StatusOr<store::Manifest> Catalog::Find(const std::string& which, bool eve
     const v1::Checkpoint& one = manifest->checkpoint();
     const std::string step = manifest->has_state() ? absl::StrCat(one.step()) : one.id();
     known.push_back(one.tag().empty() ? step : one.tag());
-    if (!is_latest && which != one.id() && which != one.tag() && which != step) continue;
+    // Those of a job that was replaced must be asked for by name.
+    const bool is_own = job_id == 0 || manifest->job_id() == job_id || !manifest->has_state();
+    const bool is_named = !is_latest && (which == one.id() || which == one.tag());
+    if (!is_named && !(is_own && (is_latest || which == step))) continue;
     if (one.damage().empty()) return std::move(*manifest);
     if (damaged == nullptr) damaged = &*manifest;
   }

@@ -28,8 +28,9 @@ class Catalog {
   absl::Status Publish(const store::Manifest& manifest) const;
   // Those that were published, the oldest first. An unreadable one has only its id and damage.
   absl::StatusOr<std::vector<store::Manifest>> List() const;
-  // As CheckpointName defines `which`.
-  absl::StatusOr<store::Manifest> Find(const std::string& which, bool even_damaged) const;
+  // As CheckpointName defines `which`. `job_id` is that of the job that has the name now, or 0.
+  absl::StatusOr<store::Manifest> Find(const std::string& which, uint64_t job_id,
+                                       bool even_damaged) const;
   // Keeps it from being removed unasked. OK clears that.
   void NoteDamage(const std::string& id, const absl::Status& damage) const;
 

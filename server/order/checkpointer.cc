@@ -150,7 +150,8 @@ absl::Status Checkpointer::List(const std::string& job,
 
 absl::StatusOr<store::Manifest> Checkpointer::Find(const v1::CheckpointName& name) const {
   PARAMD_RETURN_IF_ERROR(CheckName(name.job()));
-  return Catalog(*folder_, name.job()).Find(name.checkpoint(), /*even_damaged=*/false);
+  const uint64_t job_id = jobs_.Lookup(name.job()).value_or(JobDirectory::Entry()).id;
+  return Catalog(*folder_, name.job()).Find(name.checkpoint(), job_id, /*even_damaged=*/false);
 }
 
 absl::Status Checkpointer::Delete(const v1::CheckpointName& name, const Call& call) {
@@ -158,11 +159,12 @@ absl::Status Checkpointer::Delete(const v1::CheckpointName& name, const Call& ca
   if (name.checkpoint().empty()) return Invalid("say which checkpoint to delete");
   PARAMD_ASSIGN_OR_RETURN(const JobDirectory::NameLock lock, jobs_.LockName(name.job(), call));
   const Catalog catalog(*folder_, name.job());
-  PARAMD_ASSIGN_OR_RETURN(const store::Manifest doomed, catalog.Find(name.checkpoint(), true));
+  const uint64_t job_id = jobs_.Lookup(name.job()).value_or(JobDirectory::Entry()).id;
+  PARAMD_ASSIGN_OR_RETURN(const store::Manifest doomed,
+                          catalog.Find(name.checkpoint(), job_id, /*even_damaged=*/true));
   const std::string& id = doomed.checkpoint().id();
 
   PARAMD_ASSIGN_OR_RETURN(std::vector<store::Manifest> whole, catalog.List());
-  const uint64_t job_id = jobs_.Lookup(name.job()).value_or(JobDirectory::Entry()).id;
   std::erase_if(whole, [&](const store::Manifest& one) {
     return one.job_id() != job_id || !one.checkpoint().damage().empty();
   });

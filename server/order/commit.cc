@@ -35,7 +35,7 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
     if (header.has_assign()) {
       OrderAssignment(write, commit);
     } else {
-      PARAMD_RETURN_IF_ERROR(OrderPush(header.push(), *model, worker, arrival, commit));
+      PARAMD_RETURN_IF_ERROR(OrderPush(header, *model, worker, arrival, commit));
     }
     if (worker != nullptr) {
       worker->committed_sequence = worker->least_sequence = header.id().sequence();
@@ -158,18 +158,36 @@ void Sequencer::OrderAssignment(const StagedWrite& write, peer::Commit& commit) 
   result.set_applied(true);
 }
 
-bool Sequencer::IsLate(const v1::PushOptions& push) const {
-  if (!push.has_base_step() || !(sync_ || mode_.asynchronous().has_max_staleness())) return false;
-  return step_ - push.base_step() > mode_.asynchronous().max_staleness();
+bool Sequencer::IsLate(const v1::PushOptions& push, bool follows_loss) const {
+  if (!sync_ && (push.skip() || !mode_.asynchronous().has_max_staleness())) return false;
+  return follows_loss ||
+         (push.has_base_step() && step_ - push.base_step() > mode_.asynchronous().max_staleness());
 }
 
-absl::Status Sequencer::OrderPush(const v1::PushOptions& push, const Model& model, Worker* worker,
+bool Sequencer::CountLosses(const v1::Progress& seen, v1::WriteResult& result) const {
+  const int64_t seen_epoch = EpochOf(seen.position());
+  if (seen_epoch >= identity().epoch) return false;
+  int64_t restored_step = kMaxStep;
+  for (const store::Epoch& epoch : file_.epochs()) {
+    if (epoch.number() > seen_epoch) restored_step = std::min(restored_step, epoch.step());
+  }
+  if (seen.step() < restored_step) return false;
+  result.set_steps_lost(seen.step() - restored_step);
+  result.set_pushes_lost(seen.accumulated());
+  return result.steps_lost() != 0 || result.pushes_lost() != 0;
+}
+
+absl::Status Sequencer::OrderPush(const v1::WriteHeader& header, const Model& model, Worker* worker,
                                   absl::Time arrival, peer::Commit& commit) {
+  const v1::PushOptions& push = header.push();
   PARAMD_ASSIGN_OR_RETURN(v1::WriteResult result, PlanResult(push, model));
   if (push.has_bookmark() && (worker == nullptr || !worker->rank)) {
     return Invalid("a bookmark is kept for a rank, so open the job with one");
   }
-  result.set_late(IsLate(push) && (sync_ || !push.skip()));
+  // Then it comes from weights, and a place in the data, that the job has gone back from.
+  v1::WriteResult losses;
+  const bool follows_loss = CountLosses(header.seen(), losses);
+  result.set_late(IsLate(push, follows_loss));
   if (result.late() || (push.skip() && !sync_)) {
     *commit.mutable_result() = std::move(result);
     return absl::OkStatus();
@@ -181,7 +199,7 @@ absl::Status Sequencer::OrderPush(const v1::PushOptions& push, const Model& mode
   open_step_.Add(worker != nullptr ? worker->id : 0, rank, push);
   if (worker != nullptr) ++worker->pushes;
   if (worker != nullptr && worker->rank) commit.set_rank(*worker->rank);
-  if (push.has_bookmark()) commit.set_bookmark(push.bookmark());
+  if (push.has_bookmark() && !follows_loss) commit.set_bookmark(push.bookmark());
   if (open_step_.MayClose(roster_.members(), IsGathering())) {
     CloseStep(std::move(result), model, commit);
   } else if (open_step_.RankIsDone(rank)) {
@@ -195,17 +213,7 @@ absl::Status Sequencer::OrderPush(const v1::PushOptions& push, const Model& mode
 absl::Status Sequencer::Acknowledge(uint64_t worker_id, const v1::Progress& seen, const Call& call,
                                     v1::WriteResult& result) {
   PARAMD_RETURN_IF_ERROR(AwaitDurable(result.cursor().position(), call));
-  const int64_t seen_epoch = EpochOf(seen.position());
-  if (seen_epoch >= identity().epoch) return absl::OkStatus();
-  int64_t restored_step = kMaxStep;
-  for (const store::Epoch& epoch : file_.epochs()) {
-    if (epoch.number() > seen_epoch) restored_step = std::min(restored_step, epoch.step());
-  }
-  if (seen.step() < restored_step) return absl::OkStatus();
-  result.set_steps_lost(seen.step() - restored_step);
-  result.set_pushes_lost(seen.accumulated());
-  if (result.steps_lost() == 0 && result.pushes_lost() == 0) return absl::OkStatus();
-
+  if (!CountLosses(seen, result)) return absl::OkStatus();
   const absl::MutexLock lock(&mu_);
   const Worker* worker = roster_.Lookup(worker_id);
   const auto& bookmarks = job_->opening_state().bookmarks();

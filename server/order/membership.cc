@@ -128,6 +128,12 @@ absl::Status Sequencer::Join(const v1::OpenJobRequest& request, bool created, co
     response.set_rank(*worker->rank);
     const auto bookmark = ledger_.bookmarks().find(*worker->rank);
     if (bookmark != ledger_.bookmarks().end()) response.set_bookmark(bookmark->second);
+    // Its predecessor's push will be applied, so it must not send the same data again.
+    if (const auto open = ledger_.open_bookmarks().find(*worker->rank);
+        open != ledger_.open_bookmarks().end()) {
+      response.set_bookmark(open->second);
+      open_step_.AddHeir(worker->id);
+    }
   }
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
   response.mutable_cursor()->set_job_id(identity().id);

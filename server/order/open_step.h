@@ -27,6 +27,8 @@ class OpenStep {
   // Refuses a push whose own rates contradict an earlier push's.
   absl::Status CheckRates(const v1::PushOptions& push) const;
   void Add(uint64_t worker_id, int rank, const v1::PushOptions& push);
+  // Counts the worker as one that has pushed to it, since it goes on from one that has.
+  void AddHeir(uint64_t worker_id) { contributors_.insert(worker_id); }
   // Calls the step off at `time` at the latest, after a wait of `timeout`.
   void ExpireBy(absl::Time time, absl::Duration timeout);
 

@@ -44,6 +44,21 @@ absl::Status CheckOpenRequest(const v1::OpenJobRequest& request) {
   return WorkerRoster::CheckMembership(MembershipFor(request), /*seats=*/0);
 }
 
+// A new job would remove them, and they may be all that is left of one whose job.json was lost.
+absl::Status CheckNoOrphans(const DataFolder& folder, const std::string& name) {
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests,
+                          Catalog(folder, name).List());
+  for (const store::Manifest& manifest : manifests) {
+    if (!manifest.checkpoint().tag().empty() || !manifest.checkpoint().damage().empty()) continue;
+    return Forbidden(
+        "there is no job %s, but there are checkpoints of one; give from_checkpoint='latest' to go "
+        "on "
+        "from them, or if_exists='replace' to remove them",
+        Quote(name));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call& call,
@@ -52,6 +67,11 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
   PARAMD_ASSIGN_OR_RETURN(JobDirectory::NameLock name_lock, jobs_.LockName(request.job(), call));
   const absl::StatusOr<JobDirectory::Entry> found = jobs_.FindEntry(request.job(), v1::Cursor());
   if (!found.ok() && !MayCreate(request)) return found.status();
+
+  if (!found.ok() && resources_.folder != nullptr && !request.has_from_checkpoint() &&
+      request.if_exists() != v1::IF_EXISTS_REPLACE) {
+    PARAMD_RETURN_IF_ERROR(CheckNoOrphans(*resources_.folder, request.job()));
+  }
 
   if (found.ok()) {
     // Not even a replacement may go ahead: the job could be that of the caller's own run.

@@ -24,7 +24,7 @@ constexpr absl::Duration kPauseAfterFault = absl::Seconds(1);
 
 absl::Status Lost(const std::string& name, absl::string_view because) {
   return absl::DataLossError(absl::StrFormat(
-      "job %s is lost, because %s; delete or replace the job", Quote(name), because));
+      "job %s is lost, because %s. To start again, delete or replace it", Quote(name), because));
 }
 
 }  // namespace
@@ -110,7 +110,13 @@ absl::Status Recovery::Attempt(const Case& of) {
   PARAMD_ASSIGN_OR_RETURN(const JobDirectory::NameLock lock, jobs_.LockName(of.name, of.call));
   PARAMD_RETURN_IF_ERROR(of.call.interruption());
   const Catalog catalog(*resources_.folder, of.name);
-  PARAMD_ASSIGN_OR_RETURN(const store::JobFile file, catalog.ReadJob());
+  absl::StatusOr<store::JobFile> read = catalog.ReadJob();
+  if (absl::IsDataLoss(read.status()) || absl::IsNotFound(read.status())) {
+    return absl::DataLossError(absl::StrCat(
+        read.status().message(),
+        "; from_checkpoint='latest' with if_exists='replace' goes on from its newest checkpoint"));
+  }
+  PARAMD_ASSIGN_OR_RETURN(const store::JobFile file, std::move(read));
   PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, catalog.List());
   const bool has_log = file.first_spec().durability() == v1::DURABILITY_LOG;
 

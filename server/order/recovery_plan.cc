@@ -13,7 +13,9 @@ std::vector<Stretch> Lineage(const store::JobFile& file, const store::JobState& 
     if (epoch->number() != EpochOf(through)) continue;
     const bool holds_state = epoch->number() == EpochOf(state.position());
     Stretch& stretch = stretches.emplace_back(Stretch{.shard_count = epoch->shard_count()});
-    stretch.range.set_after(holds_state ? state.open_since() : StartOfEpoch(epoch->number()));
+    // The state's open step matters only if the epoch went on after the state.
+    const int64_t after = through == state.position() ? through : state.open_since();
+    stretch.range.set_after(holds_state ? after : StartOfEpoch(epoch->number()));
     stretch.range.set_through(through);
     if (holds_state) {
       std::reverse(stretches.begin(), stretches.end());

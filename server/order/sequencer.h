@@ -129,9 +129,11 @@ class Sequencer {
   absl::Status CheckReceipts(const StagedWrite& write, const Model& model, const Worker* worker,
                              peer::Commit& commit) const;
   void OrderAssignment(const StagedWrite& write, peer::Commit& commit);
-  absl::Status OrderPush(const v1::PushOptions& push, const Model& model, Worker* worker,
+  absl::Status OrderPush(const v1::WriteHeader& header, const Model& model, Worker* worker,
                          absl::Time arrival, peer::Commit& commit);
-  bool IsLate(const v1::PushOptions& push) const;
+  bool IsLate(const v1::PushOptions& push, bool follows_loss) const;
+  // Returns whether recoveries have undone any of it.
+  bool CountLosses(const v1::Progress& seen, v1::WriteResult& result) const;
 
   // In steps.cc.
   absl::StatusOr<v1::WriteResult> PlanResult(const v1::PushOptions& push, const Model& model) const;

@@ -75,8 +75,18 @@ absl::Status WriteSession::Commit(const v1::Commit& commit, const Call& call) {
 }
 
 absl::StatusOr<v1::WriteResult> WriteSession::AwaitResult(const Call& call) const {
-  PARAMD_ASSIGN_OR_RETURN(v1::WriteResult result,
-                          outcome_->Await(call, "the write to be applied; it may still be"));
+  const Call unless_in_the_way =
+      call.Unless([this, until = absl::Now() + StagingGate::kMaxPauseBeforeCommit] {
+        if (absl::Now() < until || !shard_.resources().staging.has_queue() ||
+            !job_->IsStaged(part_number_)) {
+          return absl::OkStatus();
+        }
+        return absl::UnavailableError(
+            "the write was not committed in time, and others need its memory");
+      });
+  PARAMD_ASSIGN_OR_RETURN(
+      v1::WriteResult result,
+      outcome_->Await(unless_in_the_way, "the write to be applied; it may still be"));
   if (sequencer_ == nullptr) return result;
   PARAMD_RETURN_IF_ERROR(
       sequencer_->Acknowledge(header_.id().worker_id(), header_.seen(), call, result));

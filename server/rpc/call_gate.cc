@@ -14,8 +14,6 @@ namespace {
 constexpr size_t kMaxErrorBytes = 2000;
 // Giving up this much sooner than the caller lets it hear what the server was waiting for.
 constexpr absl::Duration kMaxReplyMargin = absl::Milliseconds(250);
-// How long a write that sends nothing may keep others waiting for its memory.
-constexpr absl::Duration kStallInTheWay = absl::Seconds(5);
 
 }  // namespace
 
@@ -56,7 +54,7 @@ grpc::Status CallGate::Serve(grpc::ServerContext& context, const Handler& handle
 }
 
 bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer,
-                        bool holds_memory) {
+                        absl::Duration in_the_way) {
   const auto forget = [this](grpc::ServerContext* watched) {
     const absl::MutexLock lock(&mu_);
     transfers_.erase(watched);
@@ -64,7 +62,7 @@ bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()
   const std::unique_ptr<grpc::ServerContext, decltype(forget)> watch(&context, forget);
   {
     const absl::MutexLock lock(&mu_);
-    transfers_[&context] = {absl::Now(), holds_memory};
+    transfers_[&context] = {absl::Now(), in_the_way};
   }
   return transfer();
 }
@@ -73,9 +71,8 @@ void CallGate::CancelStalled() {
   const bool others_wait = staging_.has_queue();
   const absl::MutexLock lock(&mu_);
   for (auto& [context, transfer] : transfers_) {
-    const absl::Duration limit = others_wait && transfer.holds_memory
-                                     ? std::min(kStallInTheWay, stall_timeout_)
-                                     : stall_timeout_;
+    const absl::Duration limit =
+        others_wait ? std::min(transfer.in_the_way, stall_timeout_) : stall_timeout_;
     if (absl::Now() < transfer.began + limit) continue;
     spdlog::warn("cancelled a stream from {} that moved nothing for {}", context->peer(),
                  absl::FormatDuration(limit));

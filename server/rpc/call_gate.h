@@ -27,10 +27,10 @@ class CallGate {
   grpc::Status Serve(grpc::ServerContext& context, const Handler& handler) const;
   // The caller's deadline alone, for waits that are long by design or that have another bound.
   Call Unbounded(grpc::ServerContext& context) const;
-  // Runs a stream's blocking read or write. Cancels the call if that takes `stall_timeout`, or much
-  // less if it `holds_memory` that other writes are waiting for.
+  // Runs a stream's blocking read or write. Cancels the call if that takes `stall_timeout`, or
+  // takes `in_the_way` while other writes wait for memory.
   bool Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer,
-                bool holds_memory = false);
+                absl::Duration in_the_way = absl::InfiniteDuration());
   // How many streams are sending weights. They count themselves.
   std::atomic<int>& senders() { return senders_; }
 
@@ -40,7 +40,7 @@ class CallGate {
  private:
   struct Watched {
     absl::Time began;
-    bool holds_memory;
+    absl::Duration in_the_way;
   };
 
   void CancelStalled();

@@ -22,7 +22,7 @@ constexpr absl::Duration kRivalPatience =
 void LeaderLink::Start(Node& node, std::function<void(const absl::Status&)> on_refusal) {
   thread_ = std::thread([this, &node, on_refusal = std::move(on_refusal)] {
     const std::string& address = node.hello().peers(0);
-    const std::shared_ptr<grpc::Channel> channel = OpenChannel(address);
+    const std::shared_ptr<grpc::Channel> channel = OpenChannel(address, /*for_records=*/true);
     const auto stub = peer::PeerService::NewStub(channel);
     absl::Time last_unrivalled = absl::Now();
     do {

@@ -64,6 +64,7 @@ class GrpcServer final : public Server {
 
   absl::Status Listen(const Options& options) {
     PARAMD_RETURN_IF_ERROR(node_.Start());
+    KeepGrpcRunning();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;

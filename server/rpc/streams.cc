@@ -45,11 +45,12 @@ class WriteCall {
   absl::Status Take(const Call& call, v1::Commit& commit) {
     v1::WriteRequest request;
     v1::WriteResponse response;
-    const auto read = [&](bool holds_memory) {
+    const auto read = [&](absl::Duration in_the_way) {
       return gate_.Transfer(
-          context_, [&] { return stream_.Read(&request); }, holds_memory);
+          context_, [&] { return stream_.Read(&request); }, in_the_way);
     };
-    if (!read(false) || !request.has_header()) return Invalid("a write must start with its header");
+    if (!read(absl::InfiniteDuration()) || !request.has_header())
+      return Invalid("a write must start with its header");
     PARAMD_RETURN_IF_ERROR(
         session_.Begin(std::move(*request.mutable_header()), call, [this] { SayWaiting(); }));
     request.clear_header();
@@ -63,7 +64,8 @@ class WriteCall {
       if (request.has_header()) return Invalid("a write has only one header");
       PARAMD_RETURN_IF_ERROR(session_.Add(request.chunk().dense(), request.chunk().sparse()));
       commits = request.has_commit();
-    } while (!commits && read(session_.expects_data()));
+    } while (!commits && read(session_.expects_data() ? StagingGate::kMaxPauseInData
+                                                      : StagingGate::kMaxPauseBeforeCommit));
 
     const bool leads = node_.coordinator() != nullptr;
     if (commits && !leads) return node_.RequireCoordinator().status();

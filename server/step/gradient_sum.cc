@@ -1,29 +1,55 @@
 #include "server/step/gradient_sum.h"
 
-#include <atomic>
+#include <utility>
 
 namespace paramd::server {
+namespace {
+
+constexpr char kPurpose[] = "the open step";
+
+// So an open step holds at most twice its sum, however many push.
+bool IsWorthMoving(size_t first_floats, size_t staged_floats, const Model& model) {
+  return model.SumsPushes() && 2 * first_floats < staged_floats;
+}
+
+}  // namespace
 
 void GradientSum::Fold(const StagedPart& part, const Model& model,
                        const ShardResources& resources) {
   FoldDense(part, model, resources);
-  bool holds_rows = false;
+  std::vector<NewRows> added;
+  size_t staged_floats = 0;
+  size_t first_floats = 0;
   for (const StagedPart::Sparse& sparse : part.sparse()) {
-    holds_rows |= FoldRows(sparse, model.tables[sparse.table]->dim(), resources);
+    if (sparse.ids.empty()) continue;
+    const size_t dim = model.tables[sparse.table]->dim();
+    added.push_back(FoldRows(sparse, dim, resources));
+    staged_floats += sparse.ids.size() * dim;
+    for (size_t s = 0; s < kStripes; ++s) {
+      first_floats += (tables_[sparse.table].rows[s].size() - added.back().firsts[s]) * dim;
+    }
   }
-  if (holds_rows) held_.push_back(part.row_memory());
+  if (first_floats == 0) return;
+  std::shared_ptr<const void> moved;
+  if (IsWorthMoving(first_floats, staged_floats, model))
+    moved = MoveRows(added, first_floats, model, resources);
+  held_.push_back(moved != nullptr ? moved : part.row_memory());
 }
 
 void GradientSum::FoldDense(const StagedPart& part, const Model& model,
                             const ShardResources& resources) {
   std::vector<kernels::Backend::Move> moves;
   size_t floats = 0;
-  bool holds_tensors = false;
+  std::vector<int> firsts;
+  size_t first_floats = 0;
   for (const StagedPart::Dense& dense : part.dense()) {
     const auto [entry, is_first] = tensors_.emplace(dense.tensor, dense);
-    holds_tensors |= is_first;
-    if (is_first) continue;
     const DenseTensor& tensor = *model.tensors[dense.tensor];
+    if (is_first) {
+      firsts.push_back(dense.tensor);
+      first_floats += kernels::PadToLine(tensor.geometry().local_elements);
+      continue;
+    }
     floats += tensor.geometry().local_elements;
     for (int64_t block = 0; block < tensor.block_count(); ++block) {
       const int64_t start = tensor.BlockStart(block);
@@ -34,21 +60,24 @@ void GradientSum::FoldDense(const StagedPart& part, const Model& model,
   resources.ForEachBatch(moves.size(), floats, [&](size_t first, size_t end) {
     resources.backend.Add({&moves[first], end - first});
   });
-  if (holds_tensors) held_.push_back(part.dense_memory());
+  if (first_floats == 0) return;
+  std::shared_ptr<const void> moved;
+  if (IsWorthMoving(first_floats, first_floats + floats, model))
+    moved = MoveTensors(firsts, first_floats, model, resources);
+  held_.push_back(moved != nullptr ? moved : part.dense_memory());
 }
 
-bool GradientSum::FoldRows(const StagedPart::Sparse& sparse, size_t dim,
-                           const ShardResources& resources) {
-  if (sparse.ids.empty()) return false;
+GradientSum::NewRows GradientSum::FoldRows(const StagedPart::Sparse& sparse, size_t dim,
+                                           const ShardResources& resources) {
   TableSum& sum = tables_[sparse.table];
   const StripedPositions striped(sparse.ids);
-  std::atomic<bool> any_first = false;
+  NewRows added{sparse.table};
   resources.ForEachBatch(kStripes, sparse.ids.size() * dim, [&](size_t first, size_t end) {
     std::vector<kernels::Backend::Move> moves;
     for (size_t s = first; s < end; ++s) {
       std::vector<RowTable::Row>& rows = sum.rows[s];
-      const size_t rows_before = rows.size();
-      if (rows_before == 0) {
+      added.firsts[s] = rows.size();
+      if (rows.empty()) {
         rows.reserve(striped.In(s).size());
         sum.by_id[s].reserve(striped.In(s).size());
       }
@@ -61,11 +90,62 @@ bool GradientSum::FoldRows(const StagedPart::Sparse& sparse, size_t dim,
           moves.push_back({values, entry->second, dim});
         }
       }
-      if (rows.size() > rows_before) any_first = true;
     }
     if (!moves.empty()) resources.backend.Add(moves);
   });
-  return any_first;
+  return added;
+}
+
+std::shared_ptr<const void> GradientSum::MoveTensors(const std::vector<int>& tensors, size_t floats,
+                                                     const Model& model,
+                                                     const ShardResources& resources) {
+  const auto memory =
+      resources.memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), kPurpose);
+  if (!memory.ok()) return nullptr;
+  float* to = (*memory)->floats();
+  std::vector<kernels::Backend::Move> moves;
+  for (const int tensor : tensors) {
+    const size_t size = model.tensors[tensor]->geometry().local_elements;
+    if (size > 0) moves.push_back({std::exchange(tensors_.at(tensor).values, to), to, size});
+    to += kernels::PadToLine(size);
+  }
+  resources.backend.Copy(moves);
+  return *memory;
+}
+
+std::shared_ptr<const void> GradientSum::MoveRows(const std::vector<NewRows>& tables, size_t floats,
+                                                  const Model& model,
+                                                  const ShardResources& resources) {
+  const auto for_each_row = [this](const NewRows& added, const auto& visit) {
+    TableSum& sum = tables_[added.table];
+    for (size_t s = 0; s < kStripes; ++s) {
+      for (RowTable::Row& row : std::span(sum.rows[s]).subspan(added.firsts[s]))
+        visit(row, sum.by_id[s]);
+    }
+  };
+  const auto memory = std::make_shared<StagedPart::RowMemory>();
+  memory->values = resources.memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), kPurpose)
+                       .value_or(nullptr);
+  if (memory->values == nullptr) return nullptr;
+  for (const NewRows& added : tables) {
+    std::vector<int64_t> ids;
+    for_each_row(added, [&](const RowTable::Row& row, auto& /*by_id*/) { ids.push_back(row.id); });
+    absl::StatusOr<RowSlots::Promise> promise = model.tables[added.table]->ReserveAbsent(ids);
+    if (!promise.ok()) return nullptr;
+    memory->new_rows.push_back(*std::move(promise));
+  }
+
+  float* to = memory->values->floats();
+  std::vector<kernels::Backend::Move> moves;
+  for (const NewRows& added : tables) {
+    const size_t dim = model.tables[added.table]->dim();
+    for_each_row(added, [&](RowTable::Row& row, auto& by_id) {
+      moves.push_back({row.values, to, dim});
+      by_id[row.id] = row.values = std::exchange(to, to + dim);
+    });
+  }
+  resources.backend.Copy(moves);
+  return memory;
 }
 
 }  // namespace paramd::server

@@ -15,9 +15,10 @@ namespace paramd::server {
 
 // A shard's part of the gradient of the open step: the sum of the pushes so far.
 //
-// It has no buffers of its own. The first gradient for a tensor or row stays where it was staged,
-// and later ones are added to it there, in the order of their commits. So a step of one push costs
-// no copy, and the sum has the same bits on any number of shards.
+// The first gradient for a tensor or row stays where it was staged, and later ones are added to it
+// there, in the order of their commits. So a step of one push costs no copy, and the sum has the
+// same bits on any number of shards. If little of a push is first, that is moved out so that the
+// rest can go.
 class GradientSum {
  public:
   struct TableSum {
@@ -32,9 +33,19 @@ class GradientSum {
   const std::map<int, TableSum>& tables() const { return tables_; }
 
  private:
+  // Of one table's rows, those from `firsts[stripe]` on.
+  struct NewRows {
+    int table;
+    std::array<size_t, kStripes> firsts{};
+  };
+
   void FoldDense(const StagedPart& part, const Model& model, const ShardResources& resources);
-  // Returns whether a row was the first of its id.
-  bool FoldRows(const StagedPart::Sparse& sparse, size_t dim, const ShardResources& resources);
+  NewRows FoldRows(const StagedPart::Sparse& sparse, size_t dim, const ShardResources& resources);
+  // These return what holds the values now, or null if there is no memory to move them to.
+  std::shared_ptr<const void> MoveTensors(const std::vector<int>& tensors, size_t floats,
+                                          const Model& model, const ShardResources& resources);
+  std::shared_ptr<const void> MoveRows(const std::vector<NewRows>& tables, size_t floats,
+                                       const Model& model, const ShardResources& resources);
 
   std::map<int, StagedPart::Dense> tensors_;
   std::map<int, TableSum> tables_;

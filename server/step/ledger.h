@@ -31,8 +31,9 @@ class Ledger {
   void Save(store::JobState& state) const;
 
   const Writer* Find(uint64_t worker_id) const;
-  bool has_writers() const { return !writers_.empty(); }
   const std::map<int, std::string>& bookmarks() const { return bookmarks_; }
+  // Of the pushes in the open step.
+  const std::map<int, std::string>& open_bookmarks() const { return open_bookmarks_; }
   const std::set<int>& awaiting_values() const { return awaiting_values_; }
   // The job is new, and its initial values have not all arrived.
   bool starting() const { return starting_; }

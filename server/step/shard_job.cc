@@ -251,6 +251,11 @@ absl::StatusOr<int64_t> ShardJob::Stage(std::unique_ptr<StagedPart> part, uint64
   return last_part_;
 }
 
+bool ShardJob::IsStaged(int64_t part) const {
+  const absl::MutexLock lock(&mu_);
+  return staged_.contains(part);
+}
+
 void ShardJob::Abandon(int64_t part) {
   peer::Notice notice;
   {

@@ -84,6 +84,8 @@ class ShardJob {
   // Keeps a part until a record consumes or drops it. Returns its number.
   absl::StatusOr<int64_t> Stage(std::unique_ptr<StagedPart> part, uint64_t worker_id,
                                 std::shared_ptr<Outcome> outcome);
+  // Whether no record has consumed or dropped it.
+  bool IsStaged(int64_t part) const;
   // Says that a part's writer has gone. Only shard 0 may then drop it, since it may be committed.
   void Abandon(int64_t part);
   // The notices that no record has answered yet.

@@ -26,6 +26,11 @@ class StagingGate {
     std::function<void()> on_wait;
   };
 
+  // How long a write may keep others waiting while it sends nothing: before it has sent its part,
+  // and after, when it may be busy with other shards.
+  static constexpr absl::Duration kMaxPauseInData = absl::Seconds(5);
+  static constexpr absl::Duration kMaxPauseBeforeCommit = absl::Seconds(15);
+
   explicit StagingGate(const MemoryPool& memory) : memory_(memory) {}
 
   // Without `patience` a write that would have to wait is refused.

@@ -280,3 +280,13 @@ def test_without_a_data_folder_the_error_says_what_to_do(clients):
     ):
         with pytest.raises(paramd.FailedPreconditionError, match="--data-dir"):
             call()
+
+
+def test_latest_never_means_the_job_that_was_replaced(stored):
+    _, client = stored()
+    client.open_job("j", **SMALL).checkpoint("old")
+    client.open_job("j", **SMALL, if_exists="replace")
+    for which in ("latest", 0):
+        with pytest.raises(paramd.NotFoundError, match="'old'"):
+            client.open_checkpoint("j", which)
+    assert client.open_checkpoint("j", "old").step == 0

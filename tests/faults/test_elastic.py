@@ -252,3 +252,16 @@ def test_a_long_wait_at_the_barrier_is_not_cut_off_for_its_pings(clients, soak):
     threading.Timer(65, lambda: b.push(full(1))).start()
     result = a.push(full(1))
     assert (result.workers, result.repeated) == (2, False)
+
+
+def test_a_new_worker_goes_on_after_its_predecessors_push_that_is_still_waiting(client, open_sync):
+    a, b, c = open_sync(3)
+
+    def replace_b_then_close_the_step():
+        eventually(lambda: sum(worker.pushes for worker in c.describe().workers) == 2)
+        heir = client.open_job(c.name, rank=1)
+        assert c.push(full(1)).workers == 3
+        return heir.bookmark
+
+    pushes = [partial(job.push, full(1), bookmark=b"batch 1") for job in (a, b)]
+    assert together(replace_b_then_close_the_step, *pushes)[0] == b"batch 1"

@@ -21,7 +21,8 @@ def peak_resident_bytes(pid):
 @pytest.mark.measures_memory
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize("mode", ["async", {"type": "sync", "workers": 64}], ids=["async", "sync"])
-def test_64_workers_all_finish_under_a_small_limit(mode, shards, soak):
+def test_64_workers_all_finish_under_a_small_limit(mode, shards, soak, monkeypatch):
+    monkeypatch.delenv("PARAMD_CHECK_LOCK_ORDER")  # It is slow with so many threads.
     limit, steps = 256 * 2**20, 20 if soak else 2
     # All of their pushes at once would take twice the limit.
     ones = {"w": np.ones(shards * 2**21, np.float32)}
@@ -74,6 +75,37 @@ def test_a_stalled_writer_gives_way_to_those_who_wait_for_its_memory():
         eventually(lambda: memory_used(client) > used)
         assert not job.push_pull(ones).weights["w"].any()
         stalled.cancel()
+
+
+def test_a_writer_that_never_commits_gives_way_too(soak):
+    if not soak:
+        pytest.skip("it waits for 15 s")
+    ones = {"w": np.ones(2**21, np.float32)}
+    with paramd.LocalCluster(2, flags=["--memory-limit=10MiB"]) as cluster:
+        job = paramd.connect(cluster.address).open_job("j", optimizer=SGD, dense=ones)
+        stalled = StockWorker(cluster.address, "j")
+        streams = stalled.begin("w")
+        stalled.stage(streams, "w", ones["w"])
+        assert not job.push_pull(ones).weights["w"].any()
+        for stream in streams:
+            stream.cancel()
+
+
+def test_an_open_step_holds_little_more_than_its_sum(clients):
+    """Each push shares most of its rows and tensors with the others, and has a few of its own."""
+    client, pushes = clients[1], 16
+    dense = {"shared": np.zeros(10**5)} | {f"own{i}": np.zeros(3) for i in range(pushes)}
+    recipe = {"dense": dense, "tables": {"t": {"dim": 64, "init": "zeros"}}}
+    job = client.open_job("j", optimizer=SGD, mode={"accumulate": pushes}, **recipe)
+    used = []
+    for i in range(pushes):
+        ids = [*range(2000), -1 - i, -1 - i // 2]
+        own = {"shared": np.ones(10**5), f"own{i}": np.full(3, i)}
+        job.push(own, {"t": (ids, np.ones((len(ids), 64)))})
+        used.append(memory_used(client))
+    assert used[-2] < 1.1 * used[0]
+    assert [job.pull()[f"own{i}"][2] for i in range(pushes)] == [-i for i in range(pushes)]
+    assert job.lookup("t", [0, -1, -8, -9, -16])[:, -1].tolist() == [-16, -3, -3, -1, -1]
 
 
 def test_a_stalled_reader_holds_up_no_step(clients):

@@ -371,3 +371,81 @@ def test_a_checkpoint_copied_from_elsewhere_starts_a_job(stored, tmp_path):
     shutil.copytree(source, tmp_path / "other/jobs/imported/checkpoints" / taken.id)
     _, client = stored(1, tmp_path / "other")
     assert (client.open_job("k", from_checkpoint=("imported", 1)).pull()["w"] == -1).all()
+
+
+def test_a_sync_worker_goes_back_to_its_bookmark_and_repeats_the_run_exactly(stored):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, mode={"type": "sync", "workers": 1})
+    batch, crashed = 0, False
+    while batch < 8:
+        batch += 1
+        result = job.push({"w": ONES["w"] * 2**batch}, bookmark=bytes([batch]))
+        if result.steps_lost:
+            assert (result.late, result.steps_lost) == (True, 3)
+            batch = result.bookmark[0]
+        elif batch == 2:
+            job.checkpoint()
+        elif batch == 5 and not crashed:
+            cluster.restart(1)
+            crashed = True
+    assert (job.step, job.pull()["w"][0]) == (8, -510)
+
+
+def test_a_push_from_undone_weights_stores_no_bookmark(stored):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, rank=0)
+    job.push(ONES, bookmark=b"1")
+    job.checkpoint()
+    job.push(ONES, bookmark=b"2")
+    cluster.restart()
+    assert job.push(ONES, bookmark=b"3").applied
+    assert client.open_job("j", rank=0).bookmark == b"1"
+
+
+@pytest.mark.parametrize("last_call", ["checkpoint", "pull"])
+def test_a_script_that_only_saves_or_reads_after_a_loss_is_told(stored, caplog, last_call):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING)
+    job.checkpoint()
+    job.push(ONES)
+    cluster.restart()
+    getattr(job, last_call)()
+    assert "from step 1 back to 0" in caplog.text
+
+
+def test_a_log_that_was_lost_once_does_not_cost_later_steps(stored, tmp_path):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, mode={"accumulate": 2}, durability="log")
+    for _ in range(3):
+        job.push(ONES)
+    job.checkpoint()
+    cluster.kill()
+    shutil.rmtree(next(tmp_path.glob("data/jobs/j/log-*")))
+    cluster.restart()
+    assert [job.push(ONES).step for _ in range(4)] == [1, 2, 2, 3]
+    cluster.restart()
+    assert job.step == 3
+
+
+def test_a_state_larger_than_a_request_is_recovered(stored):
+    cluster, client = stored()
+    client.open_job("j", optimizer="sgd", dense={"w": [0]})
+    for rank in range(1100):
+        with client.open_job("j", rank=rank) as job:
+            job.push({"w": [1]}, bookmark=bytes(2**14))
+    client.open_job("j").checkpoint()
+    cluster.restart()
+    assert client.open_job("j", rank=7).bookmark == bytes(2**14)
+
+
+@pytest.mark.parametrize("spoil", [os.remove, flip_a_bit])
+def test_the_checkpoints_outlive_their_job_file(stored, tmp_path, spoil):
+    cluster, client = stored()
+    client.open_job("j", **COUNTING).push(ONES)
+    cluster.close()
+    spoil(tmp_path / "data/jobs/j/job.json")
+    _, client = stored()
+    with pytest.raises(paramd.Error, match="from_checkpoint='latest'"):
+        client.open_job("j", **COUNTING)
+    job = client.open_job("j", from_checkpoint="latest", if_exists="replace")
+    assert (job.pull()["w"] == -1).all()

@@ -1,6 +1,6 @@
 """The reads that a job and a checkpoint share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias, overload
 
 import numpy as np
@@ -29,7 +29,7 @@ class Weights:
         if out is not None and names is not None:
             raise InvalidArgumentError("give `names` or `out`, not both")
         arrays = _arrays.outputs(self._allocate(names) if out is None else out)
-        self._source.pull(arrays, bool(average))
+        self._read(lambda: self._source.pull(arrays, bool(average)))
         return dict(arrays)
 
     @overload
@@ -54,8 +54,12 @@ class Weights:
             out.append(
                 (name, keys, np.empty((*keys.shape, self._source.table_dim(name)), "float32"))
             )
-        self._source.lookup(out, bool(average))
+        self._read(lambda: self._source.lookup(out, bool(average)))
         return out[0][2] if isinstance(table, str) else {name: rows for name, _, rows in out}
+
+    def _read(self, read: Callable[[], int]) -> None:
+        """`read` returns the step that it showed."""
+        read()
 
     def _allocate(self, names: str | Iterable[str] | None) -> dict[str, Floats]:
         if isinstance(names, str):

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import NoReturn, TypeAlias
 
@@ -42,6 +42,7 @@ class Job(Weights):
         super().__init__(core)
         self._core = core
         self._step_timeout = step_timeout
+        self._step_seen = core.opening_step
         self._finalizer = weakref.finalize(self, core.close)
         self.name = name
         self.created = core.created
@@ -221,7 +222,10 @@ class Job(Weights):
 
         One with a tag is kept until it is deleted. The wait is bounded by `step_timeout`.
         """
-        return checkpoint_from_core(self._core.checkpoint("" if tag is None else text("tag", tag)))
+        seen = self._step_seen
+        taken = checkpoint_from_core(self._core.checkpoint("" if tag is None else text("tag", tag)))
+        self._check_not_behind(taken.step, seen)
+        return taken
 
     def describe(self) -> JobStatus:
         return status_from_core(self._core.describe())
@@ -242,7 +246,20 @@ class Job(Weights):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Job is one worker and cannot be copied; open it in the other process")
 
+    def _read(self, read: Callable[[], int]) -> None:
+        seen = self._step_seen
+        self._check_not_behind(read(), seen)
+
+    def _check_not_behind(self, step: int, seen: int) -> None:
+        """A script's last calls are no pushes, so no result would tell it of a loss."""
+        if step < seen:
+            self._step_seen = step
+            _log.warning(
+                "paramd: job %r was recovered, from step %d back to %d", self.name, seen, step
+            )
+
     def _told(self, result: PushResult) -> PushResult:
+        self._step_seen = result.step
         # A warning, so that it shows in a loop that ignores results.
         if result.steps_lost or result.pushes_lost:
             _log.warning(
