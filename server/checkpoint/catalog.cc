@@ -12,6 +12,7 @@
 #include "proto/text.h"
 #include "re2/re2.h"
 #include "server/checkpoint/sealed_json.h"
+#include "server/checkpoint/stored_checks.h"
 #include "server/order/random_id.h"
 #include "spdlog/spdlog.h"
 
@@ -61,7 +62,7 @@ bool IsCheckpointId(const std::string& text) {
 absl::StatusOr<store::JobFile> Catalog::ReadJob() const {
   store::JobFile file;
   PARAMD_RETURN_IF_ERROR(ReadSealed(JobPath(), file));
-  if (file.epochs().empty()) return absl::DataLossError(QuotePath(JobPath()) + " has no epoch");
+  PARAMD_RETURN_IF_ERROR(Within(QuotePath(JobPath()), CheckStoredJob(file)));
   return file;
 }
 
@@ -112,7 +113,8 @@ absl::StatusOr<std::vector<store::Manifest>> Catalog::List() const {
   for (const std::string& id : ids) {
     if (IsUnfinished(id)) continue;
     store::Manifest manifest;
-    const absl::Status status = ReadSealed(In(id, kManifest), manifest);
+    absl::Status status = ReadSealed(In(id, kManifest), manifest);
+    if (status.ok()) status = Within(QuotePath(In(id, kManifest)), CheckStoredManifest(manifest));
     if (!Exists(folder_.CheckpointFolder(job_, id))) continue;
     if (!status.ok() && !absl::IsDataLoss(status) && !absl::IsNotFound(status)) return status;
     if (!status.ok()) {

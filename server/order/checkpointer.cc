@@ -6,6 +6,7 @@
 #include "proto/status.h"
 #include "proto/text.h"
 #include "server/checkpoint/catalog.h"
+#include "server/checkpoint/shard_file.h"
 #include "server/config/names.h"
 #include "server/step/outcome.h"
 #include "spdlog/spdlog.h"
@@ -151,7 +152,15 @@ absl::Status Checkpointer::List(const std::string& job,
 absl::StatusOr<store::Manifest> Checkpointer::Find(const v1::CheckpointName& name) const {
   PARAMD_RETURN_IF_ERROR(CheckName(name.job()));
   const uint64_t job_id = jobs_.Lookup(name.job()).value_or(JobDirectory::Entry()).id;
-  return Catalog(*folder_, name.job()).Find(name.checkpoint(), job_id, /*even_damaged=*/false);
+  PARAMD_ASSIGN_OR_RETURN(
+      store::Manifest manifest,
+      Catalog(*folder_, name.job()).Find(name.checkpoint(), job_id, /*even_damaged=*/false));
+  // Clients trust the layout that they are given.
+  PARAMD_RETURN_IF_ERROR(
+      Within("checkpoint " + manifest.checkpoint().id(),
+             CheckStoredLayout(manifest.state().layout(), broadcast_.shard().resources().backend)
+                 .status()));
+  return manifest;
 }
 
 absl::Status Checkpointer::Delete(const v1::CheckpointName& name, const Call& call) {

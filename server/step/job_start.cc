@@ -8,6 +8,7 @@
 #include "server/checkpoint/data_folder.h"
 #include "server/checkpoint/loader.h"
 #include "server/checkpoint/log_reader.h"
+#include "server/checkpoint/stored_checks.h"
 #include "server/step/ledger.h"
 
 namespace paramd::server {
@@ -44,10 +45,12 @@ class Replay {
     task_ = {begin.record()};
     is_wanted_ = task_.record.position() > saved_through_ ||
                  task_.record.commit().action() == peer::Commit::ACTION_FOLD;
-    if (!is_wanted_ || !begin.has_part()) return absl::OkStatus();
-    PARAMD_ASSIGN_OR_RETURN(std::shared_ptr<const Model> model, job_.model());
-    PARAMD_ASSIGN_OR_RETURN(task_.part,
-                            StagedPart::FromLog(begin.part(), std::move(model), resources_));
+    if (!is_wanted_) return absl::OkStatus();
+    PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view, job_.AwaitApplied(0, call_));
+    PARAMD_RETURN_IF_ERROR(
+        CheckStoredRecord(task_.record, view.step, *view.model, resources_.backend));
+    if (!begin.has_part()) return absl::OkStatus();
+    PARAMD_ASSIGN_OR_RETURN(task_.part, StagedPart::FromLog(begin.part(), view.model, resources_));
     return absl::OkStatus();
   }
 

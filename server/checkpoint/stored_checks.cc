@@ -1,0 +1,143 @@
+#include "server/checkpoint/stored_checks.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "proto/limits.h"
+#include "proto/status.h"
+#include "server/checkpoint/shard_file.h"
+#include "server/config/policies.h"
+#include "server/config/spec_changes.h"
+
+namespace paramd::server {
+namespace {
+
+// Leaves room for the positions of the one after it.
+constexpr int64_t kLastEpoch = EpochOf(std::numeric_limits<int64_t>::max()) - 2;
+constexpr int64_t kLastPosition = StartOfEpoch(kLastEpoch + 1) - 1;
+
+absl::Status AsDataLoss(const absl::Status& status) {
+  return status.ok() ? status : absl::DataLossError(status.message());
+}
+
+absl::Status CheckRange(const char* what, int64_t value, int64_t least, int64_t most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrFormat("%s is %d, but must be in [%d, %d]", what, value, least, most));
+}
+
+absl::Status CheckTensors(const google::protobuf::RepeatedField<int>& indices,
+                          const v1::JobSpec& spec) {
+  for (const int index : indices) {
+    PARAMD_RETURN_IF_ERROR(CheckRange("a tensor's index", index, 0, spec.tensors_size() - 1));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckRates(const store::RateState& rates, int64_t step) {
+  int64_t earliest = 0;
+  for (const store::RateState::Span& span : rates.spans()) {
+    PARAMD_RETURN_IF_ERROR(CheckRange("a rate's first step", span.first_step(), earliest, step));
+    earliest = span.first_step() + 1;
+  }
+  PARAMD_RETURN_IF_ERROR(CheckRange("bad_reports", rates.plateau().bad_reports(), 0, kMaxStep));
+  return CheckRange("cooldown_left", rates.plateau().cooldown_left(), 0, kMaxStep);
+}
+
+absl::Status CheckState(const store::JobState& state) {
+  PARAMD_RETURN_IF_ERROR(CheckRange("the step", state.step(), 0, kMaxStep));
+  PARAMD_RETURN_IF_ERROR(CheckRange("the position", state.position(), 0, kLastPosition));
+  PARAMD_RETURN_IF_ERROR(CheckRange("open_since", state.open_since(), 0, state.position()));
+  for (const store::RateState& rates : state.rates()) {
+    PARAMD_RETURN_IF_ERROR(CheckRates(rates, state.step()));
+  }
+  return CheckTensors(state.awaiting_values(), state.layout().spec());
+}
+
+// Cuts `specs` back to those of `before`. False unless it starts with them.
+template <class Specs>
+bool KeepOnly(const Specs& before, Specs& specs) {
+  if (specs.size() < before.size()) return false;
+  specs.DeleteSubrange(before.size(), specs.size() - before.size());
+  return std::equal(before.begin(), before.end(), specs.begin(),
+                    [](const auto& a, const auto& b) { return a.name() == b.name(); });
+}
+
+// A revision shares the storage of the model, so all that exists must keep its place and size.
+absl::Status CheckRevision(const peer::Revision& revision, const Model& model,
+                           const kernels::Backend& backend) {
+  const v1::JobLayout& before = model.layout.message();
+  const v1::JobLayout& after = revision.layout();
+  PARAMD_RETURN_IF_ERROR(CheckStoredLayout(after, backend).status());
+  PARAMD_RETURN_IF_ERROR(CheckTensors(revision.awaiting_values(), after.spec()));
+  v1::JobSpec kept = after.spec();
+  const auto same_shard = [](const auto& a, const auto& b) {
+    return a.first_shard() == b.first_shard();
+  };
+  if (after.shard_count() != before.shard_count() ||
+      kept.groups_size() != before.spec().groups_size() ||
+      !KeepOnly(before.spec().tensors(), *kept.mutable_tensors()) ||
+      !KeepOnly(before.spec().tables(), *kept.mutable_tables()) ||
+      !std::equal(before.placements().begin(), before.placements().end(),
+                  after.placements().begin(), same_shard)) {
+    return absl::DataLossError("a revision drops or moves a part of the job");
+  }
+  const absl::StatusOr<JobConfig> config = JobConfig::Read(kept, backend);
+  return AsDataLoss(
+      Within("a revision does not fit the job",
+             config.ok() ? CheckSameStorage(model.config, *config) : config.status()));
+}
+
+}  // namespace
+
+absl::Status CheckStoredManifest(const store::Manifest& manifest) {
+  const int shards = manifest.state().layout().shard_count();
+  PARAMD_RETURN_IF_ERROR(CheckRange("the shard count", shards, 1, kMaxShards));
+  PARAMD_RETURN_IF_ERROR(
+      CheckRange("the number of files", manifest.checkpoint().files_size(), shards, shards));
+  return CheckState(manifest.state());
+}
+
+absl::Status CheckStoredJob(const store::JobFile& file) {
+  if (file.epochs().empty()) return absl::DataLossError("it has no epoch");
+  int64_t earliest = 0;
+  for (const store::Epoch& epoch : file.epochs()) {
+    PARAMD_RETURN_IF_ERROR(CheckRange("an epoch's number", epoch.number(), earliest, kLastEpoch));
+    PARAMD_RETURN_IF_ERROR(
+        CheckRange("an epoch's position", epoch.position(), 0, StartOfEpoch(epoch.number())));
+    PARAMD_RETURN_IF_ERROR(CheckRange("an epoch's step", epoch.step(), 0, kMaxStep));
+    earliest = epoch.number() + 1;
+  }
+  v1::JobSpec spec = file.first_spec();
+  PARAMD_RETURN_IF_ERROR(AsDataLoss(CompletePolicies(spec)));
+  // Completing only ever adds fields.
+  if (spec.ByteSizeLong() != file.first_spec().ByteSizeLong()) {
+    return absl::DataLossError("its mode or checkpoint policy is incomplete");
+  }
+  return CheckState(file.origin());
+}
+
+absl::Status CheckStoredRecord(const peer::Record& record, int64_t step, const Model& model,
+                               const kernels::Backend& backend) {
+  switch (record.kind_case()) {
+    case peer::Record::kCommit:
+      if (record.commit().has_step()) {
+        PARAMD_RETURN_IF_ERROR(CheckRange("a step's index", record.commit().step().index(), step,
+                                          std::min(step, kMaxStep - 1)));
+      }
+      return CheckTensors(record.commit().initialized(), model.layout.spec());
+    case peer::Record::kAdvance:
+      return CheckRange("the step", record.advance().step(), step, kMaxStep);
+    case peer::Record::kAdopt:
+      return CheckRevision(record.adopt().revision(), model, backend);
+    case peer::Record::kCancelStep:
+      return CheckRange("a cause's code", record.cancel_step().cause().code(), 1,
+                        static_cast<int>(absl::StatusCode::kUnauthenticated));
+    case peer::Record::kMetric:
+      return absl::OkStatus();
+    default:
+      return absl::DataLossError("a record is of a kind that is never logged");
+  }
+}
+
+}  // namespace paramd::server
