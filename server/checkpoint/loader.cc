@@ -1,5 +1,7 @@
 #include "server/checkpoint/loader.h"
 
+#include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,6 +21,10 @@ absl::Status LoadTensor(const ShardFile& from, const ShardFileMap::Tensor& store
   const BlockMap& stored_blocks = stored.geometry.blocks;
   int64_t updates = 0;
   PARAMD_RETURN_IF_ERROR(from.file.ReadAt(stored.updates, &updates, sizeof(updates)));
+  if (updates < 0 || updates > kMaxStep) {
+    return absl::DataLossError(
+        absl::StrFormat("%s counts %d updates of a tensor", QuotePath(from.file.path()), updates));
+  }
   std::vector<float> image;
   for (int64_t block = 0; block < tensor.block_count(); ++block) {
     const int64_t global = blocks.GlobalOffset(tensor.geometry().shard, tensor.BlockStart(block)) /
@@ -37,6 +43,17 @@ absl::Status LoadTensor(const ShardFile& from, const ShardFileMap::Tensor& store
   if (stored.geometry.local_elements == 0) return absl::OkStatus();
   std::vector<float>& states = tensor.spanning_norm_states();
   return from.file.ReadAt(stored.norms, states.data(), states.size() * sizeof(float));
+}
+
+// Unless all agree on the shard of each tensor's first block, some blocks would stay at zero.
+absl::Status CheckPlacements(const JobLayout& layout, std::map<std::string, int>& first_shards) {
+  for (int i = 0; i < layout.spec().tensors_size(); ++i) {
+    const int first = layout.message().placements(i).first_shard();
+    if (first_shards.emplace(layout.spec().tensors(i).name(), first).first->second != first) {
+      return absl::DataLossError("it places its tensors unlike the rest of its checkpoint");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status LoadFile(const ShardFile& from, const Model& model, const ShardResources& resources,
@@ -72,6 +89,10 @@ absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint&
                             const Model& model, const ShardResources& resources,
                             const std::function<absl::Status()>& go_on) {
   const int stored_shards = checkpoint.files_size();
+  std::map<std::string, int> first_shards;
+  if (stored_shards == resources.shard_count) {
+    PARAMD_RETURN_IF_ERROR(CheckPlacements(model.layout, first_shards));
+  }
   for (int shard = 0; shard < stored_shards; ++shard) {
     if (stored_shards == resources.shard_count && shard != resources.shard) continue;
     const absl::StatusOr<ShardFile> file =
@@ -85,6 +106,8 @@ absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint&
           file.status().message(), stored_shards);
     }
     PARAMD_RETURN_IF_ERROR(file.status());
+    PARAMD_RETURN_IF_ERROR(
+        Within(QuotePath(file->file.path()), CheckPlacements(file->layout, first_shards)));
     PARAMD_RETURN_IF_ERROR(LoadFile(*file, model, resources, go_on));
   }
   return absl::OkStatus();
