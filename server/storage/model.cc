@@ -72,14 +72,17 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
                                                            const Options& options,
                                                            const ShardResources& resources) {
   PARAMD_ASSIGN_OR_RETURN(JobConfig config, JobConfig::Read(layout.spec(), resources.backend));
-  auto model = std::make_shared<Model>(Model{JobLayout(layout), std::move(config)});
+  // A stored spec may lack defaults, which all that reads the layout relies on.
+  v1::JobLayout complete = layout;
+  *complete.mutable_spec() = config.canonical;
+  auto model = std::make_shared<Model>(Model{JobLayout(std::move(complete)), std::move(config)});
   if (options.previous != nullptr) {
     model->tensors = options.previous->tensors;
     model->tables = options.previous->tables;
     model->claims = options.previous->claims;
   }
   PARAMD_RETURN_IF_ERROR(AddTensors(options, resources, *model));
-  const v1::JobSpec& spec = layout.spec();
+  const v1::JobSpec& spec = model->layout.spec();
   for (int i = static_cast<int>(model->tables.size()); i < spec.tables_size(); ++i) {
     model->tables.push_back(std::make_shared<RowTable>(
         spec.tables(i), spec.seed(), model->config.tables[i].optimizer->traits(), resources));
