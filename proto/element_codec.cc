@@ -8,7 +8,8 @@
 #include <cstring>
 
 // ThreadSanitizer is not ready when the loader picks a clone.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
+    !defined(PARAMD_TSAN)
 #define PARAMD_CLONED __attribute__((target_clones("avx2", "default"), flatten))
 #else
 #define PARAMD_CLONED

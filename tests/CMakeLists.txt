@@ -62,3 +62,11 @@ endif()
 # Here it is compiled and linted with the rest. A test builds it against the installed package.
 add_executable(example_worker ../examples/cpp/worker.cc)
 target_link_libraries(example_worker PRIVATE paramd::client)
+
+add_library(thread_cluster STATIC support/thread_cluster.cc support/thread_worker.cc)
+target_link_libraries(thread_cluster PUBLIC paramd_core)
+paramd_add_test(cluster_test
+  SOURCES server/cluster_test.cc support/visible_abseil.cc LIBRARIES thread_cluster ${CMAKE_DL_LIBS})
+# visible_abseil.cc finds Abseil's functions by the names of its own.
+set_target_properties(cluster_test PROPERTIES ENABLE_EXPORTS ON)
+target_link_options(cluster_test PRIVATE LINKER:--no-as-needed)
