@@ -70,3 +70,5 @@ paramd_add_test(cluster_test
 # visible_abseil.cc finds Abseil's functions by the names of its own.
 set_target_properties(cluster_test PROPERTIES ENABLE_EXPORTS ON)
 target_link_options(cluster_test PRIVATE LINKER:--no-as-needed)
+
+add_subdirectory(fuzz)

@@ -1,0 +1,103 @@
+// Stages a write from a header and chunks, and applies it if it is accepted.
+
+#include <cmath>
+#include <cstring>
+
+#include "inputs.pb.h"
+#include "server/config/placement.h"
+#include "server/step/update.h"
+#include "tests/fuzz/bare_shard.h"
+#include "tests/support/thread_worker.h"
+
+namespace paramd::fuzz {
+namespace {
+
+using server::StagedPart;
+
+v1::JobLayout LayoutFor(bool sharded, const kernels::Backend& backend) {
+  static const v1::JobSpec spec =
+      server::JobConfig::Read(
+          server::ThreadWorker::Request(
+              R"({"optimizer": {"type": "sgd"}, "tables": {"t": {"dim": 3}, "u": {"dim": 1, "rows": 9}}})",
+              {{"a", {4, 5}}, {"b", {}}, {"c", {0, 2}}})
+              .spec(),
+          backend)
+          .value()
+          .canonical;
+  v1::JobLayout layout = server::PlaceTensors(spec, {}, sharded ? 2 : 1);
+  // Real blocks would need large inputs to reach their ends.
+  layout.mutable_placements(0)->set_block_elements(5);
+  return layout;
+}
+
+std::vector<WriteInput> Seeds() {
+  const server::Values values{
+      {{"a", std::vector(20, 0.5F)}, {"b", {2}}, {"c", {}}},
+      {{"t", {{-1, {1, 2, 3}}, {0, {4, 5, 6}}, {1, {7, 8, 9}}}}, {"u", {{0, {1}}, {8, {2}}}}}};
+  std::vector<WriteInput> seeds;
+  for (const bool sharded : {false, true}) {
+    for (const auto type : {v1::DATA_TYPE_FLOAT32, v1::DATA_TYPE_BFLOAT16, v1::DATA_TYPE_FLOAT16}) {
+      WriteInput& seed = seeds.emplace_back();
+      seed.set_sharded(sharded);
+      v1::Chunk& chunk = *seed.add_chunks();
+      CutPart(values, JobLayout(LayoutFor(sharded, *kernels::CpuBackends().front())),
+              sharded ? 1 : 0, *seed.mutable_header(), chunk);
+      seed.mutable_header()->mutable_push()->set_loss_scale(2);
+      if (type == v1::DATA_TYPE_FLOAT16) seed.mutable_header()->mutable_assign();
+      if (type == v1::DATA_TYPE_FLOAT32) continue;
+      const auto narrow = [&](auto& piece) {
+        piece.set_type(type);
+        piece.mutable_data()->resize(piece.data().size() / 2);
+      };
+      for (v1::Tensor& piece : *chunk.mutable_dense()) narrow(piece);
+      for (v1::Rows& piece : *chunk.mutable_sparse()) narrow(piece);
+    }
+  }
+  return seeds;
+}
+
+absl::Status Apply(const StagedPart& part, bool is_push, const server::Model& model,
+                   const server::ShardResources& resources) {
+  if (!is_push) {
+    ApplyAssignment(part, model, resources, nullptr);
+    return absl::OkStatus();
+  }
+  server::GradientSum gradient;
+  gradient.Fold(part, model, resources);
+  server::peer::Step step;
+  step.add_rates(1);
+  step.set_divisor(1);
+  return ApplyStep(step, gradient, model, resources, nullptr, nullptr);
+}
+
+void RequireFinite(const std::string& weights) {
+  for (size_t at = 0; at < weights.size(); at += sizeof(float)) {
+    float weight = 0;
+    std::memcpy(&weight, &weights[at], sizeof(weight));
+    Require(std::isfinite(weight), "an accepted write leaves the weights finite");
+  }
+}
+
+absl::Status Run(const WriteInput& input) {
+  BareShard shard(input.sharded() ? 1 : 0, input.sharded() ? 2 : 1, nullptr);
+  const auto model =
+      server::Model::Create(LayoutFor(input.sharded(), shard.backend), {}, shard.resources).value();
+  PARAMD_ASSIGN_OR_RETURN(const auto part,
+                          StagedPart::Begin(input.header(), model, shard.resources, nullptr));
+  for (const v1::Chunk& chunk : input.chunks()) {
+    for (const v1::Tensor& piece : chunk.dense()) PARAMD_RETURN_IF_ERROR(part->Add(piece));
+    for (const v1::Rows& piece : chunk.sparse()) PARAMD_RETURN_IF_ERROR(part->Add(piece));
+  }
+  const bool is_complete = !part->expects_data();
+  PARAMD_RETURN_IF_ERROR(part->Finish());
+  Require(is_complete, "only a complete write is staged");
+  Require(Apply(*part, !input.header().has_assign(), *model, shard.resources).ok(),
+          "nothing is refused after staging");
+  return ReadWeights(model, RequireFinite);
+}
+
+}  // namespace
+
+Target ChunkTarget() { return MakeTarget(Seeds, Run); }
+
+}  // namespace paramd::fuzz
