@@ -34,6 +34,9 @@ void Flatten(const ConfigValue& value, const std::string& path, Settings& settin
   } else if (value.kind_case() == ConfigValue::kStringValue) {
     // Whole, so that long patterns are not taken for equal.
     settings[path] = value.string_value();
+  } else if (value.kind_case() == ConfigValue::kNumberValue && value.number_value() == 0) {
+    // Stored files lose the sign of a zero.
+    settings[path] = "0";
   } else {
     settings[path] = DescribeValue(value);
   }
