@@ -36,7 +36,7 @@ void Flatten(const ConfigValue& value, const std::string& path, Settings& settin
     settings[path] = value.string_value();
   } else if (value.kind_case() == ConfigValue::kNumberValue && value.number_value() == 0) {
     // Stored files lose the sign of a zero.
-    settings[path] = "0";
+    settings[path] = FormatNumber(0);
   } else {
     settings[path] = DescribeValue(value);
   }
