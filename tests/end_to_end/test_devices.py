@@ -9,20 +9,22 @@ import numpy as np
 import pytest
 import test_golden
 import test_properties
-from support.common import ROOT, SPANNING, assert_same_bits, normal, reserved_address, run_paramd
+from support.common import SPANNING, assert_same_bits, normal, reserved_address, run_paramd
+from support.recipes import assert_same_weights, gradient, rich_job, train, weights
 from support.stock_client import Stub
 
 import paramd
+from paramd.local_cluster import server_program
 
 MIB = 2**20
 
 
 @contextlib.contextmanager
-def gpu_cluster(shards, *flags, gpu_bytes=2048 * MIB):
+def gpu_cluster(shards, *flags, gpu_bytes=2048 * MIB, data_dir=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PARAMD_SERVER", str(ROOT / "build/bin/paramd_simulated"))
+        patch.setenv("PARAMD_SERVER", str(server_program().resolve().with_name("paramd_simulated")))
         patch.setenv("PARAMD_SIMULATED_GPU_BYTES", str(gpu_bytes))
-        cluster = paramd.LocalCluster(shards, flags=["--device=cuda", *flags])
+        cluster = paramd.LocalCluster(shards, data_dir, flags=["--device=cuda", *flags])
     with cluster:
         yield cluster
 
@@ -158,3 +160,21 @@ def test_a_gpu_has_no_instruction_set():
     result = serve("--device=cuda", "--instruction-set=AVX2")
     assert result.returncode == 1
     assert "--instruction-set needs --device cpu" in result.stderr
+
+
+def test_a_job_moves_between_back_ends_through_its_checkpoints_and_log(stored, tmp_path):
+    cluster, client = stored(3)
+    train(client.open_job("j", **rich_job(durability="log")), range(2))
+    on_cpu = weights(client.open_job("j"))
+    cluster.close()
+    with gpu_cluster(2, data_dir=tmp_path / "data") as cluster:
+        job = paramd.connect(cluster.address).open_job("j", push_dtype="bfloat16")
+        assert_same_weights(weights(job), on_cpu)
+        job.push(**gradient(job, 2))
+        job.checkpoint()
+        job.push(**gradient(job, 3))
+        on_gpu = weights(job)
+        cluster.kill()
+    with gpu_cluster(2, data_dir=tmp_path / "data") as cluster:
+        assert_same_weights(weights(paramd.connect(cluster.address).open_job("j")), on_gpu)
+    assert_same_weights(weights(stored(1)[1].open_job("j")), on_gpu)

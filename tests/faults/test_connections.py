@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -99,3 +100,17 @@ def test_a_restarted_shard_loses_the_job_loudly():
 def test_an_address_where_nothing_listens():
     with reserved_address() as address, pytest.raises(paramd.UnavailableError, match=address):
         paramd.connect(address, timeout=0.5)
+
+
+def test_keepalive_ends_a_long_wait_on_a_frozen_shard(soak):
+    if not soak:
+        pytest.skip("keepalive takes 30 s")
+    with paramd.LocalCluster() as cluster:
+        client = paramd.connect(cluster.address, timeout=2)
+        a, b = (client.open_job("j", **RECIPE, mode={"type": "sync", "workers": 2}) for _ in "ab")
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(a.push, ONES)
+            eventually(lambda: b.describe().workers[0].pushes == 1)
+            with frozen(cluster.pids[0]), pytest.raises(paramd.Error, match=r"^shard 0 "):
+                waiting.result(60)
+        assert b.push(ONES).step == a.resolve().step == 1
