@@ -87,7 +87,9 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
       PARAMD_RETURN_IF_ERROR(found->absence);
       PARAMD_RETURN_IF_ERROR(CheckJoin(request, *existing));
       name_lock.reset();
-      return existing->Join(request, /*created=*/false, call, response);
+      PARAMD_RETURN_IF_ERROR(existing->Join(request, /*created=*/false, call, response));
+      // The worker builds on the step and the bookmark that it is told.
+      return existing->AwaitDurable(response.cursor().position(), call);
     }
   }
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<Sequencer> made, Create(request, call));

@@ -14,7 +14,8 @@ from support.common import eventually, reserved_address, serving, together
 import paramd
 
 BARRIER = """
-    import os, sys, threading, paramd
+    import os, signal, sys, threading, paramd
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     cluster = paramd.LocalCluster(2)
     print(cluster.address, *cluster.pids, flush=True)
     client = paramd.connect(cluster.address)

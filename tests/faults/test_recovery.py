@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -324,3 +325,16 @@ def test_a_state_larger_than_a_request_is_recovered(stored):
     client.open_job("j").checkpoint()
     cluster.restart()
     assert client.open_job("j", rank=7).bookmark == bytes(2**14)
+
+
+def test_a_new_worker_is_not_told_of_a_step_that_is_not_in_the_log(disk, stored):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING, durability="log")
+    with ThreadPoolExecutor() as pool:
+        with disk.held("shard-1-of-2-"):
+            pushing = pool.submit(job.push, ONES)
+            job.wait_for_step(1)
+            with pytest.raises(paramd.DeadlineExceededError, match=r"shard 1 .* to sync its log"):
+                paramd.connect(cluster.address, timeout=1).open_job("j")
+            assert not pushing.done()
+        assert pushing.result().step == 1
