@@ -15,7 +15,7 @@ import paramd
 
 BARRIER = """
     import os, signal, sys, threading, paramd
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     cluster = paramd.LocalCluster(2)
     print(cluster.address, *cluster.pids, flush=True)
     client = paramd.connect(cluster.address)
