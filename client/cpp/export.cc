@@ -41,6 +41,7 @@ absl::Status Stream(const Cluster& cluster, const char* method,
                     const std::vector<Request>& requests, ExportFiles& files) {
   std::deque<Response> responses;
   std::vector<Cluster::Question> questions;
+  questions.reserve(requests.size());
   for (int shard = 0; shard < cluster.shard_count(); ++shard) {
     questions.push_back({shard, &requests[shard], &responses.emplace_back()});
   }
