@@ -15,8 +15,20 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
+if(SKBUILD)
+  # pip takes no preset, and may build from a clone: let it reuse what any checkout has compiled.
+  find_program(CCACHE ccache)
+  if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${CCACHE}")
+  endif()
+  # So that libraries outside the loader's path are found after the install, and by auditwheel.
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
+
 # Options structs are meant to be initialised in part.
 set(cxx_options -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+# Keeps the checkout's path out of the program, so that ccache serves every copy of it.
+list(APPEND cxx_options "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 if(PARAMD_WERROR)
   list(APPEND cxx_options -Werror)
 endif()

@@ -8,6 +8,8 @@ find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
 
 add_library(paramd_kernels STATIC cpu/cpu_backend.cc cpu/pages.cc cpu/thread_pool.cc rules/shared_keys.cc)
+# Highway includes it once for each instruction set.
+set_source_files_properties(cpu/cpu_backend.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(paramd_kernels PUBLIC cxx_std_20)
 target_include_directories(paramd_kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
 target_link_libraries(paramd_kernels PRIVATE hwy::hwy PUBLIC Threads::Threads)

@@ -26,6 +26,8 @@ function(paramd_add_proto_library name)
   endforeach()
   add_library(${name} STATIC ${sources})
   target_compile_options(${name} PRIVATE -w)
+  # The generated files reuse the names of their statics.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
   target_include_directories(${name} SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
   target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
   if(arg_GRPC)
@@ -54,7 +56,7 @@ endif()
 # What both ends share, without gRPC.
 add_library(paramd_wire STATIC
   address.cc config_json.cc config_reader.cc element_codec.cc file.cc job_form.cc job_layout.cc
-  safetensors.cc text.cc)
+  safetensors.cc scattered_bytes.cc text.cc wire_message.cc)
 target_include_directories(paramd_wire PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
 target_link_libraries(paramd_wire
   PUBLIC paramd_messages absl::flat_hash_map absl::status absl::statusor absl::str_format absl::strings
@@ -62,5 +64,7 @@ target_link_libraries(paramd_wire
 # Its loops rely on the vectoriser.
 set_source_files_properties(element_codec.cc PROPERTIES COMPILE_OPTIONS -O3)
 
-add_library(paramd_channel STATIC channel.cc)
-target_link_libraries(paramd_channel PUBLIC paramd_wire gRPC::grpc++ gRPC::grpc)
+find_package(OpenSSL REQUIRED)
+add_library(paramd_channel STATIC channel.cc credentials.cc handshake.cc tls.cc watched.cc)
+target_link_libraries(paramd_channel
+  PUBLIC paramd_wire absl::time gRPC::grpc++ gRPC::grpc OpenSSL::SSL OpenSSL::Crypto)

@@ -15,6 +15,10 @@ struct Address {
   static absl::StatusOr<Address> Parse(std::string_view text);
 
   std::string ToString() const;
+  // Without the brackets of an IPv6 address.
+  std::string BareHost() const {
+    return host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
+  }
   bool IsLoopback() const;
   bool IsWildcard() const { return host == "0.0.0.0" || host == "[::]"; }
 

@@ -1,21 +1,24 @@
 #include "proto/channel.h"
 
-#include <mutex>
+#include <utility>
 
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
 #include "grpc/grpc.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/support/channel_arguments.h"
+#include "proto/handshake.h"
 #include "proto/limits.h"
 
 namespace paramd {
+namespace {
 
-void KeepGrpcRunning() {
-  static std::once_flag once;
-  std::call_once(once, grpc_init);
-}
+constexpr absl::Duration kDiagnosisInterval = absl::Seconds(1);
+constexpr absl::Duration kReopenInterval = absl::Seconds(1);
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_records) {
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_records,
+                                           const TlsMaterial* tls, const std::string& server_name) {
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(for_records ? -1 : static_cast<int>(kMaxRequestBytes));
@@ -26,11 +29,76 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  // Despite its name, how long to wait for an address that has gone silent. The default is 20 s.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveIntervalMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
+  if (!server_name.empty()) arguments.SetSslTargetNameOverride(server_name);
+  return grpc::CreateCustomChannel("dns:///" + address,
+                                   tls != nullptr
+                                       ? grpc::SslCredentials({tls->ca, tls->key, tls->certificate})
+                                       : grpc::InsecureChannelCredentials(),
                                    arguments);
+}
+
+// Then there was no handshake, and another look would only cost time.
+bool NeverConnected(const absl::Status& failure) {
+  for (const char* cause : {"Connection refused", "DNS", "resolv", "No route", "unreachable"}) {
+    if (absl::StrContains(failure.message(), cause)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void KeepGrpcRunning() {
+  static std::once_flag once;
+  std::call_once(once, grpc_init);
+}
+
+ShardChannel::ShardChannel(std::string address, std::shared_ptr<Credentials> credentials,
+                           bool for_records)
+    : address_(std::move(address)),
+      credentials_(std::move(credentials)),
+      for_records_(for_records) {}
+
+std::shared_ptr<grpc::Channel> ShardChannel::Get() {
+  credentials_->RefreshIfDue();
+  std::shared_ptr<const TlsMaterial> tls = credentials_->tls();
+  const std::lock_guard lock(channel_mu_);
+  if (channel_ != nullptr) {
+    const grpc_connectivity_state state = channel_->GetState(/*try_to_connect=*/false);
+    if (state == GRPC_CHANNEL_READY) return channel_;
+    // A shard may come back under a new address. The old channel would dial the old one first, and
+    // look the name up only every 30 s, or every 120 s once it has been missing for long.
+    const bool is_spent =
+        state != GRPC_CHANNEL_CONNECTING && absl::Now() >= opened_at_ + kReopenInterval;
+    if (tls == tls_ && !is_spent) return channel_;
+  }
+  tls_ = std::move(tls);
+  channel_ = OpenChannel(address_, for_records_, tls_.get(), credentials_->server_name());
+  opened_at_ = absl::Now();
+  return channel_;
+}
+
+void ShardChannel::Sign(grpc::ClientContext& context) const {
+  if (const std::shared_ptr<const Tokens> tokens = credentials_->tokens()) {
+    context.AddMetadata("authorization", "Bearer " + tokens->front());
+  }
+}
+
+absl::Status ShardChannel::Diagnose(const absl::Status& failure) {
+  if (!absl::IsUnavailable(failure) || accepted_) return failure;
+  const absl::StatusOr<Address> address = Address::Parse(address_);
+  // A name such as localhost has several addresses, and gRPC tells only of the last.
+  if (!address.ok() || (!address->IsLoopback() && NeverConnected(failure))) return failure;
+  const std::lock_guard lock(diagnosis_mu_);
+  if (absl::Now() >= diagnosed_at_ + kDiagnosisInterval) {
+    diagnosis_ = DiagnoseHandshake(*address, *credentials_);
+    diagnosed_at_ = absl::Now();
+  }
+  return diagnosis_.ok() ? failure : diagnosis_;
 }
 
 }  // namespace paramd

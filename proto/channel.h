@@ -1,11 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 #include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
 #include "grpcpp/support/status.h"
+#include "proto/credentials.h"
 
 // The gRPC settings that both ends of a connection must agree on.
 namespace paramd {
@@ -17,9 +22,40 @@ inline constexpr int kKeepaliveTimeoutMs = 20'000;
 // gRPC shuts itself down with its last channel or server, which takes 10 s after a large write.
 void KeepGrpcRunning();
 
-// A connection of its own to one shard. Records have no size limit: one may hold a job's whole
-// state.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_records = false);
+// A connection of its own to one shard. Thread-safe.
+class ShardChannel {
+ public:
+  // Records have no size limit: one may hold a job's whole state.
+  ShardChannel(std::string address, std::shared_ptr<Credentials> credentials,
+               bool for_records = false);
+
+  // Ask for each call: a lost connection gets a new channel, with the present certificates.
+  std::shared_ptr<grpc::Channel> Get();
+  // Adds the token, if there is one.
+  void Sign(grpc::ClientContext& context) const;
+
+  // From then on a failed handshake is taken for an outage, such as a rotation that is under way.
+  void NoteAccepted() { accepted_.store(true, std::memory_order_relaxed); }
+  // For a failure that is not the server's own word. Turns UNAVAILABLE into UNAUTHENTICATED if TLS
+  // is the cause, which may take a few seconds to find out.
+  absl::Status Diagnose(const absl::Status& failure);
+
+ private:
+  const std::string address_;
+  const std::shared_ptr<Credentials> credentials_;
+  const bool for_records_;
+  std::atomic<bool> accepted_ = false;
+
+  std::mutex channel_mu_;
+  std::shared_ptr<grpc::Channel> channel_;
+  absl::Time opened_at_;
+  // What `channel_` was made with.
+  std::shared_ptr<const TlsMaterial> tls_;
+
+  std::mutex diagnosis_mu_;
+  absl::Time diagnosed_at_ = absl::InfinitePast();
+  absl::Status diagnosis_;
+};
 
 inline absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "paramd/v1/data.pb.h"
 #include "proto/element_codec.h"
+#include "proto/scattered_bytes.h"
 #include "proto/status.h"
 
 // Reads the fields of data.proto's messages.
@@ -35,7 +36,7 @@ inline v1::DataType DataTypeOf(ElementType type) {
 }
 
 // How many items of `item_bytes` each are in `bytes`.
-inline absl::StatusOr<int64_t> CountItems(const std::string& bytes, size_t item_bytes,
+inline absl::StatusOr<int64_t> CountItems(const ScatteredBytes& bytes, size_t item_bytes,
                                           const char* items) {
   if (bytes.size() % item_bytes != 0) {
     return Invalid("%d bytes are not a whole number of %d-byte %s", bytes.size(), item_bytes,

@@ -10,7 +10,7 @@
 // ThreadSanitizer is not ready when the loader picks a clone.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
     !defined(PARAMD_TSAN)
-#define PARAMD_CLONED __attribute__((target_clones("avx2", "default"), flatten))
+#define PARAMD_CLONED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default"), flatten))
 #else
 #define PARAMD_CLONED
 #endif
@@ -75,6 +75,22 @@ struct Float16 {
   }
 };
 
+// Calls convert(first, count) over an array that is in no cache, and fetches it some way ahead.
+// Left to a processor's own prefetcher, a conversion can take almost half as long again.
+template <class Convert>
+void ForEachTile(std::span<const float> cold, const Convert& convert) {
+  constexpr size_t kTile = 128;
+  constexpr size_t kAhead = 512;
+  constexpr size_t kFloatsPerLine = 16;
+  size_t first = 0;
+  for (; first + kAhead + kTile <= cold.size(); first += kTile) {
+    for (size_t i = 0; i < kTile; i += kFloatsPerLine)
+      __builtin_prefetch(&cold[first + kAhead + i]);
+    convert(first, kTile);
+  }
+  convert(first, cold.size() - first);
+}
+
 template <class Format>
 void Encode(const float* __restrict from, size_t size, char* __restrict to) {
   for (size_t i = 0; i < size; ++i) {
@@ -83,8 +99,17 @@ void Encode(const float* __restrict from, size_t size, char* __restrict to) {
   }
 }
 
+template <class Format>
+void Encode(std::span<const float> from, void* to) {
+  ForEachTile(from, [&](size_t first, size_t count) {
+    Encode<Format>(from.data() + first, count,
+                   static_cast<char*>(to) + first * sizeof(typename Format::Stored));
+  });
+}
+
+// Returns the bits of the largest magnitude.
 template <class Format, bool kScaled>
-float Decode(const char* __restrict from, size_t size, float* __restrict to, float scale) {
+int32_t Decode(const char* __restrict from, size_t size, float* __restrict to, float scale) {
   // Magnitudes order as their bits do, with NaN above infinity.
   int32_t largest = 0;
   for (size_t i = 0; i < size; ++i) {
@@ -96,14 +121,19 @@ float Decode(const char* __restrict from, size_t size, float* __restrict to, flo
     to[i] =
         kScaled ? FromBits(Select(magnitude < kSmallestNormal, 0, bits)) * scale : FromBits(bits);
   }
-  return FromBits(static_cast<uint32_t>(largest));
+  return largest;
 }
 
 template <class Format>
 float Decode(const void* from, std::span<float> to, float scale) {
-  const auto* bytes = static_cast<const char*>(from);
-  return scale == 1 ? Decode<Format, false>(bytes, to.size(), to.data(), scale)
-                    : Decode<Format, true>(bytes, to.size(), to.data(), scale);
+  int32_t largest = 0;
+  ForEachTile(to, [&](size_t first, size_t count) {
+    const char* bytes = static_cast<const char*>(from) + first * sizeof(typename Format::Stored);
+    float* floats = to.data() + first;
+    largest = std::max(largest, scale == 1 ? Decode<Format, false>(bytes, count, floats, scale)
+                                           : Decode<Format, true>(bytes, count, floats, scale));
+  });
+  return FromBits(static_cast<uint32_t>(largest));
 }
 
 }  // namespace
@@ -111,9 +141,9 @@ float Decode(const void* from, std::span<float> to, float scale) {
 PARAMD_CLONED void EncodeElements(std::span<const float> from, ElementType type, void* to) {
   if (from.empty()) return;
   if (type == ElementType::kBfloat16) {
-    Encode<Bfloat16>(from.data(), from.size(), static_cast<char*>(to));
+    Encode<Bfloat16>(from, to);
   } else if (type == ElementType::kFloat16) {
-    Encode<Float16>(from.data(), from.size(), static_cast<char*>(to));
+    Encode<Float16>(from, to);
   } else {
     std::memcpy(to, from.data(), from.size_bytes());
   }

@@ -1,6 +1,7 @@
 #include "proto/job_form.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <string>
 #include <vector>
@@ -97,6 +98,32 @@ absl::Status ReadInitializer(const ConfigMap& map, const std::string& path, v1::
   return reader.Finish();
 }
 
+// A number of bytes, or text such as "1.5 GiB".
+int64_t ReadSize(ConfigReader& reader, std::string_view key) {
+  const ConfigValue* value = reader.Find(key);
+  if (value == nullptr) return 0;
+  std::optional<double> bytes = AsNumber(*value);
+  const std::string& text = value->string_value();
+  if (const size_t unit_at = text.find_first_of("kmgtbKMGTB"); unit_at != std::string::npos) {
+    const std::string unit = FoldSpelling(text.substr(unit_at));
+    const size_t power = std::string_view("bkmgt").find(unit[0]);
+    const std::string ending = unit.substr(1);
+    ConfigValue number;
+    number.set_string_value(text.substr(0, unit_at));
+    bytes = AsNumber(number);
+    if (bytes && (ending.empty() || ending == "b" || ending == "i" || ending == "ib")) {
+      *bytes *= std::pow(ending.starts_with('i') ? 1024 : 1000, power);
+    } else {
+      bytes.reset();
+    }
+  }
+  if (bytes && (*bytes == 0 || *bytes >= 1) && *bytes <= kMaxStep) {
+    return static_cast<int64_t>(*bytes);
+  }
+  reader.Reject(key, "a size such as 1000000 or '8GiB'", *value);
+  return 0;
+}
+
 absl::Status ReadTable(const std::string& name, const ConfigValue& value, v1::TableSpec& table) {
   const std::string path = "table " + Quote(name);
   if (!value.has_struct_value()) {
@@ -109,6 +136,10 @@ absl::Status ReadTable(const std::string& name, const ConfigValue& value, v1::Ta
   table.set_name(name);
   table.set_dim(reader.Integer("dim", std::nullopt, 1, kMaxDim));
   table.set_rows(reader.Integer("rows", 0, 0, std::numeric_limits<int64_t>::max()));
+  table.set_admit_after(reader.Integer("admit_after", 1, 1, kMaxAdmissionSteps));
+  table.set_max_idle_steps(reader.Integer("max_idle_steps", 0, 0, kMaxStep));
+  table.set_max_rows(reader.Integer("max_rows", 0, 0, kMaxStep));
+  table.set_max_bytes(ReadSize(reader, "max_bytes"));
   if (const std::optional<ConfigMap> init = FindTyped(reader, "init")) {
     reader.Absorb(ReadInitializer(*init, path + " init", *table.mutable_init()));
   }
@@ -246,6 +277,10 @@ ConfigMap WriteJobForm(const v1::JobSpec& spec) {
     ConfigMap& map = MapAt(tables, table.name());
     WriteInteger(table.dim(), At(map, "dim"));
     WriteInteger(table.rows(), At(map, "rows"));
+    WriteInteger(std::max<int64_t>(table.admit_after(), 1), At(map, "admit_after"));
+    WriteInteger(table.max_idle_steps(), At(map, "max_idle_steps"));
+    WriteInteger(table.max_rows(), At(map, "max_rows"));
+    WriteInteger(table.max_bytes(), At(map, "max_bytes"));
     WriteInitializer(table.init(), MapAt(map, "init"));
   }
   return form;

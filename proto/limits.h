@@ -27,7 +27,8 @@ inline constexpr size_t kMaxTensorNameBytes = 1024;
 inline constexpr size_t kMaxRank = 32;
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 44;
 inline constexpr int64_t kMaxDim = int64_t{1} << 18;
-inline constexpr int64_t kMaxRowsPerShard = int64_t{1} << 32;
+inline constexpr int64_t kMaxRowsPerShard = 4'000'000'000;
+inline constexpr int64_t kMaxAdmissionSteps = 1'000'000'000;
 inline constexpr int64_t kMaxRowsPerWrite = int64_t{1} << 31;
 
 // Every step up to here is exact as a double.

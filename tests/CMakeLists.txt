@@ -38,7 +38,8 @@ paramd_add_test(conformance_test_simulated LIBRARIES conformance paramd_simulate
 
 paramd_add_test(unit_test
   SOURCES client/client_test.cc kernels/grid_test.cc kernels/thread_pool_test.cc
-          server/machine_test.cc server/schedule_test.cc server/storage_test.cc ../server/cli/machine.cc
+          server/machine_test.cc server/schedule_test.cc server/storage_test.cc
+          server/element_codec_test.cc server/wire_message_test.cc ../server/cli/machine.cc
   LIBRARIES paramd::client paramd_core nlohmann_json::nlohmann_json)
 
 add_executable(cpu_benchmark benchmarks/cpu_benchmark.cc)
@@ -65,6 +66,8 @@ target_link_libraries(example_worker PRIVATE paramd::client)
 
 add_library(thread_cluster STATIC support/thread_cluster.cc support/thread_worker.cc)
 target_link_libraries(thread_cluster PUBLIC paramd_core)
+# In a unity build GCC takes these sources for headers.
+target_compile_options(thread_cluster PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 paramd_add_test(cluster_test
   SOURCES server/cluster_test.cc support/visible_abseil.cc LIBRARIES thread_cluster ${CMAKE_DL_LIBS})
 # visible_abseil.cc finds Abseil's functions by the names of its own.

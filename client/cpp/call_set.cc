@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/impl/codegen/proto_utils.h"
+#include "proto/byte_buffers.h"
 #include "proto/channel.h"
 #include "proto/status.h"
 
@@ -24,6 +25,7 @@ constexpr absl::Duration kDeadlineSlack = absl::Milliseconds(20);
 absl::Status Explain(const grpc::Status& grpc_status, const Link& link) {
   absl::Status status = FromGrpc(grpc_status);
   if (status.ok() || IsFromServer(status)) return status;
+  status = link.channel->Diagnose(status);
   // The client never waits for a call that it cancelled, so a server that stopped did.
   if (absl::IsCancelled(status)) status = absl::UnavailableError("the server ended the call");
   // So does gRPC on a server whose buffers are full, at any point of the call.
@@ -51,15 +53,11 @@ bool IsFromServer(const absl::Status& status) {
   return end != absl::string_view::npos && text[end] == ':';
 }
 
-struct Link::Channel {
-  grpc::TemplatedGenericStub<Message, Message> stub;
-};
-
-Link::Link(int shard, std::string address)
+Link::Link(int shard, std::string address, std::shared_ptr<Credentials> credentials)
     : shard(shard),
       address(std::move(address)),
-      channel(new Channel{decltype(Channel::stub)(OpenChannel(this->address))},
-              [](const Channel* unused) {
+      channel(new ShardChannel(this->address, std::move(credentials)),
+              [](const ShardChannel* unused) {
                 if (CheckNotForked().ok()) delete unused;
               }) {}
 
@@ -74,25 +72,35 @@ struct CallSet::State {
   };
 
   struct Call {
-    Call(int number, const Link& link, Message& response)
+    Call(int number, const Link& link, Message& response, MessageReader* reader)
         : link(link),
           response(response),
+          reader(reader),
           sent{number, Event::kSent},
           received{number, Event::kReceived},
           ended{number, Event::kEnded} {}
 
+    bool Parse() {
+      if (reader != nullptr) return ParseInPlace(answer, *reader, response);
+      return grpc::SerializationTraits<Message>::Deserialize(&answer, &response).ok();
+    }
+
     const Link& link;
     Message& response;
+    MessageReader* const reader;
+    grpc::ByteBuffer answer;
     Tag sent, received, ended;
     grpc::ClientContext context;
-    std::unique_ptr<grpc::ClientAsyncReaderWriter<Message, Message>> stream;
+    std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
     grpc::Status status;
     bool begun = false;
     bool finishing = false;
   };
 
   void Read(Call& call) {
-    call.stream->Read(&call.response, &call.received);
+    // So that the last answer's buffers are free to take the next.
+    if (call.reader != nullptr) *call.reader = MessageReader();
+    call.stream->Read(&call.answer, &call.received);
     ++pending;
   }
 
@@ -129,25 +137,35 @@ CallSet::~CallSet() {
   }
 }
 
-int CallSet::Start(const Link& link, const char* method, absl::Time deadline, Message& response) {
+int CallSet::Start(const Link& link, const char* method, absl::Time deadline, Message& response,
+                   MessageReader* reader) {
   const int number = static_cast<int>(state_->calls.size());
-  State::Call& call = state_->calls.emplace_back(number, link, response);
+  State::Call& call = state_->calls.emplace_back(number, link, response, reader);
   if (deadline < absl::Now() + absl::Hours(24 * 365)) {
     call.context.set_deadline(absl::ToChronoTime(deadline + kDeadlineSlack));
   }
   call.context.set_initial_metadata_corked(true);
-  call.stream = link.channel->stub.PrepareCall(
+  grpc::GenericStub stub(link.channel->Get());
+  link.channel->Sign(call.context);
+  call.stream = stub.PrepareCall(
       &call.context, absl::StrCat("/paramd.v1.ParameterService/", method), &state_->queue);
   call.stream->StartCall(nullptr);
   return number;
 }
 
-void CallSet::Send(int call_number, const Message& request, bool last) {
+void CallSet::Send(int call, const Message& request, bool last) {
+  MessageWriter writer;
+  writer.AddFields(request);
+  Send(call, writer, last);
+}
+
+void CallSet::Send(int call_number, MessageWriter& request, bool last) {
+  const grpc::ByteBuffer bytes = ToByteBuffer(request);
   State::Call& call = state_->calls[call_number];
   if (call.finishing) return;
   grpc::WriteOptions options;
   if (last) options.set_last_message();
-  call.stream->Write(request, options, &call.sent);
+  call.stream->Write(bytes, options, &call.sent);
   ++state_->pending;
   if (!std::exchange(call.begun, true)) state_->Read(call);
 }
@@ -173,7 +191,14 @@ absl::StatusOr<CallSet::Event> CallSet::Next(absl::Time deadline) {
     if (tag.kind == Event::kEnded)
       return Event{tag.kind, tag.call, Explain(call.status, call.link)};
     if (ok) {
-      if (tag.kind == Event::kReceived) state.lent = &call;
+      if (tag.kind == Event::kReceived) {
+        if (!call.Parse()) {
+          return Event{Event::kEnded, tag.call,
+                       absl::InternalError(call.link.Describe() + " sent a broken answer")};
+        }
+        state.lent = &call;
+        call.link.channel->NoteAccepted();
+      }
       return Event{tag.kind, tag.call};
     }
     // A failed send needs nothing: the read fails too, and the status then says why.

@@ -7,6 +7,12 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "google/protobuf/message.h"
+#include "proto/wire_message.h"
+
+namespace paramd {
+class Credentials;
+class ShardChannel;
+}  // namespace paramd
 
 // All of the client's contact with gRPC.
 namespace paramd::client {
@@ -23,15 +29,14 @@ absl::Status CheckNotForked();
 // A connection to one shard.
 struct Link {
   // `shard` is -1 if it is not known yet.
-  Link(int shard, std::string address);
+  Link(int shard, std::string address, std::shared_ptr<Credentials> credentials);
 
   // "shard 2 (host:7070)"
   std::string Describe() const;
 
   int shard;
   std::string address;
-  struct Channel;
-  std::shared_ptr<Channel> channel;
+  std::shared_ptr<ShardChannel> channel;
 };
 
 // Calls that run side by side, driven by one thread. Destroying it cancels those that are left.
@@ -54,9 +59,13 @@ class CallSet {
 
   // Begins a call of a method of ParameterService, which leaves with its first Send. Each answer
   // is parsed into `response`, and stays there until the call of Next after its event.
-  int Start(const Link& link, const char* method, absl::Time deadline, Message& response);
+  // With a `reader`, the data of its pieces are left there.
+  int Start(const Link& link, const char* method, absl::Time deadline, Message& response,
+            MessageReader* reader = nullptr);
   // Copies the request. A call may send again after its kSent.
   void Send(int call, const Message& request, bool last);
+  // Leaves the writer empty.
+  void Send(int call, MessageWriter& request, bool last);
   // Fails only if it is interrupted.
   absl::StatusOr<Event> Next(absl::Time deadline);
 

@@ -1,6 +1,7 @@
 #include "client/cpp/chunk_cutter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "proto/chunk_codec.h"
 #include "proto/limits.h"
@@ -8,14 +9,15 @@
 namespace paramd::client {
 
 absl::StatusOr<Payload> Payload::Route(const JobLayout& layout, const std::vector<DenseIn>& dense,
-                                       const std::vector<RowsIn>& sparse, ElementType type) {
+                                       const std::vector<RowsIn>& sparse, ElementType type,
+                                       bool ids_only) {
   Payload payload{.type = type};
   for (const DenseIn& array : dense) {
     PARAMD_ASSIGN_OR_RETURN(const BlockMap* blocks, RouteDense(layout, array));
     payload.dense.push_back({&array, blocks});
   }
   for (const RowsIn& array : sparse) {
-    PARAMD_ASSIGN_OR_RETURN(RowRoute route, RouteRows(layout, array));
+    PARAMD_ASSIGN_OR_RETURN(RowRoute route, RouteRows(layout, array, ids_only));
     payload.sparse.push_back({&array, std::move(route)});
   }
   return payload;
@@ -46,53 +48,48 @@ void ChunkCutter::SkipSpent() {
   }
 }
 
-void ChunkCutter::Fill(v1::Chunk& chunk) {
+void ChunkCutter::Fill(MessageWriter& chunk) {
   const size_t dense_count = payload_.dense.size();
-  for (size_t bytes = 0; bytes < kChunkBytes && !done(); SkipSpent()) {
-    const size_t room = kChunkBytes - bytes;
-    bytes += array_ < dense_count ? AddDense(payload_.dense[array_], room, chunk)
-                                  : AddRows(payload_.sparse[array_ - dense_count], room, chunk);
+  for (; chunk.size() < kChunkBytes && !done(); SkipSpent()) {
+    const size_t room = kChunkBytes - chunk.size();
+    if (array_ < dense_count) {
+      AddDense(payload_.dense[array_], room, chunk);
+    } else {
+      AddRows(payload_.sparse[array_ - dense_count], room, chunk);
+    }
   }
 }
 
-size_t ChunkCutter::AddDense(const Payload::Dense& dense, size_t room, v1::Chunk& chunk) {
+void ChunkCutter::AddDense(const Payload::Dense& dense, size_t room, MessageWriter& chunk) {
   const size_t element_bytes = ElementBytes(payload_.type);
-  const int64_t count = std::min(dense.blocks->RunLength(shard_, taken_),
-                                 static_cast<int64_t>(room / element_bytes + 1));
-  v1::Tensor& piece = *chunk.add_dense();
+  // In whole cache lines, so that the next piece starts at one.
+  const auto count = std::min<int64_t>(dense.blocks->RunLength(shard_, taken_),
+                                       static_cast<int64_t>((room / element_bytes + 16) / 16 * 16));
+  v1::Tensor piece;
   piece.set_name(dense.array->name);
   piece.set_offset(dense.blocks->GlobalOffset(shard_, taken_));
   piece.set_type(DataTypeOf(payload_.type));
-  const std::span<const float> values = dense.array->values.subspan(piece.offset(), count);
-  std::string& data = *piece.mutable_data();
-  if (payload_.type == ElementType::kFloat32) {
-    data.assign(reinterpret_cast<const char*>(values.data()), values.size_bytes());
-  } else {
-    data.resize(count * element_bytes);
-    EncodeElements(values, payload_.type, data.data());
-  }
+  EncodeElements(dense.array->values.subspan(piece.offset(), count), payload_.type,
+                 chunk.AddPiece(v1::Chunk::kDenseFieldNumber, piece, count * element_bytes));
   taken_ += count;
-  return data.size() + piece.name().size() + kPieceOverheadBytes;
 }
 
-size_t ChunkCutter::AddRows(const Payload::Sparse& sparse, size_t room, v1::Chunk& chunk) {
+void ChunkCutter::AddRows(const Payload::Sparse& sparse, size_t room, MessageWriter& chunk) {
   const size_t dim = sparse.route.dim;
   const size_t row_bytes = dim * ElementBytes(payload_.type);
   std::span<const size_t> positions = std::span(sparse.route.positions[shard_]).subspan(taken_);
   positions = positions.first(std::min(positions.size(), room / (row_bytes + sizeof(int64_t)) + 1));
 
-  v1::Rows& piece = *chunk.add_sparse();
+  v1::Rows piece;
   piece.set_table(sparse.array->table);
   piece.set_type(DataTypeOf(payload_.type));
   GatherIds(sparse.array->ids, positions, *piece.mutable_ids());
-  std::string& data = *piece.mutable_data();
-  data.resize(positions.size() * row_bytes);
-  for (size_t i = 0; i < positions.size(); ++i) {
-    EncodeElements(sparse.array->values.subspan(positions[i] * dim, dim), payload_.type,
-                   data.data() + i * row_bytes);
-  }
+  char* data = chunk.AddPiece(v1::Chunk::kSparseFieldNumber, piece, positions.size() * row_bytes);
+  ForEachRun(positions, [&](size_t first, size_t count) {
+    EncodeElements(sparse.array->values.subspan(first * dim, count * dim), payload_.type,
+                   std::exchange(data, data + count * row_bytes));
+  });
   taken_ += std::ssize(positions);
-  return data.size() + piece.ids().size() + piece.table().size() + kPieceOverheadBytes;
 }
 
 }  // namespace paramd::client

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "client/cpp/routing.h"
 #include "paramd/v1/service.pb.h"
-#include "proto/element_codec.h"
+#include "proto/wire_message.h"
 
 namespace paramd::client {
 
@@ -22,7 +22,8 @@ struct Payload {
   };
 
   static absl::StatusOr<Payload> Route(const JobLayout& layout, const std::vector<DenseIn>& dense,
-                                       const std::vector<RowsIn>& sparse, ElementType type);
+                                       const std::vector<RowsIn>& sparse, ElementType type,
+                                       bool ids_only);
 
   size_t bytes() const;
   // Adds to `header` what this shard's stream will carry.
@@ -39,13 +40,12 @@ class ChunkCutter {
   ChunkCutter(const Payload& payload, int shard) : payload_(payload), shard_(shard) { SkipSpent(); }
 
   bool done() const { return array_ == payload_.dense.size() + payload_.sparse.size(); }
-  // Adds about kChunkBytes to `chunk`.
-  void Fill(v1::Chunk& chunk);
+  // Adds about kChunkBytes to the fields of a Chunk.
+  void Fill(MessageWriter& chunk);
 
  private:
-  // These return the bytes added.
-  size_t AddDense(const Payload::Dense& dense, size_t room, v1::Chunk& chunk);
-  size_t AddRows(const Payload::Sparse& sparse, size_t room, v1::Chunk& chunk);
+  void AddDense(const Payload::Dense& dense, size_t room, MessageWriter& chunk);
+  void AddRows(const Payload::Sparse& sparse, size_t room, MessageWriter& chunk);
   void SkipSpent();
 
   const Payload& payload_;

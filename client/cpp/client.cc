@@ -37,8 +37,13 @@ absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const Jo
     PARAMD_ASSIGN_OR_RETURN(spec, ReadJobForm(form));
     PARAMD_ASSIGN_OR_RETURN(const bool has_values,
                             client::DeclareTensors(dense, *spec.mutable_tensors()));
-    request.set_has_initial_values(has_values || !options.from_weights.empty());
+    if (!options.rows.empty() && !has_values && !dense.empty()) {
+      return Invalid("initial rows need the tensors' initial values too");
+    }
+    request.set_has_initial_values(has_values || !options.from_weights.empty() ||
+                                   !options.rows.empty());
   }
+  PARAMD_RETURN_IF_ERROR(client::CheckInitialRows(options.rows, request.spec()));
   if (options.from_checkpoint) {
     request.mutable_from_checkpoint()->set_job(options.from_checkpoint->job);
     request.mutable_from_checkpoint()->set_checkpoint(options.from_checkpoint->checkpoint);
@@ -85,6 +90,9 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
   }));
   auto session = std::make_shared<client::Session>(cluster_, name, options, response);
   if (response.send_initial_values()) {
+    for (const RowsIn& rows : options.rows) {
+      PARAMD_RETURN_IF_ERROR(client::SendInitialRows(*session, rows));
+    }
     PARAMD_RETURN_IF_ERROR(imported.ForEachBatch(
         [&](const RowsIn& rows) { return client::SendInitialRows(*session, rows); }));
     PARAMD_RETURN_IF_ERROR(client::SendInitialValues(*session, dense));

@@ -6,6 +6,7 @@
 
 #include "paramd/v1/service.pb.h"
 #include "proto/address.h"
+#include "proto/credentials.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
@@ -16,6 +17,20 @@ namespace {
 constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
 
+absl::StatusOr<std::shared_ptr<Credentials>> OpenCredentials(ClientCredentials given) {
+  if (given.token || given.token_file) {
+    given.token = given.token.value_or("");
+    given.token_file = given.token_file.value_or("");
+  }
+  return Credentials::Open(
+      {given.token.value_or(FromEnvironment("PARAMD_TOKEN")),
+       given.token_file.value_or(FromEnvironment("PARAMD_TOKEN_FILE")),
+       given.tls_ca.value_or(FromEnvironment("PARAMD_TLS_CA")),
+       given.tls_cert.value_or(FromEnvironment("PARAMD_TLS_CERT")),
+       given.tls_key.value_or(FromEnvironment("PARAMD_TLS_KEY")),
+       given.tls_server_name.value_or(FromEnvironment("PARAMD_TLS_SERVER_NAME"))});
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::string& addresses,
@@ -25,13 +40,14 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
     return Invalid("the timeout must be above 0, but is %s", absl::FormatDuration(options.timeout));
   }
   PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> given, ParseAddressList(addresses));
+  PARAMD_ASSIGN_OR_RETURN(const auto credentials, OpenCredentials(options.credentials));
   const absl::Time deadline = absl::Now() + options.timeout;
 
   // An address that the caller gave is kept, since the advertised one may not be reachable.
   std::map<int, Link> dialled;
   std::map<int, v1::GetClusterResponse> answers;
   const auto dial = [&](const std::string& address) -> absl::Status {
-    const Cluster one(options, {Link(-1, address)});
+    const Cluster one(options, {Link(-1, address, credentials)});
     v1::GetClusterRequest request;
     request.set_wait_until_formed(true);
     v1::GetClusterResponse answer;
@@ -57,8 +73,9 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
 
   std::vector<Link> links;
   for (int shard = 0; shard < answers[0].addresses_size(); ++shard) {
-    links.push_back(dialled.contains(shard) ? dialled.at(shard)
-                                            : Link(shard, answers[0].addresses(shard)));
+    links.push_back(dialled.contains(shard)
+                        ? dialled.at(shard)
+                        : Link(shard, answers[0].addresses(shard), credentials));
   }
   return std::shared_ptr<const Cluster>(new Cluster(std::move(options), std::move(links)));
 }
@@ -95,8 +112,8 @@ absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& q
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
   CallSet calls(patience.interrupt != nullptr ? *patience.interrupt : interrupt());
   for (const Question& question : questions) {
-    const int call =
-        calls.Start(link(question.shard), method, patience.deadline, *question.response);
+    const int call = calls.Start(link(question.shard), method, patience.deadline,
+                                 *question.response, question.reader);
     calls.Send(call, *question.request, /*last=*/true);
   }
   std::vector<bool> ended(questions.size());

@@ -19,6 +19,8 @@ class Cluster {
     int shard;
     const Message* request;
     Message* response;
+    // As for CallSet::Start.
+    MessageReader* reader = nullptr;
   };
 
   // When calls are given up.

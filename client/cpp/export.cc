@@ -6,6 +6,7 @@
 #include "client/cpp/export_files.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/stored_job.h"
+#include "proto/limits.h"
 #include "proto/status.h"
 
 namespace paramd {
@@ -35,61 +36,99 @@ absl::StatusOr<Exported> ExportStored(const client::StoredJob& job, const std::s
   return exported;
 }
 
-// `requests` has one for each shard.
-template <class Response, class Request>
-absl::Status Stream(const Cluster& cluster, const char* method,
-                    const std::vector<Request>& requests, ExportFiles& files) {
+// Sends every shard the request, and calls take(shard, chunk) for each answer.
+template <class Response, class Take>
+absl::Status Stream(const Cluster& cluster, const char* method, const client::Message& request,
+                    const Take& take) {
   std::deque<Response> responses;
   std::vector<Cluster::Question> questions;
-  questions.reserve(requests.size());
+  questions.reserve(cluster.shard_count());
   for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-    questions.push_back({shard, &requests[shard], &responses.emplace_back()});
+    questions.push_back({shard, &request, &responses.emplace_back()});
   }
   return cluster.AskOnce(method, questions, {.silence = cluster.timeout()},
-                         [&](int shard) { return files.Take(responses[shard].weights()); });
+                         [&](int shard) { return take(shard, responses[shard].weights()); });
+}
+
+// A table's ids, by shard, as they travel.
+using TableIds = std::vector<std::string>;
+
+// A file's header needs the number of rows, which changes while a job trains. So the ids are fixed
+// first. A row that is evicted after that is written with its initial value, which it then has.
+absl::StatusOr<TableIds> ListIds(const Cluster& cluster, const v1::PullStreamRequest& like,
+                                 const std::string& table) {
+  v1::ScanRowsRequest scan;
+  scan.set_job(like.job());
+  *scan.mutable_cursor() = like.cursor();
+  scan.set_table(table);
+  scan.set_ids_only(true);
+  TableIds ids(cluster.shard_count());
+  PARAMD_RETURN_IF_ERROR(
+      Stream<v1::ScanRowsResponse>(cluster, "ScanRows", scan, [&](int shard, const auto& chunk) {
+        for (const v1::Rows& rows : chunk.sparse()) ids[shard] += rows.ids();
+        return absl::OkStatus();
+      }));
+  return ids;
+}
+
+absl::Status ExportRows(const Cluster& cluster, const v1::PullStreamRequest& like,
+                        const v1::TableSpec& table, const TableIds& ids, ExportFiles& files) {
+  v1::LookupRequest request;
+  request.set_job(like.job());
+  *request.mutable_cursor() = like.cursor();
+  request.set_average(like.selection().average());
+  v1::Rows& wanted = *request.add_tables();
+  wanted.set_table(table.name());
+  const size_t most = (kChunkBytes / (table.dim() * sizeof(float) + sizeof(int64_t)) + 1);
+  v1::LookupResponse response;
+  v1::Chunk chunk;
+  for (int shard = 0; shard < cluster.shard_count(); ++shard) {
+    for (size_t at = 0; at < ids[shard].size(); at += wanted.ids().size()) {
+      wanted.set_ids(ids[shard].substr(at, most * sizeof(int64_t)));
+      PARAMD_RETURN_IF_ERROR(
+          cluster.Ask("Lookup", {{shard, &request, &response}}, cluster.Deadline()));
+      chunk.mutable_sparse()->Swap(response.mutable_tables());
+      for (v1::Rows& rows : *chunk.mutable_sparse()) rows.set_ids(wanted.ids());
+      PARAMD_RETURN_IF_ERROR(files.Take(chunk));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Exported> ExportLive(const Cluster& cluster, const std::string& job,
                                     const std::string& path, const ExportOptions& options) {
   v1::DescribeJobRequest describe;
   describe.set_job(job);
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<v1::DescribeJobResponse> shards,
-                          client::DescribeOnEachShard(cluster, describe));
-  const JobLayout layout(shards[0].layout());
+  v1::DescribeJobResponse before;
+  PARAMD_RETURN_IF_ERROR(cluster.AskLeader("DescribeJob", describe, before));
+  const JobLayout layout(before.layout());
   const v1::JobSpec& spec = layout.spec();
-  const auto rows_on = [&](int shard, int table) {
-    return shards[shard].tables().at(table).parameters() / spec.tables(table).dim();
-  };
   ExportFiles::Contents contents{
-      layout, {}, std::vector<int64_t>(spec.tables_size()), shards[0].rates().step()};
+      layout, {}, std::vector<int64_t>(spec.tables_size()), before.rates().step()};
   v1::PullStreamRequest pull;
   pull.set_job(job);
-  *pull.mutable_cursor() = shards[0].cursor();
+  *pull.mutable_cursor() = before.cursor();
   pull.mutable_selection()->set_average(options.average);
   for (int i = 0; i < spec.tensors_size(); ++i) {
-    if (shards[0].tensors(i).awaits_values()) continue;
+    if (before.tensors(i).awaits_values()) continue;
     pull.mutable_selection()->add_names(contents.tensors.emplace_back(spec.tensors(i).name()));
   }
+  std::vector<TableIds> ids;
   for (int i = 0; i < spec.tables_size(); ++i) {
-    for (int shard = 0; shard < cluster.shard_count(); ++shard)
-      contents.rows[i] += rows_on(shard, i);
+    PARAMD_ASSIGN_OR_RETURN(ids.emplace_back(), ListIds(cluster, pull, spec.tables(i).name()));
+    for (const std::string& of_shard : ids.back()) {
+      contents.rows[i] += static_cast<int64_t>(of_shard.size() / sizeof(int64_t));
+    }
   }
 
   PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
   if (!contents.tensors.empty()) {
     PARAMD_RETURN_IF_ERROR(Stream<v1::PullStreamResponse>(
-        cluster, "PullStream", std::vector(cluster.shard_count(), pull), files));
+        cluster, "PullStream", pull,
+        [&](int /*shard*/, const v1::Chunk& chunk) { return files.Take(chunk); }));
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
-    std::vector<v1::ScanRowsRequest> scans(cluster.shard_count());
-    for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-      scans[shard].set_job(job);
-      *scans[shard].mutable_cursor() = pull.cursor();
-      scans[shard].set_table(spec.tables(i).name());
-      scans[shard].set_average(options.average);
-      scans[shard].set_limit(rows_on(shard, i));
-    }
-    PARAMD_RETURN_IF_ERROR(Stream<v1::ScanRowsResponse>(cluster, "ScanRows", scans, files));
+    PARAMD_RETURN_IF_ERROR(ExportRows(cluster, pull, spec.tables(i), ids[i], files));
   }
   *describe.mutable_cursor() = pull.cursor();
   v1::DescribeJobResponse after;

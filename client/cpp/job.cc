@@ -4,6 +4,7 @@
 
 #include "client/cpp/messages.h"
 #include "client/cpp/reads.h"
+#include "client/cpp/row_scan.h"
 #include "client/cpp/session.h"
 #include "client/cpp/watch.h"
 #include "client/cpp/write.h"
@@ -44,6 +45,8 @@ absl::StatusOr<Rates> RateWatcher::Next(absl::Duration timeout) {
                                      absl::FormatDuration(timeout));
 }
 
+absl::StatusOr<RowBatch> RowScanner::Next() { return scan_->Next(); }
+
 const std::string& Job::name() const { return session_->name; }
 bool Job::created() const { return session_->created; }
 std::optional<int> Job::rank() const { return session_->rank; }
@@ -76,6 +79,14 @@ absl::StatusOr<WriteResult> Job::Assign(const std::vector<DenseIn>& dense,
   return WriteInTurn(*session_, session_->writes.turns.Take(), {header, dense, sparse, {}});
 }
 
+absl::StatusOr<WriteResult> Job::DeleteRows(const std::string& table,
+                                            std::span<const int64_t> ids) const {
+  v1::WriteHeader header;
+  header.mutable_assign()->set_delete_rows(true);
+  return WriteInTurn(*session_, session_->writes.turns.Take(),
+                     {header, {}, {{table, ids, {}}}, {}});
+}
+
 absl::StatusOr<std::optional<WriteResult>> Job::Resolve() const {
   PARAMD_ASSIGN_OR_RETURN(const auto result, client::ResolveLatestWrite(*session_));
   if (!result) return std::nullopt;
@@ -88,6 +99,10 @@ absl::StatusOr<int64_t> Job::Pull(const std::vector<DenseOut>& out, ReadOptions 
 
 absl::StatusOr<int64_t> Job::Lookup(const std::vector<RowsOut>& out, ReadOptions options) const {
   return client::Lookup(*session_, out, options);
+}
+
+RowScanner Job::ScanRows(const std::string& table, ReadOptions options) const {
+  return RowScanner(std::make_shared<client::RowScan>(session_, table, options));
 }
 
 std::future<absl::StatusOr<WriteResult>> Job::PushAsync(Gradient gradient) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "client/cpp/routing.h"
 #include "proto/config_json.h"
 #include "proto/job_form.h"
 #include "proto/limits.h"
@@ -12,7 +13,17 @@
 namespace paramd::client {
 namespace {
 
-// The server checks this too, but by then a job that is being replaced would be gone.
+// The server checks these too, but by then a job that is being replaced would be gone.
+absl::Status CheckMagnitudes(const std::string& owner, std::span<const float> values) {
+  const auto bad = std::find_if(values.begin(), values.end(), [](float value) {
+    return !(std::abs(value) <= static_cast<float>(kMaxMagnitude));
+  });
+  if (bad == values.end()) return absl::OkStatus();
+  return Invalid(
+      "the initial value of %s at element %d is %s; it must be finite and at most %g in magnitude",
+      owner, bad - values.begin(), FormatNumber(*bad), kMaxMagnitude);
+}
+
 absl::Status CheckInitialValues(const NewTensor& tensor) {
   double elements = 1;
   for (const int64_t extent : tensor.shape) elements *= static_cast<double>(extent);
@@ -21,14 +32,7 @@ absl::Status CheckInitialValues(const NewTensor& tensor) {
                    Count(std::ssize(tensor.values), "initial value"));
   }
   if (tensor.buffer) return absl::OkStatus();
-  const auto bad = std::find_if(tensor.values.begin(), tensor.values.end(), [](float value) {
-    return !(std::abs(value) <= static_cast<float>(kMaxMagnitude));
-  });
-  if (bad == tensor.values.end()) return absl::OkStatus();
-  return Invalid(
-      "the initial value of tensor %s at element %d is %s; it must be finite and at most %g in "
-      "magnitude",
-      Quote(tensor.name), bad - tensor.values.begin(), FormatNumber(*bad), kMaxMagnitude);
+  return CheckMagnitudes("tensor " + Quote(tensor.name), tensor.values);
 }
 
 template <class Status>
@@ -38,6 +42,10 @@ void AddHoldings(const google::protobuf::RepeatedPtrField<v1::Holding>& holdings
   for (int i = 0; i < holdings.size() && i < std::ssize(list); ++i) {
     list[i].parameters += holdings[i].parameters();
     list[i].memory_bytes += holdings[i].memory_bytes();
+    if constexpr (std::is_same_v<Status, TableStatus>) {
+      list[i].candidates += holdings[i].candidates();
+      list[i].evicted_rows += holdings[i].evicted_rows();
+    }
   }
 }
 
@@ -129,6 +137,21 @@ absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
     spec.set_buffer(tensor.buffer);
   }
   return has_values;
+}
+
+absl::Status CheckInitialRows(const std::vector<RowsIn>& initial, const v1::JobSpec& spec) {
+  if (initial.empty()) return absl::OkStatus();
+  v1::JobLayout tables;
+  *tables.mutable_spec()->mutable_tables() = spec.tables();
+  tables.set_shard_count(1);
+  const JobLayout layout(std::move(tables));
+  for (const RowsIn& rows : initial) {
+    PARAMD_RETURN_IF_ERROR(RouteRows(layout, rows).status());
+    const int table = *layout.FindTable(rows.table);
+    for (const int64_t id : rows.ids) PARAMD_RETURN_IF_ERROR(layout.CheckId(table, id));
+    PARAMD_RETURN_IF_ERROR(CheckMagnitudes("table " + Quote(rows.table), rows.values));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<v1::DescribeJobResponse>> DescribeOnEachShard(

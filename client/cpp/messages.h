@@ -19,6 +19,7 @@ v1::WriteHeader PushHeader(const Gradient& gradient);
 // Checks the tensors and adds them to `specs`. Returns whether they come with values.
 absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
                                     google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);
+absl::Status CheckInitialRows(const std::vector<RowsIn>& initial, const v1::JobSpec& spec);
 
 // By shard. Only shard 0's is sure to have the layout.
 absl::StatusOr<std::vector<v1::DescribeJobResponse>> DescribeOnEachShard(

@@ -15,20 +15,49 @@ namespace {
 
 constexpr int64_t kNoStep = std::numeric_limits<int64_t>::max();
 
-// One shard's share of a lookup, asked for a reply's worth at a time.
-class ShardLookup {
- public:
-  ShardLookup(int shard, const std::vector<RowsOut>& out, const std::vector<RowRoute>& routes,
-              ElementType type, v1::LookupRequest request)
-      : shard_(shard), out_(out), routes_(routes), type_(type), request_(std::move(request)) {}
+// Several requests to a shard at once keep both ends busy, and hide the round trips.
+constexpr int kLookupsInFlight = 8;
 
-  // Empty when all has been asked for.
-  std::optional<Cluster::Question> NextQuestion() {
-    request_.clear_tables();
-    asked_.clear();
+// One request of a lookup, and where its answer goes.
+struct LookupCall {
+  struct Asked {
+    const RowsOut* array;
+    size_t dim;
+    std::span<const size_t> positions;
+  };
+
+  absl::Status TakeAnswer(ElementType type) const {
+    for (int i = 0; i < std::ssize(asked); ++i) {
+      const Asked& rows = asked[i];
+      std::optional<ScatteredBytes> data;
+      if (i < response.tables_size()) data = reader.DataOf(response.tables(i));
+      if (!data || data->size() != rows.positions.size() * rows.dim * ElementBytes(type)) {
+        return absl::InternalError("a shard sent other rows than were asked for");
+      }
+      ForEachRun(rows.positions, [&](size_t first, size_t count) {
+        data->Decode(type, rows.array->values.subspan(first * rows.dim, count * rows.dim));
+      });
+    }
+    return absl::OkStatus();
+  }
+
+  v1::LookupRequest request;
+  std::vector<Asked> asked = {};
+  v1::LookupResponse response = {};
+  MessageReader reader = {};
+};
+
+// Cuts one shard's share of a lookup into requests for a chunk each.
+class LookupCutter {
+ public:
+  LookupCutter(int shard, const std::vector<RowsOut>& out, const std::vector<RowRoute>& routes)
+      : shard_(shard), out_(out), routes_(routes) {}
+
+  // False when all has been asked for.
+  bool Fill(ElementType type, LookupCall& call) {
     for (size_t bytes = 0; bytes < kChunkBytes && array_ < out_.size();) {
       const RowRoute& route = routes_[array_];
-      const size_t row_bytes = route.dim * ElementBytes(type_) + sizeof(int64_t);
+      const size_t row_bytes = std::max(route.dim * ElementBytes(type), sizeof(int64_t));
       std::span<const size_t> positions = std::span(route.positions[shard_]).subspan(taken_);
       if (positions.empty()) {
         ++array_;
@@ -37,49 +66,20 @@ class ShardLookup {
       }
       positions =
           positions.first(std::min(positions.size(), (kChunkBytes - bytes) / row_bytes + 1));
-      v1::Rows& rows = *request_.add_tables();
+      v1::Rows& rows = *call.request.add_tables();
       rows.set_table(out_[array_].table);
       GatherIds(out_[array_].ids, positions, *rows.mutable_ids());
-      asked_.push_back({array_, positions});
+      call.asked.push_back({&out_[array_], route.dim, positions});
       taken_ += positions.size();
       bytes += positions.size() * row_bytes + rows.table().size() + kPieceOverheadBytes;
     }
-    if (asked_.empty()) return std::nullopt;
-    return Cluster::Question{shard_, &request_, &response_};
-  }
-
-  // Returns the step of the answer.
-  absl::StatusOr<int64_t> TakeAnswer() const {
-    for (int i = 0; i < std::ssize(asked_); ++i) {
-      const auto& [array, positions] = asked_[i];
-      const size_t dim = routes_[array].dim;
-      const size_t row_bytes = dim * ElementBytes(type_);
-      if (i >= response_.tables_size() ||
-          response_.tables(i).data().size() != positions.size() * row_bytes) {
-        return absl::InternalError("a shard sent other rows than were asked for");
-      }
-      const char* data = response_.tables(i).data().data();
-      for (size_t row = 0; row < positions.size(); ++row) {
-        DecodeElements(data + row * row_bytes, type_,
-                       out_[array].values.subspan(positions[row] * dim, dim));
-      }
-    }
-    return asked_.empty() ? kNoStep : response_.step();
+    return !call.asked.empty();
   }
 
  private:
-  struct Asked {
-    size_t array;
-    std::span<const size_t> positions;
-  };
-
   const int shard_;
   const std::vector<RowsOut>& out_;
   const std::vector<RowRoute>& routes_;
-  const ElementType type_;
-  v1::LookupRequest request_;
-  v1::LookupResponse response_;
-  std::vector<Asked> asked_;
   size_t array_ = 0;
   size_t taken_ = 0;
 };
@@ -103,9 +103,11 @@ absl::StatusOr<int64_t> Pull(Session& session, const std::vector<DenseOut>& out,
   PARAMD_ASSIGN_OR_RETURN(auto request, session.NewRequest<v1::PullStreamRequest>());
   *request.mutable_selection() = sink.selection();
   std::deque<v1::PullStreamResponse> responses;
+  std::deque<MessageReader> readers;
   std::vector<Cluster::Question> questions;
   for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-    if (sink.NeedsShard(shard)) questions.push_back({shard, &request, &responses.emplace_back()});
+    if (!sink.NeedsShard(shard)) continue;
+    questions.push_back({shard, &request, &responses.emplace_back(), &readers.emplace_back()});
   }
 
   int64_t step = kNoStep;
@@ -114,7 +116,7 @@ absl::StatusOr<int64_t> Pull(Session& session, const std::vector<DenseOut>& out,
     step = kNoStep;
     return cluster.AskOnce("PullStream", questions, {deadline}, [&](int question) {
       step = std::min(step, responses[question].step());
-      return sink.Take(responses[question].weights());
+      return sink.Take(responses[question].weights(), readers[question]);
     });
   }));
   PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
@@ -134,23 +136,34 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
   PARAMD_ASSIGN_OR_RETURN(auto request, session.NewRequest<v1::LookupRequest>());
   request.set_average(options.average);
   request.set_type(DataTypeOf(session.pull_type));
-  std::deque<ShardLookup> shards;
+  std::deque<LookupCutter> cutters;
   for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-    shards.emplace_back(shard, out, routes, session.pull_type, request);
+    cutters.emplace_back(shard, out, routes);
   }
 
   int64_t step = kNoStep;
   while (true) {
+    std::deque<LookupCall> calls;
     std::vector<Cluster::Question> questions;
-    for (ShardLookup& shard : shards) {
-      if (const auto question = shard.NextQuestion()) questions.push_back(*question);
+    for (int shard = 0; shard < cluster.shard_count(); ++shard) {
+      for (int i = 0; i < kLookupsInFlight; ++i) {
+        LookupCall next{request};
+        if (!cutters[shard].Fill(session.pull_type, next)) break;
+        LookupCall& call = calls.emplace_back(std::move(next));
+        questions.push_back({shard, &call.request, &call.response, &call.reader});
+      }
     }
     if (questions.empty()) break;
-    PARAMD_RETURN_IF_ERROR(cluster.Ask("Lookup", questions, deadline));
-    for (const ShardLookup& shard : shards) {
-      PARAMD_ASSIGN_OR_RETURN(const int64_t shard_step, shard.TakeAnswer());
-      step = std::min(step, shard_step);
-    }
+    size_t answers = 0;
+    PARAMD_RETURN_IF_ERROR(cluster.Retry(deadline, [&] {
+      answers = 0;
+      return cluster.AskOnce("Lookup", questions, {deadline}, [&](int question) {
+        ++answers;
+        step = std::min(step, calls[question].response.step());
+        return calls[question].TakeAnswer(session.pull_type);
+      });
+    }));
+    if (answers != calls.size()) return absl::InternalError("a shard left a lookup unanswered");
   }
   if (step != kNoStep && !options.average) session.rows_step = step;
   return StepOrPresent(session, step);

@@ -54,10 +54,11 @@ struct RowRoute {
 };
 
 template <class Array>
-absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const Array& span) {
+absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const Array& span,
+                                   bool ids_only = false) {
   PARAMD_ASSIGN_OR_RETURN(const int table, layout.FindTable(span.table));
   const int shards = layout.shard_count();
-  RowRoute route{static_cast<size_t>(layout.spec().tables(table).dim())};
+  RowRoute route{ids_only ? 0 : static_cast<size_t>(layout.spec().tables(table).dim())};
   if (span.values.size() != span.ids.size() * route.dim) {
     return Invalid("table %s has rows of width %d, so %s need %d values, but the array has %d",
                    Quote(span.table), route.dim, Count(std::ssize(span.ids), "id"),
@@ -69,6 +70,16 @@ absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const Array& span) {
     route.positions[shards == 1 ? 0 : ShardOfRow(span.ids[i], shards)].push_back(i);
   }
   return route;
+}
+
+// Calls visit(first, count) for each run of consecutive positions. A lone shard has only one.
+template <class Visit>
+void ForEachRun(std::span<const size_t> positions, const Visit& visit) {
+  for (size_t at = 0, count = 0; at < positions.size(); at += count) {
+    count = 1;
+    while (at + count < positions.size() && positions[at + count] == positions[at] + count) ++count;
+    visit(positions[at], count);
+  }
 }
 
 inline void GatherIds(std::span<const int64_t> ids, std::span<const size_t> positions,

@@ -26,17 +26,17 @@ absl::StatusOr<WeightSink> WeightSink::Open(const JobLayout& layout,
   return sink;
 }
 
-absl::Status WeightSink::Take(const v1::Chunk& chunk) {
+absl::Status WeightSink::Take(const v1::Chunk& chunk, const MessageReader& message) {
   for (const v1::Tensor& piece : chunk.dense()) {
+    ScatteredBytes data = message.DataOf(piece);
     PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(piece.type()));
-    PARAMD_ASSIGN_OR_RETURN(const int64_t count,
-                            CountItems(piece.data(), ElementBytes(type), "elements"));
+    PARAMD_ASSIGN_OR_RETURN(const int64_t count, CountItems(data, ElementBytes(type), "elements"));
     const auto array = arrays_.find(piece.name());
     if (array == arrays_.end() || piece.offset() < 0 ||
         piece.offset() > std::ssize(array->second) - count) {
       return absl::InternalError("a shard sent more of " + Quote(piece.name()) + " than there is");
     }
-    DecodeElements(piece.data().data(), type, array->second.subspan(piece.offset(), count));
+    data.Decode(type, array->second.subspan(piece.offset(), count));
     received_ += count;
   }
   return absl::OkStatus();

@@ -10,6 +10,7 @@
 #include "paramd/v1/service.pb.h"
 #include "proto/element_codec.h"
 #include "proto/job_layout.h"
+#include "proto/wire_message.h"
 
 namespace paramd::client {
 
@@ -25,7 +26,7 @@ class WeightSink {
 
   // Call it before each try.
   void Restart() { received_ = 0; }
-  absl::Status Take(const v1::Chunk& chunk);
+  absl::Status Take(const v1::Chunk& chunk, const MessageReader& message = {});
   absl::Status CheckComplete() const;
 
  private:

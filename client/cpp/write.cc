@@ -121,8 +121,9 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
   const ElementType type = is_push ? session.push_type : ElementType::kFloat32;
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const JobLayout> layout,
                           session.LayoutWith(NamesIn(spec.dense, spec.sparse, spec.out)));
-  PARAMD_ASSIGN_OR_RETURN(const Payload payload,
-                          Payload::Route(*layout, spec.dense, spec.sparse, type));
+  PARAMD_ASSIGN_OR_RETURN(
+      const Payload payload,
+      Payload::Route(*layout, spec.dense, spec.sparse, type, spec.header.assign().delete_rows()));
   PARAMD_ASSIGN_OR_RETURN(WeightSink sink,
                           WeightSink::Open(*layout, spec.out, spec.read, session.pull_type));
   PARAMD_ASSIGN_OR_RETURN(auto header, session.NewRequest<v1::WriteHeader>());

@@ -45,7 +45,7 @@ void WriteAttempt::Start() {
     payload_.Declare(shard, header);
     if (sink_.NeedsShard(shard)) *header.mutable_pull() = sink_.selection();
     calls_.Start(cluster_.link(shard), "Write", shard == 0 ? latest : latest + kFollowerSlack,
-                 stream.response);
+                 stream.response, &stream.reader);
   }
   // Shard 0 last, because its commit waits for the others.
   for (int call = static_cast<int>(streams_.size()) - 1; call >= 0; --call) Pump(call);
@@ -59,14 +59,15 @@ void WriteAttempt::Pump(int call) {
   const bool has_more = stream.reserved && (!stream.cutter.done() || may_end);
   if (!has_more && !stream.request.has_header()) return;
 
+  MessageWriter message;
   if (has_more) {
-    // Cleared rather than replaced, so that its buffers are used again.
-    stream.request.mutable_chunk()->Clear();
-    stream.cutter.Fill(*stream.request.mutable_chunk());
+    stream.cutter.Fill(message);
+    message.Enclose(v1::WriteRequest::kChunkFieldNumber);
     stream.sent_all = stream.cutter.done() && may_end;
     if (stream.sent_all && stream.shard == 0) *stream.request.mutable_commit() = commit_;
   }
-  calls_.Send(call, stream.request, stream.sent_all);
+  message.AddFields(stream.request);
+  calls_.Send(call, message, stream.sent_all);
   stream.request.clear_header();
   stream.sending = true;
 }
@@ -91,7 +92,7 @@ absl::Status WriteAttempt::Take(int call) {
     result_ = response.result();
     if (is_waiting_) deadline_ = cluster_.Deadline();
   }
-  return sink_.Take(response.weights());
+  return sink_.Take(response.weights(), stream.reader);
 }
 
 const Link& WriteAttempt::Laggard() const {

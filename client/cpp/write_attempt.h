@@ -38,6 +38,7 @@ class WriteAttempt {
     ChunkCutter cutter;
     v1::WriteRequest request;
     v1::WriteResponse response;
+    MessageReader reader;
     // It may send data.
     bool reserved = false;
     bool sending = false;

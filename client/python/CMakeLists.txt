@@ -10,13 +10,19 @@ target_include_directories(paramd_python PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_options(paramd_python PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
+# What a wheel holds beside the Python sources.
+install(TARGETS paramd_python LIBRARY DESTINATION paramd COMPONENT wheel EXCLUDE_FROM_ALL)
+install(TARGETS paramd RUNTIME DESTINATION paramd/bin COMPONENT wheel EXCLUDE_FROM_ALL)
+
 # The package as it can be imported from the build tree: links to the sources, and to the server.
 set(package "${PROJECT_BINARY_DIR}/python/paramd")
 set_target_properties(paramd_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
 file(MAKE_DIRECTORY "${package}/bin")
 file(CREATE_LINK "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/paramd" "${package}/bin/paramd" SYMBOLIC)
-file(GLOB sources CONFIGURE_DEPENDS paramd/*.py paramd/*.pyi paramd/py.typed)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/paramd"
+  paramd/*.py paramd/*.pyi paramd/py.typed)
 foreach(source IN LISTS sources)
-  cmake_path(GET source FILENAME name)
-  file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY "${package}/${folder}")
+  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/paramd/${source}" "${package}/${source}" SYMBOLIC)
 endforeach()

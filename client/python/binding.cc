@@ -17,6 +17,7 @@
 #include "nanobind/stl/tuple.h"
 #include "nanobind/stl/vector.h"
 #include "paramd/client.h"
+#include "proto/lock_checks.h"
 
 namespace paramd::python {
 namespace {
@@ -29,6 +30,14 @@ template <class Float>
 using RowList = std::vector<std::tuple<std::string, Array<const int64_t>, Array<Float>>>;
 
 std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+ClientCredentials CredentialsOf(const std::map<std::string, nb::bytes>& given) {
+  const auto get = [&](const char* name) {
+    return given.contains(name) ? std::optional(TextOf(given.at(name))) : std::nullopt;
+  };
+  return {get("token"),    get("token_file"), get("tls_ca"),
+          get("tls_cert"), get("tls_key"),    get("tls_server_name")};
+}
 
 template <class Element>
 std::span<Element> SpanOf(const Array<Element>& array) {
@@ -93,7 +102,7 @@ auto Plain(const TensorStatus& tensor) {
 
 auto Plain(const TableStatus& table) {
   return std::tuple(table.name, table.dim, table.rows, table.group, table.parameters,
-                    table.memory_bytes);
+                    table.memory_bytes, table.candidates, table.evicted_rows);
 }
 
 auto Plain(const WorkerStatus& worker) {
@@ -122,8 +131,10 @@ auto Plain(const JobStatus& job) {
 void BindClient(nb::class_<Client>& client_class) {
   client_class
       .def_static("connect",
-                  [](const std::string& addresses, double timeout) {
-                    const ClientOptions options{absl::Seconds(timeout), SignalCheck()};
+                  [](const std::string& addresses, double timeout,
+                     const std::map<std::string, nb::bytes>& credentials) {
+                    const ClientOptions options{absl::Seconds(timeout), SignalCheck(),
+                                                CredentialsOf(credentials)};
                     return Blocking([&] { return Client::Connect(addresses, options); });
                   })
       .def(
@@ -133,7 +144,7 @@ void BindClient(nb::class_<Client>& client_class) {
              int if_exists, const std::string& run_id, int role, std::optional<int> rank,
              int64_t start_step, double step_timeout, int push_type, int pull_type, double lease,
              const std::optional<std::pair<std::string, std::string>>& from_checkpoint,
-             const nb::bytes& from_weights) {
+             const nb::bytes& from_weights, const RowList<const float>& rows) {
             JobOptions options{config,
                                NewTensors(dense, buffers),
                                static_cast<IfExists>(if_exists),
@@ -148,11 +159,12 @@ void BindClient(nb::class_<Client>& client_class) {
             if (from_checkpoint)
               options.from_checkpoint = {from_checkpoint->first, from_checkpoint->second};
             options.from_weights = TextOf(from_weights);
+            options.rows = Spans(rows);
             return Blocking([&] { return client.OpenJob(name, options); });
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-          nb::arg())
+          nb::arg(), nb::arg())
       .def("delete_job",
            [](const Client& client, const std::string& name) {
              Blocking([&] { return client.DeleteJob(name); });
@@ -251,6 +263,24 @@ void BindReads(nb::class_<Source>& source_class) {
       });
 }
 
+template <class Element>
+nb::ndarray<nb::numpy, Element> Owning(std::vector<Element> elements) {
+  auto* const kept = new std::vector<Element>(std::move(elements));
+  const nb::capsule owner(
+      kept, [](void* vector) noexcept { delete static_cast<std::vector<Element>*>(vector); });
+  return {kept->data(), {kept->size()}, owner};
+}
+
+void BindScans(nb::module_& module, nb::class_<Job>& job_class) {
+  nb::class_<RowScanner>(module, "RowScanner").def("next", [](RowScanner& scanner) {
+    RowBatch batch = Blocking([&] { return scanner.Next(); });
+    return std::pair(Owning(std::move(batch.ids)), Owning(std::move(batch.values)));
+  });
+  job_class.def("scan_rows", [](const Job& job, const std::string& table, bool average) {
+    return job.ScanRows(table, {average});
+  });
+}
+
 void BindWrites(nb::class_<Job>& job_class) {
   job_class
       .def(
@@ -274,6 +304,10 @@ void BindWrites(nb::class_<Job>& job_class) {
            [](const Job& job, const DenseList<const float>& dense,
               const RowList<const float>& sparse) {
              Blocking([&] { return job.Assign(Spans(dense), Spans(sparse)); });
+           })
+      .def("delete_rows",
+           [](const Job& job, const std::string& table, const Array<const int64_t>& ids) {
+             Blocking([&] { return job.DeleteRows(table, SpanOf(ids)); });
            })
       .def("resolve", [](const Job& job) {
         const std::optional<WriteResult> result = Blocking([&] { return job.Resolve(); });
@@ -341,6 +375,7 @@ void BindStructure(nb::class_<Job>& job_class) {
 void Bind(nb::module_& module) {
   // Daemon threads may hold objects at exit, which is no leak worth a warning.
   nb::set_leak_warnings(false);
+  SkipLockOrderChecks();
   module.attr("version") = PARAMD_VERSION;
   module.def("normalize_json", [](const nb::bytes& text) {
     return Unwrap(NormalizeJson({text.c_str(), text.size()}));
@@ -351,6 +386,7 @@ void Bind(nb::module_& module) {
       });
   nb::class_<Job> job_class(module, "Job");
   BindReads(job_class);
+  BindScans(module, job_class);
   BindWrites(job_class);
   BindRates(job_class);
   BindStructure(job_class);

@@ -55,6 +55,9 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
   static constexpr size_t kFloatsPerLine = 16;
   // Past this many floats the processor's own prefetcher has caught on.
   static constexpr size_t kPrefetchFloats = 128;
+  // A rule's arithmetic fills the processor's window, which then holds too few loads to keep the
+  // memory busy. So a long segment asks for its lines this many floats ahead.
+  static constexpr size_t kStreamAhead = 256;
   // Small enough that two tiles stay in the first-level cache.
   static constexpr size_t kTileFloats = 512;
 
@@ -66,6 +69,14 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
   static HWY_INLINE Elements<kSlots, V> Load(const Scalars& k, const Segment& segment, size_t i) {
     return {segment.weights + i, segment.slot_stride,
             ScaleAndClip(k.shared, V::Load(GradientOf(segment) + i), segment.gradient_scale)};
+  }
+
+  static HWY_INLINE void PrefetchLine(const Segment& segment, size_t i) {
+    __builtin_prefetch(GradientOf(segment) + i);
+#pragma GCC unroll 8
+    for (int slot = 0; slot <= kSlots; ++slot) {
+      __builtin_prefetch(segment.weights + slot * segment.slot_stride + i, /*rw=*/1);
+    }
   }
 
   HWY_INLINE void Prefetch(const Segment& segment) const {
@@ -88,6 +99,7 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
   // The passes take copies, so that the compiler knows that their stores cannot change them.
   static HWY_NOINLINE void UpdatePass(const Scalars k, const Segment segment) {
     ForEachVector(segment.size, [&](auto d, size_t i) PARAMD_VECTOR_BODY {
+      if (i + kStreamAhead < segment.size) PrefetchLine(segment, i + kStreamAhead);
       auto x = Load<Floats<decltype(d)>>(k, segment, i);
       Rule::template Update<kSlots>(k.rule, x.gradient, x.weights, x.state);
       x.StoreWeights(k.shared);

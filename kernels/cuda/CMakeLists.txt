@@ -5,6 +5,10 @@ target_link_libraries(paramd_gpu_host PUBLIC paramd_kernels)
 # paramd_cuda defines OpenCudaBackend, with or without CUDA behind it.
 set(PARAMD_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc 12 or later works")
 set(use_cuda ${PARAMD_CUDA})
+# CMake 3.25.1 fails on a toolkit that lacks this library, as CUDA 13 does. Nothing links it.
+if(CMAKE_VERSION VERSION_LESS 3.26 AND NOT TARGET CUDA::nvToolsExt)
+  add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
+endif()
 if(PARAMD_CUDA STREQUAL AUTO)
   include(CheckLanguage)
   check_language(CUDA)

@@ -88,8 +88,9 @@ class FileRead {
   absl::Status AddStoredRows(int table, const Wanted& wanted) {
     const v1::TableSpec& spec = from_.layout.spec().tables(table);
     const kernels::OptimizerTraits& traits = from_.config.tables[table].optimizer->traits();
-    const int64_t floats = from_.map.tables[table].image_floats;
-    return ReadStoredRows(from_, table, wanted, [&](const StoredRows& rows) {
+    const ShardFileMap::Rows& stored = from_.map.tables[table].rows;
+    const int64_t floats = stored.image_floats;
+    return ReadStoredRows(from_, stored, wanted, [&](const StoredRows& rows) {
       for (int64_t i = 0; i < std::ssize(rows.ids); ++i) {
         const int slot =
             average_ && traits.has_average && rows.updates[i] > 0 ? traits.state_slots : 0;

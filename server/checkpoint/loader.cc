@@ -45,6 +45,20 @@ absl::Status LoadTensor(const ShardFile& from, const ShardFileMap::Tensor& store
   return from.file.ReadAt(stored.norms, states.data(), states.size() * sizeof(float));
 }
 
+// The table's clock starts at 0, so they were written at or before that.
+absl::Status LoadRows(const ShardFile& from, const StoredRows& rows, const std::string& table,
+                      RowStore& store) {
+  std::vector<RowStore::Entry> entries;
+  for (size_t i = 0; i < rows.ids.size(); ++i) {
+    if (rows.idle[i] < 0 || rows.idle[i] > kMaxStep) {
+      return absl::DataLossError(absl::StrFormat("%s counts %d idle steps of a row",
+                                                 QuotePath(from.file.path()), rows.idle[i]));
+    }
+    entries.push_back({.id = rows.ids[i], .written_at = -rows.idle[i], .updates = rows.updates[i]});
+  }
+  return store.Load(entries, rows.images.data(), table);
+}
+
 // Unless all agree on the shard of each tensor's first block, some blocks would stay at zero.
 absl::Status CheckPlacements(const JobLayout& layout, std::map<std::string, int>& first_shards) {
   for (int i = 0; i < layout.spec().tensors_size(); ++i) {
@@ -71,14 +85,20 @@ absl::Status LoadFile(const ShardFile& from, const Model& model, const ShardReso
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_ASSIGN_OR_RETURN(const int stored, from.layout.FindTable(spec.tables(i).name()));
-    PARAMD_RETURN_IF_ERROR(ReadStoredRows(
-        from, stored,
-        [&](int64_t id) { return ShardOfRow(id, resources.shard_count) == resources.shard; },
-        [&](const StoredRows& rows) {
-          PARAMD_RETURN_IF_ERROR(go_on());
-          progress.Add(std::ssize(rows.ids) * model.tables[i]->row_bytes());
-          return model.tables[i]->LoadRows(rows.ids, rows.updates, rows.images.data());
-        }));
+    RowTable& table = *model.tables[i];
+    const auto load = [&](const ShardFileMap::Rows& rows, RowStore* store) {
+      if (store == nullptr) return absl::OkStatus();
+      return ReadStoredRows(
+          from, rows,
+          [&](int64_t id) { return ShardOfRow(id, resources.shard_count) == resources.shard; },
+          [&](const StoredRows& batch) {
+            PARAMD_RETURN_IF_ERROR(go_on());
+            progress.Add(std::ssize(batch.ids) * store->slots().row_bytes());
+            return LoadRows(from, batch, table.name(), *store);
+          });
+    };
+    PARAMD_RETURN_IF_ERROR(load(from.map.tables[stored].rows, &table.rows()));
+    PARAMD_RETURN_IF_ERROR(load(from.map.tables[stored].candidates, table.candidates()));
   }
   return absl::OkStatus();
 }
@@ -101,14 +121,18 @@ absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint&
     if (!file.ok() && stored_shards != resources.shard_count &&
         !Exists(ShardFilePath(checkpoint_folder, shard, stored_shards))) {
       return Forbidden(
-          "%s; on another number of shards than %d, each needs the files of all, so copy every old "
-          "shard's `jobs` folder into its data folder",
+          "%s; on another number of shards than %d, each needs the files of all, so copy the "
+          ".safetensors files under every old shard's `jobs` to the same paths in its data folder",
           file.status().message(), stored_shards);
     }
     PARAMD_RETURN_IF_ERROR(file.status());
     PARAMD_RETURN_IF_ERROR(
         Within(QuotePath(file->file.path()), CheckPlacements(file->layout, first_shards)));
     PARAMD_RETURN_IF_ERROR(LoadFile(*file, model, resources, go_on));
+  }
+  for (const auto& table : model.tables) {
+    table->rows().FinishLoading();
+    if (table->candidates() != nullptr) table->candidates()->FinishLoading();
   }
   return absl::OkStatus();
 }

@@ -18,7 +18,8 @@ constexpr char kLayoutKey[] = "paramd.layout";
 // Fills `map`, with each offset from place(name, dtype, shape).
 template <class Place>
 void Describe(const JobLayout& layout, const JobConfig& config, int shard,
-              const std::vector<int64_t>& rows, const Place& place, ShardFileMap& map) {
+              const std::vector<ShardFileMap::Counts>& counts, const Place& place,
+              ShardFileMap& map) {
   map = ShardFileMap();
   const v1::JobSpec& spec = layout.spec();
   for (int i = 0; i < spec.tensors_size(); ++i) {
@@ -40,10 +41,34 @@ void Describe(const JobLayout& layout, const JobConfig& config, int shard,
     const std::string& name = spec.tables(i).name();
     const auto floats = static_cast<int64_t>(
         RowTable::ImageFloats(spec.tables(i).dim(), config.tables[i].optimizer->traits()));
-    map.tables.push_back({rows[i], floats, place("ids/" + name, "I64", {rows[i]}),
-                          place("updates/" + name, "U32", {rows[i]}),
-                          place("values/" + name, "F32", {rows[i], floats})});
+    const auto describe = [&](const std::string& prefix, int64_t count) {
+      const auto column = [&](const char* kind, const char* type) {
+        return place(absl::StrCat(prefix, kind, "/", name), type, {count});
+      };
+      ShardFileMap::Rows rows{
+          .count = count, .ids = column("ids", "I64"), .updates = column("updates", "U32")};
+      if (counts[i].has_idle) rows.idle = column("idle", "I64");
+      return rows;
+    };
+    ShardFileMap::Table& table = map.tables.emplace_back();
+    table.rows = describe("", counts[i].rows);
+    table.rows.image_floats = floats;
+    table.rows.images = place("values/" + name, "F32", {counts[i].rows, floats});
+    if (counts[i].candidates > 0) table.candidates = describe("candidate_", counts[i].candidates);
   }
+}
+
+std::vector<ShardFileMap::Counts> CountsIn(const safetensors::Header& header,
+                                           const v1::JobSpec& spec,
+                                           const v1::CheckpointFile& expected) {
+  std::vector<ShardFileMap::Counts> counts;
+  for (int i = 0; i < spec.tables_size(); ++i) {
+    const auto ids = header.arrays.find("candidate_ids/" + spec.tables(i).name());
+    counts.push_back({expected.rows(i),
+                      ids == header.arrays.end() ? 0 : ids->second.bytes / int64_t{sizeof(int64_t)},
+                      header.arrays.contains("idle/" + spec.tables(i).name())});
+  }
+  return counts;
 }
 
 absl::StatusOr<File> OpenWhole(const Path& path, const v1::CheckpointFile& expected, bool verify) {
@@ -69,7 +94,7 @@ Path ShardFilePath(const Path& checkpoint_folder, int shard, int shard_count) {
 }
 
 absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
-                                                const std::vector<int64_t>& rows,
+                                                const std::vector<Counts>& counts,
                                                 std::string& start) {
   safetensors::Header header;
   PARAMD_ASSIGN_OR_RETURN(header.metadata[kLayoutKey], ToJson(model.layout.message()));
@@ -79,9 +104,9 @@ absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
         .first->second.offset;
   };
   // Once to list the arrays, and again when they have their offsets.
-  Describe(model.layout, model.config, shard, rows, place, map);
+  Describe(model.layout, model.config, shard, counts, place, map);
   start = header.Lay();
-  Describe(model.layout, model.config, shard, rows, place, map);
+  Describe(model.layout, model.config, shard, counts, place, map);
   return map;
 }
 
@@ -130,7 +155,7 @@ absl::StatusOr<ShardFile> ShardFile::Open(const Path& checkpoint_folder,
     }
     return array.offset;
   };
-  Describe(opened.layout, opened.config, shard, {expected.rows().begin(), expected.rows().end()},
+  Describe(opened.layout, opened.config, shard, CountsIn(header, opened.layout.spec(), expected),
            place, opened.map);
   PARAMD_RETURN_IF_ERROR(status);
   return opened;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,22 +41,37 @@ struct ShardFileMap {
     }
   };
 
-  struct Table {
-    int64_t rows = 0;
+  // A table's rows, or its candidates.
+  struct Rows {
+    int64_t count = 0;
     int64_t image_floats = 0;
-    // I64 [rows]
+    // I64 [count]
     int64_t ids = 0;
-    // U32 [rows]
+    // U32 [count]
     int64_t updates = 0;
-    // F32 [rows, image_floats]
+    // I64 [count]: the steps since each was written. If absent, none.
+    std::optional<int64_t> idle = std::nullopt;
+    // F32 [count, image_floats]
     int64_t images = 0;
+  };
+
+  struct Table {
+    Rows rows;
+    Rows candidates;
+  };
+
+  // What a file holds of a table.
+  struct Counts {
+    int64_t rows = 0;
+    int64_t candidates = 0;
+    bool has_idle = true;
   };
 
   static constexpr int64_t kFloatBytes = sizeof(float);
 
-  // For a new file. `rows` has a count for each table. `start` gets the file's first bytes.
+  // For a new file. `counts` has one for each table. `start` gets the file's first bytes.
   static absl::StatusOr<ShardFileMap> Plan(const Model& model, int shard,
-                                           const std::vector<int64_t>& rows, std::string& start);
+                                           const std::vector<Counts>& counts, std::string& start);
 
   std::vector<Tensor> tensors;
   std::vector<Table> tables;

@@ -11,12 +11,12 @@
 namespace paramd::server {
 namespace {
 
-using Entries = std::span<const RowTable::Entry>;
+using Entries = std::span<const RowStore::Entry>;
 
 // Calls visit(rows) for about a chunk's worth at a time, while it returns true.
 template <class Visit>
-void ForEachBatch(const RowTable& table, Entries rows, const Visit& visit) {
-  const size_t most = kChunkBytes / (table.image_floats() * sizeof(float)) + 1;
+void ForEachBatch(const RowStore& store, Entries rows, const Visit& visit) {
+  const size_t most = kChunkBytes / (store.image_floats() * sizeof(float) + sizeof(rows[0])) + 1;
   for (size_t at = 0; at < rows.size(); at += most) {
     if (!visit(rows.subspan(at, std::min(most, rows.size() - at)))) return;
   }
@@ -36,9 +36,18 @@ Snapshot::Snapshot(std::shared_ptr<const Model> model, const ShardResources& res
   for (const auto& tensor : model_->tensors) {
     tensors_.push_back({tensor->updates(), tensor->spanning_norm_states()});
   }
-  for (const auto& table : model_->tables) {
-    tables_.push_back({std::vector<bool>(row_counts_.emplace_back(table->row_count()))});
+  for (int i = 0; i < std::ssize(model_->tables); ++i) {
+    const RowTable& table = *model_->tables[i];
+    const auto add = [&](const RowStore* store) -> int64_t {
+      if (store == nullptr) return 0;
+      stores_.push_back(
+          {store, i, store != &table.rows(), table.clock(), store->slots().WhichAreFree()});
+      return store->size();
+    };
+    first_stores_.push_back(static_cast<int>(stores_.size()));
+    counts_.push_back({add(&table.rows()), add(table.candidates())});
   }
+  first_stores_.push_back(static_cast<int>(stores_.size()));
 }
 
 void Snapshot::End() {
@@ -59,15 +68,16 @@ void Snapshot::TakeBlock(int tensor, Piece& piece) {
   model_->tensors[tensor]->SaveBlock(piece.block, piece.images.data());
 }
 
-void Snapshot::TakeRows(int table, Entries rows, Piece& piece) {
-  piece.index = table;
-  for (const RowTable::Entry& row : rows) {
-    if (tables_[table].taken[row.slot]) continue;
-    tables_[table].taken[row.slot] = true;
+void Snapshot::TakeRows(int store, Entries rows, Piece& piece) {
+  piece.index = store;
+  StoreProgress& progress = stores_[store];
+  for (const RowStore::Entry& row : rows) {
+    if (!progress.IsDue(row)) continue;
+    progress.taken[row.slot] = true;
     piece.rows.push_back(row);
   }
-  piece.images.resize(piece.rows.size() * model_->tables[table]->image_floats());
-  model_->tables[table]->SaveRows(piece.rows, piece.images.data());
+  piece.images.resize(piece.rows.size() * progress.store->image_floats());
+  progress.store->Save(piece.rows, piece.images.data());
 }
 
 template <class Needed>
@@ -98,30 +108,34 @@ void Snapshot::PreserveTensor(int tensor) {
 }
 
 void Snapshot::PreserveRows(int table, std::span<const int64_t> ids) {
-  if (table >= std::ssize(tables_)) return;
-  const RowTable& stored = *model_->tables[table];
-  std::vector<RowTable::Entry> rows = stored.Find(ids);
-  const auto is_due = [&](const RowTable::Entry& row) {
-    return row.slot < row_counts_[table] && !tables_[table].taken[row.slot];
-  };
+  if (table >= std::ssize(counts_)) return;
+  for (int store = first_stores_[table]; store < first_stores_[table + 1]; ++store) {
+    PreserveStore(store, ids);
+  }
+}
+
+void Snapshot::PreserveStore(int store, std::span<const int64_t> ids) {
+  const RowStore& stored = *stores_[store].store;
+  std::vector<RowStore::Entry> rows = stored.Find(ids);
+  const auto is_due = [&](const RowStore::Entry& row) { return stores_[store].IsDue(row); };
   {
     const absl::MutexLock lock(&mu_);
     std::erase_if(rows, std::not_fn(is_due));
   }
-  const size_t row_floats = stored.image_floats() + sizeof(RowTable::Entry) / sizeof(float);
+  const size_t row_floats = stored.image_floats() + sizeof(RowStore::Entry) / sizeof(float);
   ForEachBatch(stored, rows, [&](Entries batch) {
     const absl::MutexLock lock(&mu_);
     std::optional<MemoryPool::Reservation> memory =
         AwaitMemory(static_cast<int64_t>(batch.size() * row_floats),
                     [&] { return std::any_of(batch.begin(), batch.end(), is_due); });
     if (memory)
-      TakeRows(table, batch, copies_.emplace_back(Piece{.reservation = *std::move(memory)}));
+      TakeRows(store, batch, copies_.emplace_back(Piece{.reservation = *std::move(memory)}));
     return !ended_;
   });
 }
 
 absl::Status Snapshot::WritePiece(const File& file, const ShardFileMap& map, const Piece& piece) {
-  if (piece.images.empty()) return absl::OkStatus();
+  if (piece.images.empty() && piece.rows.empty()) return absl::OkStatus();
   progress_->Add(std::ssize(piece.images) * ShardFileMap::kFloatBytes);
   if (piece.block >= 0) {
     const float* image = piece.images.data();
@@ -129,18 +143,23 @@ absl::Status Snapshot::WritePiece(const File& file, const ShardFileMap& map, con
       return file.WriteAt(offset, std::exchange(image, image + floats), floats * sizeof(float));
     });
   }
+  StoreProgress& progress = stores_[piece.index];
   std::vector<int64_t> ids;
   std::vector<uint32_t> updates;
-  for (const RowTable::Entry& row : piece.rows) {
+  std::vector<int64_t> idle;
+  for (const RowStore::Entry& row : piece.rows) {
     ids.push_back(row.id);
     updates.push_back(row.updates);
+    idle.push_back(progress.clock - row.written_at);
   }
-  const ShardFileMap::Table& table = map.tables[piece.index];
-  int64_t& written = tables_[piece.index].rows_written;
-  const int64_t first = std::exchange(written, written + std::ssize(ids));
-  PARAMD_RETURN_IF_ERROR(WriteItems(file, table.ids, first, ids));
-  PARAMD_RETURN_IF_ERROR(WriteItems(file, table.updates, first, updates));
-  return WriteItems(file, table.images, first * table.image_floats, piece.images);
+  const ShardFileMap::Table& table = map.tables[progress.table];
+  const ShardFileMap::Rows& place = progress.is_candidates ? table.candidates : table.rows;
+  const int64_t first =
+      std::exchange(progress.rows_written, progress.rows_written + std::ssize(ids));
+  PARAMD_RETURN_IF_ERROR(WriteItems(file, place.ids, first, ids));
+  PARAMD_RETURN_IF_ERROR(WriteItems(file, place.updates, first, updates));
+  PARAMD_RETURN_IF_ERROR(WriteItems(file, *place.idle, first, idle));
+  return WriteItems(file, place.images, first * place.image_floats, piece.images);
 }
 
 template <class Take>
@@ -177,23 +196,25 @@ absl::Status Snapshot::WriteAll(const File& file, const ShardFileMap& map) {
     }
   }
   absl::Status status;
-  for (int i = 0; i < std::ssize(tables_); ++i) {
+  for (int i = 0; i < std::ssize(stores_); ++i) {
     for (size_t stripe = 0; stripe < kStripes && status.ok(); ++stripe) {
-      // An entry may be newer than the snapshot, but then its row has been taken.
-      const std::vector<RowTable::Entry> rows = model_->tables[i]->List(stripe, row_counts_[i]);
-      ForEachBatch(*model_->tables[i], rows, [&](Entries batch) {
+      // An entry may be newer than the snapshot, but then its slot is not due.
+      const std::vector<RowStore::Entry> rows = stores_[i].store->List(stripe);
+      ForEachBatch(*stores_[i].store, rows, [&](Entries batch) {
         status = WriteNext(file, map, [&](Piece& piece) { TakeRows(i, batch, piece); });
         return status.ok();
       });
     }
   }
-  return status;
+  PARAMD_RETURN_IF_ERROR(status);
+  // Rows that were removed are in no list, so their copies may still wait.
+  return WriteNext(file, map, [](Piece& /*piece*/) {});
 }
 
 absl::StatusOr<v1::CheckpointFile> Snapshot::Write(const Path& checkpoint_folder) {
   std::string start;
   PARAMD_ASSIGN_OR_RETURN(const ShardFileMap map,
-                          ShardFileMap::Plan(*model_, resources_.shard, row_counts_, start));
+                          ShardFileMap::Plan(*model_, resources_.shard, counts_, start));
   PARAMD_ASSIGN_OR_RETURN(
       Draft draft,
       Draft::Begin(ShardFilePath(checkpoint_folder, resources_.shard, resources_.shard_count)));
@@ -207,7 +228,7 @@ absl::StatusOr<v1::CheckpointFile> Snapshot::Write(const Path& checkpoint_folder
   written.set_bytes(bytes);
   // Read back, since the pieces were not written in order.
   PARAMD_ASSIGN_OR_RETURN(*written.mutable_xxh64(), ChecksumOfFile(draft.file()));
-  written.mutable_rows()->Add(row_counts_.begin(), row_counts_.end());
+  for (const ShardFileMap::Counts& counts : counts_) written.add_rows(counts.rows);
   PARAMD_RETURN_IF_ERROR(draft.Publish());
   return written;
 }

@@ -23,7 +23,7 @@ class Snapshot {
   // On the thread that changes the model, between two changes.
   Snapshot(std::shared_ptr<const Model> model, const ShardResources& resources);
 
-  // For that thread, before it changes the tensor or rows.
+  // For that thread, before it changes the tensor, or changes or removes the rows.
   void PreserveTensor(int tensor);
   void PreserveRows(int table, std::span<const int64_t> ids);
 
@@ -36,10 +36,10 @@ class Snapshot {
  private:
   // The image of a block, or those of some rows.
   struct Piece {
-    // Of the tensor or table.
+    // Of the tensor or store.
     int index = 0;
     int64_t block = -1;
-    std::vector<RowTable::Entry> rows = {};
+    std::vector<RowStore::Entry> rows = {};
     std::vector<float> images = {};
     MemoryPool::Reservation reservation = {};
   };
@@ -51,16 +51,26 @@ class Snapshot {
     int64_t blocks_taken = 0;
   };
 
-  struct TableProgress {
-    // By slot, for the rows that there were.
+  // Of a table's rows, or of its candidates.
+  struct StoreProgress {
+    const RowStore* store;
+    int table;
+    bool is_candidates;
+    int64_t clock;
+    // By slot. One that held no row counts as taken.
     std::vector<bool> taken;
     // Only the writer touches this.
     int64_t rows_written = 0;
+
+    bool IsDue(const RowStore::Entry& row) const {
+      return row.slot < taken.size() && !taken[row.slot];
+    }
   };
 
+  void PreserveStore(int store, std::span<const int64_t> ids);
   // These need `mu_`. They mark as taken what they copy.
   void TakeBlock(int tensor, Piece& piece);
-  void TakeRows(int table, std::span<const RowTable::Entry> rows, Piece& piece);
+  void TakeRows(int store, std::span<const RowStore::Entry> rows, Piece& piece);
   // Needs `mu_`. Waits while there is no memory. Empty once the copy is not needed after all.
   template <class Needed>
   std::optional<MemoryPool::Reservation> AwaitMemory(int64_t floats, const Needed& needed);
@@ -73,14 +83,16 @@ class Snapshot {
 
   const std::shared_ptr<const Model> model_;
   const ShardResources& resources_;
-  std::vector<int64_t> row_counts_;
+  std::vector<ShardFileMap::Counts> counts_;
+  // Where each table's entries start in `stores_`, and where the last one's end.
+  std::vector<int> first_stores_;
   // Only the writer touches it.
   std::optional<ProgressLog> progress_;
 
   // Guards all below. Taken before the locks of the model.
   mutable absl::Mutex mu_;
   std::vector<TensorProgress> tensors_;
-  std::vector<TableProgress> tables_;
+  std::vector<StoreProgress> stores_;
   std::deque<Piece> copies_;
   int64_t pieces_written_ = 0;
   bool ended_ = false;

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "paramd/client.h"
 #include "proto/address.h"
+#include "proto/credentials.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
@@ -16,6 +19,7 @@ namespace paramd::cli {
 
 struct ServeFlags {
   std::string listen;
+  std::string http_listen;
   int shard = 0;
   std::string peers;
   std::string advertise;
@@ -24,17 +28,23 @@ struct ServeFlags {
   std::optional<int> threads;
   std::string device = "cpu";
   std::string instruction_set;
+  // Tokens themselves come only from the environment, since all can see a command line.
+  Credentials::Options credentials;
+  std::string tls_client_ca;
+  std::string read_token_file;
   bool insecure = false;
   double stall_timeout_seconds = 600;
   double stop_timeout_seconds = 120;
   std::string log_level = "info";
+  std::string log_format = "text";
   int parent_pid = 0;
 };
 
 // What the commands that talk to a cluster share.
 struct ClientFlags {
-  absl::StatusOr<Client> Connect() const {
-    return Client::Connect(address, {.timeout = absl::Seconds(timeout_seconds)});
+  absl::StatusOr<Client> Connect(std::function<absl::Status()> interrupt = {}) const {
+    return Client::Connect(address,
+                           {absl::Seconds(timeout_seconds), std::move(interrupt), credentials});
   }
   // `job`, or else the cluster's only one.
   absl::StatusOr<std::string> ChooseJob(const Client& client) const {
@@ -46,13 +56,22 @@ struct ClientFlags {
 
   std::string address = kDefaultAddress;
   double timeout_seconds = 5;
+  ClientCredentials credentials;
   std::string job;
   bool json = false;
 };
 
 struct RateFlags {
-  RateQuery query;
+  std::optional<int64_t> step;
+  std::optional<int64_t> count;
+  int64_t stride = 1;
+  std::string group;
   bool watch = false;
+  bool csv = false;
+  bool plot = false;
+  bool log_axis = false;
+  std::string schedule;
+  double base_rate = 1;
   std::string config_file;
 };
 
@@ -69,8 +88,10 @@ struct ExportFlags {
 
 // Returns when the process is told to stop.
 absl::Status Serve(const ServeFlags& flags);
+// Whether the shard that `flags` would start is running and answers.
+absl::Status CheckHealth(const ServeFlags& flags, double timeout_seconds);
 absl::Status PrintStatus(const ClientFlags& flags);
-absl::Status PrintRates(const ClientFlags& flags, const RateFlags& rate_flags);
+absl::Status PrintRates(const ClientFlags& flags, const RateFlags& wishes);
 absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& wishes);
 absl::Status RunExport(const ClientFlags& flags, const ExportFlags& wishes);
 

@@ -83,9 +83,7 @@ absl::StatusOr<CheckpointInfo> TakeCheckpoint(const ClientFlags& flags, const st
         absl::StrCat("the shards are writing: ", absl::ToInt64Seconds(absl::Now() - start), " s"));
     return absl::OkStatus();
   };
-  PARAMD_ASSIGN_OR_RETURN(
-      const Client client,
-      Client::Connect(flags.address, {absl::Seconds(flags.timeout_seconds), show_time}));
+  PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect(show_time));
   PARAMD_ASSIGN_OR_RETURN(
       const Job observer,
       client.OpenJob(job, {.role = Role::kObserver, .step_timeout = absl::InfiniteDuration()}));

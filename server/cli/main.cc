@@ -7,10 +7,13 @@
 #include "absl/strings/str_replace.h"
 #include "proto/config_reader.h"
 #include "proto/limits.h"
+#include "proto/lock_checks.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/cli/bench.h"
 #include "server/cli/commands.h"
 #include "server/cli/machine.h"
+#include "spdlog/spdlog.h"
 
 namespace paramd::cli {
 namespace {
@@ -31,12 +34,53 @@ std::string ToByteCount(const std::string& text) {
   throw CLI::ValidationError(Quote(text) + " is not a size such as 512MiB or 8GiB");
 }
 
-void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
+void AddVariables(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    if (option == command.get_help_ptr()) continue;
+    option->envname("PARAMD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(
+                                    option->get_lnames().front(), {{"-", "_"}})));
+  }
+}
+
+template <class Value>
+CLI::Option* AddFile(CLI::App& command, const char* name, Value& value, const char* help) {
+  return command.add_option(name, value, help)->type_name("FILE")->group("Access");
+}
+
+void AddAccessFlags(CLI::App& serve, ServeFlags& flags) {
+  Credentials::Options& own = flags.credentials;
+  AddFile(serve, "--token-file", own.token_file,
+          "Read-write tokens, one a line; shards send the first [$PARAMD_TOKEN]");
+  AddFile(serve, "--read-token-file", flags.read_token_file,
+          "Read-only tokens, one a line [$PARAMD_READ_TOKEN]");
+  AddFile(serve, "--tls-cert", own.tls_cert,
+          "This shard's certificate chain, in PEM; turns TLS on");
+  AddFile(serve, "--tls-key", own.tls_key, "Its private key");
+  AddFile(serve, "--tls-ca", own.tls_ca, "The CA of the other shards' certificates, or 'system'");
+  AddFile(serve, "--tls-client-ca", flags.tls_client_ca,
+          "The CA of callers' certificates; turns mutual TLS on");
+  AddFile(serve, "--tls-server-name", own.tls_server_name,
+          "The name in the other shards' certificates [their hosts in --peers]")
+      ->type_name("NAME");
+  serve
+      .add_flag("--insecure", flags.insecure,
+                "Listen beyond loopback without a token or mutual TLS, so that anyone who can "
+                "connect can change every job")
+      ->group("Access");
+}
+
+void AddPlaceFlags(CLI::App& serve, ServeFlags& flags) {
   serve.add_option("--listen", flags.listen,
                    "HOST:PORT to listen on [this shard's entry in --peers, or 127.0.0.1:7070]");
   serve.add_option("--shard", flags.shard, "This shard's place in --peers, from 0")
       ->check(CLI::Range(0, kMaxShards - 1));
   serve.add_option("--peers", flags.peers, "HOST:PORT of every shard, in order, with commas");
+}
+
+void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
+  AddPlaceFlags(serve, flags);
+  serve.add_option("--http-listen", flags.http_listen,
+                   "HOST:PORT for the web page, JSON, metrics and probes [none]");
   serve.add_option("--advertise", flags.advertise,
                    "HOST:PORT at which clients reach this shard [its entry in --peers]");
   serve
@@ -56,8 +100,6 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       ->check(CLI::Range(1, 1024));
   serve.add_option("--instruction-set", flags.instruction_set,
                    "Such as AVX2, to make unlike machines give the same bits [the fastest]");
-  serve.add_flag("--insecure", flags.insecure,
-                 "Listen beyond loopback, where anyone who can connect can change every job");
   serve
       .add_option("--stall-timeout", flags.stall_timeout_seconds,
                   "Seconds that a stream may move nothing, or a call without a deadline wait [600]")
@@ -68,35 +110,55 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       ->check(CLI::Range(0.0, 1e9));
   serve.add_option("--log-level", flags.log_level, "[info]")
       ->transform(CLI::IsMember({"debug", "info", "warning", "error"}, CLI::ignore_case));
+  serve.add_option("--log-format", flags.log_format, "[text]")
+      ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
   serve.add_option("--parent-pid", flags.parent_pid, "Stop when this parent process has gone");
-
-  for (CLI::Option* option : serve.get_options()) {
-    if (option == serve.get_help_ptr()) continue;
-    option->envname("PARAMD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(
-                                    option->get_lnames().front(), {{"-", "_"}})));
-  }
+  AddAccessFlags(serve, flags);
+  AddVariables(serve);
 }
 
 void AddClientFlags(CLI::App& command, ClientFlags& flags) {
   command.add_option("--address", flags.address, "HOST:PORT of any shard [127.0.0.1:7070]")
       ->envname("PARAMD_ADDRESS");
   command.add_option("--timeout", flags.timeout_seconds, "Seconds for each call [5]");
+  ClientCredentials& own = flags.credentials;
+  AddFile(command, "--token-file", own.token_file,
+          "[$PARAMD_TOKEN_FILE, or the token in $PARAMD_TOKEN]");
+  AddFile(command, "--tls-ca", own.tls_ca, "The shards' CA, or 'system' [$PARAMD_TLS_CA]");
+  AddFile(command, "--tls-cert", own.tls_cert, "For mutual TLS [$PARAMD_TLS_CERT]");
+  AddFile(command, "--tls-key", own.tls_key, "Its private key [$PARAMD_TLS_KEY]");
+  AddFile(command, "--tls-server-name", own.tls_server_name,
+          "The name in the shards' certificates, if not the host dialled [$PARAMD_TLS_SERVER_NAME]")
+      ->type_name("NAME");
 }
 
 void AddRateFlags(CLI::App& lr, ClientFlags& flags, RateFlags& rates) {
   CLI::Option* job = lr.add_option("job", flags.job, "May be left out if there is only one");
-  CLI::Option* step = lr.add_option("--step", rates.query.step, "The first step [the present one]")
+  CLI::Option* step = lr.add_option("--step", rates.step, "The first step [the present one]")
                           ->transform(ToWholeNumber);
   CLI::Option* count =
-      lr.add_option("--count", rates.query.count, "How many steps [1]")->transform(ToWholeNumber);
-  lr.add_option("--group", rates.query.group, "Only this group");
+      lr.add_option("--count", rates.count, "How many steps [1, or for a plot the whole schedule]")
+          ->transform(ToWholeNumber);
+  CLI::Option* stride = lr.add_option("--stride", rates.stride, "The distance between them [1]")
+                            ->transform(ToWholeNumber);
+  lr.add_option("--group", rates.group, "Only this group");
   CLI::Option* config = lr.add_option("--config", rates.config_file,
                                       "Evaluate this JSON job configuration, without a server")
                             ->type_name("FILE")
                             ->excludes(job);
-  lr.add_flag("--watch", rates.watch, "Print a line whenever the step or a rate changes")
-      ->excludes(step, count, config);
-  lr.add_flag("--json", flags.json, "Print JSON");
+  CLI::Option* schedule =
+      lr.add_option("--schedule", rates.schedule, "Evaluate this schedule, without a server")
+          ->type_name("JSON")
+          ->excludes(job, config);
+  lr.add_option("--lr", rates.base_rate, "Its base rate [1]")->needs(schedule);
+  CLI::Option* watch =
+      lr.add_flag("--watch", rates.watch, "Print a line whenever the step or a rate changes")
+          ->excludes(step, count, stride, config, schedule);
+  CLI::Option* json = lr.add_flag("--json", flags.json, "Print JSON");
+  CLI::Option* csv = lr.add_flag("--csv", rates.csv, "Print CSV")->excludes(json);
+  CLI::Option* plot =
+      lr.add_flag("--plot", rates.plot, "Draw the curve")->excludes(json, csv, watch, stride);
+  lr.add_flag("--log", rates.log_axis, "Draw it on a log axis")->needs(plot);
 }
 
 void AddCheckpointFlags(CLI::App& command, ClientFlags& flags, CheckpointFlags& wishes) {
@@ -127,6 +189,36 @@ void AddExportFlags(CLI::App& command, ClientFlags& flags, ExportFlags& wishes) 
   command.add_flag("--json", flags.json, "Print JSON");
 }
 
+void AddBenchFlags(CLI::App& command, ClientFlags& flags, BenchFlags& load) {
+  const auto add_count = [&](const char* name, auto& count, int64_t most, const char* help) {
+    return command.add_option(name, count, help)
+        ->transform(ToWholeNumber)
+        ->check(CLI::Range(int64_t{1}, most).description(""));
+  };
+  add_count("--workers", load.workers, 1024,
+            "Threads that push, each with its own connections [1]");
+  command.add_option("--seconds", load.seconds, "How long they push [5]")
+      ->check(CLI::Range(0.001, 86400.0).description(""));
+  command
+      .add_option("--dense", load.dense_bytes,
+                  "Dense weights in float32 [16MiB, or none with --rows]")
+      ->type_name("SIZE")
+      ->transform(ToByteCount);
+  add_count("--tensors", load.tensors, 10'000, "Cut them into so many tensors [1]");
+  CLI::Option* rows =
+      add_count("--rows", load.rows, int64_t{1} << 40, "Add a table of so many rows");
+  add_count("--dim", load.dim, kMaxDim, "Their width [64]")->needs(rows);
+  add_count("--batch", load.batch, int64_t{1} << 30, "Rows to look up and push in a step [4096]")
+      ->needs(rows);
+  command.add_option("--optimizer", load.optimizer, "A type, or JSON [adan]");
+  command.add_option("--wire", load.wire, "The type of what travels [float32]")
+      ->check(CLI::IsMember({"float32", "bfloat16", "float16"}));
+  command.add_flag("--sync", load.sync, "Each step waits for all workers");
+  command.add_flag("--log", load.log, "Keep a step log");
+  command.add_flag("--push-only", load.push_only, "Neither pull nor look up");
+  command.add_flag("--json", flags.json, "Print JSON");
+}
+
 absl::Status DeleteJob(const ClientFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
   return client.DeleteJob(flags.job);
@@ -142,9 +234,16 @@ int Main(int argc, char** argv) {
   RateFlags rate_flags;
   CheckpointFlags checkpoint_flags;
   ExportFlags export_flags;
+  BenchFlags bench_flags;
 
   CLI::App& serve = *app.add_subcommand("serve", "Run one shard");
   AddServeFlags(serve, serve_flags);
+  CLI::App& health = *app.add_subcommand(
+      "health", "Exit with 0 if the shard that the same flags would start answers, or else with 1");
+  AddPlaceFlags(health, serve_flags);
+  AddVariables(health);
+  health.add_option("--timeout", flags.timeout_seconds, "Seconds to wait [5]")
+      ->check(CLI::Range(0.001, 1e6));
   CLI::App& status = *app.add_subcommand("status", "Show the shards and their jobs");
   status.add_option("job", flags.job, "Only this job");
   status.add_flag("--json", flags.json, "Print JSON");
@@ -158,13 +257,16 @@ int Main(int argc, char** argv) {
   CLI::App& remove =
       *app.add_subcommand("delete", "Delete a job, and its checkpoints that have no tag");
   remove.add_option("job", flags.job)->required();
-  for (CLI::App* command : {&status, &lr, &checkpoint, &exporting, &remove})
+  CLI::App& bench = *app.add_subcommand("bench", "Put a cluster under load, and time it");
+  AddBenchFlags(bench, flags, bench_flags);
+  for (CLI::App* command : {&status, &lr, &checkpoint, &exporting, &remove, &bench})
     AddClientFlags(*command, flags);
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kExitUsage;
+    // Docker reserves a health check's 2.
+    return app.exit(error) == 0 ? 0 : (health.parsed() ? kExitFailure : kExitUsage);
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
@@ -173,15 +275,22 @@ int Main(int argc, char** argv) {
 
   // gRPC's own log repeats, less clearly, what our errors say. Nothing else runs yet.
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
+  SkipLockOrderChecks();
   absl::Status outcome;
   if (serve.parsed()) outcome = Serve(serve_flags);
+  if (health.parsed()) outcome = CheckHealth(serve_flags, flags.timeout_seconds);
   if (status.parsed()) outcome = PrintStatus(flags);
   if (lr.parsed()) outcome = PrintRates(flags, rate_flags);
   if (checkpoint.parsed()) outcome = RunCheckpoint(flags, checkpoint_flags);
   if (exporting.parsed()) outcome = RunExport(flags, export_flags);
   if (remove.parsed()) outcome = DeleteJob(flags);
+  if (bench.parsed()) outcome = RunBench(flags, bench_flags);
   if (outcome.ok()) return 0;
-  std::cerr << "paramd: " << outcome.message() << '\n';
+  if (serve.parsed() && serve_flags.log_format == "json") {
+    spdlog::error("{}", std::string(outcome.message()));
+  } else {
+    std::cerr << "paramd: " << outcome.message() << '\n';
+  }
   return kExitFailure;
 }
 

@@ -4,17 +4,20 @@
 #include <csignal>
 #include <cstdlib>
 #include <future>
+#include <iostream>
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "proto/handshake.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
 #include "server/cli/backend_factory.h"
 #include "server/cli/commands.h"
+#include "server/cli/log.h"
 #include "server/cli/machine.h"
+#include "server/http/site.h"
 #include "server/rpc/server.h"
-#include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::cli {
@@ -60,20 +63,48 @@ absl::StatusOr<std::vector<std::string>> ParsePeers(const ServeFlags& flags) {
   return peers;
 }
 
+absl::StatusOr<Address> ListenAddress(const ServeFlags& flags) {
+  if (!flags.listen.empty()) return ParseAddress("--listen", flags.listen);
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> peers, ParsePeers(flags));
+  return ParseAddress("--listen", peers.empty() ? kDefaultAddress : peers[flags.shard]);
+}
+
+absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& flags,
+                                                           bool has_peers) {
+  server::Access::Options options{flags.credentials, flags.tls_client_ca,
+                                  FromEnvironment("PARAMD_READ_TOKEN"), flags.read_token_file,
+                                  has_peers};
+  options.own.token = FromEnvironment("PARAMD_TOKEN");
+  return server::Access::Open(options);
+}
+
+// `exposed` says what a stranger could do there.
+absl::Status CheckExposure(const ServeFlags& flags, const server::Access& access,
+                           const Address& address, const char* exposed) {
+  if (address.IsLoopback()) return absl::OkStatus();
+  if (access.authenticates()) {
+    if (access.tls() == nullptr) {
+      spdlog::warn("tokens reach {} unencrypted; --tls-cert and --tls-key turn TLS on",
+                   address.ToString());
+    }
+  } else if (flags.insecure) {
+    spdlog::warn("--insecure: anyone who reaches {} can {}", address.ToString(), exposed);
+  } else {
+    return Invalid(
+        "without authentication, anyone who reaches %s could %s. Set a token (PARAMD_TOKEN or "
+        "--token-file) or mutual TLS (--tls-client-ca), listen on 127.0.0.1, or add --insecure if "
+        "the network is private",
+        address.ToString(), exposed);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   Server::Options options;
   server::Node::Options& node = options.node;
   node.shard = flags.shard;
   PARAMD_ASSIGN_OR_RETURN(node.peers, ParsePeers(flags));
-  const std::string own = node.peers.empty() ? kDefaultAddress : node.peers[flags.shard];
-  PARAMD_ASSIGN_OR_RETURN(options.listen,
-                          ParseAddress("--listen", flags.listen.empty() ? own : flags.listen));
-  if (!options.listen.IsLoopback() && !flags.insecure) {
-    return Invalid(
-        "paramd has no authentication, so anyone who reaches %s could read and change every job. "
-        "Listen on 127.0.0.1, or add --insecure if the network is private",
-        options.listen.ToString());
-  }
+  PARAMD_ASSIGN_OR_RETURN(options.listen, ListenAddress(flags));
   if (node.peers.empty()) node.peers = {options.listen.ToString()};
   PARAMD_ASSIGN_OR_RETURN(
       const Address advertised,
@@ -90,19 +121,11 @@ absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   return options;
 }
 
-void SetUpProcess(const ServeFlags& flags) {
-  spdlog::set_default_logger(spdlog::stderr_color_mt("paramd"));
-  spdlog::set_pattern(absl::StrCat("%Y-%m-%d %H:%M:%S.%e %^%l%$ shard ", flags.shard, ": %v"));
-  spdlog::set_level(spdlog::level::from_str(flags.log_level));
+void SetUpProcess() {
   // The reader of the log may go away first.
   std::signal(SIGPIPE, SIG_IGN);
   // A limit on file sizes then fails the checkpoint, not the process.
   std::signal(SIGXFSZ, SIG_IGN);
-  // Debian's Abseil tracks the order of all locks by default, behind one global lock. Tests want
-  // it.
-  if (std::getenv("PARAMD_CHECK_LOCK_ORDER") == nullptr) {
-    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  }
 #ifdef __GLIBC__
   // Keeps the pages of message buffers, since faulting them in again costs more than the copy.
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
@@ -115,8 +138,20 @@ void SetUpProcess(const ServeFlags& flags) {
 }  // namespace
 
 absl::Status Serve(const ServeFlags& flags) {
+  SetUpLog(flags);
+  SetUpProcess();
   PARAMD_ASSIGN_OR_RETURN(Server::Options options, OptionsFrom(flags));
-  SetUpProcess(flags);
+  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::Access> access,
+                          OpenAccess(flags, options.node.peers.size() > 1));
+  options.access = access.get();
+  PARAMD_RETURN_IF_ERROR(
+      CheckExposure(flags, *access, options.listen, "read and change every job"));
+  server::SiteOptions site_options{.insecure = flags.insecure};
+  if (!flags.http_listen.empty()) {
+    PARAMD_ASSIGN_OR_RETURN(site_options.listen, ParseAddress("--http-listen", flags.http_listen));
+    PARAMD_RETURN_IF_ERROR(
+        CheckExposure(flags, *access, site_options.listen, "see every job's status"));
+  }
   // Before any thread starts, so that all inherit it and only this one takes the signals.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -146,9 +181,17 @@ absl::Status Serve(const ServeFlags& flags) {
                FormatBytes(node.memory_limit_bytes),
                folder != nullptr ? "data in " + QuotePath(folder->root())
                                  : "no --data-dir, so jobs end with the process");
+  std::unique_ptr<server::HttpServer> site;
+  if (!flags.http_listen.empty()) {
+    PARAMD_ASSIGN_OR_RETURN(site, server::ServeSite(site_options, *server, *access));
+    spdlog::info("the web page is at {}://{}/", access->tls() != nullptr ? "https" : "http",
+                 site_options.listen.ToString());
+  }
 
   constexpr timespec kPollInterval = {.tv_sec = 0, .tv_nsec = 100'000'000};
-  while (true) {
+  constexpr int kPollsPerReload = 5;
+  for (int64_t polls = 1;; ++polls) {
+    if (polls % kPollsPerReload == 0) access->Reload();
     if (const int signal = sigtimedwait(&stop_signals, nullptr, &kPollInterval); signal > 0) {
       spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
       break;
@@ -167,9 +210,19 @@ absl::Status Serve(const ServeFlags& flags) {
   };
   const absl::Status saved = server->PrepareForStop(
       {absl::Now() + absl::Seconds(flags.stop_timeout_seconds), second_signal});
+  site.reset();
   server.reset();
   spdlog::info("stopped");
   return Within("stopped without a last checkpoint", saved);
+}
+
+absl::Status CheckHealth(const ServeFlags& flags, double timeout_seconds) {
+  PARAMD_ASSIGN_OR_RETURN(Address address, ListenAddress(flags));
+  if (address.IsWildcard()) address.host = "127.0.0.1";
+  PARAMD_RETURN_IF_ERROR(
+      Within(address.ToString(), CheckAnswers(address, absl::Seconds(timeout_seconds))));
+  std::cout << "ok\n";
+  return absl::OkStatus();
 }
 
 }  // namespace paramd::cli

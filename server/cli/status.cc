@@ -63,6 +63,8 @@ Json ToJson(const JobStatus& job) {
     json["tables"].push_back({{"name", table.name},
                               {"dim", table.dim},
                               {"rows", table.rows},
+                              {"candidates", table.candidates},
+                              {"evicted_rows", table.evicted_rows},
                               {"group", table.group},
                               {"parameters", table.parameters},
                               {"memory_bytes", table.memory_bytes}});
@@ -141,6 +143,12 @@ void PrintJob(const JobStatus& job) {
   std::cout << ", " << WithCommas(totals.parameters) << " parameters, "
             << FormatBytes(totals.memory_bytes) << '\n';
 
+  TableRows turnover = {{"TABLE", "ROWS", "CANDIDATES", "EVICTED"}};
+  for (const TableStatus& table : job.tables) {
+    if (table.candidates == 0 && table.evicted_rows == 0) continue;
+    turnover.push_back({table.name, WithCommas(table.rows), WithCommas(table.candidates),
+                        WithCommas(table.evicted_rows)});
+  }
   TableRows workers = {{"WORKER", "ROLE", "RANK", "PUSHES", "IDLE"}};
   for (const WorkerStatus& worker : job.workers) {
     workers.push_back({HexId(worker), RoleOf(worker),
@@ -149,7 +157,8 @@ void PrintJob(const JobStatus& job) {
   }
   TableRows metrics = {{"METRIC", "LAST"}};
   for (const auto& [name, value] : job.metrics) metrics.push_back({name, absl::StrCat(value)});
-  for (const TableRows& rows : {GroupRows(job, config), ParameterRows(job), workers, metrics}) {
+  for (const TableRows& rows :
+       {GroupRows(job, config), ParameterRows(job), turnover, workers, metrics}) {
     PrintTable(rows, "  ", std::cout);
   }
 }

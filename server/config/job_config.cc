@@ -126,7 +126,17 @@ absl::Status CompleteTable(v1::TableSpec& table) {
   if (table.dim() < 1 || table.dim() > kMaxDim) {
     return Invalid("'dim' must be in [1, %d], but is %d", kMaxDim, table.dim());
   }
-  if (table.rows() < 0) return Invalid("'rows' must be at least 0, but is %d", table.rows());
+  for (const auto& [key, value] : {std::pair("rows", table.rows()),
+                                   {"max_idle_steps", table.max_idle_steps()},
+                                   {"max_rows", table.max_rows()},
+                                   {"max_bytes", table.max_bytes()}}) {
+    if (value < 0) return Invalid("'%s' must be at least 0, but is %d", key, value);
+  }
+  if (table.admit_after() == 0) table.set_admit_after(1);
+  if (table.admit_after() < 1 || table.admit_after() > kMaxAdmissionSteps) {
+    return Invalid("'admit_after' must be in [1, %d], but is %d", kMaxAdmissionSteps,
+                   table.admit_after());
+  }
   v1::Initializer& init = *table.mutable_init();
   if (init.kind_case() == v1::Initializer::KIND_NOT_SET) {
     init.mutable_uniform()->set_low(-0.05);

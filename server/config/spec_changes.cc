@@ -191,6 +191,12 @@ absl::Status CheckSameStorage(const JobConfig& stored, const JobConfig& config) 
     v1::JobSpec spec;
     *spec.mutable_tensors() = of.canonical.tensors();
     *spec.mutable_tables() = of.canonical.tables();
+    for (v1::TableSpec& table : *spec.mutable_tables()) {
+      table.clear_admit_after();
+      table.clear_max_idle_steps();
+      table.clear_max_rows();
+      table.clear_max_bytes();
+    }
     return spec;
   };
   const std::string differences =

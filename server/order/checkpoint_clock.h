@@ -24,6 +24,8 @@ class CheckpointClock {
   const v1::Checkpoint* Holding(int64_t position, const std::string& tag) const;
   bool is_stored() const { return is_stored_; }
   bool is_busy() const { return is_busy_; }
+  // The last that this epoch has published or began from.
+  const std::optional<v1::Checkpoint>& last() const { return last_; }
 
   void Begin(int64_t step, int64_t position);
   void End(const absl::StatusOr<v1::Checkpoint>& published);

@@ -151,7 +151,7 @@ absl::Status Checkpointer::List(const std::string& job,
 
 absl::StatusOr<store::Manifest> Checkpointer::Find(const v1::CheckpointName& name) const {
   PARAMD_RETURN_IF_ERROR(CheckName(name.job()));
-  const uint64_t job_id = jobs_.Lookup(name.job()).value_or(JobDirectory::Entry()).id;
+  const uint64_t job_id = jobs_.IdOf(name.job());
   PARAMD_ASSIGN_OR_RETURN(
       store::Manifest manifest,
       Catalog(*folder_, name.job()).Find(name.checkpoint(), job_id, /*even_damaged=*/false));
@@ -168,7 +168,7 @@ absl::Status Checkpointer::Delete(const v1::CheckpointName& name, const Call& ca
   if (name.checkpoint().empty()) return Invalid("say which checkpoint to delete");
   PARAMD_ASSIGN_OR_RETURN(const JobDirectory::NameLock lock, jobs_.LockName(name.job(), call));
   const Catalog catalog(*folder_, name.job());
-  const uint64_t job_id = jobs_.Lookup(name.job()).value_or(JobDirectory::Entry()).id;
+  const uint64_t job_id = jobs_.IdOf(name.job());
   PARAMD_ASSIGN_OR_RETURN(const store::Manifest doomed,
                           catalog.Find(name.checkpoint(), job_id, /*even_damaged=*/true));
   const std::string& id = doomed.checkpoint().id();

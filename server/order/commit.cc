@@ -188,6 +188,12 @@ absl::Status Sequencer::OrderPush(const v1::WriteHeader& header, const Model& mo
   v1::WriteResult losses;
   const bool follows_loss = CountLosses(header.seen(), losses);
   result.set_late(IsLate(push, follows_loss));
+  std::optional<int64_t> staleness;
+  if (push.has_base_step() && !push.skip()) {
+    staleness = step_ - std::clamp<int64_t>(push.base_step(), 0, step_);
+    counts_.staleness.Observe(*staleness);
+  }
+  if (worker != nullptr && !result.late()) worker->last_push = {step_, staleness};
   if (result.late() || (push.skip() && !sync_)) {
     *commit.mutable_result() = std::move(result);
     return absl::OkStatus();
@@ -197,6 +203,7 @@ absl::Status Sequencer::OrderPush(const v1::WriteHeader& header, const Model& mo
   commit.set_action(peer::Commit::ACTION_FOLD);
   const int rank = sync_ ? *worker->rank : 0;
   open_step_.Add(worker != nullptr ? worker->id : 0, rank, push);
+  ++counts_.pushes;
   if (worker != nullptr) ++worker->pushes;
   if (worker != nullptr && worker->rank) commit.set_rank(*worker->rank);
   if (push.has_bookmark() && !follows_loss) commit.set_bookmark(push.bookmark());

@@ -60,8 +60,7 @@ absl::Status FolderCheck::Check(const peer::Hello& hello, bool has_jobs) const {
   if (folder.has_jobs()) return absl::OkStatus();
   return Forbidden(
       "the data folder of shard %d is empty, but the cluster has jobs that it had a part of; give "
-      "it "
-      "its own folder, or a backup of its `jobs`, or delete the jobs",
+      "it its own folder, or a backup of its `jobs`, or delete the jobs",
       hello.shard());
 }
 

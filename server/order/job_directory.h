@@ -32,6 +32,8 @@ class JobDirectory {
   absl::StatusOr<NameLock> LockName(const std::string& name, const Call& call);
 
   std::optional<Entry> Lookup(const std::string& name) const;
+  // 0 if there is no such job.
+  uint64_t IdOf(const std::string& name) const { return Lookup(name).value_or(Entry()).id; }
   // With an id in the cursor, finds only that very job.
   absl::StatusOr<Entry> FindEntry(const std::string& name, const v1::Cursor& cursor) const;
   // The same for a job that is running.

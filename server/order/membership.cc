@@ -108,7 +108,7 @@ absl::Status Sequencer::Join(const v1::OpenJobRequest& request, bool created, co
     PARAMD_RETURN_IF_ERROR(AwaitSurvivors(request, call));
     PARAMD_RETURN_IF_ERROR(AwaitInitialValues(request, call));
     if (!ended_.ok()) return {absl::StatusCode::kAborted, ended_.message()};
-    membership.set_worker_id(RandomId());
+    membership.set_worker_id(RandomWorkerId(request.role() == v1::ROLE_OBSERVER));
     membership.set_ticket(++last_ticket_);
     PARAMD_ASSIGN_OR_RETURN(
         worker, Admit(membership, absl::Seconds(mode_.synchronous().start_timeout_seconds())));

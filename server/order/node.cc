@@ -4,6 +4,7 @@
 
 #include "proto/status.h"
 #include "server/order/random_id.h"
+#include "server/step/reads.h"
 
 namespace paramd::server {
 namespace {
@@ -72,7 +73,17 @@ absl::Status Node::Greet(const peer::Welcome& welcome, bool is_new) {
   if (is_new) shard_.Expect({welcome.jobs().begin(), welcome.jobs().end()});
   const absl::MutexLock lock(&mu_);
   learnt_addresses_.assign(welcome.addresses().begin(), welcome.addresses().end());
+  if (is_new) learnt_jobs_.clear();
   return absl::OkStatus();
+}
+
+void Node::Receive(const peer::Record& record) {
+  if (record.has_adopt() || record.has_delete_job()) {
+    const absl::MutexLock lock(&mu_);
+    learnt_jobs_.erase(record.job());
+    if (record.has_adopt()) learnt_jobs_.insert(record.job());
+  }
+  shard_.Receive(record);
 }
 
 std::vector<std::string> Node::addresses() const {
@@ -91,6 +102,33 @@ v1::GetClusterResponse Node::DescribeCluster() const {
   response.set_memory_used_bytes(memory_.used_bytes());
   response.set_memory_limit_bytes(memory_.limit_bytes());
   return response;
+}
+
+std::vector<std::string> Node::JobNames() const {
+  if (coordinator_ != nullptr) return coordinator_->jobs().Names();
+  const absl::MutexLock lock(&mu_);
+  return {learnt_jobs_.begin(), learnt_jobs_.end()};
+}
+
+absl::Status Node::DescribeJob(const v1::DescribeJobRequest& request, const Call& call,
+                               v1::DescribeJobResponse& response) {
+  PARAMD_ASSIGN_OR_RETURN(const auto job, shard_.Find(request.job(), request.cursor()));
+  PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view,
+                          job->AwaitApplied(request.cursor().position(), call));
+  PARAMD_RETURN_IF_ERROR(server::DescribeJob(request, *job, *view.model, response));
+  if (coordinator_ == nullptr) return absl::OkStatus();
+  if (const auto sequencer = coordinator_->jobs().Find(request.job(), response.cursor());
+      sequencer.ok()) {
+    (*sequencer)->ListWorkers(*response.mutable_workers());
+  }
+  return absl::OkStatus();
+}
+
+std::optional<JobVitals> Node::Vitals(const std::string& job) const {
+  if (coordinator_ == nullptr) return std::nullopt;
+  const std::optional<JobDirectory::Entry> entry = coordinator_->jobs().Lookup(job);
+  if (!entry || entry->sequencer == nullptr) return std::nullopt;
+  return entry->sequencer->Vitals();
 }
 
 }  // namespace paramd::server

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -51,7 +53,16 @@ class Node {
   absl::StatusOr<peer::Hello> Introduce() const;
   // `is_new` says that it had not met this shard 0.
   absl::Status Greet(const peer::Welcome& welcome, bool is_new);
+  // Takes one of shard 0's records, on any other shard.
+  void Receive(const peer::Record& record);
+
   v1::GetClusterResponse DescribeCluster() const;
+  // Sorted. Only shard 0 also names the jobs that are being recovered or are lost.
+  std::vector<std::string> JobNames() const;
+  absl::Status DescribeJob(const v1::DescribeJobRequest& request, const Call& call,
+                           v1::DescribeJobResponse& response);
+  // Empty on all shards but 0, and for a job that is not running.
+  std::optional<JobVitals> Vitals(const std::string& job) const;
 
  private:
   std::vector<std::string> addresses() const;
@@ -67,6 +78,7 @@ class Node {
 
   mutable absl::Mutex mu_;
   std::vector<std::string> learnt_addresses_ ABSL_GUARDED_BY(mu_);
+  std::set<std::string> learnt_jobs_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

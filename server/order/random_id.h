@@ -12,4 +12,11 @@ inline uint64_t RandomId() {
   return absl::Uniform<uint64_t>(generator, 1, uint64_t{1} << 63);
 }
 
+// A worker's id says whether it is an observer's, so any shard can tell, in any epoch, whether a
+// caller who may only read is speaking for a worker.
+inline bool IsObserverId(uint64_t worker_id) { return (worker_id & 1) != 0; }
+inline uint64_t RandomWorkerId(bool observer) {
+  return ((RandomId() | 2) & ~uint64_t{1}) | (observer ? 1 : 0);
+}
+
 }  // namespace paramd::server

@@ -203,6 +203,7 @@ std::optional<Sequencer::Cut> Sequencer::Tick() {
   const absl::Time now = absl::Now();
   const absl::Duration elapsed = now - std::exchange(last_tick_, now);
   roster_.ExpireLeases(elapsed > kLongestTick ? elapsed : absl::ZeroDuration());
+  pace_.Note(now, step_);
   SettleStep();
   if (now >= open_step_.expiry()) ExpireStep();
   CutIfDue();
@@ -246,6 +247,7 @@ void Sequencer::CutIfDue() {
   spdlog::error("job {}: the checkpoint of step {} failed: {}", Quote(identity().name), step_,
                 std::string(cut.status().message()));
   checkpoints_.End(cut.status());
+  ++counts_.failed_checkpoints;
 }
 
 absl::StatusOr<Sequencer::Cut> Sequencer::BeginCut(const std::string& tag, const Call& call) {
@@ -268,6 +270,19 @@ absl::StatusOr<Sequencer::Cut> Sequencer::BeginCut(const std::string& tag, const
 void Sequencer::EndCut(const absl::StatusOr<v1::Checkpoint>& published) {
   const absl::MutexLock lock(&mu_);
   checkpoints_.End(published);
+  if (!published.ok()) ++counts_.failed_checkpoints;
+}
+
+JobVitals Sequencer::Vitals() const {
+  const absl::MutexLock lock(&mu_);
+  return {.step = step_,
+          .steps_per_second = pace_.StepsPerSecond(),
+          .recoveries = identity().epoch,
+          .counts = counts_,
+          .last_pushes = roster_.LastPushes(),
+          .checkpoint = checkpoints_.last(),
+          .loaded_at = began_,
+          .loaded_step = job_->opening_state().step()};
 }
 
 }  // namespace paramd::server

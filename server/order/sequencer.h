@@ -13,6 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/order/broadcast.h"
 #include "server/order/checkpoint_clock.h"
+#include "server/order/job_vitals.h"
 #include "server/order/open_step.h"
 #include "server/order/worker_roster.h"
 
@@ -61,6 +62,7 @@ class Sequencer {
   // Whether the job never got its initial values, and nobody is left to send them.
   bool IsStillborn() const;
   void ListWorkers(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const;
+  JobVitals Vitals() const;
   // 0 stands for a caller without an id, who may write.
   absl::Status CheckMayWrite(uint64_t worker_id);
 
@@ -169,6 +171,9 @@ class Sequencer {
   // Others leave the initial values to this worker until the time is up.
   uint64_t initializer_ = 0;
   absl::Time initializer_until_ = absl::InfinitePast();
+
+  JobCounts counts_;
+  StepMeter pace_;
 
   // The shares of the exchange that is under way, by shard.
   int64_t exchanges_done_ = 0;

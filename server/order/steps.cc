@@ -53,6 +53,7 @@ void Sequencer::CloseStep(v1::WriteResult result, const Model& model, peer::Comm
   }
   result.set_step(++step_);
   result.set_applied(true);
+  ++counts_.steps;
   if (sync_) result.set_workers(open_step_.ranks_pushed());
   for (const uint64_t id : open_step_.contributors()) {
     Worker* contributor = roster_.Lookup(id);
@@ -117,6 +118,7 @@ void Sequencer::CancelStep(const absl::Status& cause) {
   // Nothing may follow the last checkpoint, and the recovery drops the step anyway.
   if (broadcast_.feed().AnyIsStopping()) return;
   spdlog::warn("{}", std::string(cause.message()));
+  ++counts_.steps_called_off;
   for (const uint64_t id : open_step_.contributors()) {
     Worker* worker = roster_.Lookup(id);
     if (worker == nullptr) continue;

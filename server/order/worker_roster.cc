@@ -65,7 +65,7 @@ absl::Status WorkerRoster::MakeRoom() {
   if (workers_.size() < 2 * kMaxWorkers) return absl::OkStatus();
   const Worker* idlest = nullptr;
   const auto claim = [](const Worker& worker) {
-    return std::tuple(!worker.absent, worker.last_seen);
+    return std::tuple(!worker.absent, !worker.observer, worker.last_seen);
   };
   for (const auto& [id, worker] : workers_) {
     if (seats_ > 0 && worker.rank && !worker.fenced && !worker.absent) continue;
@@ -158,6 +158,14 @@ Worker* WorkerRoster::LookupByRequest(uint64_t open_request_id) {
     if (worker.open_request_id == open_request_id) return &worker;
   }
   return nullptr;
+}
+
+std::map<uint64_t, Worker::LastPush> WorkerRoster::LastPushes() const {
+  std::map<uint64_t, Worker::LastPush> pushes;
+  for (const auto& [id, worker] : workers_) {
+    if (!worker.fenced && !worker.absent && worker.last_push) pushes[id] = *worker.last_push;
+  }
+  return pushes;
 }
 
 void WorkerRoster::List(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -15,6 +16,13 @@ namespace paramd::server {
 
 // One opening of a job.
 struct Worker {
+  struct LastPush {
+    // The job's step when it came.
+    int64_t step = 0;
+    // How many steps old its weights were by then, if it said.
+    std::optional<int64_t> staleness;
+  };
+
   std::string Describe() const;
   // Fails for an observer, and for a worker that a newer one has fenced.
   absl::Status CheckMayWrite() const;
@@ -33,6 +41,7 @@ struct Worker {
   absl::Time lease_end;
   absl::Time last_seen;
   int64_t pushes = 0;
+  std::optional<LastPush> last_push;
 
   // What a retry of its OpenJob gets.
   uint64_t open_request_id = 0;
@@ -79,6 +88,8 @@ class WorkerRoster {
   // The ranks whose workers are there: those that a sync step waits for.
   const std::set<int>& members() const { return members_; }
   void List(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const;
+  // By id, for those in the list.
+  std::map<uint64_t, Worker::LastPush> LastPushes() const;
 
  private:
   absl::StatusOr<int> FreeSeat() const;

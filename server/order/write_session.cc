@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "proto/status.h"
 
 namespace paramd::server {
@@ -50,9 +51,10 @@ absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
 }
 
 absl::Status WriteSession::Add(const TensorList& dense,
-                               const google::protobuf::RepeatedPtrField<v1::Rows>& sparse) {
-  for (const v1::Tensor& piece : dense) PARAMD_RETURN_IF_ERROR(part_->Add(piece));
-  for (const v1::Rows& piece : sparse) PARAMD_RETURN_IF_ERROR(part_->Add(piece));
+                               const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                               const MessageReader& message) {
+  for (const v1::Tensor& piece : dense) PARAMD_RETURN_IF_ERROR(part_->Add(piece, message));
+  for (const v1::Rows& piece : sparse) PARAMD_RETURN_IF_ERROR(part_->Add(piece, message));
   return absl::OkStatus();
 }
 
@@ -71,6 +73,7 @@ absl::StatusOr<v1::Receipt> WriteSession::Stage() {
 }
 
 absl::Status WriteSession::Commit(const v1::Commit& commit, const Call& call) {
+  const absl::Cleanup apply = [&] { job_->RunLeftTask(); };
   return sequencer_->Commit({header_, std::move(tensors_), digest_, part_number_, commit}, call);
 }
 

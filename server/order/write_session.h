@@ -28,7 +28,8 @@ class WriteSession {
   absl::Status Begin(v1::WriteHeader header, const Call& call,
                      const std::function<void()>& on_wait);
   absl::Status Add(const TensorList& dense,
-                   const google::protobuf::RepeatedPtrField<v1::Rows>& sparse);
+                   const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                   const MessageReader& message = {});
   absl::StatusOr<v1::Receipt> Stage();
   absl::Status Commit(const v1::Commit& commit, const Call& call);
   absl::StatusOr<v1::WriteResult> AwaitResult(const Call& call) const;

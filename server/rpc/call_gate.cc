@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "grpc/grpc_security_constants.h"
+#include "grpcpp/security/auth_context.h"
 #include "proto/status.h"
 #include "proto/text.h"
 #include "spdlog/spdlog.h"
@@ -17,8 +19,14 @@ constexpr absl::Duration kMaxReplyMargin = absl::Milliseconds(250);
 
 }  // namespace
 
-CallGate::CallGate(int shard, absl::Duration stall_timeout, const StagingGate& staging)
-    : shard_(shard), stall_timeout_(stall_timeout), staging_(staging), watchdog_([this] {
+CallGate::CallGate(int shard, absl::Duration stall_timeout, const StagingGate& staging,
+                   Access& access, Traffic& traffic)
+    : shard_(shard),
+      stall_timeout_(stall_timeout),
+      staging_(staging),
+      access_(access),
+      traffic_(traffic),
+      watchdog_([this] {
         const absl::Duration interval = std::min(stall_timeout_ / 4, absl::Seconds(1));
         while (!destroying_.WaitForNotificationWithTimeout(interval)) CancelStalled();
       }) {}
@@ -41,10 +49,31 @@ Call CallGate::Unbounded(grpc::ServerContext& context) const {
           }};
 }
 
-grpc::Status CallGate::Serve(grpc::ServerContext& context, const Handler& handler) const {
+absl::Status CallGate::Authorize(const grpc::ServerContext& context, Method method) const {
+  if (!access_.authenticates()) return absl::OkStatus();
+  Caller caller;
+  if (const auto header = context.client_metadata().find("authorization");
+      header != context.client_metadata().end()) {
+    caller.authorization = {header->second.data(), header->second.size()};
+  }
+  caller.has_certificate =
+      access_.wants_certificates() &&
+      !context.auth_context()->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty();
+  absl::Status status = access_.Check(caller, method.needs);
+  if (!status.ok()) access_.NoteRefusal(context.peer(), status);
+  return status;
+}
+
+grpc::Status CallGate::Serve(grpc::ServerContext& context, Method method,
+                             const Handler& handler) const {
+  const auto began = std::chrono::steady_clock::now();
   Call call = Unbounded(context);
   if (call.deadline() == absl::InfiniteFuture()) call = call.Until(absl::Now() + stall_timeout_);
-  const absl::Status status = Contained([&] { return handler(call); });
+  const absl::Status status = Contained([&] {
+    PARAMD_RETURN_IF_ERROR(Authorize(context, method));
+    return handler(call);
+  });
+  traffic_.CountCall(method.name, status.code(), std::chrono::steady_clock::now() - began);
   if (status.ok()) return grpc::Status::OK;
   const std::string message = Shorten(std::string(status.message()), kMaxErrorBytes);
   spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,

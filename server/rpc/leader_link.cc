@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "proto/channel.h"
 #include "proto/status.h"
 #include "proto/text.h"
 #include "spdlog/spdlog.h"
@@ -19,23 +18,31 @@ constexpr absl::Duration kRivalPatience =
 
 }  // namespace
 
-void LeaderLink::Start(Node& node, std::function<void(const absl::Status&)> on_refusal) {
-  thread_ = std::thread([this, &node, on_refusal = std::move(on_refusal)] {
+void LeaderLink::Start(Node& node, std::shared_ptr<Credentials> credentials,
+                       std::function<void(const absl::Status&)> on_refusal) {
+  thread_ = std::thread([this, &node, credentials = std::move(credentials),
+                         on_refusal = std::move(on_refusal)] {
     const std::string& address = node.hello().peers(0);
-    const std::shared_ptr<grpc::Channel> channel = OpenChannel(address, /*for_records=*/true);
-    const auto stub = peer::PeerService::NewStub(channel);
+    ShardChannel channel(address, credentials, /*for_records=*/true);
     absl::Time last_unrivalled = absl::Now();
     do {
       // gRPC reconnects only while some thread polls it, which a call that fails at once does not.
-      channel->WaitForConnected(absl::ToChronoTime(absl::Now() + kRetryInterval));
-      const absl::Status status = FollowOnce(node, *stub);
+      channel.Get()->WaitForConnected(absl::ToChronoTime(absl::Now() + kRetryInterval));
+      const absl::Status status = channel.Diagnose(FollowOnce(node, channel));
+      const bool is_refused = absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+      // Later it holds weights, and a rotation may yet reach both ends.
+      if (is_refused && !has_joined_) {
+        return on_refusal(Within("cannot join shard 0 at " + address, status));
+      }
       if (!absl::IsAlreadyExists(status)) last_unrivalled = absl::Now();
       if (absl::IsFailedPrecondition(status) || absl::Now() > last_unrivalled + kRivalPatience) {
         return on_refusal(status);
       }
-      if (!stopping_.HasBeenNotified() && !std::exchange(outage_logged_, true)) {
-        spdlog::info("waiting for shard 0 at {}: {}", address,
-                     Quote(std::string(status.message())));
+      const auto outage =
+          is_refused ? absl::StatusCode::kUnauthenticated : absl::StatusCode::kUnavailable;
+      if (!stopping_.HasBeenNotified() && std::exchange(outage_logged_, outage) != outage) {
+        spdlog::log(is_refused ? spdlog::level::err : spdlog::level::info,
+                    "waiting for shard 0 at {}: {}", address, Quote(std::string(status.message())));
       }
     } while (!stopping_.WaitForNotificationWithTimeout(kRetryInterval));
   });
@@ -69,6 +76,11 @@ absl::Status LeaderLink::AwaitRelease(const Call& call) {
   return release_.value_or(absl::OkStatus());
 }
 
+bool LeaderLink::is_connected() const {
+  const absl::MutexLock lock(&context_mu_);
+  return connected_;
+}
+
 void LeaderLink::SetConnected(Stream* stream) {
   {
     const absl::MutexLock lock(&write_mu_);
@@ -84,7 +96,7 @@ void LeaderLink::Write(const peer::FollowRequest& request) {
   if (stream_ != nullptr) stream_->Write(request);
 }
 
-absl::Status LeaderLink::FollowOnce(Node& node, peer::PeerService::Stub& stub) {
+absl::Status LeaderLink::FollowOnce(Node& node, ShardChannel& channel) {
   peer::FollowRequest request;
   peer::Hello& hello = *request.mutable_hello();
   PARAMD_ASSIGN_OR_RETURN(hello, node.Introduce());
@@ -94,17 +106,20 @@ absl::Status LeaderLink::FollowOnce(Node& node, peer::PeerService::Stub& stub) {
     if (stopping_.HasBeenNotified()) return absl::CancelledError();
     context_ = &context;
   }
-  const std::unique_ptr<Stream> stream = stub.Follow(&context);
+  const auto stub = peer::PeerService::NewStub(channel.Get());
+  channel.Sign(context);
+  const std::unique_ptr<Stream> stream = stub->Follow(&context);
   hello.set_leader_incarnation(leader_incarnation_);
   hello.set_received(received_);
 
   absl::Status status;
   if (peer::FollowResponse first; stream->Write(request) && stream->Read(&first)) {
+    channel.NoteAccepted();
     status = Greet(node, first.welcome());
     if (status.ok()) {
       SetConnected(stream.get());
       for (const peer::Notice& notice : node.shard().PendingNotices()) Send(notice);
-      TakeRecords(node.shard(), *stream);
+      TakeRecords(node, *stream);
     }
     context.TryCancel();
     SetConnected(nullptr);
@@ -119,21 +134,21 @@ absl::Status LeaderLink::Greet(Node& node, const peer::Welcome& welcome) {
   PARAMD_RETURN_IF_ERROR(node.Greet(welcome, leader_incarnation_ != welcome.leader_incarnation()));
   leader_incarnation_ = welcome.leader_incarnation();
   received_ = welcome.received();
-  outage_logged_ = false;
+  outage_logged_ = absl::StatusCode::kOk;
+  has_joined_ = true;
   spdlog::info("joined shard 0 at {}", node.hello().peers(0));
   return absl::OkStatus();
 }
 
-void LeaderLink::TakeRecords(Shard& shard, Stream& stream) {
+void LeaderLink::TakeRecords(Node& node, Stream& stream) {
   peer::FollowRequest acknowledgement;
   acknowledgement.set_received(received_);
   for (peer::FollowResponse batch; stream.Read(&batch);) {
     bool awaited = false;
     for (const peer::Record& record : batch.records()) {
       if (!record.has_release()) {
-        shard.Receive(record);
-      } else if (const int to = record.release().shard();
-                 to == 0 || to == shard.resources().shard) {
+        node.Receive(record);
+      } else if (const int to = record.release().shard(); to == 0 || to == node.hello().shard()) {
         const absl::MutexLock lock(&context_mu_);
         release_ = FromFailure(record.release().failure());
       }

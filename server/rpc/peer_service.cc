@@ -16,7 +16,7 @@ class PeerService final : public peer::PeerService::Service {
   PeerService(Node& node, CallGate& gate) : node_(node), gate_(gate) {}
 
   grpc::Status Follow(grpc::ServerContext* context, FollowStream* stream) override {
-    return gate_.Serve(*context, [&](const Call& /*call*/) {
+    return gate_.Serve(*context, Writes(__func__), [&](const Call& /*call*/) {
       PARAMD_ASSIGN_OR_RETURN(Coordinator * coordinator, node_.RequireCoordinator());
       peer::FollowRequest first;
       if (!gate_.Transfer(*context, [&] { return stream->Read(&first); }) || !first.has_hello()) {

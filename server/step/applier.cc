@@ -23,6 +23,8 @@ Applier::~Applier() {
 void Applier::Enqueue(Task task) {
   const absl::MutexLock lock(&mu_);
   if (stopped_.ok()) {
+    is_left_ |= queue_.empty() && !busy_ && task.outcome != nullptr &&
+                resources_.shard_count == 1 && snapshot_ == nullptr && !task.model->HasLog();
     queue_.push_back(std::move(task));
   } else if (task.outcome != nullptr) {
     task.outcome->Set(stopped_);
@@ -64,6 +66,7 @@ void Applier::Stop(const absl::Status& cause) {
     if (task.outcome != nullptr) task.outcome->Set(stopped_);
   }
   queue_.clear();
+  is_left_ = false;
   if (snapshot_ != nullptr) snapshot_->End();
 }
 
@@ -85,23 +88,35 @@ bool Applier::finished() const {
   return finished_;
 }
 
-void Applier::Run() {
-  const auto has_work = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    return !queue_.empty() || !stopped_.ok();
-  };
-  while (true) {
-    Task task;
-    {
-      const absl::MutexLock lock(&mu_, absl::Condition(&has_work));
-      if (!stopped_.ok()) break;
-      task = std::move(queue_.front());
-      queue_.pop_front();
-      if (snapshot_ != nullptr && snapshot_->ended()) snapshot_.reset();
-    }
+void Applier::RunLeftTask() {
+  const absl::MutexLock lock(&mu_);
+  if (std::exchange(is_left_, false)) RunFirstTask();
+}
+
+void Applier::RunFirstTask() {
+  busy_ = true;
+  if (snapshot_ != nullptr && snapshot_->ended()) snapshot_.reset();
+  {
+    Task task = std::move(queue_.front());
+    queue_.pop_front();
+    mu_.Unlock();
     if (const absl::Status status = Contained([&] { return Perform(task); }); !status.ok()) {
       if (task.outcome != nullptr) waiting_for_step_.push_back(task.outcome);
       Fail(status);
     }
+  }
+  mu_.Lock();
+  busy_ = false;
+}
+
+void Applier::Run() {
+  const auto has_work = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return !busy_ && !is_left_ && (!queue_.empty() || !stopped_.ok());
+  };
+  while (true) {
+    const absl::MutexLock lock(&mu_, absl::Condition(&has_work));
+    if (!stopped_.ok()) break;
+    RunFirstTask();
   }
   log_.reset();
   gradient_ = GradientSum();

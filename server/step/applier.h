@@ -50,7 +50,11 @@ class Applier {
   Applier(int64_t position, int64_t step, const ShardResources& resources, Hooks hooks);
   ~Applier();
 
+  // A task that has an `outcome` may be left for RunLeftTask, which its writer must call next.
   void Enqueue(Task task);
+  // Waking the thread, and being woken by it, takes longer than a small step. So a writer that
+  // finds the applier idle applies its own record, if that cannot wait for a disk or another shard.
+  void RunLeftTask();
   void ReceiveTotals(const peer::Sums& totals);
   // What shard 0 must hear again if it missed it.
   std::vector<peer::Notice> PendingNotices() const;
@@ -67,6 +71,8 @@ class Applier {
 
  private:
   void Run();
+  // Needs `mu_`, and releases it meanwhile.
+  void RunFirstTask();
   absl::Status Perform(Task& task);
   absl::Status BeginLog(const LogPlace& place, int64_t position);
   absl::Status Save(const Task& task);
@@ -84,15 +90,18 @@ class Applier {
   int64_t position_;
   int64_t step_;
   absl::Status stopped_;
+  // Whether a task is running, and whether the first in the queue is left to its writer.
+  bool busy_ ABSL_GUARDED_BY(mu_) = false;
+  bool is_left_ ABSL_GUARDED_BY(mu_) = false;
   bool finished_ ABSL_GUARDED_BY(mu_) = false;
   std::optional<peer::Sums> pending_sums_;
   peer::Sums totals_ ABSL_GUARDED_BY(mu_);
   // The last word on the log, or the failure.
   peer::Notice standing_notice_ ABSL_GUARDED_BY(mu_);
-  // Only the thread changes it.
+  // Only whoever runs a task changes it.
   std::shared_ptr<Snapshot> snapshot_;
 
-  // Only the thread touches these.
+  // Only whoever runs a task touches these.
   int64_t exchanges_ = 0;
   std::vector<peer::Sums> totals_of_record_;
   GradientSum gradient_;

@@ -70,7 +70,7 @@ void GradientSum::FoldDense(const StagedPart& part, const Model& model,
 GradientSum::NewRows GradientSum::FoldRows(const StagedPart::Sparse& sparse, size_t dim,
                                            const ShardResources& resources) {
   TableSum& sum = tables_[sparse.table];
-  const StripedPositions striped(sparse.ids);
+  const StripedIds striped(sparse.ids);
   NewRows added{sparse.table};
   resources.ForEachBatch(kStripes, sparse.ids.size() * dim, [&](size_t first, size_t end) {
     std::vector<kernels::Backend::Move> moves;
@@ -78,10 +78,10 @@ GradientSum::NewRows GradientSum::FoldRows(const StagedPart::Sparse& sparse, siz
       std::vector<RowTable::Row>& rows = sum.rows[s];
       added.firsts[s] = rows.size();
       if (rows.empty()) {
-        rows.reserve(striped.In(s).size());
-        sum.by_id[s].reserve(striped.In(s).size());
+        rows.reserve(striped.PositionsIn(s).size());
+        sum.by_id[s].reserve(striped.PositionsIn(s).size());
       }
-      for (const uint32_t position : striped.In(s)) {
+      for (const uint32_t position : striped.PositionsIn(s)) {
         float* const values = sparse.values + position * dim;
         const auto [entry, is_first] = sum.by_id[s].emplace(sparse.ids[position], values);
         if (is_first) {
@@ -127,13 +127,18 @@ std::shared_ptr<const void> GradientSum::MoveRows(const std::vector<NewRows>& ta
   memory->values = resources.memory.Borrow(static_cast<int64_t>(floats * sizeof(float)), kPurpose)
                        .value_or(nullptr);
   if (memory->values == nullptr) return nullptr;
+  int64_t id_bytes = 0;
   for (const NewRows& added : tables) {
     std::vector<int64_t> ids;
     for_each_row(added, [&](const RowTable::Row& row, auto& /*by_id*/) { ids.push_back(row.id); });
-    absl::StatusOr<RowSlots::Promise> promise = model.tables[added.table]->ReserveAbsent(ids);
+    absl::StatusOr<RowSlots::Promise> promise = model.tables[added.table]->Reserve(ids);
     if (!promise.ok()) return nullptr;
     memory->new_rows.push_back(*std::move(promise));
+    id_bytes += std::ssize(ids) * StagedPart::kBytesPerPushedId;
   }
+  absl::StatusOr<MemoryPool::Reservation> reservation = resources.memory.Stage(id_bytes, kPurpose);
+  if (!reservation.ok()) return nullptr;
+  memory->ids = *std::move(reservation);
 
   float* to = memory->values->floats();
   std::vector<kernels::Backend::Move> moves;

@@ -14,6 +14,21 @@ namespace {
 
 constexpr size_t kMaxVarintBytes = 10;
 
+// Drops the ids whose rows have gone since they were listed.
+void ReadPresentRows(const RowTable& table, bool average, ElementType type,
+                     std::vector<int64_t>& ids, std::string& data) {
+  const size_t row_bytes = table.dim() * ElementBytes(type);
+  data.resize(ids.size() * row_bytes);
+  std::vector<uint32_t> gone = table.Lookup(ids, average, type, data.data());
+  std::sort(gone.rbegin(), gone.rend());
+  for (const uint32_t position : gone) {
+    ids[position] = ids.back();
+    ids.pop_back();
+    std::memmove(&data[position * row_bytes], &data[ids.size() * row_bytes], row_bytes);
+  }
+  data.resize(ids.size() * row_bytes);
+}
+
 }  // namespace
 
 absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
@@ -59,6 +74,23 @@ absl::Status WeightReader::CheckFitsOneReply() const {
 
 void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
   pieces.Clear();
+  ReadPieces(max_bytes, [&](const v1::Tensor& piece, size_t bytes) {
+    std::string& data = *(*pieces.Add() = piece).mutable_data();
+    data.resize(bytes);
+    return data.data();
+  });
+}
+
+void WeightReader::Read(size_t max_bytes, MessageWriter& chunk) {
+  ReadPieces(max_bytes, [&](const v1::Tensor& piece, size_t bytes) {
+    return chunk.AddPiece(v1::Chunk::kDenseFieldNumber, piece, bytes);
+  });
+}
+
+void WeightReader::ReadPieces(size_t max_bytes,
+                              absl::FunctionRef<char*(const v1::Tensor&, size_t)> add) {
+  v1::Tensor piece;
+  bool has_pieces = false;
   const bool one_shard = model_->layout.shard_count() == 1;
   size_t bytes = 0;
   while (!done()) {
@@ -72,7 +104,7 @@ void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
     size_t piece_bytes = 0;
     while (next_block_ < tensor.block_count() && (one_shard || next_block_ == first_block)) {
       const size_t block_bytes = tensor.BlockSize(next_block_) * ElementBytes(type_);
-      if (bytes + block_bytes > max_bytes && (!pieces.empty() || piece_bytes > 0)) break;
+      if (bytes + block_bytes > max_bytes && (has_pieces || piece_bytes > 0)) break;
       bytes += block_bytes;
       piece_bytes += block_bytes;
       ++next_block_;
@@ -82,17 +114,16 @@ void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
     // Shard 0 speaks for a tensor without elements, so that it too comes back.
     if (piece_bytes > 0 || (geometry.blocks.elements() == 0 && geometry.shard == 0)) {
       const v1::TensorSpec& spec = model_->layout.spec().tensors(index);
-      v1::Tensor& piece = *pieces.Add();
+      has_pieces = true;
       piece.set_name(spec.name());
       *piece.mutable_shape() = spec.shape();
       piece.set_type(DataTypeOf(type_));
-      piece.mutable_data()->resize(piece_bytes);
       const int64_t start = tensor.BlockStart(first_block);
-      if (piece_bytes > 0) piece.set_offset(geometry.blocks.GlobalOffset(geometry.shard, start));
+      piece.set_offset(piece_bytes > 0 ? geometry.blocks.GlobalOffset(geometry.shard, start) : 0);
+      char* const data = add(piece, piece_bytes);
       for (int64_t block = first_block; block < next_block_; ++block) {
         tensor.Read(block, average_, type_,
-                    piece.mutable_data()->data() +
-                        (tensor.BlockStart(block) - start) * ElementBytes(type_));
+                    data + (tensor.BlockStart(block) - start) * ElementBytes(type_));
       }
     }
     if (next_block_ == tensor.block_count()) {
@@ -103,11 +134,13 @@ void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
 }
 
 absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
-                        v1::LookupResponse& response) {
+                        MessageWriter& response) {
   const Model& model = *view.model;
   if (request.average()) PARAMD_RETURN_IF_ERROR(model.config.CheckHasAverage());
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
-  response.set_step(view.step);
+  v1::LookupResponse head;
+  head.set_step(view.step);
+  response.AddFields(head);
   size_t reply_bytes = 0;
   std::vector<int64_t> ids;
   for (const v1::Rows& wanted : request.tables()) {
@@ -120,14 +153,14 @@ absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& 
       return Exhausted("the rows take %d bytes or more, but a reply holds %d; ask for fewer a call",
                        reply_bytes, kMaxReplyBytes);
     }
-    v1::Rows& rows = *response.add_tables();
+    v1::Rows rows;
     rows.set_table(wanted.table());
     rows.set_type(DataTypeOf(type));
+    char* const data = response.AddPiece(v1::LookupResponse::kTablesFieldNumber, rows, bytes);
     if (count == 0) continue;
     ids.resize(count);
     std::memcpy(ids.data(), wanted.ids().data(), wanted.ids().size());
-    rows.mutable_data()->resize(bytes);
-    table.Lookup(ids, request.average(), type, rows.mutable_data()->data());
+    table.Lookup(ids, request.average(), type, data);
   }
   return absl::OkStatus();
 }
@@ -139,8 +172,7 @@ absl::Status ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& 
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
   PARAMD_ASSIGN_OR_RETURN(const int index, model.layout.FindTable(request.table()));
   const RowTable& table = *model.tables[index];
-  const int64_t limit = request.has_limit() ? request.limit() : table.row_count();
-  const size_t row_bytes = table.dim() * ElementBytes(type);
+  const size_t row_bytes = request.ids_only() ? 0 : table.dim() * ElementBytes(type);
   const size_t most = kChunkBytes / (row_bytes + sizeof(int64_t)) + 1;
 
   v1::ScanRowsResponse response;
@@ -150,19 +182,20 @@ absl::Status ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& 
   rows.set_type(DataTypeOf(type));
   std::vector<int64_t> ids;
   const auto flush = [&] {
+    if (!request.ids_only()) {
+      ReadPresentRows(table, request.average(), type, ids, *rows.mutable_data());
+    }
     rows.set_ids(ids.data(), ids.size() * sizeof(int64_t));
-    rows.mutable_data()->resize(ids.size() * row_bytes);
-    table.Lookup(ids, request.average(), type, rows.mutable_data()->data());
     ids.clear();
-    return send(response);
+    return rows.ids().empty() ? absl::OkStatus() : send(response);
   };
   for (size_t stripe = 0; stripe < kStripes; ++stripe) {
-    for (const RowTable::Entry& row : table.List(stripe, limit)) {
+    for (const RowStore::Entry& row : table.rows().List(stripe)) {
       ids.push_back(row.id);
       if (ids.size() == most) PARAMD_RETURN_IF_ERROR(flush());
     }
   }
-  return ids.empty() ? absl::OkStatus() : flush();
+  return flush();
 }
 
 absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
@@ -182,11 +215,13 @@ absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& 
   }
   for (size_t i = 0; i < model.tables.size(); ++i) {
     const RowTable& table = *model.tables[i];
-    const int64_t rows = table.row_count();
+    const int64_t rows = table.rows().size();
     v1::Holding& holding = *response.add_tables();
     holding.set_group(model.config.tables[i].group);
     holding.set_parameters(rows * static_cast<int64_t>(table.dim()));
-    holding.set_memory_bytes(rows * table.row_bytes());
+    holding.set_memory_bytes(table.MemoryBytes());
+    holding.set_candidates(table.candidates() != nullptr ? table.candidates()->size() : 0);
+    holding.set_evicted_rows(table.evicted_rows());
   }
   for (const auto& [name, value] : job.metrics()) (*response.mutable_metrics())[name] = value;
   return absl::OkStatus();

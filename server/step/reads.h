@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "paramd/v1/service.pb.h"
 #include "server/step/shard_job.h"
@@ -25,8 +26,12 @@ class WeightReader {
   bool done() const { return next_ == tensors_.size(); }
   // Replaces `pieces` by the next `max_bytes` or less, but at least one block.
   void Read(size_t max_bytes, TensorList& pieces);
+  // The same as the fields of a Chunk.
+  void Read(size_t max_bytes, MessageWriter& chunk);
 
  private:
+  // add(piece, bytes) returns where the piece's data go.
+  void ReadPieces(size_t max_bytes, absl::FunctionRef<char*(const v1::Tensor&, size_t)> add);
   size_t PieceOverhead(int tensor) const;
 
   std::shared_ptr<const Model> model_;
@@ -37,8 +42,9 @@ class WeightReader {
   int64_t next_block_ = 0;
 };
 
+// Writes a LookupResponse.
 absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
-                        v1::LookupResponse& response);
+                        MessageWriter& response);
 
 absl::Status ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
                       const std::function<absl::Status(const v1::ScanRowsResponse&)>& send);

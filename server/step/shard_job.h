@@ -86,6 +86,8 @@ class ShardJob {
                                 std::shared_ptr<Outcome> outcome);
   // Whether no record has consumed or dropped it.
   bool IsStaged(int64_t part) const;
+  // For a writer on shard 0, after it has tried to commit.
+  void RunLeftTask() { applier_.RunLeftTask(); }
   // Says that a part's writer has gone. Only shard 0 may then drop it, since it may be committed.
   void Abandon(int64_t part);
   // The notices that no record has answered yet.

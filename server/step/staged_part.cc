@@ -23,16 +23,17 @@ absl::StatusOr<double> ReadFactor(const char* name, bool present, double value) 
 }
 
 // Copies narrow elements as they are, and returns their largest magnitude, or NaN.
-float CopyNarrow(const char* from, ElementType type, std::span<std::byte> to) {
+float CopyNarrow(ScatteredBytes& from, ElementType type, std::span<std::byte> to) {
+  ScatteredBytes unchecked = from;
+  from.CopyTo(to.data(), to.size());
   std::array<float, 2048> tile;
-  const size_t tile_bytes = tile.size() * ElementBytes(type);
   float largest = 0;
-  for (size_t at = 0; at < to.size(); at += tile_bytes) {
-    const size_t bytes = std::min(tile_bytes, to.size() - at);
-    const float found = DecodeElements(from + at, type, {tile.data(), bytes / ElementBytes(type)});
+  for (size_t left = to.size() / ElementBytes(type); left > 0;) {
+    const size_t count = std::min(tile.size(), left);
+    const float found = unchecked.Decode(type, {tile.data(), count});
     if (std::isnan(found)) return found;
     largest = std::max(largest, found);
-    std::memcpy(&to[at], from + at, bytes);
+    left -= count;
   }
   return largest;
 }
@@ -69,6 +70,10 @@ absl::Status StagedPart::ReadOptions(const v1::WriteHeader& header) {
   const v1::PushOptions& push = header.push();
   is_push_ = !header.has_assign();
   initial_ = header.assign().initial();
+  deletes_rows_ = header.assign().delete_rows();
+  if (deletes_rows_ && (initial_ || !header.tensors().empty())) {
+    return Invalid("a write that deletes rows cannot carry tensors or initial values");
+  }
   if (push.skip() && !(header.tensors().empty() && header.row_counts().empty())) {
     return Invalid("a push that skips cannot carry a gradient");
   }
@@ -88,8 +93,8 @@ absl::Status StagedPart::ReadOptions(const v1::WriteHeader& header) {
   for (const uint64_t field :
        {header.id().worker_id(), static_cast<uint64_t>(header.id().sequence()),
         static_cast<uint64_t>(is_push_), static_cast<uint64_t>(initial_),
-        static_cast<uint64_t>(push.skip()), std::bit_cast<uint64_t>(weight),
-        std::bit_cast<uint64_t>(loss_scale_)}) {
+        static_cast<uint64_t>(deletes_rows_), static_cast<uint64_t>(push.skip()),
+        std::bit_cast<uint64_t>(weight), std::bit_cast<uint64_t>(loss_scale_)}) {
     digest_ = Mix(digest_ ^ field);
   }
   return absl::OkStatus();
@@ -110,7 +115,7 @@ absl::Status StagedPart::DeclareTensors(const v1::WriteHeader& header) {
     dense_.push_back({tensor});
     const int64_t elements = model_->tensors[tensor]->geometry().local_elements;
     dense_floats_ += kernels::PadToLine(elements);
-    floats_missing_ += elements;
+    items_missing_ += elements;
   }
   return absl::OkStatus();
 }
@@ -125,16 +130,18 @@ absl::Status StagedPart::DeclareRows(const v1::WriteHeader& header) {
     rows_ += count;
     sparse_index_[table] = sparse_.size();
     sparse_.push_back({table, count});
-    const int64_t floats = count * static_cast<int64_t>(model_->tables[table]->dim());
-    row_floats_ += kernels::PadToLine(floats);
-    floats_missing_ += floats;
+    row_floats_ += kernels::PadToLine(count * RowWidth(table));
+    items_missing_ += count;
   }
   return absl::OkStatus();
 }
 
+int64_t StagedPart::RowWidth(int table) const {
+  return deletes_rows_ ? 0 : static_cast<int64_t>(model_->tables[table]->dim());
+}
+
 int64_t StagedPart::DeclaredBytes() const {
-  return static_cast<int64_t>((dense_floats_ + row_floats_) * sizeof(float) +
-                              rows_ * sizeof(int64_t));
+  return static_cast<int64_t>((dense_floats_ + row_floats_) * sizeof(float)) + IdBytes();
 }
 
 absl::Status StagedPart::TakeMemory() {
@@ -152,14 +159,15 @@ absl::Status StagedPart::TakeMemory() {
   row_memory_ = std::make_shared<RowMemory>();
   if (rows_ == 0) return absl::OkStatus();
   const std::string purpose = "staging " + Count(rows_, "row");
-  PARAMD_ASSIGN_OR_RETURN(id_memory_, memory.Stage(rows_ * int64_t{sizeof(int64_t)}, purpose));
+  PARAMD_ASSIGN_OR_RETURN(row_memory_->ids, memory.Stage(IdBytes(), purpose));
+  for (Sparse& sparse : sparse_) sparse.ids.reserve(sparse.declared);
+  if (deletes_rows_) return absl::OkStatus();
   PARAMD_ASSIGN_OR_RETURN(
       row_memory_->values,
       memory.Borrow(static_cast<int64_t>(row_floats_ * sizeof(float)), purpose));
   float* next = row_memory_->values->floats();
   for (Sparse& sparse : sparse_) {
     sparse.values = next;
-    sparse.ids.reserve(sparse.declared);
     next += kernels::PadToLine(sparse.declared * model_->tables[sparse.table]->dim());
   }
   return absl::OkStatus();
@@ -167,28 +175,26 @@ absl::Status StagedPart::TakeMemory() {
 
 float StagedPart::limit() const { return static_cast<float>(kMaxMagnitude * loss_scale_); }
 
-absl::Status StagedPart::CopyIn(const std::string& data, ElementType type, void* to, Intake intake,
-                                Locate locate) const {
+absl::Status StagedPart::CopyIn(const ScatteredBytes& data, ElementType type, void* to,
+                                Intake intake, Locate locate) const {
   const size_t widening = intake == Intake::kKeepNarrow ? 1 : sizeof(float) / ElementBytes(type);
   bool acceptable = true;
+  ScatteredBytes from = data;
   resources_.backend.Upload(
-      to, data.size() * widening, [&](size_t offset, std::span<std::byte> window) {
-        const char* from = data.data() + offset / widening;
+      to, data.size() * widening, [&](size_t /*offset*/, std::span<std::byte> window) {
         const std::span floats(reinterpret_cast<float*>(window.data()),
                                window.size() / sizeof(float));
-        const float largest = intake == Intake::kKeepNarrow
-                                  ? CopyNarrow(from, type, window)
-                                  : DecodeElements(from, type, floats, scale_);
+        const float largest = intake == Intake::kKeepNarrow ? CopyNarrow(from, type, window)
+                                                            : from.Decode(type, floats, scale_);
         acceptable &= largest <= limit();
       });
   if (acceptable || from_log_ || intake == Intake::kUnchecked) return absl::OkStatus();
   return RefuseValue(data, type, locate);
 }
 
-absl::Status StagedPart::RefuseValue(const std::string& data, ElementType type,
-                                     Locate locate) const {
+absl::Status StagedPart::RefuseValue(ScatteredBytes data, ElementType type, Locate locate) const {
   std::vector<float> values(data.size() / ElementBytes(type));
-  DecodeElements(data.data(), type, values);
+  data.Decode(type, values);
   const auto bad = std::find_if(values.begin(), values.end(),
                                 [&](float value) { return !(std::abs(value) <= limit()); });
   const std::string value = std::isfinite(*bad) ? absl::StrFormat("%g", *bad) : FormatNumber(*bad);
@@ -196,7 +202,8 @@ absl::Status StagedPart::RefuseValue(const std::string& data, ElementType type,
                  is_push_ ? "gradient" : "new value", locate(bad - values.begin()), value, limit());
 }
 
-absl::Status StagedPart::Add(const v1::Tensor& piece) {
+absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& message) {
+  const ScatteredBytes data = message.DataOf(piece);
   const JobLayout& layout = model_->layout;
   PARAMD_ASSIGN_OR_RETURN(const int tensor, layout.FindTensor(piece.name()));
   const auto found = dense_index_.find(tensor);
@@ -208,7 +215,7 @@ absl::Status StagedPart::Add(const v1::Tensor& piece) {
         layout.CheckShape(tensor, {piece.shape().data(), static_cast<size_t>(piece.shape_size())}));
   }
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(piece.type()));
-  const absl::StatusOr<int64_t> count = CountItems(piece.data(), ElementBytes(type), "elements");
+  const absl::StatusOr<int64_t> count = CountItems(data, ElementBytes(type), "elements");
   if (!count.ok()) return Within("tensor " + Quote(piece.name()), count.status());
   if (*count == 0) return absl::OkStatus();
 
@@ -239,13 +246,14 @@ absl::Status StagedPart::Add(const v1::Tensor& piece) {
     to = reinterpret_cast<uint16_t*>(dense.values) + dense.filled;
   }
   dense.filled += *count;
-  floats_missing_ -= *count;
-  return CopyIn(piece.data(), type, to, intake, [&](int64_t index) {
+  items_missing_ -= *count;
+  return CopyIn(data, type, to, intake, [&](int64_t index) {
     return absl::StrFormat("tensor %s at element %d", Quote(piece.name()), offset + index);
   });
 }
 
-absl::Status StagedPart::Add(const v1::Rows& piece) {
+absl::Status StagedPart::Add(const v1::Rows& piece, const MessageReader& message) {
+  const ScatteredBytes data = message.DataOf(piece);
   PARAMD_ASSIGN_OR_RETURN(const int table, model_->layout.FindTable(piece.table()));
   const auto found = sparse_index_.find(table);
   if (found == sparse_index_.end()) {
@@ -258,21 +266,25 @@ absl::Status StagedPart::Add(const v1::Rows& piece) {
     return Invalid("table %s got more than the %s that the header declares", Quote(piece.table()),
                    Count(sparse.declared, "row"));
   }
-  const auto dim = static_cast<int64_t>(model_->tables[table]->dim());
-  if (const size_t bytes = count * dim * ElementBytes(type); piece.data().size() != bytes) {
+  if (deletes_rows_ && !data.empty()) {
+    return Invalid("rows to delete carry only ids, but those of table %s have data",
+                   Quote(piece.table()));
+  }
+  const int64_t dim = RowWidth(table);
+  if (const size_t bytes = count * dim * ElementBytes(type); data.size() != bytes) {
     return Invalid("table %s has rows of width %d, so %s need %d bytes of data, but got %d",
-                   Quote(piece.table()), dim, Count(count, "id"), bytes, piece.data().size());
+                   Quote(piece.table()), dim, Count(count, "id"), bytes, data.size());
   }
   if (count == 0) return absl::OkStatus();
-  floats_missing_ -= count * dim;
+  items_missing_ -= count;
   const size_t filled = sparse.ids.size();
   sparse.ids.resize(filled + count);
   std::memcpy(&sparse.ids[filled], piece.ids().data(), piece.ids().size());
-  return CopyIn(piece.data(), type, sparse.values + filled * dim, Intake::kWiden,
-                [&](int64_t index) {
-                  return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
-                                         IdAt(piece.ids(), index / dim), index % dim);
-                });
+  if (deletes_rows_) return absl::OkStatus();
+  return CopyIn(data, type, sparse.values + filled * dim, Intake::kWiden, [&](int64_t index) {
+    return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
+                           IdAt(piece.ids(), index / dim), index % dim);
+  });
 }
 
 absl::Status StagedPart::Finish() {
@@ -291,8 +303,9 @@ absl::Status StagedPart::Finish() {
                      Quote(spec.tables(sparse.table).name()), sparse.ids.size(),
                      Count(sparse.declared, "row"));
     }
+    if (deletes_rows_) continue;
     PARAMD_ASSIGN_OR_RETURN(row_memory_->new_rows.emplace_back(),
-                            model_->tables[sparse.table]->ReserveAbsent(sparse.ids));
+                            model_->tables[sparse.table]->Reserve(sparse.ids));
   }
   model_.reset();
   return absl::OkStatus();

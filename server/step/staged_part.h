@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "paramd/v1/service.pb.h"
+#include "proto/wire_message.h"
 #include "server/step/staging_gate.h"
 #include "server/storage/model.h"
 
@@ -42,7 +43,13 @@ class StagedPart {
   struct RowMemory {
     std::shared_ptr<const kernels::Memory> values;
     std::vector<RowSlots::Promise> new_rows;
+    MemoryPool::Reservation ids;
   };
+
+  // What an id costs while its write is staged and applied: itself, its place in the lists by
+  // stripe, and for a push its entry in the step's sum. For narrow rows that is most of the write.
+  static constexpr int64_t kBytesPerAssignedId = 32;
+  static constexpr int64_t kBytesPerPushedId = 96;
 
   // Checks the header, and takes all the memory that it declares. `patience` may be null.
   static absl::StatusOr<std::unique_ptr<StagedPart>> Begin(const v1::WriteHeader& header,
@@ -54,18 +61,21 @@ class StagedPart {
                                                              std::shared_ptr<const Model> model,
                                                              const ShardResources& resources);
 
-  absl::Status Add(const v1::Tensor& piece);
-  absl::Status Add(const v1::Rows& piece);
+  // `message` is what parsed the piece, unless the stock parser did.
+  absl::Status Add(const v1::Tensor& piece, const MessageReader& message = {});
+  absl::Status Add(const v1::Rows& piece, const MessageReader& message = {});
   // Checks that all has arrived, and reserves memory for new rows.
   absl::Status Finish();
   // Says that it stays until its step closes, so that no write waits for it to go.
   void LeaveGate() { pass_.reset(); }
   // Whether some of the declared data has not arrived.
-  bool expects_data() const { return floats_missing_ > 0; }
+  bool expects_data() const { return items_missing_ > 0; }
 
   // A hash of what all parts of one write must agree on.
   uint64_t digest() const { return digest_; }
   bool initial() const { return initial_; }
+  // Then its rows have no values.
+  bool deletes_rows() const { return deletes_rows_; }
   const std::vector<Dense>& dense() const { return dense_; }
   const std::vector<Sparse>& sparse() const { return sparse_; }
   // These keep the values alive. They are apart so that an open step can hold on to just one.
@@ -80,6 +90,9 @@ class StagedPart {
   absl::Status ReadOptions(const v1::WriteHeader& header);
   absl::Status DeclareTensors(const v1::WriteHeader& header);
   absl::Status DeclareRows(const v1::WriteHeader& header);
+  // The floats that each row of the table brings.
+  int64_t RowWidth(int table) const;
+  int64_t IdBytes() const { return rows_ * (is_push_ ? kBytesPerPushedId : kBytesPerAssignedId); }
   int64_t DeclaredBytes() const;
   absl::Status TakeMemory();
 
@@ -88,9 +101,9 @@ class StagedPart {
   enum class Intake { kUnchecked, kWiden, kKeepNarrow };
   // The one copy on the host: it checks the elements, and widens and scales them unless told not
   // to.
-  absl::Status CopyIn(const std::string& data, ElementType type, void* to, Intake intake,
+  absl::Status CopyIn(const ScatteredBytes& data, ElementType type, void* to, Intake intake,
                       Locate locate) const;
-  absl::Status RefuseValue(const std::string& data, ElementType type, Locate locate) const;
+  absl::Status RefuseValue(ScatteredBytes data, ElementType type, Locate locate) const;
   float limit() const;
 
   std::shared_ptr<const Model> model_;
@@ -100,6 +113,7 @@ class StagedPart {
   bool from_log_ = false;
   bool is_push_ = true;
   bool initial_ = false;
+  bool deletes_rows_ = false;
   double loss_scale_ = 1;
   float scale_ = 1;
   uint64_t digest_ = 0;
@@ -107,7 +121,8 @@ class StagedPart {
   size_t dense_floats_ = 0;
   size_t row_floats_ = 0;
   int64_t rows_ = 0;
-  int64_t floats_missing_ = 0;
+  // Elements of tensors, and rows.
+  int64_t items_missing_ = 0;
 
   std::vector<Dense> dense_;
   std::vector<Sparse> sparse_;
@@ -116,7 +131,6 @@ class StagedPart {
   absl::flat_hash_map<int, size_t> sparse_index_;
   std::shared_ptr<const kernels::Memory> dense_memory_;
   std::shared_ptr<RowMemory> row_memory_;
-  MemoryPool::Reservation id_memory_;
 };
 
 }  // namespace paramd::server

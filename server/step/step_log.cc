@@ -19,6 +19,7 @@ v1::WriteHeader HeaderOf(const StagedPart& part, const v1::JobSpec& spec, bool i
   if (!is_push) {
     header.mutable_assign()->set_initial(part.initial());
     header.mutable_assign()->set_more(true);
+    header.mutable_assign()->set_delete_rows(part.deletes_rows());
   }
   for (const StagedPart::Dense& dense : part.dense()) {
     header.add_tensors(spec.tensors(dense.tensor).name());
@@ -82,7 +83,7 @@ absl::Status StepLog::AppendValues(const StagedPart& part, const Model& model) {
     }
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
-    const size_t dim = model.tables[sparse.table]->dim();
+    const size_t dim = part.deletes_rows() ? 0 : model.tables[sparse.table]->dim();
     const size_t most = kChunkBytes / (dim * sizeof(float) + sizeof(int64_t)) + 1;
     for (size_t first = 0; first < sparse.ids.size(); first += most) {
       const size_t count = std::min(most, sparse.ids.size() - first);

@@ -296,6 +296,12 @@ class StepUpdate {
   size_t floats_ = 0;
 };
 
+void Evict(const Model& model, int table, Snapshot* snapshot) {
+  model.tables[table]->Evict([&](std::span<const int64_t> ids) {
+    if (snapshot != nullptr) snapshot->PreserveRows(table, ids);
+  });
+}
+
 }  // namespace
 
 absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, const Model& model,
@@ -306,7 +312,15 @@ absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, cons
   }
   StepUpdate update(step, gradient, model, resources, total);
   if (snapshot != nullptr) update.Preserve(*snapshot);
-  return update.Run();
+  // A frozen table's rows cannot be written, so they do not grow idle either.
+  std::vector<int> learning;
+  for (int i = 0; i < std::ssize(model.tables); ++i) {
+    if (model.config.Learns(model.config.tables[i])) learning.push_back(i);
+  }
+  for (const int table : learning) model.tables[table]->BeginStep();
+  PARAMD_RETURN_IF_ERROR(update.Run());
+  for (const int table : learning) Evict(model, table, snapshot);
+  return absl::OkStatus();
 }
 
 void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources,
@@ -327,7 +341,12 @@ void ApplyAssignment(const StagedPart& part, const Model& model, const ShardReso
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
     if (snapshot != nullptr) snapshot->PreserveRows(sparse.table, sparse.ids);
-    model.tables[sparse.table]->Assign(sparse.ids, sparse.values);
+    if (part.deletes_rows()) {
+      model.tables[sparse.table]->Delete(sparse.ids);
+    } else {
+      model.tables[sparse.table]->Assign(sparse.ids, sparse.values);
+      Evict(model, sparse.table, snapshot);
+    }
   }
 }
 

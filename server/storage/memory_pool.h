@@ -68,6 +68,7 @@ class MemoryPool {
   // Frees the buffers that nobody is using.
   void Trim();
 
+  bool is_host_memory() const { return !backend_.traits().device_bytes; }
   int64_t used_bytes() const;
   int64_t limit_bytes() const { return limit_bytes_; }
   // What writes that are staged side by side may take in all, beyond the claims.

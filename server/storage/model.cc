@@ -84,8 +84,14 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
   PARAMD_RETURN_IF_ERROR(AddTensors(options, resources, *model));
   const v1::JobSpec& spec = model->layout.spec();
   for (int i = static_cast<int>(model->tables.size()); i < spec.tables_size(); ++i) {
-    model->tables.push_back(std::make_shared<RowTable>(
-        spec.tables(i), spec.seed(), model->config.tables[i].optimizer->traits(), resources));
+    const v1::TableSpec& table = spec.tables(i);
+    const kernels::OptimizerTraits& traits = model->config.tables[i].optimizer->traits();
+    const int64_t row_bytes = RowTable::CappedRowBytes(table, traits);
+    if (table.max_bytes() > 0 && table.max_bytes() < row_bytes) {
+      return Invalid("table %s: 'max_bytes' is %d, but one row takes %d bytes", Quote(table.name()),
+                     table.max_bytes(), row_bytes);
+    }
+    model->tables.push_back(std::make_shared<RowTable>(table, spec.seed(), traits, resources));
   }
   return model;
 }
@@ -93,7 +99,7 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
 int64_t Model::MemoryBytes() const {
   int64_t bytes = 0;
   for (const auto& tensor : tensors) bytes += tensor->geometry().MemoryBytes();
-  for (const auto& table : tables) bytes += table->row_count() * table->row_bytes();
+  for (const auto& table : tables) bytes += table->MemoryBytes();
   return bytes;
 }
 

@@ -2,21 +2,16 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
-#include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_cat.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
-#include "server/storage/host_copies.h"
 
 namespace paramd::server {
 namespace {
 
 static_assert(kMaxDim <= kernels::Backend::kMaxRowFloats);
-
-// How far ahead of a probe the memory of a later one is asked for.
-constexpr size_t kProbeAhead = 8;
 
 size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
                  const kernels::Backend& backend) {
@@ -25,7 +20,28 @@ size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
   return backend.traits().device_bytes && dim % 4 == 0 ? (floats + 3) / 4 * 4 : floats;
 }
 
+std::optional<int64_t> ShareOfCap(const v1::TableSpec& spec, const kernels::OptimizerTraits& traits,
+                                  const ShardResources& resources) {
+  if (spec.max_rows() == 0 && spec.max_bytes() == 0) return std::nullopt;
+  int64_t rows = kMaxRowsPerShard * resources.shard_count;
+  if (spec.max_rows() > 0) rows = std::min(rows, spec.max_rows());
+  if (spec.max_bytes() > 0) {
+    rows = std::min(rows, spec.max_bytes() / RowTable::CappedRowBytes(spec, traits));
+  }
+  return rows / resources.shard_count + (resources.shard < rows % resources.shard_count ? 1 : 0);
+}
+
 }  // namespace
+
+size_t RowTable::ImageFloats(size_t dim, const kernels::OptimizerTraits& traits) {
+  return dim * (1 + traits.state_slots) + (traits.norm_scope == kernels::NormScope::kRow ? 1 : 0);
+}
+
+int64_t RowTable::CappedRowBytes(const v1::TableSpec& spec,
+                                 const kernels::OptimizerTraits& traits) {
+  return static_cast<int64_t>(ImageFloats(spec.dim(), traits) * sizeof(float)) +
+         RowSlots::kOverheadBytes * (spec.admit_after() > 1 ? 1 + kCandidatesPerRow : 1);
+}
 
 RowTable::RowTable(const v1::TableSpec& spec, uint64_t job_seed,
                    const kernels::OptimizerTraits& traits, const ShardResources& resources)
@@ -34,36 +50,32 @@ RowTable::RowTable(const v1::TableSpec& spec, uint64_t job_seed,
       state_slots_(traits.state_slots),
       has_average_(traits.has_average),
       has_norm_state_(traits.norm_scope == kernels::NormScope::kRow),
-      image_floats_(ImageFloats(dim_, traits)),
+      admit_after_(spec.admit_after()),
+      max_idle_steps_(spec.max_idle_steps() > 0 ? std::optional(spec.max_idle_steps())
+                                                : std::nullopt),
+      max_rows_(ShareOfCap(spec, traits, resources)),
       initializer_(spec, job_seed),
       resources_(resources),
-      slots_(std::make_shared<RowSlots>(RowFloats(dim_, traits, resources.backend),
-                                        resources.memory)) {}
-
-template <class Visit>
-void RowTable::Probe(const Stripe& stripe, std::span<const int64_t> ids,
-                     std::span<const uint32_t> positions, const Visit& visit) {
-  for (size_t i = 0; i < positions.size(); ++i) {
-    if (i + kProbeAhead < positions.size()) stripe.index.prefetch(ids[positions[i + kProbeAhead]]);
-    const auto found = stripe.index.find(ids[positions[i]]);
-    visit(positions[i], found == stripe.index.end() ? nullptr : &found->second);
-  }
+      rows_(ImageFloats(dim_, traits), RowFloats(dim_, traits, resources.backend),
+            max_idle_steps_ || max_rows_, resources) {
+  if (admit_after_ > 1) candidates_.emplace(0, 0, max_idle_steps_ || max_rows_, resources);
 }
 
-std::pair<RowTable::Place&, bool> RowTable::Touch(Stripe& stripe, int64_t id) {
-  const auto [entry, is_new] = stripe.index.try_emplace(id);
-  if (is_new) entry->second = {slots_->Take(), 0};
-  return {entry->second, is_new};
+int64_t RowTable::MemoryBytes() const {
+  return rows_.size() * rows_.slots().row_bytes() +
+         (candidates_ ? candidates_->size() * RowSlots::kOverheadBytes : 0);
 }
 
-void RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType type,
-                      char* to) const {
+std::vector<uint32_t> RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType type,
+                                       char* to) const {
   const auto put = [&](size_t position, std::span<const float> row) {
     EncodeElements(row, type, to + position * dim_ * ElementBytes(type));
   };
-  const StripedPositions striped(ids);
+  const RowSlots& slots = rows_.slots();
+  const StripedIds striped(ids);
   std::vector<uint32_t> absent;
   std::vector<uint32_t> present;
+  std::vector<uint32_t> found;
   std::vector<const float*> rows;
   const size_t batch = resources_.BatchSize(kStripes);
   for (size_t first = 0; first < kStripes; first += batch) {
@@ -71,14 +83,16 @@ void RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType ty
     present.clear();
     rows.clear();
     for (size_t s = first; s < first + batch; ++s) {
-      if (striped.In(s).empty()) continue;
-      locks.ReaderLock(stripes_[s].mu);
-      Probe(stripes_[s], ids, striped.In(s), [&](uint32_t position, const Place* place) {
-        (place == nullptr ? absent : present).push_back(position);
-        if (place == nullptr) return;
-        const bool from_average = average && has_average_ && place->updates > 0;
-        rows.push_back(slots_->At(place->slot) + (from_average ? state_slots_ * dim_ : 0));
-      });
+      found.resize(striped.IdsIn(s).size());
+      if (found.empty()) continue;
+      locks.ReaderLock(rows_.stripe(s).mu);
+      rows_.stripe(s).index.FindAll(striped.IdsIn(s), found);
+      for (size_t i = 0; i < found.size(); ++i) {
+        (found[i] == kNoSlot ? absent : present).push_back(striped.PositionsIn(s)[i]);
+        if (found[i] == kNoSlot) continue;
+        const bool from_average = average && has_average_ && slots.RecordAt(found[i]).updates > 0;
+        rows.push_back(slots.At(found[i]) + (from_average ? state_slots_ * dim_ : 0));
+      }
     }
     if (rows.empty()) continue;
     resources_.backend.Gather(rows, dim_,
@@ -89,64 +103,124 @@ void RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType ty
     initializer_.Fill(ids[position], initial);
     put(position, initial);
   }
+  return absent;
 }
 
-absl::StatusOr<RowSlots::Promise> RowTable::ReserveAbsent(std::span<const int64_t> ids) {
-  const StripedPositions striped(ids);
-  int64_t count = 0;
-  absl::flat_hash_set<int64_t> absent;
-  for (size_t s = 0; s < kStripes; ++s) {
-    if (striped.In(s).empty()) continue;
-    absent.clear();
-    const absl::ReaderMutexLock lock(&stripes_[s].mu);
-    Probe(stripes_[s], ids, striped.In(s), [&](uint32_t position, const Place* place) {
-      if (place == nullptr && absent.insert(ids[position]).second) ++count;
-    });
-  }
-  return slots_->Reserve(count,
-                         absl::StrCat("adding ", Count(count, "row"), " to table ", Quote(name_)));
+absl::StatusOr<RowSlots::Promise> RowTable::Reserve(std::span<const int64_t> ids) const {
+  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise rows, rows_.Reserve(ids, name_));
+  if (!candidates_) return rows;
+  // For every id, since even one that has a row may lose it before the write is applied.
+  PARAMD_ASSIGN_OR_RETURN(
+      RowSlots::Promise candidates,
+      candidates_->slots().Reserve(std::ssize(ids), "admitting ids to table " + Quote(name_)));
+  return RowSlots::Both(std::move(rows), std::move(candidates));
 }
 
 void RowTable::Assign(std::span<const int64_t> ids, const float* values) {
-  const StripedPositions striped(ids);
+  const StripedIds striped(ids);
   resources_.ForEachBatch(kStripes, ids.size() * dim_, [&](size_t first, size_t end) {
     LockSet locks;
     std::vector<kernels::Backend::Move> moves;
+    std::vector<uint32_t> found;
+    std::vector<int64_t> absent;
     for (size_t s = first; s < end; ++s) {
-      locks.Lock(stripes_[s].mu);
-      for (const uint32_t position : striped.In(s)) {
-        const uint32_t slot = Touch(stripes_[s], ids[position]).first.slot;
-        moves.push_back({values + position * dim_, slots_->At(slot), dim_});
+      const std::span<const int64_t> assigned = striped.IdsIn(s);
+      if (assigned.empty()) continue;
+      RowStore::Stripe& stripe = rows_.stripe(s);
+      locks.Lock(stripe.mu);
+      found.resize(assigned.size());
+      stripe.index.FindAll(assigned, found);
+      absent.clear();
+      for (size_t i = 0; i < found.size(); ++i) {
+        if (found[i] == kNoSlot) absent.push_back(assigned[i]);
+      }
+      std::sort(absent.begin(), absent.end());
+      absent.erase(std::unique(absent.begin(), absent.end()), absent.end());
+      rows_.Add(stripe, absent, clock_);
+      for (size_t i = 0; i < found.size(); ++i) {
+        const uint32_t slot = found[i] != kNoSlot ? found[i] : stripe.index.Find(assigned[i]);
+        stripe.index.MarkWritten(slot, clock_);
+        moves.push_back({values + striped.PositionsIn(s)[i] * dim_, rows_.slots().At(slot), dim_});
       }
     }
     resources_.backend.Copy(moves);
   });
+  if (candidates_) candidates_->Remove(ids);
+}
+
+void RowTable::Delete(std::span<const int64_t> ids) {
+  rows_.Remove(ids);
+  if (candidates_) candidates_->Remove(ids);
+}
+
+void RowTable::KeepAdmitted(size_t stripe_number, std::vector<int64_t>& ids) {
+  RowStore::Stripe& stripe = candidates_->stripe(stripe_number);
+  RowSlots& slots = candidates_->slots();
+  const absl::MutexLock lock(&stripe.mu);
+  std::vector<uint32_t> found(ids.size());
+  stripe.index.FindAll(ids, found);
+  std::vector<int64_t> unseen;
+  std::vector<uint32_t> freed;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] == kNoSlot) {
+      unseen.push_back(ids[i]);
+    } else if (++slots.RecordAt(found[i]).updates < admit_after_) {
+      stripe.index.MarkWritten(found[i], clock_);
+    } else {
+      ids[freed.size()] = ids[i];
+      stripe.index.Remove(freed.emplace_back(found[i]));
+    }
+  }
+  ids.resize(freed.size());
+  slots.Free(freed);
+  for (const uint32_t slot : candidates_->Add(stripe, unseen, clock_)) {
+    slots.RecordAt(slot).updates = 1;
+  }
 }
 
 void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t end, LockSet& locks,
                            std::vector<kernels::Segment>& segments) {
+  RowSlots& slots = rows_.slots();
+  std::vector<int64_t> ids;
+  std::vector<uint32_t> found;
+  std::vector<int64_t> added;
   std::vector<int64_t> new_ids;
   std::vector<float*> new_rows;
   for (size_t s = first; s < end; ++s) {
     const std::vector<Row>& rows = gradients[s];
     if (rows.empty()) continue;
-    Stripe& stripe = stripes_[s];
+    ids.resize(rows.size());
+    found.resize(rows.size());
+    for (size_t i = 0; i < rows.size(); ++i) ids[i] = rows[i].id;
+    RowStore::Stripe& stripe = rows_.stripe(s);
     locks.Lock(stripe.mu);
+    stripe.index.FindAll(ids, found);
+
+    added.clear();
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (i + kProbeAhead < rows.size()) stripe.index.prefetch(rows[i + kProbeAhead].id);
-      const auto [place, is_new] = Touch(stripe, rows[i].id);
-      if (place.updates < std::numeric_limits<uint32_t>::max()) ++place.updates;
-      float* const row = slots_->At(place.slot);
-      if (is_new) {
-        new_ids.push_back(rows[i].id);
-        new_rows.push_back(row);
+      if (found[i] == kNoSlot) added.push_back(ids[i]);
+    }
+    if (candidates_ && !added.empty()) KeepAdmitted(s, added);
+    const std::vector<uint32_t> new_slots = rows_.Add(stripe, added, clock_);
+
+    segments.reserve(segments.size() + rows.size());
+    for (size_t i = 0, next_new = 0; i < rows.size(); ++i) {
+      if (next_new < added.size() && added[next_new] == ids[i]) {
+        found[i] = new_slots[next_new++];
+        new_ids.push_back(ids[i]);
+        new_rows.push_back(slots.At(found[i]));
       }
+      if (found[i] == kNoSlot) continue;
+      stripe.index.MarkWritten(found[i], clock_);
+      uint32_t& updates = slots.RecordAt(found[i]).updates;
+      if (updates < std::numeric_limits<uint32_t>::max()) ++updates;
+      float* const row = slots.At(found[i]);
       segments.push_back(
           {.weights = row,
            .slot_stride = dim_,
            .gradient = rows[i].values,
            .size = dim_,
-           .updates = place.updates,
+           .updates = updates,
            .norm_size = dim_,
            .norm_state = has_norm_state_ ? row + dim_ * (1 + state_slots_) : nullptr});
     }
@@ -156,65 +230,13 @@ void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t en
       new_rows, dim_, [&](size_t i, std::span<float> row) { initializer_.Fill(new_ids[i], row); });
 }
 
-std::vector<RowTable::Entry> RowTable::List(size_t stripe, int64_t slot_limit) const {
-  std::vector<Entry> entries;
-  {
-    const absl::ReaderMutexLock lock(&stripes_[stripe].mu);
-    entries.reserve(stripes_[stripe].index.size());
-    for (const auto& [id, place] : stripes_[stripe].index) {
-      if (place.slot < slot_limit) entries.push_back({id, place.slot, place.updates});
-    }
-  }
-  std::sort(entries.begin(), entries.end(),
-            [](const Entry& a, const Entry& b) { return a.slot < b.slot; });
-  return entries;
-}
-
-std::vector<RowTable::Entry> RowTable::Find(std::span<const int64_t> ids) const {
-  const StripedPositions striped(ids);
-  std::vector<Entry> entries;
-  for (size_t s = 0; s < kStripes; ++s) {
-    if (striped.In(s).empty()) continue;
-    const absl::ReaderMutexLock lock(&stripes_[s].mu);
-    Probe(stripes_[s], ids, striped.In(s), [&](uint32_t position, const Place* place) {
-      if (place != nullptr) entries.push_back({ids[position], place->slot, place->updates});
-    });
-  }
-  return entries;
-}
-
-size_t RowTable::ImageFloats(size_t dim, const kernels::OptimizerTraits& traits) {
-  return dim * (1 + traits.state_slots) + (traits.norm_scope == kernels::NormScope::kRow ? 1 : 0);
-}
-
-void RowTable::SaveRows(std::span<const Entry> rows, float* images) const {
-  std::vector<const float*> from(rows.size());
-  ForEachWidth(image_floats(), [&](size_t offset, size_t width) {
-    for (size_t i = 0; i < rows.size(); ++i) from[i] = slots_->At(rows[i].slot) + offset;
-    resources_.backend.Gather(from, width, [&](size_t i, std::span<const float> row) {
-      std::copy(row.begin(), row.end(), images + i * image_floats() + offset);
-    });
-  });
-}
-
-absl::Status RowTable::LoadRows(std::span<const int64_t> ids, std::span<const uint32_t> updates,
-                                const float* images) {
-  PARAMD_ASSIGN_OR_RETURN(const RowSlots::Promise promise, ReserveAbsent(ids));
-  std::vector<float*> to(ids.size());
-  for (size_t i = 0; i < ids.size(); ++i) {
-    Stripe& stripe = stripes_[StripeOf(ids[i])];
-    const absl::MutexLock lock(&stripe.mu);
-    Place& place = Touch(stripe, ids[i]).first;
-    place.updates = updates[i];
-    to[i] = slots_->At(place.slot);
-  }
-  ForEachWidth(image_floats(), [&](size_t offset, size_t width) {
-    resources_.backend.Scatter(to, width, [&](size_t i, std::span<float> row) {
-      std::copy_n(images + i * image_floats() + offset, width, row.begin());
-    });
-    for (float*& row : to) row += width;
-  });
-  return absl::OkStatus();
+void RowTable::Evict(RowStore::BeforeRemoval before_removal) {
+  if (!max_idle_steps_ && !max_rows_) return;
+  const int64_t idle_since =
+      max_idle_steps_ ? clock_ - *max_idle_steps_ : std::numeric_limits<int64_t>::min();
+  const int64_t most = max_rows_.value_or(kMaxRowsPerShard);
+  evicted_rows_ += rows_.Evict(idle_since, most, before_removal);
+  if (candidates_) candidates_->Evict(idle_since, most * kCandidatesPerRow, before_removal);
 }
 
 }  // namespace paramd::server

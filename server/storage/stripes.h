@@ -10,8 +10,8 @@
 
 namespace paramd::server {
 
-// A shard splits each table into stripes by id. Each has its own lock and index, so threads share
-// the work of a batch and an index that grows holds up only its stripe.
+// A shard splits each table into stripes by id. Each has its own lock and index, so that threads
+// share the work of a batch.
 inline constexpr int kStripeBits = 6;
 inline constexpr size_t kStripes = size_t{1} << kStripeBits;
 
@@ -20,23 +20,31 @@ constexpr size_t StripeOf(int64_t id) {
   return Mix(static_cast<uint64_t>(id)) >> (64 - kStripeBits);
 }
 
-// The positions in a list of ids, grouped by stripe. Within a stripe they keep their order.
-class StripedPositions {
+// A list of ids, grouped by stripe. Within a stripe they keep their order.
+class StripedIds {
  public:
-  explicit StripedPositions(std::span<const int64_t> ids) : positions_(ids.size()) {
+  explicit StripedIds(std::span<const int64_t> ids) : ids_(ids.size()), positions_(ids.size()) {
     for (const int64_t id : ids) ++starts_[StripeOf(id) + 1];
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     std::array<size_t, kStripes + 1> next = starts_;
     for (size_t i = 0; i < ids.size(); ++i) {
-      positions_[next[StripeOf(ids[i])]++] = static_cast<uint32_t>(i);
+      const size_t at = next[StripeOf(ids[i])]++;
+      ids_[at] = ids[i];
+      positions_[at] = static_cast<uint32_t>(i);
     }
   }
 
-  std::span<const uint32_t> In(size_t stripe) const {
-    return {positions_.data() + starts_[stripe], starts_[stripe + 1] - starts_[stripe]};
-  }
+  std::span<const int64_t> IdsIn(size_t stripe) const { return In(ids_, stripe); }
+  // Where each of those is in the list.
+  std::span<const uint32_t> PositionsIn(size_t stripe) const { return In(positions_, stripe); }
 
  private:
+  template <class Item>
+  std::span<const Item> In(const std::vector<Item>& items, size_t stripe) const {
+    return {items.data() + starts_[stripe], starts_[stripe + 1] - starts_[stripe]};
+  }
+
+  std::vector<int64_t> ids_;
   std::vector<uint32_t> positions_;
   std::array<size_t, kStripes + 1> starts_{};
 };

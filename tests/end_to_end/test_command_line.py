@@ -1,12 +1,16 @@
 """The paramd program."""
 
+import csv
+import itertools
 import json
 import os
+import re
 import subprocess
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
-from support.common import reserved_address, run_paramd, serving
+from support.common import eventually, reserved_address, run_paramd, serving
 
 import paramd
 from paramd.local_cluster import server_program
@@ -55,6 +59,42 @@ def test_status(ask):
     assert (status["parameters"], status["tensors"][0]["shape"]) == (300_012, [1000, 300])
 
 
+@pytest.mark.parametrize(
+    ("flags", "parameters", "rows"),
+    [
+        (["--dense=1MiB", "--tensors=7", "--sync"], 2**18, 0),
+        (["--rows=1e3", "--batch=300", "--wire=bfloat16", '--optimizer={"type": "adam"}'], 0, 300),
+        (["--dense=8", "--tensors=3", "--push-only"], 2, 0),
+    ],
+)
+def test_bench_reports_its_load_and_leaves_no_job(client, flags, parameters, rows):
+    before = client.list_jobs()
+    common = ["bench", "--address", client.address, "--workers=2", "--seconds=0.1", "--json"]
+    report = json.loads(run_paramd(*common, *flags).stdout)
+    assert (report["parameters"], report["rows_per_push"]) == (parameters, rows)
+    assert report["pushes"] >= 2
+    assert 0 < report["latency_ms"]["p50"] <= report["latency_ms"]["p99"]
+    assert client.list_jobs() == before
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [("--optimizer=adn", "adan"), ("--dense=1000TiB", "memory"), ("--workers=0", "--workers")],
+)
+def test_bench_explains_a_load_that_cannot_run(client, flag, complaint):
+    done = run_paramd("bench", "--address", client.address, flag)
+    assert done.returncode != 0
+    assert complaint in done.stderr
+
+
+def test_an_interrupted_bench_deletes_its_job(client):
+    command = [server_program(), "bench", "--address", client.address, "--seconds=60"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        eventually(client.list_jobs)
+        process.terminate()
+    assert client.list_jobs() == []
+
+
 def test_lr(ask, job):
     assert ask("lr") == "step\tdefault\ttables\n1\t4\t0.01\n"
     assert ask("lr", "--step=2e0", "--count=2", "--group=default") == "step\tdefault\n2\t2\n3\t1\n"
@@ -82,6 +122,92 @@ def test_lr_of_a_file_needs_no_server(tmp_path):
     assert "No such file" in missing.stderr
 
 
+def test_lr_csv_reads_back(tmp_path):
+    path = tmp_path / "job.json"
+    groups = [{"name": 'a,"b"', "match": "x", "optimizer": {"lr": 0.1}, "schedule": {}}]
+    path.write_text(json.dumps({"optimizer": {"lr": 8}, "schedule": HALVING, "groups": groups}))
+    done = run_paramd("lr", "--config", path, "--csv", "--step=1", "--count=2", "--stride=3")
+    assert list(csv.reader(done.stdout.splitlines())) == [
+        ["step", "default", 'a,"b"'],
+        ["1", "4", "0.1"],
+        ["4", "0.5", "0.1"],
+    ]
+
+
+@pytest.mark.usefixtures("job")
+def test_lr_csv_is_longer_than_one_call(ask):
+    lines = ask("lr", "--csv", "--step=0", "--count=130000").splitlines()
+    assert [line.split(",")[0] for line in lines] == ["step", *map(str, range(130_000))]
+    assert lines[2] == "1,4,0.01"
+
+
+def dots(plot):
+    """The heights of the Braille dots in each column of dots, from the bottom."""
+    rows = [line[12:] for line in plot.splitlines() if line[11:12] in ("┤", "│")]
+    bits = [(1, 8), (2, 16), (4, 32), (64, 128)]
+    columns = {}
+    for (y, row), dy, dx in itertools.product(enumerate(rows), range(4), range(2)):
+        for x, cell in enumerate(row):
+            if cell != " " and (ord(cell) - 0x2800) & bits[dy][dx]:
+                columns.setdefault(2 * x + dx, []).append(4 * (len(rows) - y) - dy - 3)
+    return np.array([np.mean(columns[x]) for x in sorted(columns)])
+
+
+def test_lr_plot_has_the_shape_of_the_schedule():
+    def plot(schedule, *flags):
+        arguments = ["lr", "--plot", "--lr=0.3", "--schedule", json.dumps(schedule), *flags]
+        return run_paramd(*arguments, env=os.environ | {"COLUMNS": "60"}).stdout
+
+    cosine = plot({"type": "cosine_decay", "decay_steps": 1e12})
+    assert max(map(len, cosine.splitlines())) == 60
+    assert cosine.split()[-3:] == ["step", "0", "1000000000000"]
+    assert re.findall(r"(\S+) ┤", cosine) == ["0.3", "0.2", "0.1", "0"]
+    way = np.linspace(0, 1, 96)
+    np.testing.assert_allclose(dots(cosine), 24 * (1 + np.cos(np.pi * way)), atol=1)
+    straight = plot({"type": "exponential", "gamma": 0.99}, "--log")
+    np.testing.assert_allclose(dots(straight), 48 * (1 - way), atol=1)
+    # Neither has a range of its own to draw.
+    assert len(set(dots(plot({})))) == 1
+    assert "no rate here" in plot({"type": "constant", "factor": 0}, "--count=3", "--log")
+
+
+@pytest.mark.usefixtures("job")
+def test_lr_plot_marks_the_present_step(ask):
+    plot = ask("lr", "--plot", "--count=3", "--group=default")
+    assert plot.startswith("rate of default, now at step 1 ▲")
+    axis = plot.splitlines()[-2].split("└")[1]
+    assert abs(axis.index("▲") - len(axis) / 2) <= 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--schedule={"], "--schedule: "),
+        (['--schedule={"type": "cosine"}'], "unknown type 'cosine'"),
+        (["--schedule={}", "--stride=0"], "at least 1"),
+        (["--schedule={}", "--count=3", "--stride=9e15"], "2^53"),
+        (["--schedule={}", "--count=1e6", "--json"], "--csv has no limit"),
+        (["--schedule={}", "--plot", "--step=-1"], "2^53"),
+    ],
+)
+def test_lr_refusals(flags, complaint):
+    done = run_paramd("lr", *flags)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert complaint in done.stderr
+
+
+def test_json_logs():
+    with reserved_address() as address, serving("--log-format=json", "--listen", address) as server:
+        paramd.connect(address).open_job('say "é"', optimizer={"lr": 1})
+        taken = run_paramd("serve", "--log-format=json", "--listen", address)
+        server.terminate()
+        entries = [json.loads(line) for line in server.stderr]
+    assert all(list(entry) == ["time", "level", "shard", "message"] for entry in entries)
+    assert datetime.fromisoformat(entries[0]["time"]).tzinfo == UTC
+    assert any(re.search(r'say \\?"é', entry["message"]) for entry in entries)
+    assert json.loads(taken.stderr)["level"] == "error"
+
+
 def test_delete(client, ask, job):
     ask("delete", job.name)
     assert "no jobs" in ask("status")
@@ -90,7 +216,7 @@ def test_delete(client, ask, job):
     assert "unknown job 'ratings'" in again.stderr
 
 
-@pytest.mark.parametrize("command", ["serve", "status", "lr", "delete"])
+@pytest.mark.parametrize("command", ["serve", "health", "status", "lr", "delete"])
 def test_help(command):
     done = run_paramd(command, "--help")
     assert done.returncode == 0
@@ -101,7 +227,6 @@ def test_help(command):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        (["--listen=0.0.0.0:7070"], "add --insecure"),
         (["--listen=7070"], "not of the form HOST:PORT"),
         (["--shard=1"], "needs --peers"),
         (["--shard=2", "--peers=127.0.0.1:1,127.0.0.1:2"], "must be 0 to 1"),

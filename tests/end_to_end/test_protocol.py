@@ -34,6 +34,16 @@ def test_stock_stubs_move_64_mib(client):
     assert_same_bits(out, initial - 0.5 * gradient)
 
 
+def test_a_small_write_is_answered_in_one_message(clients):
+    spec = {"optimizer": SGD, "tensors": [{"name": "w", "shape": [2]}]}
+    worker = StockWorker(clients[1].address, "one-answer", spec=spec)
+    (stream,) = worker.begin("w", pull={})
+    stream.send(chunk={"dense": [{"name": "w", "data": floats(2, 4)}]}, commit={})
+    stream.close()
+    (answer,) = stream.call
+    assert (answer.result.step, answer.weights.dense[0].data) == (1, floats(-1, -2))
+
+
 @pytest.fixture
 def stub(clients):
     stub = Stub(clients[1].address)

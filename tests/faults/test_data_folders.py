@@ -42,6 +42,16 @@ def shards(tmp_path):
         yield lambda count: Shards(stack, tmp_path, count)
 
 
+def spread_checkpoints(folder, old_count, new_count):
+    """As docs/reliability.md says."""
+    for old, new in itertools.product(range(old_count), range(new_count)):
+        for source in (folder / f"disk-{old}").rglob("*.safetensors"):
+            target = folder / f"disk-{new}" / source.relative_to(folder / f"disk-{old}")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists():
+                shutil.copy(source, target)
+
+
 def refusal(*flags):
     ended = run_paramd("serve", *flags)
     assert ended.returncode == 1
@@ -65,14 +75,19 @@ def test_another_number_of_disks_needs_the_files_of_all(shards, tmp_path):
 
     three = shards(3).start(0, 1, 2)
     three.connect()
-    with pytest.raises(paramd.UnavailableError, match="copy every old shard's `jobs` folder"):
+    with pytest.raises(paramd.UnavailableError, match="safetensors files under every old shard"):
         three.connect(timeout=1).open_job("j")
     three.stop(0, 1, 2)
-    for old, new in itertools.product(range(2), range(3)):
-        if old != new:
-            source, target = (tmp_path / f"disk-{disk}/jobs" for disk in (old, new))
-            shutil.copytree(source, target, dirs_exist_ok=True)
+    spread_checkpoints(tmp_path, 2, 3)
     assert_same_weights(weights(three.start(0, 1, 2).connect().open_job("j")), expected)
+
+    # A second change must not bring back what the first one copied.
+    job = three.connect().open_job("j", **rich_job(), if_exists="replace")
+    train(job, range(5))
+    expected = weights(job)
+    three.stop(0, 1, 2)
+    spread_checkpoints(tmp_path, 3, 2)
+    assert_same_weights(weights(two.start(0, 1).connect().open_job("j")), expected)
 
 
 def test_a_shard_on_the_wrong_folder_is_refused_with_the_reason(shards, tmp_path):

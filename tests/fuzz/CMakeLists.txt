@@ -13,6 +13,8 @@ set_source_files_properties("${generated}/inputs.pb.cc" PROPERTIES COMPILE_OPTIO
 add_library(fuzz_targets STATIC
   chunk_target.cc config_target.cc folder_input.cc folder_targets.cc mutate.cc "${generated}/inputs.pb.cc")
 target_link_libraries(fuzz_targets PUBLIC thread_cluster)
+# Its files reuse the names of their constants.
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD OFF)
 set_source_files_properties(config_target.cc PROPERTIES
   COMPILE_DEFINITIONS PARAMD_SEED_CONFIGS="${CMAKE_CURRENT_SOURCE_DIR}/configs")
 

@@ -14,17 +14,15 @@ namespace {
 
 using server::ThreadWorker;
 
-constexpr const char* kJob = ThreadWorker::kJob;
-
 // Reports a metric, adds a tensor and a table, and changes a rate.
 absl::Status Revise(server::Coordinator& coordinator, int round, const server::Call& call) {
-  PARAMD_ASSIGN_OR_RETURN(const auto sequencer, coordinator.jobs().Find(kJob, {}));
+  PARAMD_ASSIGN_OR_RETURN(const auto sequencer, coordinator.jobs().Find(ThreadWorker::kJob, {}));
   v1::ReportMetricRequest metric;
   metric.set_value(round);
   PARAMD_RETURN_IF_ERROR(sequencer->ReportMetric(metric).status());
 
   v1::ExtendJobRequest extension;
-  extension.set_job(kJob);
+  extension.set_job(ThreadWorker::kJob);
   extension.add_tensors()->set_name(absl::StrCat("added", round));
   extension.set_has_initial_values(true);
   v1::TableSpec& table = *extension.add_tables();
@@ -34,7 +32,7 @@ absl::Status Revise(server::Coordinator& coordinator, int round, const server::C
   PARAMD_RETURN_IF_ERROR(coordinator.ExtendJob(extension, call, extended));
 
   v1::ConfigureGroupRequest change;
-  change.set_job(kJob);
+  change.set_job(ThreadWorker::kJob);
   change.set_group("default");
   (*change.mutable_optimizer()->mutable_fields())["lr"].set_number_value(0.5 + round);
   v1::ConfigureGroupResponse changed;
@@ -67,12 +65,13 @@ absl::Status Train(const std::string& settings, int shards, bool takes_checkpoin
 }
 
 absl::Status ReadFolder(const server::DataFolder& folder, int shards, FolderInput& input) {
-  const server::Catalog catalog(folder, kJob);
+  const server::Catalog catalog(folder, ThreadWorker::kJob);
   PARAMD_ASSIGN_OR_RETURN(*input.mutable_job(), catalog.ReadJob());
   PARAMD_ASSIGN_OR_RETURN(const auto manifests, catalog.List());
   for (int shard = 0; shard < shards && !manifests.empty(); ++shard) {
     *input.mutable_manifest() = manifests.back();
-    const Path checkpoint = folder.CheckpointFolder(kJob, input.manifest().checkpoint().id());
+    const Path checkpoint =
+        folder.CheckpointFolder(ThreadWorker::kJob, input.manifest().checkpoint().id());
     PARAMD_ASSIGN_OR_RETURN(const std::string bytes,
                             ReadWholeFile(server::ShardFilePath(checkpoint, shard, shards)));
     uint64_t length = 0;
@@ -81,8 +80,8 @@ absl::Status ReadFolder(const server::DataFolder& folder, int shards, FolderInpu
     file.set_header(bytes.substr(sizeof(length), length));
     file.set_arrays(bytes.substr(sizeof(length) + length));
   }
-  PARAMD_ASSIGN_OR_RETURN(const auto segments,
-                          server::ListSegments(folder.LogFolder(kJob, input.job().job_id())));
+  PARAMD_ASSIGN_OR_RETURN(const auto segments, server::ListSegments(folder.LogFolder(
+                                                   ThreadWorker::kJob, input.job().job_id())));
   for (const server::Segment& stored : segments) {
     if (stored.shard != 0) continue;
     FolderInput::Segment& segment = *input.add_segments();
@@ -121,12 +120,12 @@ FolderInput RecordJob(const std::string& settings, int shards, bool takes_checkp
 }
 
 absl::Status WriteFolder(const FolderInput& input, const server::DataFolder& folder) {
-  std::vector<Path> paths = {folder.JobFolder(kJob) / "job.json"};
-  PARAMD_RETURN_IF_ERROR(MakeFolders(folder.JobFolder(kJob)));
+  std::vector<Path> paths = {folder.JobFolder(ThreadWorker::kJob) / "job.json"};
+  PARAMD_RETURN_IF_ERROR(MakeFolders(folder.JobFolder(ThreadWorker::kJob)));
   PARAMD_RETURN_IF_ERROR(server::WriteSealed(paths.back(), input.job()));
 
   if (input.has_manifest()) {
-    const Path checkpoint = folder.CheckpointFolder(kJob, kCheckpointId);
+    const Path checkpoint = folder.CheckpointFolder(ThreadWorker::kJob, kCheckpointId);
     PARAMD_RETURN_IF_ERROR(MakeFolders(checkpoint));
     server::store::Manifest manifest = input.manifest();
     auto& files = *manifest.mutable_checkpoint()->mutable_files();
@@ -145,7 +144,7 @@ absl::Status WriteFolder(const FolderInput& input, const server::DataFolder& fol
     PARAMD_RETURN_IF_ERROR(server::WriteSealed(paths.back(), manifest));
   }
 
-  const server::LogPlace place{folder.LogFolder(kJob, input.job().job_id()), 0,
+  const server::LogPlace place{folder.LogFolder(ThreadWorker::kJob, input.job().job_id()), 0,
                                input.sharded() ? 2 : 1};
   for (const FolderInput::Segment& segment : input.segments()) {
     std::string bytes;

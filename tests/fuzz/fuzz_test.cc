@@ -13,7 +13,9 @@ class FuzzTest : public testing::TestWithParam<const char*> {};
 
 TEST_P(FuzzTest, AcceptsItsSeedsAndSurvivesTheirMutants) {
   spdlog::set_level(spdlog::level::off);
+#if GOOGLE_PROTOBUF_VERSION < 4022000  // Later ones log through Abseil.
   const google::protobuf::LogSilencer silencer;
+#endif
   const Target target = kTargets.at(GetParam())();
   int accepted = 0;
   int refused = 0;

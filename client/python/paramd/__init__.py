@@ -7,6 +7,9 @@ with paramd.LocalCluster(shards=2) as cluster:
     job.push_pull(dense={"w": gradient}, out=weights)
 """
 
+import importlib
+from types import ModuleType
+
 from paramd._config import load_config
 from paramd._core import version as __version__
 from paramd.checkpoint import Checkpoint
@@ -23,6 +26,7 @@ from paramd.errors import (
     OutOfRangeError,
     PermissionDeniedError,
     ResourceExhaustedError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from paramd.job import Job
@@ -63,9 +67,17 @@ __all__ = [
     "ShardStatus",
     "TableStatus",
     "TensorStatus",
+    "UnauthenticatedError",
     "UnavailableError",
     "WorkerStatus",
     "__version__",
     "connect",
     "load_config",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports an adapter, and with it its framework, on first use."""
+    if name in ("torch", "keras"):
+        return importlib.import_module(f"paramd.{name}")
+    raise AttributeError(f"module 'paramd' has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Turns what users pass into the arrays that the binding takes, copying only where it must."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,15 +15,19 @@ Ids: TypeAlias = NDArray[np.int64]
 DenseList: TypeAlias = list[tuple[str, Floats]]
 
 _Value = TypeVar("_Value")
+_FLOAT32 = np.dtype(np.float32)
 
 
-def named(what: str, mapping: Mapping[str, _Value] | None) -> Iterator[tuple[str, _Value]]:
+def named(what: str, mapping: Mapping[str, _Value] | None) -> Iterable[tuple[str, _Value]]:
     if mapping is None:
-        return
-    if not isinstance(mapping, Mapping):
+        return ()
+    # The first test is the quick one.
+    if type(mapping) is not dict and not isinstance(mapping, Mapping):
         raise InvalidArgumentError(f"{what} must be a dict by name, not {type(mapping).__name__}")
-    for name, value in mapping.items():
-        yield text(f"a name in {what}", name), value
+    for name in mapping:
+        if type(name) is not str or not name.isascii():
+            text(f"a name in {what}", name)
+    return mapping.items()
 
 
 def _array(name: str, value: object) -> NDArray[Any]:
@@ -34,8 +38,8 @@ def _array(name: str, value: object) -> NDArray[Any]:
 
 
 def floats(name: str, value: object) -> Floats:
-    array = _array(name, value)
-    if array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned:
+    array = value if type(value) is np.ndarray else _array(name, value)
+    if array.dtype == _FLOAT32 and (flags := array.flags).c_contiguous and flags.aligned:
         return array
     if not np.can_cast(array.dtype, np.float32, "same_kind"):
         found = "None" if value is None else f"dtype {array.dtype}"
@@ -64,10 +68,13 @@ def ids(table: str, value: object) -> Ids:
     raise InvalidArgumentError(f"the ids of table {table!r} must be integers, not {array.dtype}")
 
 
-def rows(table: str, dim: int, pair: object) -> tuple[str, Ids, Floats]:
+def rows(table: str, dim: int | None, pair: object) -> tuple[str, Ids, Floats]:
+    """Without `dim`, the caller checks the width."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InvalidArgumentError(f"table {table!r} needs a pair (ids, rows)")
     keys, values = ids(table, pair[0]), floats(table, pair[1])
+    if dim is None:
+        dim = values.shape[-1] if values.ndim else 1
     fits = values.shape in ((*keys.shape, dim), (keys.size, dim))
     if not fits and not keys.size == values.size == 0:
         raise InvalidArgumentError(
@@ -85,7 +92,7 @@ def outputs(out: Mapping[str, Floats] | None) -> DenseList:
     """These cannot be converted: the weights would land in the copy."""
     arrays = list(named("out", out))
     for name, array in arrays:
-        if not (isinstance(array, np.ndarray) and array.dtype == np.float32 and array.flags.carray):
+        if not (isinstance(array, np.ndarray) and array.dtype == _FLOAT32 and array.flags.carray):
             raise InvalidArgumentError(
                 f"out[{name!r}] must be a writable, C-contiguous NumPy array of float32"
             )

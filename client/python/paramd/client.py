@@ -15,7 +15,7 @@ from paramd._config import Config, Typed
 from paramd._weights import Dense
 from paramd.checkpoint import Checkpoint
 from paramd.errors import InvalidArgumentError
-from paramd.job import Job
+from paramd.job import Job, Sparse
 from paramd.results import (
     CheckpointInfo,
     Exported,
@@ -31,24 +31,57 @@ Role: TypeAlias = Literal["worker", "observer"]
 WireType: TypeAlias = Literal["float32", "bfloat16", "float16"]
 # An id, a tag, a step, "latest", or what `checkpoint` or `list_checkpoints` gave.
 Which: TypeAlias = str | int | CheckpointInfo
+File: TypeAlias = str | os.PathLike[str]
 
 _log = logging.getLogger("paramd")
 
 
-def connect(address: str | Sequence[str] | None = None, *, timeout: Seconds = 30) -> "Client":
+def connect(
+    address: str | Sequence[str] | None = None,
+    *,
+    timeout: Seconds = 30,
+    token: str | None = None,
+    token_file: File | None = None,
+    tls_ca: File | None = None,
+    tls_cert: File | None = None,
+    tls_key: File | None = None,
+    tls_server_name: str | None = None,
+) -> "Client":
     """Connects to a cluster, and waits for its shards to start.
+
+    A credential that is None comes from the environment, such as $PARAMD_TLS_CA for `tls_ca`, and
+    one that is "" is off. Files are read again when they change. Any `tls_` argument turns TLS on.
 
     Args:
         address: HOST:PORT of any shard. The others are reached where they advertise, unless they
             are listed too. The default is $PARAMD_ADDRESS, or else 127.0.0.1:7070.
         timeout: Seconds for each call, with its retries. A worker outlives a shard's restart if
             that takes less.
+        token: If this or `token_file` is given, neither comes from the environment.
+        token_file: Its first line is the token. It wins over `token`.
+        tls_ca: The PEM file of the CA that signed the shards' certificates, or "system".
+        tls_cert: A PEM file, for mutual TLS.
+        tls_key: Its private key.
+        tls_server_name: The name in the shards' certificates, if not the host that is dialled.
     """
     if address is None:
         address = os.environ.get("PARAMD_ADDRESS") or "127.0.0.1:7070"
     listed = address if isinstance(address, list | tuple) else [address]
     joined = ",".join(text("the address", one) for one in listed)
-    return Client(joined, seconds("timeout", timeout))
+    files = {"token_file": token_file, "tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+    credentials = {
+        name: b"" if file == "" else _arguments.path(name, file)
+        for name, file in files.items()
+        if file is not None
+    }
+    if tls_server_name is not None:
+        credentials["tls_server_name"] = text("tls_server_name", tls_server_name).encode()
+    if token is not None:
+        # Not with the usual check, whose error would show the value.
+        if not (isinstance(token, str) and token.isascii()):
+            raise InvalidArgumentError("the token must be a str of ASCII characters")
+        credentials["token"] = token.encode()
+    return Client(joined, seconds("timeout", timeout), credentials)
 
 
 def _which(which: Which) -> str:
@@ -72,12 +105,16 @@ def _source(job: str, source: Which | tuple[str, Which] | None) -> tuple[str, st
 
 
 class Client:
-    """Made by `connect`. Threads may share it, and a pickled one connects again."""
+    """Made by `connect`. Threads may share it, and a pickled one connects again.
 
-    def __init__(self, address: str, timeout: float) -> None:
+    The pickle holds a token that was given as `token`, but none from a file or the environment.
+    """
+
+    def __init__(self, address: str, timeout: float, credentials: dict[str, bytes]) -> None:
         self.address = address
         self._timeout = timeout
-        self._core = _core.Client.connect(address, timeout)
+        self._credentials = credentials
+        self._core = _core.Client.connect(address, timeout, credentials)
 
     def open_job(
         self,
@@ -89,6 +126,7 @@ class Client:
         dense: Dense | None = None,
         buffers: Dense | None = None,
         tables: Mapping[str, Config] | None = None,
+        rows: Sparse | None = None,
         mode: Typed | None = None,
         seed: int | None = None,
         durability: Literal["checkpoint", "log"] | None = None,
@@ -115,7 +153,8 @@ class Client:
                 "frozen". The first that matches a name takes it.
             dense: Initial values by name. The first worker's win.
             buffers: The same for tensors that are stored but take no gradient.
-            tables: By name: "dim", and optionally "rows" and "init".
+            tables: By name: "dim", and optionally the other keys of docs/tables.md.
+            rows: By table, ids and their initial values. The first worker's win.
             mode: {"type": "async"} or {"type": "sync", "workers": N}, and the keys of
                 docs/reliability.md.
             seed: For the initial values of rows.
@@ -169,6 +208,7 @@ class Client:
             seconds("lease", lease),
             _source(name, from_checkpoint),
             b"" if from_weights is None else _arguments.path("from_weights", from_weights),
+            [_arrays.rows(table, None, pair) for table, pair in _arrays.named("rows", rows)],
         )
         job = Job(core, name, patience)
         # A warning, so that it shows by default: the caller's initial values were not used.
@@ -263,4 +303,4 @@ class Client:
         return f"<paramd.Client {self.address}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self.address, self._timeout)
+        return Client, (self.address, self._timeout, self._credentials)

@@ -39,9 +39,15 @@ class FailedPreconditionError(Error):
 
 
 class PermissionDeniedError(Error):
-    """An observer tried to change the job."""
+    """An observer, or the holder of a read-only token, tried to change something."""
 
     code = "PERMISSION_DENIED"
+
+
+class UnauthenticatedError(Error):
+    """A shard refused the token or the certificate, or its own certificate is not trusted."""
+
+    code = "UNAUTHENTICATED"
 
 
 class ResourceExhaustedError(Error):
@@ -87,6 +93,7 @@ _BY_CODE: dict[int, type[Error]] = {
     11: OutOfRangeError,
     14: UnavailableError,
     15: DataLossError,
+    16: UnauthenticatedError,
 }
 
 

@@ -129,6 +129,20 @@ class Job(Weights):
     def assign_rows(self, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
         self.assign(sparse={table: (ids, rows)})
 
+    def delete_rows(self, table: str, ids: ArrayLike) -> None:
+        """They lose their optimizer state, and read as their initial values again."""
+        self._core.delete_rows(text("the table", table), _arrays.ids(table, ids))
+
+    def scan_rows(self, table: str, *, average: bool = False) -> Iterator[tuple[Ids, Floats]]:
+        """Yields all rows that the table holds, as pairs (ids, rows) of about 1 MiB, in no order.
+
+        A row that the table holds throughout comes once, and any other at most once.
+        """
+        dim = self._core.table_dim(text("the table", table))
+        scanner = self._core.scan_rows(table, bool(average))
+        while (batch := scanner.next())[0].size:
+            yield batch[0], batch[1].reshape(-1, dim)
+
     def resolve(self) -> PushResult | None:
         """The result of the latest write, or None if it was not applied and never will be.
 
@@ -280,7 +294,9 @@ class Job(Weights):
         return list(rates_from_core(self._core.rates(None, 1, "")).rates)
 
     def _own_rates(self, lr: float | Mapping[str, float] | None) -> dict[str, float]:
-        if lr is None or isinstance(lr, Mapping):
+        if lr is None:
+            return {}
+        if isinstance(lr, Mapping):
             return {group: number("lr", rate) for group, rate in _arrays.named("lr", lr)}
         if len(self._groups) > 1:
             raise InvalidArgumentError(

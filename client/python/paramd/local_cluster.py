@@ -22,8 +22,15 @@ _START_SECONDS = 60
 _STOP_SECONDS = 130
 _MAX_SHARDS = 1024
 _LEVELS = {"debug": logging.DEBUG, "warning": logging.WARNING, "error": logging.ERROR}
-# These would contradict the flags that place a shard.
-_PLACING_VARIABLES = ("PARAMD_LISTEN", "PARAMD_ADVERTISE", "PARAMD_DATA_DIR")
+# These would contradict the flags that place a shard, or are meant for another cluster.
+_FOREIGN_VARIABLES = (
+    "PARAMD_LISTEN",
+    "PARAMD_HTTP_LISTEN",
+    "PARAMD_ADVERTISE",
+    "PARAMD_DATA_DIR",
+    "PARAMD_LOG_FORMAT",
+    "PARAMD_TLS_",
+)
 
 _log = logging.getLogger("paramd.server")
 
@@ -44,7 +51,11 @@ class _Shard:
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="backslashreplace",
-            env={key: value for key, value in os.environ.items() if key not in _PLACING_VARIABLES},
+            env={
+                key: value
+                for key, value in os.environ.items()
+                if not key.startswith(_FOREIGN_VARIABLES)
+            },
             # So that Ctrl-C in the terminal interrupts the script without killing its weights.
             start_new_session=True,
         )
@@ -107,6 +118,7 @@ class LocalCluster:
 
     Args:
         data_dir: A folder that they share for checkpoints and logs. The jobs in it are resumed.
+        http: Each also serves the web page, JSON and metrics, at its entry in `http_addresses`.
         flags: More flags for `paramd serve`, such as ["--memory-limit", "1GiB"].
     """
 
@@ -115,6 +127,7 @@ class LocalCluster:
         shards: int = 1,
         data_dir: str | os.PathLike[str] | None = None,
         *,
+        http: bool = False,
         flags: Sequence[str] = (),
     ) -> None:
         count = integer("shards", shards)
@@ -127,15 +140,16 @@ class LocalCluster:
             self._ports = [_hold_port(held) for _ in range(count)]
             self.addresses = [f"{_HOST}:{port}" for port in self._ports]
             self.address = self.addresses[0]
+            self._http_ports = [_hold_port(held) for _ in range(count)] if http else []
+            self.http_addresses = [f"{_HOST}:{port}" for port in self._http_ports]
             self._command = [str(server_program()), "serve", f"--peers={','.join(self.addresses)}"]
             self._command += [f"--parent-pid={os.getpid()}", *flags]
             if data_dir is not None:
                 folder = os.path.abspath(os.fsdecode(path("data_dir", data_dir)))
                 self._command.append(f"--data-dir={folder}")
             # In turn, so that no shard finds shard 0 missing and waits to try again.
-            for number, port in enumerate(self._ports):
-                self._shards.append(_Shard([*self._command, f"--shard={number}"]))
-                self._shards[-1].await_listening(port)
+            for number in range(count):
+                self._start(number)
         except BaseException:
             self.close()
             raise
@@ -156,8 +170,16 @@ class LocalCluster:
         """Starts these shards, or all, again at the same addresses. It kills any that still run."""
         self.kill(*shards)
         for number in self._chosen(shards):
-            self._shards[number] = _Shard([*self._command, f"--shard={number}"])
-            self._shards[number].await_listening(self._ports[number])
+            self._start(number)
+
+    def _start(self, number: int) -> None:
+        command = [*self._command, f"--shard={number}"]
+        if self._http_ports:
+            command.append(f"--http-listen={self.http_addresses[number]}")
+        # Takes the place of the shard's last process, if it had one.
+        self._shards[number : number + 1] = [_Shard(command)]
+        # HTTP opens last.
+        self._shards[number].await_listening((self._http_ports or self._ports)[number])
 
     def _chosen(self, shards: Sequence[int]) -> Sequence[int]:
         every = range(len(self._shards))

@@ -10,7 +10,8 @@ from typing import Any
 from paramd._arrays import Floats
 
 
-@dataclass(frozen=True)
+# Not frozen like the others: one is made for each push, and that would take far longer.
+@dataclass(slots=True)
 class PushResult:
     step: int
     """Steps applied so far, counting the one that this push joined if `applied`."""
@@ -62,10 +63,14 @@ class TableStatus:
     name: str
     dim: int
     rows: int
-    """The rows that have been written."""
+    """The rows that it holds."""
     group: str
     parameters: int
     memory_bytes: int
+    candidates: int
+    """The ids that await admission."""
+    evicted_rows: int
+    """Since the shards last loaded the job."""
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,28 @@ namespace client {
 class Cluster;
 }
 
+// How a client proves itself, and checks the shards. A field that is not set comes from the
+// environment, such as PARAMD_TLS_CA for `tls_ca`; an empty one is off. Files are read again when
+// they change. A refusal by either end is UNAUTHENTICATED, and is not retried.
+struct ClientCredentials {
+  // The file wins. If either is set, neither comes from the environment.
+  std::optional<std::string> token = std::nullopt;
+  std::optional<std::string> token_file = std::nullopt;
+  // Any of the rest turns TLS on. This is a PEM file, or "system", which is the default then.
+  std::optional<std::string> tls_ca = std::nullopt;
+  // PEM files, for mutual TLS.
+  std::optional<std::string> tls_cert = std::nullopt;
+  std::optional<std::string> tls_key = std::nullopt;
+  // The name that the shards' certificates have, if not the host that is dialled.
+  std::optional<std::string> tls_server_name = std::nullopt;
+};
+
 struct ClientOptions {
   // For each call, with its retries. A worker outlives a shard's restart if that takes less.
   absl::Duration timeout = absl::Seconds(30);
   // A thread that waits calls this about 20 times a second. An error ends its call.
   std::function<absl::Status()> interrupt = {};
+  ClientCredentials credentials = {};
 };
 
 enum class IfExists { kResume, kError, kReplace };
@@ -70,6 +87,8 @@ struct JobOptions {
   // A new job takes its initial values from these safetensors: a file, an index, or their folder.
   // Their tensors and tables are added to those given.
   std::string from_weights = {};
+  // Initial values of rows, for the tables in `config`. The first worker's win.
+  std::vector<RowsIn> rows = {};
 };
 
 struct ExportOptions {

@@ -14,6 +14,7 @@
 namespace paramd {
 
 namespace client {
+class RowScan;
 class Session;
 class Watch;
 }  // namespace client
@@ -31,6 +32,20 @@ class RateWatcher {
   std::shared_ptr<client::Watch> watch_;
 };
 
+// Reads all rows of a table, in no order. A row that the table holds throughout comes once, and any
+// other at most once. Not thread-safe.
+class RowScanner {
+ public:
+  // About 1 MiB of rows, or none at the end. After an error, start a new scan.
+  absl::StatusOr<RowBatch> Next();
+
+ private:
+  friend class Job;
+  explicit RowScanner(std::shared_ptr<client::RowScan> scan) : scan_(std::move(scan)) {}
+
+  std::shared_ptr<client::RowScan> scan_;
+};
+
 // A change to one group of a running job. Both texts are JSON objects.
 struct GroupChange {
   // May be empty if the job has only the default group.
@@ -44,9 +59,9 @@ struct GroupChange {
 
 // One worker's opening of a job. Copies share it, and the last one to go closes it.
 //
-// Thread-safe. Writes (pushes and assignments) take effect in the order of their calls, on all
-// shards or on none, and once although lost connections are retried. A read sees every write that
-// has returned. A write that fails has changed nothing, unless its code is UNAVAILABLE,
+// Thread-safe. Writes (pushes, assignments and deletions) take effect in the order of their calls,
+// on all shards or on none, and once although lost connections are retried. A read sees every write
+// that has returned. A write that fails has changed nothing, unless its code is UNAVAILABLE,
 // DEADLINE_EXCEEDED or that of ClientOptions::interrupt; then Resolve tells.
 class Job {
  public:
@@ -70,12 +85,16 @@ class Job {
   // Overwrites weights. Optimizer state stays as it is.
   absl::StatusOr<WriteResult> Assign(const std::vector<DenseIn>& dense,
                                      const std::vector<RowsIn>& sparse = {}) const;
+  // The rows lose their optimizer state, and read as their initial values again.
+  absl::StatusOr<WriteResult> DeleteRows(const std::string& table,
+                                         std::span<const int64_t> ids) const;
   // The result of the latest write, or nothing if it was not applied and never will be.
   absl::StatusOr<std::optional<WriteResult>> Resolve() const;
 
   // These return a step that all that was read has reached.
   absl::StatusOr<int64_t> Pull(const std::vector<DenseOut>& out, ReadOptions options = {}) const;
   absl::StatusOr<int64_t> Lookup(const std::vector<RowsOut>& out, ReadOptions options = {}) const;
+  RowScanner ScanRows(const std::string& table, ReadOptions options = {}) const;
 
   // The same, in the background. A future waits for its call when it is destroyed.
   std::future<absl::StatusOr<WriteResult>> PushAsync(Gradient gradient) const;

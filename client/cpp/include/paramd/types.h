@@ -136,11 +136,21 @@ struct TensorStatus {
 struct TableStatus {
   std::string name;
   int64_t dim = 0;
-  // The rows that have been written.
+  // The rows that it holds.
   int64_t rows = 0;
   std::string group;
   int64_t parameters = 0;
   int64_t memory_bytes = 0;
+  // The ids that await admission.
+  int64_t candidates = 0;
+  // Since the shards last loaded the job.
+  int64_t evicted_rows = 0;
+};
+
+// Some rows of a table: one for each id, end to end.
+struct RowBatch {
+  std::vector<int64_t> ids;
+  std::vector<float> values;
 };
 
 struct WorkerStatus {

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/session.h"
+
+namespace paramd::client {
+
+// The ScanRows streams of all shards, one after another.
+class RowScan {
+ public:
+  RowScan(std::shared_ptr<Session> session, std::string table, ReadOptions options)
+      : session_(std::move(session)), table_(std::move(table)), options_(options) {}
+
+  absl::StatusOr<RowBatch> Next();
+
+ private:
+  // Takes the shard's next answer. False if it has no more.
+  absl::StatusOr<bool> Receive();
+  absl::Status Open();
+
+  const std::shared_ptr<Session> session_;
+  const std::string table_;
+  const ReadOptions options_;
+  int shard_ = 0;
+  absl::Status failure_;
+  v1::ScanRowsResponse response_;
+  std::optional<CallSet> calls_;
+};
+
+}  // namespace paramd::client

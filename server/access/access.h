@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "proto/credentials.h"
+
+namespace paramd::server {
+
+enum class Right { kRead, kWrite };
+
+// What came with a request.
+struct Caller {
+  // The header's value, or empty.
+  std::string_view authorization;
+  // One that the handshake has verified.
+  bool has_certificate = false;
+};
+
+// Who may use a shard, over gRPC and HTTP alike. With tokens and a client CA both, a caller needs
+// both. Thread-safe.
+class Access {
+ public:
+  // Each may be empty. A token's file wins over its text.
+  struct Options {
+    // Its certificate and token also prove this shard to the others.
+    Credentials::Options own;
+    std::string tls_client_ca;
+    std::string read_token;
+    std::string read_token_file;
+    bool has_peers = false;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Access>> Open(const Options& options);
+
+  bool authenticates() const { return wants_tokens_ || wants_certificates_; }
+  bool wants_tokens() const { return wants_tokens_; }
+  bool wants_certificates() const { return wants_certificates_; }
+  // For listeners, with the clients' CA. Null without TLS.
+  std::shared_ptr<const TlsMaterial> tls() const { return tls_.get(); }
+  // For calls to other shards.
+  const std::shared_ptr<Credentials>& credentials() const { return credentials_; }
+
+  // UNAUTHENTICATED or PERMISSION_DENIED, with what to do about it.
+  absl::Status Check(const Caller& caller, Right needed) const;
+  // Counts a failed Check, and now and then logs one.
+  void NoteRefusal(const std::string& peer, const absl::Status& status);
+  int64_t refusals() const { return refusals_; }
+
+  // Takes up files that have changed, and logs that. Call it from one thread.
+  void Reload();
+  // False while a file is unusable, and what it held before is still in use.
+  bool is_current() const { return is_current_; }
+
+ private:
+  // Logs what has changed since the last call.
+  void Announce();
+
+  std::shared_ptr<Credentials> credentials_;
+  Watched<Tokens> read_tokens_;
+  Watched<TlsMaterial> tls_;
+  bool wants_tokens_ = false;
+  bool wants_certificates_ = false;
+
+  std::atomic<int64_t> refusals_ = 0;
+  std::atomic<int64_t> refusal_logged_period_ = 0;
+  std::atomic<bool> is_current_ = true;
+
+  // Only Reload touches these.
+  absl::Status logged_fault_;
+  std::shared_ptr<const Tokens> announced_tokens_;
+  std::shared_ptr<const Tokens> announced_read_tokens_;
+  std::shared_ptr<const TlsMaterial> announced_tls_;
+};
+
+}  // namespace paramd::server

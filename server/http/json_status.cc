@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <map>
+
+#include "absl/time/clock.h"
+#include "nlohmann/json.hpp"
+#include "proto/config_json.h"
+#include "proto/job_form.h"
+#include "proto/status.h"
+#include "server/http/json_api.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr absl::Duration kSurveyTimeout = absl::Seconds(2);
+
+template <class T>
+Json OrNull(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+absl::Status CheckNoParameters(const ApiRequest& request) {
+  if (request.http.query.empty()) return absl::OkStatus();
+  return Invalid("this route takes no parameters");
+}
+
+// What the list and the details share.
+Json JobSummary(const std::string& name, const v1::Rates& rates,
+                const std::optional<JobVitals>& vitals) {
+  Json json = {{"name", name},
+               {"step", rates.step()},
+               {"steps_per_second", vitals ? Json(vitals->steps_per_second) : Json()},
+               {"rates", Json::object()}};
+  for (const v1::GroupRates& group : rates.groups()) json["rates"][group.group()] = group.rates(0);
+  return json;
+}
+
+Json WorkersJson(const v1::DescribeJobResponse& leader, const std::optional<JobVitals>& vitals) {
+  Json json = Json::array();
+  for (const v1::WorkerStatus& worker : leader.workers()) {
+    const Worker::LastPush* push = vitals && vitals->last_pushes.contains(worker.worker_id())
+                                       ? &vitals->last_pushes.at(worker.worker_id())
+                                       : nullptr;
+    json.push_back({{"id", absl::StrFormat("%016x", worker.worker_id())},
+                    {"rank", worker.has_rank() ? Json(worker.rank()) : Json()},
+                    {"role", worker.role() == v1::ROLE_OBSERVER ? "observer" : "worker"},
+                    {"pushes", worker.pushes()},
+                    {"idle_seconds", worker.idle_seconds()},
+                    {"lag_steps", push != nullptr ? Json(vitals->LagOf(*push)) : Json()},
+                    {"staleness", push != nullptr ? OrNull(push->staleness) : Json()}});
+  }
+  return json;
+}
+
+Json CheckpointJson(const std::optional<JobVitals>& vitals) {
+  if (!vitals || !vitals->checkpoint) return nullptr;
+  return {{"id", vitals->checkpoint->id()},
+          {"step", vitals->checkpoint->step()},
+          {"age_seconds", absl::ToDoubleSeconds(absl::Now() - vitals->saved_at())}};
+}
+
+// A shard may be a revision ahead or behind, so the lists can differ in length.
+using Holdings = google::protobuf::RepeatedPtrField<v1::Holding>;
+void Accumulate(const Holdings& share, Holdings& totals) {
+  for (int i = 0; i < std::min(share.size(), totals.size()); ++i) {
+    v1::Holding& total = totals[i];
+    total.set_parameters(total.parameters() + share[i].parameters());
+    total.set_memory_bytes(total.memory_bytes() + share[i].memory_bytes());
+    total.set_candidates(total.candidates() + share[i].candidates());
+    total.set_evicted_rows(total.evicted_rows() + share[i].evicted_rows());
+  }
+}
+
+Json SizeJson(const v1::DescribeJobResponse& job) {
+  int64_t parameters = 0;
+  int64_t memory_bytes = 0;
+  for (const Holdings* holdings : {&job.tensors(), &job.tables()}) {
+    for (const v1::Holding& holding : *holdings) {
+      parameters += holding.parameters();
+      memory_bytes += holding.memory_bytes();
+    }
+  }
+  return {{"parameters", parameters}, {"memory_bytes", memory_bytes}};
+}
+
+void AddHoldingsJson(const v1::DescribeJobResponse& job, Json& json) {
+  const v1::JobSpec& spec = job.layout().spec();
+  const auto common = [&](const std::string& name, const v1::Holding& holding) {
+    return Json{{"name", name},
+                {"group", job.rates().groups(holding.group()).group()},
+                {"parameters", holding.parameters()},
+                {"memory_bytes", holding.memory_bytes()}};
+  };
+  json["tensors"] = Json::array();
+  for (int i = 0; i < job.tensors_size(); ++i) {
+    const v1::TensorSpec& tensor = spec.tensors(i);
+    Json& one = json["tensors"].emplace_back(common(tensor.name(), job.tensors(i)));
+    one["shape"] = std::vector<int64_t>(tensor.shape().begin(), tensor.shape().end());
+    one["buffer"] = tensor.buffer();
+    one["awaits_values"] = job.tensors(i).awaits_values();
+  }
+  json["tables"] = Json::array();
+  for (int i = 0; i < job.tables_size(); ++i) {
+    const v1::Holding& holding = job.tables(i);
+    Json& one = json["tables"].emplace_back(common(spec.tables(i).name(), holding));
+    one["dim"] = spec.tables(i).dim();
+    one["rows"] = holding.parameters() / spec.tables(i).dim();
+    one["candidates"] = holding.candidates();
+    one["evicted_rows"] = holding.evicted_rows();
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Json> GetShards(Server& server, const ApiRequest& request) {
+  PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
+  const v1::GetClusterResponse own = server.node().DescribeCluster();
+  Json shards = Json::array();
+  for (const auto& answer : server.DescribeShards(absl::Now() + kSurveyTimeout)) {
+    const int shard = static_cast<int>(shards.size());
+    Json& json = shards.emplace_back(Json{{"shard", shard}, {"address", own.addresses(shard)}});
+    json.update(!answer.ok() ? ErrorJson(answer.status())
+                             : Json{{"version", answer->version()},
+                                    {"instruction_set", answer->instruction_set()},
+                                    {"threads", answer->threads()},
+                                    {"memory_used_bytes", answer->memory_used_bytes()},
+                                    {"memory_limit_bytes", answer->memory_limit_bytes()}});
+  }
+  return Json{{"shard", own.shard()}, {"shards", shards}};
+}
+
+absl::StatusOr<Json> GetJobs(Server& server, const ApiRequest& request) {
+  PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
+  PARAMD_RETURN_IF_ERROR(server.node().hello().shard() == 0 ? absl::OkStatus()
+                                                            : server.CheckReady());
+  Node& node = server.node();
+  Json jobs = Json::array();
+  for (const std::string& name : node.JobNames()) {
+    const auto job = node.shard().Find(name, v1::Cursor());
+    const absl::StatusOr<v1::Rates> rates = job.ok() ? (*job)->Rates({}) : job.status();
+    if (rates.ok()) {
+      jobs.push_back(JobSummary(name, *rates, node.Vitals(name)));
+    } else if (!absl::IsNotFound(rates.status())) {
+      jobs.emplace_back(Json{{"name", name}}).update(ErrorJson(rates.status()));
+    }
+  }
+  return Json{{"jobs", jobs}};
+}
+
+absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
+  PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
+  Node& node = server.node();
+  const int own = node.hello().shard();
+  const auto answers = server.DescribeJob(request.job, absl::Now() + kSurveyTimeout);
+  PARAMD_ASSIGN_OR_RETURN(v1::DescribeJobResponse job, answers[own]);
+  PARAMD_ASSIGN_OR_RETURN(const auto held, node.shard().Find(request.job, job.cursor()));
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, held->model());
+
+  Json shards = Json::array();
+  for (int shard = 0; shard < std::ssize(answers); ++shard) {
+    const auto& answer = answers[shard];
+    shards.emplace_back(Json{{"shard", shard}})
+        .update(answer.ok() ? SizeJson(*answer) : ErrorJson(answer.status()));
+    if (!answer.ok() || shard == own) continue;
+    Accumulate(answer->tensors(), *job.mutable_tensors());
+    Accumulate(answer->tables(), *job.mutable_tables());
+  }
+  const std::optional<JobVitals> vitals = node.Vitals(request.job);
+  Json json = JobSummary(request.job, job.rates(), vitals);
+  json["runs_out"] = Json::object();
+  for (const GroupConfig& group : model->config.groups) {
+    json["runs_out"][group.name] = OrNull(group.schedule.schedule->runs_out);
+  }
+  json.update(SizeJson(job));
+  json["checkpoint"] = CheckpointJson(vitals);
+  json["workers"] = answers[0].ok() ? WorkersJson(*answers[0], vitals) : Json::array();
+  json["metrics"] = std::map<std::string, double>(job.metrics().begin(), job.metrics().end());
+  AddHoldingsJson(job, json);
+  json["shards"] = shards;
+  json["config"] = Json::parse(ConfigToJson(WriteJobForm(job.layout().spec())));
+  return json;
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,240 @@
+#include "server/http/metrics.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "prometheus/metric_family.h"
+#include "prometheus/text_serializer.h"
+
+namespace paramd::server {
+namespace {
+
+// For each of a job's groups, tables and reported metrics, whose names callers choose.
+constexpr int kMaxSeriesPerJob = 100;
+// Prometheus keeps "job" for the scrape's own name.
+constexpr char kJobLabel[] = "job_name";
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+class Exposition {
+ public:
+  void Gauge(const char* name, const char* help, double value, Labels labels = {}) {
+    Add(name, help, prometheus::MetricType::Gauge, std::move(labels)).gauge.value = value;
+  }
+  void Counter(const char* name, const char* help, double value, Labels labels = {}) {
+    Add(name, help, prometheus::MetricType::Counter, std::move(labels)).counter.value = value;
+  }
+  // `per_unit` of the histogram's values make one of the metric's.
+  template <class Source>
+  void Buckets(const char* name, const char* help, const Source& source, double per_unit,
+               Labels labels) {
+    auto& out = Add(name, help, prometheus::MetricType::Histogram, std::move(labels)).histogram;
+    for (size_t i = 0; i < source.counts.size(); ++i) {
+      out.sample_count += source.counts[i];
+      out.bucket.push_back({out.sample_count, i < source.bounds().size()
+                                                  ? source.bounds()[i] / per_unit
+                                                  : std::numeric_limits<double>::infinity()});
+    }
+    out.sample_sum = source.sum / per_unit;
+  }
+
+  std::string Text() && {
+    std::vector<prometheus::MetricFamily> sorted;
+    sorted.reserve(families_.size());
+    for (auto& [name, family] : families_) sorted.push_back(std::move(family));
+    return prometheus::TextSerializer().Serialize(sorted);
+  }
+
+ private:
+  prometheus::ClientMetric& Add(const char* name, const char* help, prometheus::MetricType type,
+                                Labels labels) {
+    prometheus::MetricFamily& family = families_[name];
+    if (family.metric.empty()) family = {name, help, type};
+    family.metric.emplace_back().label = std::move(labels);
+    return family.metric.back();
+  }
+
+  std::map<std::string, prometheus::MetricFamily> families_;
+};
+
+void ExposeProcess(Exposition& out) {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  out.Counter("process_cpu_seconds_total", "User and system CPU time.",
+              absl::ToDoubleSeconds(absl::DurationFromTimeval(usage.ru_utime) +
+                                    absl::DurationFromTimeval(usage.ru_stime)));
+  if (int64_t size = 0, resident = 0; std::ifstream("/proc/self/statm") >> size >> resident) {
+    out.Gauge("process_resident_memory_bytes", "Resident memory.",
+              resident * sysconf(_SC_PAGESIZE));
+  }
+}
+
+void ExposeShard(Server& server, const Access& access, Exposition& out) {
+  const v1::GetClusterResponse shard = server.node().DescribeCluster();
+  out.Gauge("paramd_shard_info", "Always 1.", 1,
+            {{"shard", absl::StrCat(shard.shard())},
+             {"version", shard.version()},
+             {"instruction_set", shard.instruction_set()}});
+  out.Gauge("paramd_shards", "How many shards the cluster has.", shard.addresses_size());
+  out.Gauge("paramd_connected", "1 if shard 0 has all other shards, or if another has shard 0.",
+            server.IsConnected());
+  out.Gauge("paramd_memory_used_bytes", "Weights, state, staging and snapshots.",
+            shard.memory_used_bytes());
+  out.Gauge("paramd_memory_limit_bytes", "The most that may be used.", shard.memory_limit_bytes());
+  out.Counter("paramd_denied_requests_total",
+              "gRPC and HTTP requests that lacked the right credentials.", access.refusals());
+  out.Gauge("paramd_credentials_current", "0 while a token or certificate file is unusable.",
+            access.is_current());
+  if (const auto tls = access.tls()) {
+    out.Gauge("paramd_certificate_expiry_timestamp_seconds",
+              "When this shard's certificate expires.", absl::ToUnixSeconds(tls->expiry));
+  }
+}
+
+void ExposeTraffic(const Traffic& traffic, Exposition& out) {
+  for (const auto& [name, calls] : traffic.calls()) {
+    const std::string method(name);
+    bool was_called = false;
+    for (int code = 0; code < Traffic::kCodes; ++code) {
+      if (calls.by_code[code] == 0) continue;
+      was_called = true;
+      out.Counter("paramd_rpcs_total", "gRPC calls that have ended.", calls.by_code[code],
+                  {{"method", method},
+                   {"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
+    }
+    if (!was_called) continue;
+    out.Buckets("paramd_rpc_duration_seconds",
+                "How long gRPC calls took, with any wait for other workers.", calls.latency, 1e6,
+                {{"method", method}});
+  }
+  for (const auto& [reason, count] : traffic.refused_pushes()) {
+    out.Counter("paramd_refused_pushes_total",
+                "Attempts to push that this shard refused, or dropped as late.", count,
+                {{"reason", std::string(reason)}});
+  }
+  out.Counter("paramd_received_bytes_total", "Gradients, values and ids from clients.",
+              traffic.received_bytes());
+  out.Counter("paramd_sent_bytes_total", "Weights and results to clients.", traffic.sent_bytes());
+}
+
+// Every shard gives its own share of these.
+void ExposeHoldings(const std::string& name, const v1::DescribeJobResponse& job, Exposition& out) {
+  struct Table {
+    int64_t rows = 0;
+    int64_t candidates = 0;
+    int64_t evicted_rows = 0;
+  };
+  int64_t memory_bytes = 0;
+  for (const v1::Holding& tensor : job.tensors()) memory_bytes += tensor.memory_bytes();
+  std::map<std::string, Table> tables;
+  for (int i = 0; i < job.tables_size(); ++i) {
+    const v1::TableSpec& spec = job.layout().spec().tables(i);
+    const v1::Holding& holding = job.tables(i);
+    Table& table = tables[i < kMaxSeriesPerJob ? spec.name() : ""];
+    table.rows += holding.parameters() / spec.dim();
+    table.candidates += holding.candidates();
+    table.evicted_rows += holding.evicted_rows();
+    memory_bytes += holding.memory_bytes();
+  }
+  out.Gauge("paramd_job_memory_bytes", "Weights and optimizer state on this shard.", memory_bytes,
+            {{kJobLabel, name}});
+  for (const auto& [table_name, table] : tables) {
+    const Labels labels = {{kJobLabel, name}, {"table", table_name}};
+    out.Gauge("paramd_table_rows", "Rows on this shard.", table.rows, labels);
+    out.Gauge("paramd_table_candidates", "Ids on this shard that await admission.",
+              table.candidates, labels);
+    out.Counter("paramd_table_evicted_rows_total", "Rows that this shard has evicted.",
+                table.evicted_rows, labels);
+  }
+}
+
+// Only shard 0 gives these, so that sums over a cluster count them once.
+void ExposeProgress(const std::string& name, const v1::DescribeJobResponse& job,
+                    const JobVitals& vitals, Exposition& out) {
+  const Labels labels = {{kJobLabel, name}};
+  const auto with = [&](const char* key, const std::string& value) {
+    return Labels{{kJobLabel, name}, {key, value}};
+  };
+  const JobCounts& counts = vitals.counts;
+  out.Gauge("paramd_job_step", "The job's step. A recovery can lower it.", vitals.step, labels);
+  out.Counter("paramd_job_steps_total", "Steps that pushes have made.", counts.steps, labels);
+  out.Counter("paramd_job_pushes_total", "Pushes that joined a step.", counts.pushes, labels);
+  out.Counter("paramd_job_steps_called_off_total", "Sync steps that were given up.",
+              counts.steps_called_off, labels);
+  out.Counter("paramd_job_recoveries_total", "Recoveries since the job was created.",
+              vitals.recoveries, labels);
+  out.Buckets("paramd_job_staleness_steps", "How many steps old the weights of each push were.",
+              counts.staleness, 1, labels);
+  for (int i = 0; i < std::min(job.rates().groups_size(), kMaxSeriesPerJob); ++i) {
+    const v1::GroupRates& group = job.rates().groups(i);
+    out.Gauge("paramd_job_learning_rate", "The schedule's rate for the next step.", group.rates(0),
+              with("group", group.group()));
+  }
+  int listed = 0;
+  for (const auto& [metric, value] :
+       std::map<std::string, double>(job.metrics().begin(), job.metrics().end())) {
+    if (++listed > kMaxSeriesPerJob) break;
+    out.Gauge("paramd_job_reported_metric", "The last value that was reported.", value,
+              with("name", metric));
+  }
+
+  const auto observers =
+      std::count_if(job.workers().begin(), job.workers().end(),
+                    [](const auto& one) { return one.role() == v1::ROLE_OBSERVER; });
+  for (const auto& [role, count] :
+       {std::pair("worker", job.workers_size() - observers), {"observer", observers}}) {
+    out.Gauge("paramd_job_workers", "Workers that hold a lease.", count, with("role", role));
+  }
+  int64_t lag = 0;
+  for (const auto& [id, push] : vitals.last_pushes) lag = std::max(lag, vitals.LagOf(push));
+  out.Gauge("paramd_job_worker_lag_steps", "The most steps since any worker's last push.", lag,
+            labels);
+}
+
+void ExposeCheckpoints(const std::string& name, const JobVitals& vitals, Exposition& out) {
+  const Labels labels = {{kJobLabel, name}};
+  out.Gauge("paramd_job_checkpoint_age_seconds",
+            "Since the last checkpoint, or else since the job was created or recovered.",
+            absl::ToDoubleSeconds(absl::Now() - vitals.saved_at()), labels);
+  out.Gauge("paramd_job_steps_since_checkpoint", "Steps in that time.", vitals.unsaved_steps(),
+            labels);
+  out.Counter("paramd_job_failed_checkpoints_total", "Checkpoints that failed.",
+              vitals.counts.failed_checkpoints, labels);
+}
+
+}  // namespace
+
+std::string RenderMetrics(Server& server, const Access& access) {
+  Exposition out;
+  ExposeProcess(out);
+  ExposeShard(server, access, out);
+  ExposeTraffic(server.traffic(), out);
+  Node& node = server.node();
+  const Call call(absl::Now() + absl::Seconds(2), absl::OkStatus);
+  for (const std::string& name : node.JobNames()) {
+    v1::DescribeJobRequest request;
+    request.set_job(name);
+    v1::DescribeJobResponse job;
+    const bool described = node.DescribeJob(request, call, job).ok();
+    const std::optional<JobVitals> vitals = node.Vitals(name);
+    if (node.coordinator() != nullptr) {
+      out.Gauge("paramd_job_running", "0 while the job is being recovered, or if it is lost.",
+                vitals.has_value(), {{kJobLabel, name}});
+    }
+    if (described) ExposeHoldings(name, job, out);
+    if (described && vitals) ExposeProgress(name, job, *vitals, out);
+    if (vitals && node.shard().resources().folder != nullptr) ExposeCheckpoints(name, *vitals, out);
+  }
+  return std::move(out).Text();
+}
+
+}  // namespace paramd::server

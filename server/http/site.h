@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include "server/http/http_server.h"
+#include "server/rpc/server.h"
+
+namespace paramd::server {
+
+struct SiteOptions {
+  Address listen;
+  // Answer under any host name, though there is no authentication.
+  bool insecure = false;
+};
+
+// Serves a shard's probes, metrics, JSON and page. No route changes anything. `server` and `access`
+// must outlive the result.
+absl::StatusOr<std::unique_ptr<HttpServer>> ServeSite(const SiteOptions& options, Server& server,
+                                                      Access& access);
+
+}  // namespace paramd::server

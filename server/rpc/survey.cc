@@ -1,0 +1,81 @@
+#include "server/rpc/survey.h"
+
+#include <utility>
+
+#include "paramd/v1/service.grpc.pb.h"
+
+namespace paramd::server {
+namespace {
+
+// Long enough to reconnect within a data centre, and short enough not to wait for a dead shard.
+constexpr absl::Duration kReconnectWait = absl::Milliseconds(50);
+
+template <class Response, class Begin>
+std::vector<absl::StatusOr<Response>> AskEach(
+    const std::vector<std::unique_ptr<ShardChannel>>& channels, absl::Time deadline,
+    const Begin& begin) {
+  struct Question {
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
+    Response response;
+    grpc::Status status;
+  };
+  grpc::CompletionQueue queue;
+  std::vector<Question> questions(channels.size());
+  const auto reconnected_by = absl::ToChronoTime(absl::Now() + kReconnectWait);
+  int pending = 0;
+  for (size_t shard = 0; shard < channels.size(); ++shard) {
+    if (channels[shard] == nullptr) continue;
+    Question& question = questions[shard];
+    const std::shared_ptr<grpc::Channel> channel = channels[shard]->Get();
+    // gRPC reconnects only while some thread polls it, which a call that fails at once does not.
+    channel->WaitForConnected(reconnected_by);
+    question.context.set_deadline(absl::ToChronoTime(deadline));
+    channels[shard]->Sign(question.context);
+    question.reader = begin(*v1::ParameterService::NewStub(channel), question.context, queue);
+    question.reader->Finish(&question.response, &question.status, &question);
+    ++pending;
+  }
+  void* tag = nullptr;
+  bool ok = false;
+  for (; pending > 0; --pending) queue.Next(&tag, &ok);
+  queue.Shutdown();
+  while (queue.Next(&tag, &ok)) {
+  }
+
+  std::vector<absl::StatusOr<Response>> answers;
+  for (Question& question : questions) {
+    if (question.status.ok()) {
+      answers.emplace_back(std::move(question.response));
+    } else {
+      answers.emplace_back(FromGrpc(question.status));
+    }
+  }
+  return answers;
+}
+
+}  // namespace
+
+Survey::Survey(const Node::Options& options, const std::shared_ptr<Credentials>& credentials) {
+  for (const std::string& address : options.peers) {
+    const bool is_own = std::ssize(channels_) == options.shard;
+    channels_.push_back(is_own ? nullptr : std::make_unique<ShardChannel>(address, credentials));
+  }
+}
+
+std::vector<absl::StatusOr<v1::GetClusterResponse>> Survey::DescribeShards(absl::Time deadline) {
+  return AskEach<v1::GetClusterResponse>(
+      channels_, deadline, [](auto& stub, auto& context, auto& queue) {
+        return stub.AsyncGetCluster(&context, v1::GetClusterRequest(), &queue);
+      });
+}
+
+std::vector<absl::StatusOr<v1::DescribeJobResponse>> Survey::DescribeJob(
+    const v1::DescribeJobRequest& request, absl::Time deadline) {
+  return AskEach<v1::DescribeJobResponse>(channels_, deadline,
+                                          [&](auto& stub, auto& context, auto& queue) {
+                                            return stub.AsyncDescribeJob(&context, request, &queue);
+                                          });
+}
+
+}  // namespace paramd::server
