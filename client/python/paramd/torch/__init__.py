@@ -1,0 +1,44 @@
+"""Trains PyTorch models on paramd.
+
+optimizer = paramd.torch.Adan(model.named_parameters(), address=address, job="run-1", lr=1e-3)
+for inputs, labels in loader:
+    optimizer.zero_grad()
+    loss_fn(model(inputs), labels).backward()
+    optimizer.step()
+"""
+
+from paramd.torch.diloco import DiLoCo
+from paramd.torch.embedding import Embedding, EmbeddingBag, Ids, fetch, prefetch
+from paramd.torch.evaluation import load_weights
+from paramd.torch.optimizer import Optimizer
+from paramd.torch.rules import (
+    LAMB,
+    QHM,
+    SGD,
+    AdaBound,
+    Adagrad,
+    Adam,
+    AdamW,
+    Adan,
+    RowwiseAdagrad,
+)
+
+__all__ = [
+    "LAMB",
+    "QHM",
+    "SGD",
+    "AdaBound",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adan",
+    "DiLoCo",
+    "Embedding",
+    "EmbeddingBag",
+    "Ids",
+    "Optimizer",
+    "RowwiseAdagrad",
+    "fetch",
+    "load_weights",
+    "prefetch",
+]

@@ -1,0 +1,124 @@
+"""Gives each parameter the name that it has on the server."""
+
+import gc
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from paramd.errors import ConfigWarning, InvalidArgumentError
+
+Params: TypeAlias = (
+    nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """A compiled model has the names of the plain one."""
+    plain: nn.Module = getattr(model, "_orig_mod", model)
+    return plain
+
+
+def _model_behind(params: Params) -> nn.Module | None:
+    """Sees through `model.parameters()` and `model.named_parameters()`."""
+    if isinstance(params, nn.Module):
+        return params
+    if not inspect.isgenerator(params) or params.__name__ not in ("parameters", "named_parameters"):
+        return None
+    arguments = inspect.getgeneratorlocals(params)
+    model = arguments.get("self")
+    is_whole = arguments.get("recurse", True) and not arguments.get("prefix")
+    return model if isinstance(model, nn.Module) and is_whole else None
+
+
+def _model_holding(members: list[tuple[str | None, Tensor]]) -> nn.Module | None:
+    """The smallest module that has all of the parameters, under the names that they were given.
+
+    A parameter does not know its module, and without it the buffers would silently stay behind.
+    """
+    wanted = {id(tensor) for _, tensor in members}
+    holders: list[tuple[int, int, int, nn.Module]] = []
+    with_buffers = False
+    for module in gc.get_objects():
+        if not issubclass(type(module), nn.Module) or "_modules" not in vars(module):
+            continue
+        own = [(name, id(p)) for name, p in module.named_parameters(remove_duplicate=False)]
+        held, named = {key for _, key in own}, set(own)
+        if wanted <= held and all(n is None or (n, id(t)) in named for n, t in members):
+            holders.append((len(held), len(list(module.modules())), len(holders), module))
+        elif held and held <= wanted:
+            with_buffers |= next(module.buffers(), None) is not None
+    if not holders and with_buffers:
+        warnings.warn(
+            "no one module has these parameters, so their modules' buffers, such as BatchNorm's, "
+            "will not reach the server; give model=, such as an nn.ModuleDict of them",
+            ConfigWarning,
+            stacklevel=5,
+        )
+    return min(holders)[-1] if holders else None
+
+
+def _members(group: Mapping[str, Any]) -> list[tuple[str | None, Tensor]]:
+    members = group["params"]
+    if isinstance(members, set):
+        raise InvalidArgumentError("parameters must come in an order, which a set lacks")
+    listed = [members] if isinstance(members, Tensor) else members
+    return [member if isinstance(member, tuple) else (None, member) for member in listed]
+
+
+def _check(name: str, tensor: object) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InvalidArgumentError(f"parameter {name!r} is a {type(tensor).__name__}, not a tensor")
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise InvalidArgumentError(
+            f"parameter {name!r} has no values yet; run the model once, or load its weights, first"
+        )
+    if tensor.is_complex():
+        raise InvalidArgumentError(f"parameter {name!r} is complex; servers hold real numbers")
+    if type(tensor).__name__ == "DTensor":
+        raise InvalidArgumentError(f"parameter {name!r} is sharded; each worker needs it whole")
+    return tensor
+
+
+def named_groups(
+    params: Params, model: nn.Module | None
+) -> tuple[list[dict[str, Any]], nn.Module | None]:
+    """Parameter groups with "params" and "param_names", and the model if it can be found.
+
+    A name is the model's, or else the one given, or else "param.N" by position. A tied parameter
+    stands once in its group.
+    """
+    if isinstance(params, Tensor):
+        raise InvalidArgumentError("an optimizer takes a list of parameters, not one tensor")
+    if model is None:
+        model = _model_behind(params)
+    given: list[Any] = list(params.parameters() if isinstance(params, nn.Module) else params)
+    groups = given if given and isinstance(given[0], Mapping) else [{"params": given}]
+    members = [_members(group) for group in groups]
+    if not any(members):
+        raise InvalidArgumentError("the optimizer got no parameters")
+    if model is None:
+        model = _model_holding([member for listed in members for member in listed])
+    if model is not None:
+        model = unwrapped(model)
+
+    in_model = {} if model is None else {id(p): name for name, p in model.named_parameters()}
+    taken: dict[str, Tensor] = {}
+    result = []
+    for group, listed in zip(groups, members, strict=True):
+        names: dict[int, str] = {}
+        for own_name, tensor in listed:
+            name = in_model.get(id(tensor), own_name or f"param.{len(taken)}")
+            if id(tensor) in names:
+                continue
+            if taken.setdefault(name, _check(name, tensor)) is not tensor:
+                raise InvalidArgumentError(
+                    f"two parameters are called {name!r}; give model=, or tell them apart with "
+                    "named_parameters(prefix=...)"
+                )
+            names[id(tensor)] = name
+        tensors = [taken[name] for name in names.values()]
+        result.append({**group, "params": tensors, "param_names": list(names.values())})
+    return result, model

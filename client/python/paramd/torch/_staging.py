@@ -1,0 +1,65 @@
+"""Moves tensors of any type, layout and device to and from the client's float32 arrays."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from paramd._arrays import Floats
+
+
+def to_array(tensor: Tensor) -> Floats:
+    """Shares the tensor's memory if it can."""
+    return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
+
+
+def _is_direct(tensor: Tensor) -> bool:
+    is_plain = tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+    # Weights that are mapped from a file can lie at any address.
+    return is_plain and tensor.data_ptr() % 4 == 0
+
+
+def _await_copies(tensors: Mapping[str, Tensor]) -> None:
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+
+
+class Staging:
+    """Host buffers by name, for the tensors that the client cannot use as they are."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def read(self, tensors: Mapping[str, Tensor]) -> dict[str, Floats]:
+        """The arrays last until the next call."""
+        hosts = {}
+        for name, tensor in tensors.items():
+            hosts[name] = source = tensor.detach()
+            if not _is_direct(source):
+                hosts[name] = self._buffer(name, source).copy_(source, non_blocking=source.is_cuda)
+        _await_copies(tensors)
+        return {name: host.numpy() for name, host in hosts.items()}
+
+    @contextlib.contextmanager
+    def writing(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Floats]]:
+        """What the block puts into the arrays ends up in the tensors."""
+        staged = {name: self._buffer(name, t) for name, t in tensors.items() if not _is_direct(t)}
+        try:
+            yield {name: staged.get(name, t).detach().numpy() for name, t in tensors.items()}
+        finally:
+            # So that autograd notices a graph that saved the old values.
+            torch.autograd.graph.increment_version(list(tensors.values()))
+        for name, buffer in staged.items():
+            tensors[name].detach().copy_(buffer, non_blocking=tensors[name].is_cuda)
+        _await_copies(tensors)
+
+    def _buffer(self, name: str, like: Tensor) -> Tensor:
+        buffer = self._buffers.get(name)
+        if buffer is None or buffer.shape != like.shape:
+            # One made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                buffer = self._buffers[name] = torch.empty(
+                    like.shape, dtype=torch.float32, device="cpu", pin_memory=like.is_cuda
+                )
+        return buffer

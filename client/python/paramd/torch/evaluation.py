@@ -1,0 +1,64 @@
+"""Loads a job's weights into a model that does not train."""
+
+import warnings
+
+from torch import nn
+
+from paramd.checkpoint import Checkpoint
+from paramd.errors import ConfigWarning, InvalidArgumentError
+from paramd.job import Job
+from paramd.torch import _sparse
+from paramd.torch._buffers import Buffers
+from paramd.torch._names import unwrapped
+from paramd.torch._rows import RowSource
+from paramd.torch._staging import Staging
+from paramd.torch._table import Table
+
+
+def _has_table(source: Job | Checkpoint, name: str) -> bool:
+    try:
+        source._source.table_dim(name)
+    except InvalidArgumentError:
+        return False
+    return True
+
+
+def load_weights(model: nn.Module, source: Job | Checkpoint, *, average: bool = False) -> None:
+    """Fills the model's parameters and buffers by name, and has its embeddings read from `source`.
+
+    Parameters that were not given to the job's optimizer stay as they are.
+
+    Args:
+        source: A job, best opened with role="observer", or a checkpoint for one fixed step.
+        average: Load the weight averages.
+    """
+    model = unwrapped(model)
+    parameters = dict(model.named_parameters())
+    buffers = Buffers(model)
+    stored = {name for name, _ in source._source.tensor_shapes(None)}
+    tables = {
+        table: parameter
+        for name, parameter in parameters.items()
+        if name not in stored
+        and _has_table(source, table := Table.name_for(name) if Table.of(parameter) else name)
+    }
+    listed = stored | (source.describe().tables.keys() if isinstance(source, Job) else set())
+    if unknown := sorted(listed - parameters.keys() - buffers.tensors().keys() - tables.keys()):
+        raise InvalidArgumentError(
+            f"the model lacks {len(unknown)} tensors or tables of the job, such as {unknown[0]!r}"
+        )
+    if not stored and not tables:
+        raise InvalidArgumentError("the job has none of the model's parameters")
+    if missing := sorted(buffers.tensors().keys() - stored):
+        message = f"the job lacks {len(missing)} of the model's buffers, such as {missing[0]!r}"
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+    with Staging().writing({name: p for name, p in parameters.items() if name in stored}) as out:
+        source.pull(out=out, average=average)
+    buffers.pull(source, among=stored)
+
+    rows = RowSource(source, average=average)
+    for name, parameter in tables.items():
+        if (served := Table.of(parameter)) is not None:
+            served.bind(name, rows)
+        else:
+            _sparse.refresh_all(rows, {name: parameter})

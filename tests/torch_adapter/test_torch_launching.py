@@ -1,0 +1,125 @@
+"""Addresses, torchrun, forks and restarts."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.torch_models import assert_models_match, images, loss_of, normed, seeded, small, train
+
+import paramd
+import paramd.torch
+
+RANKS_PROGRAM = """
+import os, time, torch, paramd.torch
+weight = torch.nn.Parameter(torch.zeros(1))
+optimizer = paramd.torch.SGD([weight], lr=1, if_exists="replace")
+weight.grad = torch.tensor([1.0 + 2 * optimizer.job.rank])
+optimizer.step()
+time.sleep(optimizer.job.rank)  # The server's owner is done first.
+os.write(1, f"{weight.item()} {optimizer.job.step}\\n".encode())
+"""
+
+
+def test_the_address_and_rank_come_from_the_environment(place, monkeypatch):
+    for key, value in {"PARAMD_ADDRESS": place["address"], "RANK": "2", "WORLD_SIZE": "3"}.items():
+        monkeypatch.setenv(key, value)
+    job = paramd.torch.SGD(small(), job=place["job"]).job
+    mode = paramd.connect().describe_job(place["job"]).config["mode"]
+    assert (job.rank, mode["type"], mode["workers"]) == (2, "sync", 3)
+    monkeypatch.delenv("PARAMD_ADDRESS")
+    with pytest.raises(paramd.FailedPreconditionError, match="a server in common"):
+        paramd.torch.SGD(small())
+
+
+def test_without_an_address_it_starts_a_server_and_says_so(caplog):
+    model = seeded(small)
+    with paramd.torch.Adan(model.named_parameters()) as optimizer:
+        train(model, optimizer, 2)
+        assert f"local server was started at {optimizer.client.address}" in caplog.text
+    with pytest.raises(paramd.Error):
+        paramd.connect(optimizer.client.address, timeout=0.2)
+
+
+def test_torchruns_ranks_share_one_local_server(tmp_path):
+    (tmp_path / "train.py").write_text(RANKS_PROGRAM)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", tmp_path / "train.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert done.stdout.splitlines() == ["-2.0 1"] * 2, done.stderr
+    assert done.stderr.count("local server was started") == 1
+
+
+class UsesTheClient(torch.utils.data.Dataset):
+    def __init__(self, uses):
+        self.uses = uses
+
+    def __len__(self):
+        return len(self.uses)
+
+    def __getitem__(self, index):
+        try:
+            self.uses[index]()
+        except paramd.FailedPreconditionError as error:
+            return str(error)
+        return "it worked"
+
+
+def forked_loader(dataset):
+    return torch.utils.data.DataLoader(
+        dataset, None, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
+
+
+def test_a_loader_with_forked_workers_runs_beside_the_client(place):
+    local, remote = seeded(small), seeded(small)
+    optimizer = paramd.torch.AdamW(remote, **place)
+    loader = forked_loader([images(step) for step in range(4)])
+    for _ in range(3):
+        train(remote, optimizer, loader, loss_of)
+    train(local, torch.optim.AdamW(local.parameters()), [0, 1, 2, 3] * 3)
+    assert_models_match(remote, local)
+
+
+def test_a_forked_child_gets_an_error_and_leaves_the_parent_alone():
+    table, ids = paramd.torch.Embedding(None, 2), torch.tensor([1])
+    optimizer = paramd.torch.SGD(table)
+    paramd.torch.prefetch({table: ids})
+    uses = [
+        lambda: table(ids),
+        lambda: (paramd.torch.prefetch({table: ids}), table(ids)),
+        optimizer.step,
+        lambda: next(optimizer.job.scan_rows("table")),
+        lambda: paramd.connect(optimizer.client.address),
+        lambda: (optimizer.close(), optimizer.job.close(), optimizer.job.step),
+    ]
+    assert ["was forked" in text for text in forked_loader(UsesTheClient(uses))] == [True] * 6
+    train(table, optimizer, 1, lambda table, step: table(ids).sum())
+    assert optimizer.last_result.applied
+
+
+def test_a_script_that_is_run_again_resumes_exactly(stored):
+    local = seeded(normed)
+    train(local, torch.optim.SGD(local.parameters(), lr=0.1, momentum=0.9), 8)
+    for shards, steps in [(2, range(4)), (3, range(4, 8))]:
+        cluster, _ = stored(shards)
+        model = seeded(normed, steps[0])
+        with cluster, paramd.torch.SGD(model, lr=0.1, momentum=0.9, address=cluster) as optimizer:
+            assert optimizer.job.step == steps[0]
+            train(model, optimizer, steps)
+    assert_models_match(model, local)
+
+
+def test_settings_and_buffers_that_a_recovery_undid_are_sent_again(stored):
+    cluster, _ = stored(1)
+    model = seeded(small)
+    model.register_buffer("note", torch.zeros(1))
+    optimizer = paramd.torch.AdamW(model, address=cluster)
+    optimizer.job.checkpoint()
+    optimizer.param_groups[0]["weight_decay"] = 0.5
+    model.note += 1
+    train(model, optimizer, 2)
+    cluster.restart()
+    train(model, optimizer, 2)
+    assert optimizer.job.describe().config["optimizer"]["weight_decay"] == 0.5
+    assert optimizer.job.pull()["note"].tolist() == model.note.tolist()
