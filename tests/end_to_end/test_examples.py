@@ -1,10 +1,11 @@
-"""The examples, and the code in the README."""
+"""The examples and the docs' programs that need no framework."""
 
 import re
 import subprocess
 import sys
 
-from support.common import ROOT
+import pytest
+from support.common import ROOT, program_in
 
 
 def run(*command):
@@ -36,6 +37,9 @@ def test_a_cpp_project_finds_and_uses_the_installed_package(clients, tmp_path):
     assert run(prefix / "bin/paramd", "--version").startswith("paramd 0.")
 
 
-def test_the_readme_program_runs():
-    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert run(sys.executable, "-c", program) == "200 [ 1. -2.  3.]\n"
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [("clients", "200 [ 1. -2.  3.]\n"), ("tables", "[7] (1, 4)\n")],
+)
+def test_a_pages_program_prints_what_it_should(page, expected):
+    assert run(sys.executable, "-c", program_in(f"docs/{page}.md")) == expected

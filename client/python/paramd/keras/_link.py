@@ -1,0 +1,155 @@
+"""The part of a step that talks to the server. It runs in Python, outside any graph."""
+
+import math
+import warnings
+from collections.abc import Mapping, Set
+from typing import Any
+
+from paramd import _launch
+from paramd._arrays import Floats
+from paramd.errors import ConfigWarning
+from paramd.keras._replica import Replica
+from paramd.results import PushResult
+
+# A key that moves with the step is sent again once it is this far off.
+_DRIFT = 1e-3
+
+
+class Link:
+    """Opens the job with the replica's values. Call `pull` next."""
+
+    def __init__(
+        self, replica: Replica, rule: Mapping[str, Any], launch: Mapping[str, Any], start_step: int
+    ) -> None:
+        self._replica = replica
+        self.worker = _launch.open_worker(
+            optimizer=rule,
+            dense=replica.read(replica.trained),
+            buffers=replica.read(replica.buffers),
+            **{"start_step": start_step, **launch},
+        )
+        self.job = self.worker.job
+        self._first_step = int(launch.get("start_step", start_step if self.job.created else 0))
+        self._sent_keys = dict(rule)
+        self._changed_keys: set[str] = set()
+        self._sent_step_keys: dict[str, float] = {}
+        self._all_are_in_step = self.worker.is_sync
+        self._sum: dict[str, Floats] = {}
+        self._summed = 0
+        self._averaged_at: int | None = None
+        self.step = 0
+        self.batches = 0
+        """Those that count towards the next push."""
+        self.last_result: PushResult | None = None
+
+    @property
+    def next_update(self) -> int:
+        """The t of the formulas."""
+        return max(self.step - self._first_step, 0) + 1
+
+    def pull(self) -> bool:
+        """Loads the server's weights and buffers. Returns whether a trained weight changed."""
+        differing = self._replica.load(self.job.pull())
+        self._replica.mark()
+        self._averaged_at = None
+        self.step = self.job.step
+        return not differing.isdisjoint(self._replica.trained)
+
+    def assign(self) -> None:
+        self.job.assign(self._replica.read(self._replica.trained + self._replica.buffers))
+        self._replica.mark()
+        self._averaged_at = None
+
+    def averages(self) -> dict[str, Floats]:
+        pulled = self.job.pull(self._replica.trained, average=True)
+        return {name: pulled[name] for name in self._replica.trained}
+
+    def end_on_averages(self) -> None:
+        self._replica.assign(self.averages())
+        self._replica.mark()
+        self._averaged_at = self.step
+
+    def has_own_weights(self, changed: Set[str]) -> bool:
+        """Whether the last forward pass ran on weights that did not come from the server."""
+        averaged_at, self._averaged_at = self._averaged_at, None
+        for name in self._replica.trained:
+            if name in changed:
+                warnings.warn(
+                    f"{name!r} was changed on this worker, so this gradient is dropped and the "
+                    "server's weights are loaded; call optimizer.assign_weights() after such a "
+                    "change to keep it",
+                    ConfigWarning,
+                    stacklevel=2,
+                )
+                return True
+        if averaged_at is None:
+            return False
+        # In Keras a second `fit` goes on from the averages. That must not undo others' steps.
+        if self.job.step != averaged_at:
+            return True
+        if self._leads:
+            self.job.assign(self._replica.read(self._replica.trained))
+        return False
+
+    def add(self, gradients: Mapping[str, Floats]) -> None:
+        """A batch without a gradient counts only in a sync job, so as to keep the peers' pace."""
+        self.batches += bool(gradients) or self.worker.is_sync
+        self._summed += bool(gradients)
+        for name, gradient in gradients.items():
+            self._sum[name] = self._sum[name] + gradient if name in self._sum else gradient
+
+    def configure(self, keys: Mapping[str, Any], step_keys: Mapping[str, float]) -> None:
+        """Sends the keys of the rule that have changed. `step_keys` are for the next step alone."""
+        changes = {
+            key: value
+            for key, value in keys.items()
+            if key not in step_keys and value != self._sent_keys.get(key)
+        }
+        drifted = {
+            key: value
+            for key, value in step_keys.items()
+            if self._leads
+            and not math.isclose(value, self._sent_step_keys.get(key, math.nan), rel_tol=_DRIFT)
+        }
+        if changes or drifted:
+            self.job.configure(optimizer=changes | drifted)
+            self._sent_keys.update(changes)
+            self._changed_keys.update(changes)
+            self._sent_step_keys.update(drifted)
+
+    def push(self, rate: float | None, loss_scale: float, changed: Set[str]) -> dict[str, Floats]:
+        """Sends the mean of what was added, or else skips, and returns the new weights."""
+        gradients, count = self._sum, self._summed
+        self._sum, self._summed, self.batches = {}, 0, 0
+        if self._leads and (buffers := [n for n in self._replica.buffers if n in changed]):
+            self.job.assign(self._replica.read(buffers))
+        # New arrays each time, since TensorFlow may keep them as the variables' memory.
+        weights = self.job._allocate(self._replica.trained)
+        if gradients:
+            result = self.job.push_pull(
+                gradients, out=weights, lr=rate, loss_scale=loss_scale * count
+            )
+        else:
+            result = self.job.skip(out=weights)
+        self.last_result, self.step = result, result.step
+        if result.steps_lost or result.pushes_lost:
+            # The recovery may have undone what `configure` sent.
+            self._sent_keys = {
+                key: value
+                for key, value in self._sent_keys.items()
+                if key not in self._changed_keys
+            }
+            self._sent_step_keys = {}
+        if result.applied:
+            if self.worker.is_sync:
+                self._all_are_in_step = result.workers >= self.worker.world_size
+            projected = self._replica.constrained(weights)
+            if projected and self._leads:
+                self.job.assign(projected)
+            weights.update(projected)
+        return weights
+
+    @property
+    def _leads(self) -> bool:
+        """What any rank could send is left to rank 0, while that is sure to be there."""
+        return not (self.job.rank and self._all_are_in_step)

@@ -1,0 +1,98 @@
+"""A worker's copy of a job's weights, in the variables of its model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from paramd._arrays import Floats
+from paramd.errors import InvalidArgumentError
+from paramd.keras._names import names_of
+
+# Above the rounding that SwapEMAWeights leaves behind, which swaps by adding and subtracting.
+_CHANGE_THRESHOLD = 1e-5
+
+
+def _plain(variable: keras.Variable) -> tf.Variable:
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+class Replica:
+    """The variables that an optimizer trains, and as buffers the model's non-trainable weights."""
+
+    def __init__(self, variables: Sequence[keras.Variable], model: keras.Layer | None) -> None:
+        known = set(map(id, variables))
+        others = [
+            weight
+            for weight in ([] if model is None else model.non_trainable_weights)
+            if id(weight) not in known and _plain(weight).dtype.is_floating
+        ]
+        names = names_of([*variables, *others], model)
+        self.trained = names[: len(variables)]
+        self.buffers = names[len(variables) :]
+        self._variables = dict(zip(names, map(_plain, [*variables, *others]), strict=True))
+        self._constraints = {}
+        for name, variable in zip(self.trained, variables, strict=True):
+            if getattr(variable, "overwrite_with_gradient", False):
+                raise InvalidArgumentError(
+                    f"{name!r} is overwritten with its gradient, as in float8 training, which a "
+                    "server cannot do"
+                )
+            if not _plain(variable).dtype.is_floating:
+                raise InvalidArgumentError(
+                    f"{name!r} is {variable.dtype}, but must be a real float"
+                )
+            if variable.constraint is not None:
+                self._constraints[name] = variable.constraint
+        with tf.init_scope():
+            self._marks = tf.Variable(tf.zeros(len(names)), trainable=False)
+
+    def has_values(self) -> bool:
+        """False in the trace that creates the variables."""
+        return all(variable.is_initialized() for variable in self._variables.values())
+
+    def read(self, names: Iterable[str]) -> dict[str, Floats]:
+        return {name: np.asarray(self._floats(name)) for name in names}
+
+    def load(self, values: Mapping[str, Floats]) -> set[str]:
+        """Returns the names of those that had other values."""
+        differing = {
+            name
+            for name, value in values.items()
+            if not np.array_equal(value, self._floats(name), equal_nan=True)
+        }
+        self.assign({name: values[name] for name in differing})
+        return differing
+
+    def assign(self, values: Mapping[str, tf.Tensor]) -> None:
+        for name, value in values.items():
+            variable = self._variables[name]
+            variable.assign(tf.cast(tf.reshape(value, variable.shape), variable.dtype))
+
+    def constrained(self, values: Mapping[str, Floats]) -> dict[str, Floats]:
+        """The values that their constraints change."""
+        projected = {
+            name: np.asarray(constraint(tf.constant(values[name])), np.float32)
+            for name, constraint in self._constraints.items()
+        }
+        return {k: value for k, value in projected.items() if not np.array_equal(value, values[k])}
+
+    def mark(self) -> None:
+        """Notes that the variables are now as the server has them."""
+        self._marks.assign(self._summaries())
+
+    def changes(self) -> tf.Tensor:
+        """For the trained variables and then the buffers, whether each has changed since `mark`.
+
+        It compares norms, so that no weight has to leave its device.
+        """
+        slack = [_CHANGE_THRESHOLD] * len(self.trained) + [0.0] * len(self.buffers)
+        marks, now = self._marks.read_value(), self._summaries()
+        return tf.not_equal(now, marks) & ~(tf.abs(now - marks) <= marks * slack)
+
+    def _summaries(self) -> tf.Tensor:
+        return tf.stack([tf.nn.l2_loss(self._floats(name)) for name in self._variables])
+
+    def _floats(self, name: str) -> tf.Tensor:
+        return tf.cast(self._variables[name].read_value(), tf.float32)

@@ -1,0 +1,80 @@
+"""The arguments that an optimizer takes beyond Keras's, and which of them a saved model keeps."""
+
+import datetime
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from paramd import _launch
+from paramd.client import Client, connect
+from paramd.errors import InvalidArgumentError
+from paramd.local_cluster import LocalCluster
+
+_RULE_KEYS = ("average", "max_decay", "exclude_from_weight_decay")
+# Left out are secrets, the rank, and what makes a job anew, which a loaded model would do again.
+_SAVED_LAUNCH_KEYS = {
+    *("address", "job", "schedule", "mode", "world_size", "seed", "durability", "checkpoints"),
+    *("start_step", "step_timeout", "lease", "push_dtype", "pull_dtype"),
+}
+_DEFAULT_RATE = 1e-3
+
+
+def _base_rate(learning_rate: Any) -> float:
+    if isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        peak = getattr(learning_rate, "warmup_target", None)
+        return float(peak or learning_rate(keras.ops.zeros((), "int64")) or _DEFAULT_RATE)
+    return _DEFAULT_RATE if callable(learning_rate) else float(learning_rate)
+
+
+def _saved(value: Any) -> Any:
+    if isinstance(value, Client | LocalCluster):
+        return value.address
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+
+
+@dataclass
+class Settings:
+    """Held apart from the optimizer, whose dicts and lists Keras would wrap and track."""
+
+    launch: dict[str, Any]
+    rule_keys: dict[str, Any]
+    base_lr: float
+    """The job's `lr`. It stays as the rate moves, so that a saved model can join the job again."""
+    model: keras.Layer | None = None
+    undecayed_names: list[str] = field(default_factory=list)
+    """As `exclude_from_weight_decay` was given them."""
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any], learning_rate: Any) -> "Settings":
+        """Leaves Keras's own arguments in `options`."""
+        launch, _ = _launch.split_options(options)
+        for key in launch:
+            del options[key]
+        # Keras's own error would print the value.
+        for key in options.keys() & inspect.signature(connect).parameters.keys():
+            raise InvalidArgumentError(
+                f"{key} belongs to the connection; give address=paramd.connect(..., {key}=...)"
+            )
+        rule_keys = {key: options.pop(key) for key in _RULE_KEYS if key in options}
+        base_lr = options.pop("base_lr", None)
+        base_lr = _base_rate(learning_rate) if base_lr is None else float(base_lr)
+        return cls(launch, rule_keys, base_lr, options.pop("model", None))
+
+    @property
+    def has_schedule(self) -> bool:
+        return bool(self.launch.get("schedule"))
+
+    def exclude_from_weight_decay(self, tensors: Iterable[str]) -> None:
+        given = self.rule_keys.get("exclude_from_weight_decay", [])
+        patterns = {f"^{re.escape(name)}$" for name in tensors}
+        patterns.update([given] if isinstance(given, str) else given)
+        if patterns:
+            self.rule_keys["exclude_from_weight_decay"] = sorted(patterns)
+
+    def config(self) -> Mapping[str, Any]:
+        launch = {k: _saved(value) for k, value in self.launch.items() if k in _SAVED_LAUNCH_KEYS}
+        return {**launch, **self.rule_keys, "base_lr": self.base_lr}

@@ -1,0 +1,255 @@
+"""One optimizer for each of the server's rules. `Optimizer` describes their `options`."""
+
+import math
+import warnings
+from typing import Any, Literal
+
+import keras
+
+from paramd.errors import ConfigWarning
+from paramd.keras.optimizer import Optimizer
+
+# The server needs an epsilon above zero, and a finite cap.
+_TINY = 1e-30
+_HUGE = 1e30
+
+
+class Adan(Optimizer):
+    """Adan (arXiv:2208.06677), as its authors' code has it.
+
+    `variant="keras"` continues a run of the Keras port, which is another algorithm. `epsilon` and
+    `weight_decay` default to the variant's: 1e-8 and 0, or for the port 1e-16 and 0.05.
+    """
+
+    _TYPE = "adan"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        weight_decay: float | None = None,
+        beta_1: float = 0.98,
+        beta_2: float = 0.92,
+        beta_3: float = 0.99,
+        epsilon: float | None = None,
+        *,
+        variant: Literal["authors", "keras"] = "authors",
+        no_prox: bool = False,
+        max_grad_norm: float = 0.0,
+        double_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {
+            "beta_1": beta_1,
+            "beta_2": beta_2,
+            "beta_3": beta_3,
+            "epsilon": epsilon,
+            "variant": variant,
+            "no_prox": no_prox,
+            "max_grad_norm": max_grad_norm,
+            "double_decay": double_decay,
+        }
+        super().__init__(learning_rate, arguments, weight_decay=weight_decay, **options)
+
+    def _rule(self) -> dict[str, Any]:
+        return super()._rule() | {"weight_decay": self.weight_decay}
+
+
+class AdaBound(Optimizer):
+    """AdaBound (arXiv:1902.09843), as its authors' code has it. `decoupled=True` is AdaBoundW."""
+
+    _TYPE = "adabound"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        final_lr: float = 0.1,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        gamma: float = 0.001,
+        epsilon: float = 1e-8,
+        *,
+        amsbound: bool = False,
+        decoupled: bool = False,
+        decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        arguments = {
+            "final_lr": final_lr,
+            "beta_1": beta_1,
+            "beta_2": beta_2,
+            "gamma": gamma,
+            "epsilon": epsilon,
+            "amsbound": amsbound,
+            "decoupled": decoupled,
+            "decay": decay,
+        }
+        super().__init__(learning_rate, arguments, **options)
+
+
+class QHM(Optimizer):
+    """Quasi-hyperbolic momentum (arXiv:1810.06801), as in `qhoptim`. Set `momentum`."""
+
+    _TYPE = "qhm"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        momentum: float = 0.0,
+        nu: float = 0.7,
+        *,
+        weight_decay_type: Literal["grad", "direct"] = "grad",
+        **options: Any,
+    ) -> None:
+        arguments = {"momentum": momentum, "nu": nu, "weight_decay_type": weight_decay_type}
+        super().__init__(learning_rate, arguments, **options)
+
+
+class Adam(Optimizer):
+    """As `keras.optimizers.Adam`."""
+
+    _TYPE = "adam"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
+        super().__init__(learning_rate, arguments, **options)
+
+    def _rule(self) -> dict[str, Any]:
+        return super()._rule() | {"decoupled_weight_decay": True}
+
+    def _step_keys(self, update: int) -> dict[str, float]:
+        # Keras adds epsilon before the bias correction, the server after it.
+        epsilon = self.epsilon / math.sqrt(1 - self.beta_2**update)
+        return super()._step_keys(update) | {"epsilon": epsilon}
+
+
+class AdamW(Adam):
+    """As `keras.optimizers.AdamW`."""
+
+    _TYPE = "adamw"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        weight_decay: float = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay=weight_decay, **options
+        )
+
+
+class Lamb(Optimizer):
+    """As `keras.optimizers.Lamb`, but weight decay goes through the trust ratio."""
+
+    _TYPE = "lamb"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        **options: Any,
+    ) -> None:
+        arguments = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
+        super().__init__(learning_rate, arguments, **options)
+        _warn_of_decay(self, "goes through the trust ratio, as in LAMB's paper")
+
+    def _rule(self) -> dict[str, Any]:
+        return super()._rule() | {"max_weight_norm": _HUGE}
+
+
+class SGD(Optimizer):
+    """As `keras.optimizers.SGD`, but a new rate applies at once to all of the momentum."""
+
+    _TYPE = "sgd"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, {"momentum": momentum, "nesterov": nesterov}, **options)
+
+    def _rule(self) -> dict[str, Any]:
+        if not self._needs_qhm():
+            return super()._rule() | {"nesterov": bool(self.nesterov and self.momentum)}
+        return {
+            "type": "qhm",
+            "momentum": self.momentum,
+            "nu": self.momentum if self.nesterov else 1,
+            "weight_decay": self.weight_decay / self._rate_factor(),
+            "weight_decay_type": "direct",
+        }
+
+    def _rate_factor(self) -> float:
+        return float(1 / (1 - self.momentum)) if self._needs_qhm() else 1.0
+
+    def _needs_qhm(self) -> bool:
+        """The rule `sgd` would put the decay into the momentum. `qhm` is the same, rescaled."""
+        return bool(self.weight_decay and 0 < self.momentum < 1)
+
+
+class Adagrad(Optimizer):
+    """As `keras.optimizers.Adagrad`, but weight decay is added to the gradient."""
+
+    _TYPE = "adagrad"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        initial_accumulator_value: float = 0.1,
+        epsilon: float = 1e-7,
+        **options: Any,
+    ) -> None:
+        arguments = {"initial_accumulator_value": initial_accumulator_value, "epsilon": epsilon}
+        super().__init__(learning_rate, arguments, **options)
+        _warn_of_decay(self, "is added to the gradient")
+
+    def _rule(self) -> dict[str, Any]:
+        # Keras's epsilon is under the root, which is the same as starting the sum that much higher.
+        start = self.initial_accumulator_value + self.epsilon
+        return super()._rule() | {"initial_accumulator_value": start, "epsilon": _TINY}
+
+
+class RowwiseAdagrad(Optimizer):
+    """Adagrad with one sum for each row of a variable."""
+
+    _TYPE = "rowwise_adagrad"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        epsilon: float = 1e-8,
+        *,
+        decoupled: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, {"epsilon": epsilon, "decoupled": decoupled}, **options)
+
+
+def _warn_of_decay(optimizer: Optimizer, difference: str) -> None:
+    if optimizer.weight_decay:
+        warnings.warn(
+            f"unlike in Keras, the weight decay of {type(optimizer).__name__} {difference}",
+            ConfigWarning,
+            stacklevel=3,
+        )
+
+
+for _class in (Adan, AdaBound, QHM, Adam, AdamW, Lamb, SGD, Adagrad, RowwiseAdagrad):
+    keras.saving.register_keras_serializable("paramd")(_class)

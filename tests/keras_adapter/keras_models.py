@@ -1,0 +1,67 @@
+"""Models and data for the tests of the Keras adapter."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+from sklearn.datasets import load_digits
+from support.common import assert_matches
+
+LOSS = "sparse_categorical_crossentropy"
+_IMAGES, _LABELS = load_digits(return_X_y=True)
+
+
+def digits(count):
+    return (_IMAGES[:count] / 16).astype(np.float32), _LABELS[:count]
+
+
+def _dense(units, activation, seed):
+    initializer = keras.initializers.GlorotUniform(seed)
+    return layers.Dense(units, activation, kernel_initializer=initializer)
+
+
+def classifier(seed=0, width=16, middle=(), built=True):
+    start = [keras.Input((64,))] if built else []
+    return keras.Sequential(
+        [*start, _dense(width, "tanh", seed), *middle, _dense(10, "softmax", seed)]
+    )
+
+
+class Bag(keras.Model):
+    """Subclassed, and with an embedding of each pixel's shade, whose gradient is IndexedSlices."""
+
+    def __init__(self):
+        super().__init__()
+        initializer = keras.initializers.RandomNormal(seed=0)
+        self.shades = layers.Embedding(40, 2, embeddings_initializer=initializer)
+        self.head = _dense(10, "softmax", 0)
+
+    def call(self, images):
+        rows = self.shades(keras.ops.cast(images * 16, "int32"))
+        return self.head(keras.ops.reshape(rows, (-1, 128)))
+
+
+def fit(model, optimizer, data, batch_size, *, compiled_with=(), **options):
+    model.compile(optimizer, LOSS, **dict(compiled_with))
+    model.fit(*data, batch_size=batch_size, shuffle=False, verbose=0, **options)
+    return model
+
+
+def tape_step(model, optimizer, x, y, convert=lambda gradient: gradient):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(y, model(x)))
+    gradients = tape.gradient(loss, model.trainable_weights)
+    optimizer.apply_gradients(zip(map(convert, gradients), model.trainable_weights, strict=True))
+    return gradients
+
+
+def assert_same_weights(model, other):
+    for weight, expected in zip(model.get_weights(), other.get_weights(), strict=True):
+        assert_matches(weight, expected)
+
+
+def vector(*values, name="w", **options):
+    variable = keras.Variable(np.array(values, np.float32), name=name)
+    for key, value in options.items():
+        setattr(variable, key, value)
+    return variable

@@ -1,0 +1,214 @@
+"""Each optimizer against Keras's own, or against the plain client, on the same gradients."""
+
+import time
+
+import numpy as np
+import pytest
+from support.common import assert_matches, normal, together
+
+import paramd
+
+STEPS = 12
+
+
+def gradients(step):
+    """The bias's are as small as epsilon, so that its place in the formula shows."""
+    rng = np.random.default_rng(step)
+    return [normal(rng, 3, 4), normal(rng, 4) * np.float32(1e-6)]
+
+
+def start():
+    rng = np.random.default_rng(100)
+    return {"kernel": normal(rng, 3, 4) * 5, "bias": normal(rng, 4)}
+
+
+def train(keras, optimizer, before_step=lambda optimizer, step: None):
+    variables = [keras.Variable(value, name=name) for name, value in start().items()]
+    for step in range(STEPS):
+        before_step(optimizer, step)
+        optimizer.apply([keras.ops.array(g) for g in gradients(step)], variables)
+    optimizer.finalize_variable_values(variables)
+    return np.concatenate([variable.numpy().ravel() for variable in variables])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Adam", {}),
+        ("Adam", {"amsgrad": True, "beta_2": 0.5, "weight_decay": 0.1, "clipnorm": 1.0}),
+        ("Adam", {"gradient_accumulation_steps": 3, "global_clipnorm": 1.0}),
+        ("Adam", {"use_ema": True, "ema_momentum": 0.9, "ema_overwrite_frequency": 5}),
+        ("AdamW", {"clipvalue": 0.5}),
+        ("Lamb", {}),
+        ("SGD", {"weight_decay": 0.1, "loss_scale_factor": 8.0, "nesterov": True}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}),
+        ("Adagrad", {}),
+        ("Adagrad", {"initial_accumulator_value": 0.0}),
+    ],
+    ids=str,
+)
+def test_it_gives_the_results_of_its_namesake(keras, remote, kind, options):
+    expected = train(keras, getattr(keras.optimizers, kind)(0.05, **options))
+    assert_matches(train(keras, remote(kind, 0.05, **options)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "keys"),
+    [
+        ("Adan", {"weight_decay": 0.02}, {"type": "adan", "weight_decay": 0.02}),
+        ("Adan", {"variant": "keras"}, {"type": "adan", "variant": "keras"}),
+        ("AdaBound", {"amsbound": True}, {"type": "adabound", "amsbound": True}),
+        ("QHM", {"momentum": 0.9}, {"type": "qhm", "momentum": 0.9}),
+        ("RowwiseAdagrad", {}, {"type": "rowwise_adagrad"}),
+    ],
+    ids=str,
+)
+def test_the_others_are_the_servers_rules_with_their_defaults(
+    keras, remote, client, kind, options, keys
+):
+    job = client.open_job("plain", optimizer={"lr": 0.05, **keys}, dense=start())
+    for step in range(STEPS):
+        job.push(dict(zip(start(), gradients(step), strict=True)))
+    expected = np.concatenate([job.pull()[name].ravel() for name in start()])
+    np.testing.assert_array_equal(train(keras, remote(kind, 0.05, **options)), expected)
+
+
+def test_sync_ranks_give_them_too_when_rank_0_comes_last(keras, remote):
+    def work(rank):
+        optimizer = remote("Adam", 0.05, use_ema=True, rank=rank, world_size=2)
+        return train(keras, optimizer, lambda *_: time.sleep(0.02 * (1 - rank)))
+
+    expected = train(keras, keras.optimizers.Adam(0.05, use_ema=True))
+    for result in together(lambda: work(0), lambda: work(1)):
+        assert_matches(result, expected)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Adagrad"])
+def test_slices_of_distinct_rows_give_them_too(tf, keras, remote, kind):
+    def run(optimizer):
+        table = keras.Variable(start()["kernel"])
+        for step in range(STEPS):
+            rows = tf.constant([step % 3, (step + 2) % 3])
+            slices = tf.IndexedSlices(
+                tf.constant(gradients(step)[0][:2]), rows, tf.constant([3, 4])
+            )
+            optimizer.apply([slices], [table])
+        return table.numpy()
+
+    assert_matches(run(remote(kind, 0.05)), run(getattr(keras.optimizers, kind)(0.05)))
+
+
+@pytest.mark.parametrize("kind", ["Lamb", "Adagrad"])
+def test_a_decay_unlike_keras_is_announced(remote, kind):
+    with pytest.warns(paramd.ConfigWarning, match=f"unlike in Keras, the weight decay of {kind}"):
+        remote(kind, weight_decay=0.1)
+
+
+@pytest.mark.parametrize("by", ["variable", "name"])
+def test_variables_are_excluded_from_decay(models, remote, by):
+    kernel, bias = models.vector(1, name="a.kernel"), models.vector(1, name="a+bias (1)")
+    optimizer = remote("SGD", 0.5, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay(*([[bias]] if by == "variable" else [None, ["bias"]]))
+    optimizer.apply([np.zeros(1), np.zeros(1)], [kernel, bias])
+    assert [kernel.numpy(), bias.numpy()] == [0.75, 1]
+
+
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_a_keras_schedule_sets_each_steps_rate(keras, remote, accumulation):
+    rates = keras.optimizers.schedules.CosineDecay(0.0, 8, warmup_target=0.1, warmup_steps=3)
+    options = {"learning_rate": rates, "gradient_accumulation_steps": accumulation}
+    optimizer = remote("AdamW", **options)
+    assert_matches(train(keras, optimizer), train(keras, keras.optimizers.AdamW(**options)))
+    assert int(optimizer.iterations) == optimizer.job.step == STEPS // (accumulation or 1)
+
+
+def test_assigned_attributes_take_effect(keras, remote):
+    def change(optimizer, step):
+        if step == 4:
+            optimizer.learning_rate, optimizer.weight_decay, optimizer.clipnorm = 0.2, 0.3, 0.5
+        if step == 8:
+            optimizer.learning_rate.assign(0.05)
+            optimizer.weight_decay = optimizer.clipnorm = None
+
+    expected = train(keras, keras.optimizers.Adam(0.05), change)
+    assert_matches(train(keras, remote("Adam", 0.05), change), expected)
+
+
+def test_the_servers_schedule_shows_in_the_rate_and_cannot_be_overridden(keras, models, remote):
+    halving = {"type": "exponential", "gamma": 0.5}
+    optimizer, w = remote("SGD", 1.0, schedule=halving), models.vector(0)
+    for _ in range(3):
+        optimizer.apply([np.ones(1)], [w])
+    assert (w.numpy(), float(optimizer.learning_rate)) == (-1.75, 0.25)
+    assert optimizer.get_config()["learning_rate"] == 1
+    with pytest.raises(paramd.FailedPreconditionError, match="schedule sets the rate"):
+        optimizer.learning_rate = 0.1
+    with pytest.raises(paramd.InvalidArgumentError, match="not both"):
+        remote("SGD", keras.optimizers.schedules.CosineDecay(0.1, 5), schedule=halving)
+
+
+def test_a_recovery_takes_the_count_back_but_not_an_assigned_attribute(models, remote, stored):
+    cluster, client = stored(1)
+    optimizer, w = remote("SGD", 1.0, address=client), models.vector(0)
+    optimizer.apply([np.ones(1)], [w])
+    optimizer.job.checkpoint()
+    optimizer.clipvalue = 0.25
+    for _ in range(3):
+        optimizer.apply([np.ones(1)], [w])
+    cluster.restart()
+    optimizer.apply([np.zeros(1)], [w])
+    assert (optimizer.last_result.steps_lost, w.numpy()) == (3, -1)
+    optimizer.apply([np.ones(1)], [w])
+    assert w.numpy() == -1.25
+    assert int(optimizer.iterations) == optimizer.job.step < 4
+    optimizer.close()
+
+
+def test_a_constraint_holds_on_the_server_too(keras, models, remote):
+    optimizer, w = remote("SGD", 1.0), models.vector(1, 1, constraint=keras.constraints.NonNeg())
+    optimizer.apply([np.array([3.0, 0.5])], [w])
+    assert w.numpy().tolist() == optimizer.job.pull()["w"].tolist() == [0, 0.5]
+    optimizer.apply([np.array([-1.0, 0.0])], [w])
+    assert w.numpy().tolist() == [1, 0.5]
+
+
+def test_plain_variables_of_any_float_type_and_missing_gradients(tf, remote):
+    scalar, half = tf.Variable(1.0, dtype=tf.float64), tf.Variable([1, 2], dtype=tf.bfloat16)
+    unused, empty = tf.Variable([5.0]), tf.Variable(tf.zeros((0, 3)))
+    optimizer = remote("SGD", 0.5)
+    gradients = [tf.ones_like(scalar), tf.ones_like(half), None, tf.zeros((0, 3))]
+    with pytest.warns(UserWarning, match="Gradients do not exist"):
+        tf.function(optimizer.apply)(gradients, [scalar, half, unused, empty])
+    assert [float(scalar), half.numpy().tolist(), float(unused[0])] == [0.5, [0.5, 1.5], 5]
+
+
+def test_averaged_lends_the_averages_and_takes_no_step(models, remote):
+    optimizer, w = remote("SGD", 1.0, use_ema=True, ema_momentum=0.5), models.vector(0)
+    for _ in range(2):
+        optimizer.apply([np.ones(1)], [w])
+    with optimizer.averaged():
+        assert w.numpy() == -1.5
+        with pytest.raises(paramd.FailedPreconditionError, match="inside averaged"):
+            optimizer.apply([np.ones(1)], [w])
+    optimizer.apply([np.ones(1)], [w])
+    assert w.numpy() == -3
+
+
+def test_bad_arguments_are_refused_by_name(tf, models, remote):
+    with pytest.raises(ValueError, match="beta_9"):
+        remote("Adan", beta_9=0.5)
+    with pytest.raises(paramd.InvalidArgumentError, match=r"connect\(\.\.\., token=\.\.\.\)$"):
+        remote("Adan", token="a-secret")
+    with pytest.raises(paramd.InvalidArgumentError, match="beta"):
+        remote("Adan", beta_1=2).build([models.vector(0)])
+    with pytest.raises(paramd.InvalidArgumentError, match="float8"):
+        remote("Adan").build([models.vector(0, overwrite_with_gradient=True)])
+    with pytest.raises(paramd.FailedPreconditionError, match="pull_weights"):
+        _ = remote("Adan").job
+    with pytest.raises(paramd.FailedPreconditionError, match="no variables yet"):
+        remote("Adan").pull_weights()
+    strategy = tf.distribute.OneDeviceStrategy("/cpu:0")
+    with strategy.scope(), pytest.raises(paramd.FailedPreconditionError, match=r"tf\.distribute"):
+        remote("Adan").apply([np.ones(1)], [models.vector(0)])
