@@ -1,0 +1,153 @@
+"""What a cluster of many machines would depend on, as far as one machine can show it.
+
+    .venv/bin/python tests/benchmarks/scaling.py [shards] [commits] [delay]
+
+It needs `ss` and `ip` (iproute2). `delay` also needs root, vde-switch and vde-wirefilter.
+"""
+
+import contextlib
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ours import connected, dense_stepper, sparse_stepper
+from workloads import PARAMETERS
+
+from paramd.local_cluster import server_program
+
+
+def cpu_seconds(pid):
+    """Of all threads, those that have ended too."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
+def socket_bytes(address):
+    """Both ways, on the connections that the shard has accepted."""
+    listing = subprocess.check_output(["ss", "-tinH", "src", address], text=True)
+    return sum(map(int, re.findall(r"bytes_(?:received|acked):(\d+)", listing)))
+
+
+def costs(cluster, work):
+    """For each shard, the ms of CPU and the bytes of one step. `work` returns its steps."""
+
+    def read():
+        return [
+            (1000 * cpu_seconds(pid), socket_bytes(address))
+            for pid, address in zip(cluster.pids, cluster.addresses, strict=True)
+        ]
+
+    before = read()
+    steps = work()
+    return [
+        [(b - a) / steps for a, b in zip(*pair, strict=True)]
+        for pair in zip(before, read(), strict=True)
+    ]
+
+
+def shards():
+    print("a step costs the busiest shard   shards   ms of CPU      MiB")
+    for name, stepper, steps in [
+        ("dense, 64 MiB", lambda client: dense_stepper(client, [PARAMETERS]), 20),
+        ("sparse, 16,384 rows", lambda client: sparse_stepper(client, 10**6, "adam"), 100),
+    ]:
+        for count in (1, 2, 4):
+            with connected(count) as (cluster, client):
+                step = stepper(client)
+                step()
+                rounds = [
+                    costs(cluster, lambda step=step, n=steps: len([step() for _ in range(n)]))
+                    for _ in range(5)
+                ]
+            cpu, size = (
+                statistics.median(max(c[i] for c in one) for one in rounds) for i in (0, 1)
+            )
+            print(f"{name:33}{count:6}{cpu:12.2f}{size / 2**20:9.2f}", flush=True)
+
+
+def bench(address, *flags, prefix=()):
+    command = [*prefix, server_program(), "bench", f"--address={address}", "--json", *flags]
+    return json.loads(subprocess.check_output(command))
+
+
+def commits():
+    print("\n16 workers push 4 bytes   shards   commits/s   us of CPU for each: shard 0, another")
+    for count in (1, 2, 4, 8):
+        with connected(count) as (cluster, _):
+            report = {}
+
+            def work(cluster=cluster, report=report):
+                flags = ["--workers=16", "--dense=4", "--push-only", "--seconds=4"]
+                report.update(bench(cluster.address, *flags))
+                return report["pushes"]
+
+            cpu = [1000 * cost for cost, _ in costs(cluster, work)]
+        other = f"{statistics.mean(cpu[1:]):9.0f}" if count > 1 else ""
+        print(f"{count:32}{report['pushes_per_second']:12.0f}{cpu[0]:30.0f}{other}", flush=True)
+
+
+@contextlib.contextmanager
+def distant_hosts(milliseconds):
+    """Two network namespaces, joined by a wire that delays each direction. Yields how to run a
+    command in each."""
+    names = [f"paramd-{os.getpid()}-{side}" for side in ("near", "far")]
+    near, far = (["ip", "netns", "exec", name] for name in names)
+    with contextlib.ExitStack() as stack:
+        hub = stack.enter_context(tempfile.TemporaryDirectory()) + "/hub"
+
+        def start(*command):
+            process = stack.enter_context(
+                subprocess.Popen(
+                    [*near, *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+                )
+            )
+            stack.callback(process.terminate)
+
+        for name in names:
+            subprocess.check_call(["ip", "netns", "add", name])
+            stack.callback(subprocess.call, ["ip", "netns", "delete", name])
+        for tap in ("a", "b"):
+            subprocess.check_call([*near, "ip", "tuntap", "add", "dev", tap, "mode", "tap"])
+        start("vde_switch", "--hub", "--tap", "a", "--sock", hub)
+        time.sleep(0.5)
+        assert Path(hub).exists()
+        start("wirefilter", "-v", f"{hub}:tap://b", "-d", str(milliseconds))
+        time.sleep(0.5)
+        subprocess.check_call([*near, "ip", "link", "set", "dev", "b", "netns", names[1]])
+        for host, tap, number in [(near, "a", 1), (far, "b", 2)]:
+            subprocess.check_call(
+                [*host, "ip", "address", "add", f"10.77.0.{number}/24", "dev", tap]
+            )
+            for device in (tap, "lo"):
+                subprocess.check_call([*host, "ip", "link", "set", "dev", device, "up"])
+        yield near, far
+
+
+def delay():
+    print("\nwith 20 ms each way to the worker   shards   ms a step")
+    with distant_hosts(20) as (near, far):
+        for count in (1, 2):
+            peers = [f"10.77.0.1:{7070 + 10 * count + shard}" for shard in range(count)]
+            serve = [*near, server_program(), "serve", "--insecure", f"--peers={','.join(peers)}"]
+            with contextlib.ExitStack() as stack:
+                for shard in range(count):
+                    command = [*serve, f"--shard={shard}", "--log-level=error"]
+                    stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
+                for name, flags in [
+                    ("push and pull 1 KiB", ["--dense=1KiB", "--tensors=2"]),
+                    ("look up and push 64 rows", ["--rows=64", "--batch=64", "--dim=4"]),
+                    ("push and pull 4 MiB", ["--dense=4MiB"]),
+                ]:
+                    report = bench(peers[0], *flags, "--timeout=60", "--seconds=4", prefix=far)
+                    print(f"{name:36}{count:6}{report['latency_ms']['p50']:12.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (shards, commits, delay)}
+    for wanted in sys.argv[1:] or parts:
+        parts[wanted]()
