@@ -1,0 +1,91 @@
+# To change it on a running cluster, use deploy/reshard.py.
+shards: 2
+
+image:
+  repository: paramd
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# A shard takes 80% of the memory limit for its jobs, and a thread for each core of the CPU limit.
+resources:
+  requests:
+    cpu: 2
+  limits:
+    memory: 4Gi
+
+gpu:
+  enabled: false # One GPU for each shard. It needs an image of the target `cuda`.
+  resource: nvidia.com/gpu
+
+persistence:
+  size: 20Gi # For each shard.
+  storageClass: "" # The cluster's default.
+  sharedClaim: "" # A ReadWriteMany claim for all shards, in place of a volume for each.
+
+# Seconds in which to write the last checkpoints. The pods' grace period is 30 more.
+stopTimeout: 120
+
+auth:
+  # A Secret with the keys `token` and `read-token`. Without it the chart draws both, which needs
+  # `helm install`: with `helm template` they would change each time.
+  existingSecret: ""
+
+tls:
+  # A Secret with `tls.crt`, `tls.key` and `ca.crt`. The certificate must be valid for
+  # *.SERVICE.NAMESPACE.svc.CLUSTER_DOMAIN.
+  existingSecret: ""
+  mutual: false # Callers need a certificate of that authority too.
+
+networkPolicy:
+  enabled: true
+  clients: [] # Peers that may call the shards, beside pods labelled SERVICE-client=true.
+  monitors: [] # Peers that may reach only the HTTP port, such as Prometheus.
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1 # With 0, no drain interrupts training.
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+logFormat: text # Or json.
+extraArgs: [] # More flags of `paramd serve`. They win over the chart's settings.
+clusterDomain: cluster.local
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+# Pods then hold their volumes but run no server, so that files can be copied in and out.
+maintenance: false
+
+# An example of a Job that trains under torchrun.
+worker:
+  enabled: false
+  image: paramd-worker:0.1.0 # The Dockerfile's target `worker`.
+  pods: 2
+  processesPerPod: 1
+  threadsPerProcess: 1
+  script: [/opt/paramd/examples/digits/train.py] # And its arguments.
+  tlsSecret: "" # With tls.mutual: a Secret with the workers' `tls.crt` and `tls.key`.
+  backoffLimit: 6
+  resources:
+    requests:
+      cpu: 1
+    limits:
+      memory: 2Gi
+  nodeSelector: {}
+  tolerations: []

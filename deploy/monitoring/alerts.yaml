@@ -1,0 +1,109 @@
+# Prometheus alert rules. They assume nothing about the name of the scrape job.
+groups:
+  - name: paramd
+    rules:
+      - alert: ParamdShardDown
+        expr: up == 0 and on (job, instance) last_over_time(paramd_shards[1d])
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+          description: No job can change without it. If it runs, check the scrape's credentials.
+
+      - alert: ParamdShardDisconnected
+        expr: paramd_connected == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost touch with another shard."
+          description: No job can change until it is back. The shards' logs say which, and why.
+
+      - alert: ParamdJobNotRunning
+        expr: paramd_job_running == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} is lost, or is still being recovered."
+          description: "`paramd status` gives the cause."
+
+      - alert: ParamdJobKeepsRecovering
+        expr: increase(paramd_job_recoveries_total[30m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has been recovered over 3 times in 30 minutes."
+          description: A shard keeps restarting. Without the step log, each restart undoes steps.
+
+      - alert: ParamdJobStalled
+        expr: >-
+          changes(paramd_job_step[15m]) == 0
+          and ignoring (role) paramd_job_workers{role="worker"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has workers, but makes no steps."
+          description: The web page shows how long each worker has been idle.
+
+      - alert: ParamdCheckpointsFail
+        expr: increase(paramd_job_failed_checkpoints_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A checkpoint of job {{ $labels.job_name }} has failed."
+          description: Shard 0's log gives the cause, which is often a full disk.
+
+      - alert: ParamdCheckpointOld
+        # Six times the default interval. Raise it for jobs that save less often.
+        expr: paramd_job_checkpoint_age_seconds > 3600 and paramd_job_steps_since_checkpoint > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has had no checkpoint for {{ $value | humanizeDuration }}."
+          description: A restart would undo the steps since then, or replay them from the log.
+
+      - alert: ParamdMemoryNearlyFull
+        expr: paramd_memory_used_bytes / paramd_memory_limit_bytes > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its memory limit."
+          description: At the limit new rows are refused. Cap the tables, or add memory or shards.
+
+      - alert: ParamdGradientsNotFinite
+        # A dynamic loss scale makes one now and then, by design.
+        expr: rate(paramd_refused_pushes_total{reason="not_finite"}[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing NaN, infinite or huge gradients."
+          description: The weights are unharmed, but training has probably diverged.
+
+      - alert: ParamdPushesRefused
+        expr: rate(paramd_refused_pushes_total{reason!~"late|not_finite"}[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing pushes: {{ $labels.reason }}."
+          description: The workers' errors give the details, as does --log-level debug.
+
+      - alert: ParamdRequestsDenied
+        expr: rate(paramd_denied_requests_total[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps denying requests for their credentials."
+          description: Its log says where they come from.
+
+      - alert: ParamdCredentialsUnusable
+        expr: paramd_credentials_current == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use a token or certificate file."
+          description: It goes on with what the file held before, but would not start again.
+
+      - alert: ParamdCertificateExpiring
+        expr: paramd_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} expires within a week."
+          description: Replace the files. The shard takes them up without a restart.

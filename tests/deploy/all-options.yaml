@@ -1,0 +1,28 @@
+# Values that reach the chart's optional parts.
+shards: 3
+imagePullSecrets: [{name: registry}]
+gpu: {enabled: true}
+persistence: {sharedClaim: shared}
+stopTimeout: 900
+auth: {existingSecret: tokens}
+tls: {existingSecret: shards, mutual: true}
+networkPolicy:
+  clients: [{ipBlock: {cidr: 10.0.0.0/8}}]
+  monitors: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
+serviceMonitor: {enabled: true, labels: {release: prometheus}}
+extraArgs: [--log-level=debug]
+podAnnotations: {note: "yes"}
+podLabels: {team: ranking}
+priorityClassName: high
+nodeSelector: {disk: nvme}
+tolerations: [{key: dedicated, operator: Exists}]
+affinity:
+  podAntiAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      - topologyKey: kubernetes.io/hostname
+        labelSelector: {matchLabels: {team: ranking}}
+worker:
+  enabled: true
+  tlsSecret: workers
+  nodeSelector: {pool: spot}
+  tolerations: [{key: spot, operator: Exists}]
