@@ -34,7 +34,8 @@ absl::StatusOr<Tokens> ParseTokens(const std::string& source, const std::string&
 absl::Status WatchTokens(const std::string& role, const std::string& text, const std::string& file,
                          Watched<Tokens>& watched) {
   if (text.empty() && file.empty()) return absl::OkStatus();
-  return watched.Open({{role + " file", file}}, [role, text](const SecretFiles& files) {
+  const SecretFiles::Source source{role + " file", file, /*holds_plain_words=*/true};
+  return watched.Open({source}, [role, text](const SecretFiles& files) {
     return files.is_given(0) ? ParseTokens(files.Describe(0), files.text(0))
                              : ParseTokens(role, text);
   });

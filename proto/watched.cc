@@ -63,6 +63,10 @@ std::string SecretFiles::Describe(int i) const {
   if (sources_[i].path.find("-----BEGIN") != std::string::npos) {
     return sources_[i].role + " (give the name of a file, not its contents)";
   }
+  if (std::error_code error; sources_[i].holds_plain_words && texts_.empty() &&
+                             !std::filesystem::exists(sources_[i].path, error)) {
+    return sources_[i].role + " (whose name is not shown, in case it is the secret itself)";
+  }
   return sources_[i].role + " " + QuotePath(sources_[i].path);
 }
 

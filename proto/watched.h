@@ -20,6 +20,8 @@ class SecretFiles {
     std::string role;
     // An empty path reads as empty text.
     std::string path;
+    // Nothing tells its contents from a name, so a path that names no file may be the secret.
+    bool holds_plain_words = false;
   };
 
   explicit SecretFiles(std::vector<Source> sources = {});

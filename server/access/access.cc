@@ -85,17 +85,27 @@ absl::StatusOr<std::unique_ptr<Access>> Access::Open(const Options& options) {
   PARAMD_ASSIGN_OR_RETURN(access->credentials_, Credentials::Open(own));
   PARAMD_RETURN_IF_ERROR(WatchTokens("the read-only token", options.read_token,
                                      options.read_token_file, access->read_tokens_));
-  const std::shared_ptr<const Tokens> tokens = access->credentials_->tokens();
-  if (const std::shared_ptr<const Tokens> read_tokens = access->read_tokens_.get()) {
-    for (const std::string& token : *read_tokens) {
-      if (IsAmong(token, tokens.get()))
-        return Invalid("a read-only token is also a read-write one, so its holders could write");
-    }
-  }
-  access->wants_tokens_ = tokens != nullptr;
+  PARAMD_RETURN_IF_ERROR(access->AcceptTokens());
+  access->wants_tokens_ = access->accepted().read_write != nullptr;
   access->wants_certificates_ = !options.tls_client_ca.empty();
   access->Announce();
   return access;
+}
+
+absl::Status Access::AcceptTokens() {
+  Accepted next{credentials_->tokens(), read_tokens_.get()};
+  const auto may_write = [&](const auto& token) { return IsAmong(token, next.read_write.get()); };
+  if (next.read_only != nullptr && std::ranges::any_of(*next.read_only, may_write)) {
+    return Invalid("a read-only token is also a read-write one, so its holders could write");
+  }
+  const std::lock_guard lock(accepted_mu_);
+  accepted_ = std::move(next);
+  return absl::OkStatus();
+}
+
+Access::Accepted Access::accepted() const {
+  const std::lock_guard lock(accepted_mu_);
+  return accepted_;
 }
 
 absl::Status Access::Check(const Caller& caller, Right needed) const {
@@ -113,8 +123,9 @@ absl::Status Access::Check(const Caller& caller, Right needed) const {
         "PARAMD_TOKEN_FILE");
   }
   const absl::string_view offered = absl::StripAsciiWhitespace(header.substr(kScheme.size()));
-  if (IsAmong(offered, credentials_->tokens().get())) return absl::OkStatus();
-  if (!IsAmong(offered, read_tokens_.get().get())) {
+  const Accepted tokens = accepted();
+  if (IsAmong(offered, tokens.read_write.get())) return absl::OkStatus();
+  if (!IsAmong(offered, tokens.read_only.get())) {
     return absl::UnauthenticatedError("the token is not one that this shard accepts");
   }
   if (needed == Right::kRead) return absl::OkStatus();
@@ -133,17 +144,19 @@ void Access::NoteRefusal(const std::string& peer, const absl::Status& status) {
 void Access::Reload() {
   absl::Status fault = credentials_->Refresh();
   fault.Update(read_tokens_.Refresh());
+  fault.Update(AcceptTokens());
   fault.Update(tls_.Refresh());
   is_current_ = fault.ok();
   if (std::exchange(logged_fault_, fault) != fault && !fault.ok()) {
-    spdlog::error("{}; what it held before stays in use", std::string(fault.message()));
+    spdlog::error("{}; what was read before stays in use", std::string(fault.message()));
   }
   Announce();
 }
 
 void Access::Announce() {
-  AnnounceTokens("read-write token", credentials_->tokens(), announced_tokens_);
-  AnnounceTokens("read-only token", read_tokens_.get(), announced_read_tokens_);
+  const Accepted tokens = accepted();
+  AnnounceTokens("read-write token", tokens.read_write, announced_.read_write);
+  AnnounceTokens("read-only token", tokens.read_only, announced_.read_only);
   const std::shared_ptr<const TlsMaterial> tls = tls_.get();
   if (std::exchange(announced_tls_, tls) == tls) return;
   spdlog::log(tls->expiry < absl::Now() ? spdlog::level::err : spdlog::level::info,

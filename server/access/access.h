@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -57,12 +58,22 @@ class Access {
   bool is_current() const { return is_current_; }
 
  private:
+  struct Accepted {
+    std::shared_ptr<const Tokens> read_write;
+    std::shared_ptr<const Tokens> read_only;
+  };
+
+  // Takes up both lists as they were last read, or neither.
+  absl::Status AcceptTokens();
+  Accepted accepted() const;
   // Logs what has changed since the last call.
   void Announce();
 
   std::shared_ptr<Credentials> credentials_;
   Watched<Tokens> read_tokens_;
   Watched<TlsMaterial> tls_;
+  mutable std::mutex accepted_mu_;
+  Accepted accepted_;
   bool wants_tokens_ = false;
   bool wants_certificates_ = false;
 
@@ -72,8 +83,7 @@ class Access {
 
   // Only Reload touches these.
   absl::Status logged_fault_;
-  std::shared_ptr<const Tokens> announced_tokens_;
-  std::shared_ptr<const Tokens> announced_read_tokens_;
+  Accepted announced_;
   std::shared_ptr<const TlsMaterial> announced_tls_;
 };
 

@@ -1,6 +1,9 @@
 #include <cstdlib>
 #include <iostream>
+#include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
@@ -12,6 +15,7 @@
 #include "proto/text.h"
 #include "server/cli/bench.h"
 #include "server/cli/commands.h"
+#include "server/cli/descriptors.h"
 #include "server/cli/machine.h"
 #include "spdlog/spdlog.h"
 
@@ -34,11 +38,25 @@ std::string ToByteCount(const std::string& text) {
   throw CLI::ValidationError(Quote(text) + " is not a size such as 512MiB or 8GiB");
 }
 
-void AddVariables(CLI::App& command) {
-  for (CLI::Option* option : command.get_options()) {
-    if (option == command.get_help_ptr()) continue;
-    option->envname("PARAMD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(
-                                    option->get_lnames().front(), {{"-", "_"}})));
+// Gives each of these options a variable, once `command` is the chosen one. CLI11 would read those
+// of the other commands too, over the flags that they share with it.
+void AddVariables(CLI::App& command, std::vector<CLI::Option*> options) {
+  std::erase(options, command.get_help_ptr());
+  command.preparse_callback([options](size_t /*arguments*/) {
+    for (CLI::Option* option : options) {
+      option->envname("PARAMD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(
+                                      option->get_lnames().front(), {{"-", "_"}})));
+    }
+  });
+}
+
+// The usual complaint about an unknown flag would repeat the token.
+void RefuseTokenFlags(std::span<char*> arguments) {
+  for (const std::string_view argument : arguments) {
+    const std::string flag(argument.substr(0, argument.find('=')));
+    if (flag != "--token" && flag != "--read-token") continue;
+    throw CLI::ValidationError(flag, "all users can see a command line, so give " + flag +
+                                         "-file, or put the token in the environment");
   }
 }
 
@@ -114,12 +132,12 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
   serve.add_option("--parent-pid", flags.parent_pid, "Stop when this parent process has gone");
   AddAccessFlags(serve, flags);
-  AddVariables(serve);
+  AddVariables(serve, serve.get_options());
 }
 
 void AddClientFlags(CLI::App& command, ClientFlags& flags) {
-  command.add_option("--address", flags.address, "HOST:PORT of any shard [127.0.0.1:7070]")
-      ->envname("PARAMD_ADDRESS");
+  AddVariables(command, {command.add_option("--address", flags.address,
+                                            "HOST:PORT of any shard [127.0.0.1:7070]")});
   command.add_option("--timeout", flags.timeout_seconds, "Seconds for each call [5]");
   ClientCredentials& own = flags.credentials;
   AddFile(command, "--token-file", own.token_file,
@@ -241,7 +259,7 @@ int Main(int argc, char** argv) {
   CLI::App& health = *app.add_subcommand(
       "health", "Exit with 0 if the shard that the same flags would start answers, or else with 1");
   AddPlaceFlags(health, serve_flags);
-  AddVariables(health);
+  AddVariables(health, health.get_options());
   health.add_option("--timeout", flags.timeout_seconds, "Seconds to wait [5]")
       ->check(CLI::Range(0.001, 1e6));
   CLI::App& status = *app.add_subcommand("status", "Show the shards and their jobs");
@@ -263,6 +281,7 @@ int Main(int argc, char** argv) {
     AddClientFlags(*command, flags);
 
   try {
+    RefuseTokenFlags({argv, static_cast<size_t>(argc)});
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     // Docker reserves a health check's 2.
@@ -276,6 +295,7 @@ int Main(int argc, char** argv) {
   // gRPC's own log repeats, less clearly, what our errors say. Nothing else runs yet.
   setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
   SkipLockOrderChecks();
+  RaiseDescriptorLimit();
   absl::Status outcome;
   if (serve.parsed()) outcome = Serve(serve_flags);
   if (health.parsed()) outcome = CheckHealth(serve_flags, flags.timeout_seconds);

@@ -124,6 +124,8 @@ absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
 void SetUpProcess() {
   // The reader of the log may go away first.
   std::signal(SIGPIPE, SIG_IGN);
+  // Operators send it to have certificates reloaded, which needs no signal here.
+  std::signal(SIGHUP, SIG_IGN);
   // A limit on file sizes then fails the checkpoint, not the process.
   std::signal(SIGXFSZ, SIG_IGN);
 #ifdef __GLIBC__

@@ -229,6 +229,32 @@ def test_tokens_rotate_under_a_running_job_and_are_never_logged(secrets, tmp_pat
     assert not any(token[6:] in caplog.text for token in (WRITE, READ, NEXT))
 
 
+def test_a_reload_does_not_let_a_read_only_token_write(secrets):
+    with paramd.LocalCluster(1, http=True, flags=secrets.flags("token")) as cluster:
+        job = open_counter(paramd.connect(cluster.address, token=WRITE))
+        site = Site(cluster.http_addresses[0], READ)
+        for mixed in ({"token": f"{WRITE}\n{READ}"}, {"read_token": f"{READ}\n{WRITE}"}):
+            secrets.update(**mixed)
+            eventually(lambda: site.metric("paramd_credentials_current") == 0)
+            with pytest.raises(paramd.PermissionDeniedError):
+                paramd.connect(cluster.address, token=READ).delete_job("j")
+            assert count(job) == job.step
+            secrets.update(token=WRITE, read_token=READ)
+            eventually(lambda: site.metric("paramd_credentials_current") == 1)
+
+
+@pytest.mark.parametrize("command", ["serve", "status"])
+@pytest.mark.parametrize(
+    "mistake", [["--token-file", WRITE], ["--token", WRITE], [f"--read-token={WRITE}"]]
+)
+def test_a_token_in_place_of_its_file_is_not_repeated(command, mistake):
+    with reserved_address() as own:
+        done = run_paramd(command, "--listen" if command == "serve" else "--address", own, *mistake)
+    assert done.returncode > 0
+    assert "file" in done.stderr
+    assert WRITE not in done.stderr
+
+
 def test_certificates_rotate_to_a_new_ca_under_a_running_job(secrets, tmp_path):
     with paramd.LocalCluster(
         2, tmp_path / "data", http=True, flags=secrets.flags("mutual")

@@ -254,6 +254,30 @@ def test_flags_can_come_from_the_environment():
     assert (shard.memory_limit_bytes, shard.threads) == (3 * 2**29, 3)
 
 
+def test_flags_win_over_variables_for_every_command(client, job, tmp_path):
+    with reserved_address() as address, reserved_address() as nowhere:
+        variables = {"ADDRESS": nowhere, "LISTEN": nowhere, "PEERS": nowhere, "SHARD": "1"}
+        environment = os.environ | {f"PARAMD_{key}": value for key, value in variables.items()}
+        place = [f"--listen={address}", f"--peers={address}", "--shard=0"]
+        with serving(*place, env=environment):
+            assert len(paramd.connect(address).describe_shards()) == 1
+            assert run_paramd("health", *place, env=environment).returncode == 0
+
+        # Nor do the server's variables concern the other commands.
+        environment["PARAMD_LOG_LEVEL"] = "loud"
+        for command in [
+            ["status"],
+            ["lr"],
+            ["export", job.name, tmp_path / "w.safetensors"],
+            ["bench", "--seconds=0.01", "--dense=4"],
+            ["delete", job.name],
+        ]:
+            done = run_paramd(*command, "--address", client.address, env=environment)
+            assert (done.returncode, done.stderr) == (0, "")
+        done = run_paramd("checkpoint", "gone", "--address", client.address, env=environment)
+        assert "gone" in done.stderr or "--data-dir" in done.stderr
+
+
 def test_two_servers_cannot_share_a_port(clusters):
     done = run_paramd("serve", "--listen", clusters[1].address)
     assert done.returncode == 1

@@ -1,13 +1,17 @@
 """Lost connections, and shards that freeze or restart."""
 
+import contextlib
 import os
+import resource
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.common import SPANNING, eventually, frozen, reserved_address, serving, together
 from support.proxy import Proxy
+from support.web import Site
 
 import paramd
 
@@ -114,3 +118,39 @@ def test_keepalive_ends_a_long_wait_on_a_frozen_shard(soak):
             with frozen(cluster.pids[0]), pytest.raises(paramd.Error, match=r"^shard 0 "):
                 waiting.result(60)
         assert b.push(ONES).step == a.resolve().step == 1
+
+
+@pytest.mark.parametrize("port", ["addresses", "http_addresses"])
+def test_more_connections_than_descriptors_stop_neither_checkpoints_nor_the_port(
+    tmp_path, port, caplog
+):
+    with paramd.LocalCluster(1, tmp_path, http=True) as cluster:
+        job = paramd.connect(cluster.address).open_job("j", **RECIPE)
+        resource.prlimit(cluster.pids[0], resource.RLIMIT_NOFILE, (100, 100))
+        host, number = getattr(cluster, port)[0].split(":")
+        with contextlib.ExitStack() as crowd:
+            for _ in range(150):
+                crowd.enter_context(socket.create_connection((host, number), 10))
+            eventually(lambda: "turning connections away" in caplog.text)
+            job.push(ONES)
+            assert job.checkpoint().step == 1
+        assert paramd.connect(cluster.address).list_jobs() == ["j"]
+        assert Site(cluster.http_addresses[0]).get("/healthz").status == 200
+
+
+def test_a_shard_listens_again_after_it_had_no_descriptor_at_all(caplog):
+    with paramd.LocalCluster() as cluster:
+        soft, hard = resource.prlimit(cluster.pids[0], resource.RLIMIT_NOFILE)
+        assert soft == hard
+        resource.prlimit(cluster.pids[0], resource.RLIMIT_NOFILE, (3, hard))
+        with socket.create_connection(tuple(cluster.address.split(":")), 10):
+            eventually(lambda: "turning connections away" in caplog.text)
+        resource.prlimit(cluster.pids[0], resource.RLIMIT_NOFILE, (hard, hard))
+        assert paramd.connect(cluster.address).list_jobs() == []
+
+
+def test_a_hangup_does_not_end_a_shard():
+    with paramd.LocalCluster() as cluster:
+        job = paramd.connect(cluster.address, timeout=5).open_job("j", **RECIPE)
+        os.kill(cluster.pids[0], signal.SIGHUP)
+        assert job.push(ONES).step == 1
