@@ -10,6 +10,17 @@ groups:
           summary: "{{ $labels.instance }} does not answer."
           description: No job can change without it. If it runs, check the scrape's credentials.
 
+      - alert: ParamdClusterDown
+        # A pod that is replaced is another instance, and one that is pending is none at all.
+        expr: >-
+          max by (job, namespace) (last_over_time(paramd_shards[1d]))
+          unless on (job, namespace) paramd_shards
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No shard of {{ $labels.job }} answers."
+          description: If the cluster was removed on purpose, silence this; it ends after a day.
+
       - alert: ParamdShardDisconnected
         expr: paramd_connected == 0
         for: 5m

@@ -172,7 +172,7 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
   }
   json.update(SizeJson(job));
   json["checkpoint"] = CheckpointJson(vitals);
-  json["workers"] = answers[0].ok() ? WorkersJson(*answers[0], vitals) : Json::array();
+  json["workers"] = answers[0].ok() ? WorkersJson(*answers[0], vitals) : Json();
   json["metrics"] = std::map<std::string, double>(job.metrics().begin(), job.metrics().end());
   AddHoldingsJson(job, json);
   json["shards"] = shards;

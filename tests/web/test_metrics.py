@@ -255,8 +255,31 @@ def test_each_alert_fires_only_for_the_shard_in_trouble(tmp_path):
 
     rules = MONITORING / "alerts.yaml"
     [group] = yaml.safe_load(rules.read_text())["groups"]
-    assert {rule["alert"] for rule in group["rules"]} == {f"Paramd{alert}" for alert in TROUBLES}
+    tested = {f"Paramd{alert}" for alert in [*TROUBLES, "ClusterDown"]}
+    assert {rule["alert"] for rule in group["rules"]} == tested
     cases = {"rule_files": [str(rules)], "tests": [case(*item) for item in TROUBLES.items()]}
     (tmp_path / "cases.yaml").write_text(yaml.dump(cases))
     promtool("check", "rules", rules)
+    promtool("test", "rules", tmp_path / "cases.yaml")
+
+
+@needs_promtool
+def test_an_alert_fires_when_replaced_pods_never_come_up(tmp_path):
+    pods = [
+        ("well", "old", "1x10 stale"),
+        ("well", "new", "_x12 1x50"),
+        ("ill", "old", "1x10 stale"),
+    ]
+    inputs = [
+        {"series": f'paramd_shards{{job="{job}",instance="{pod}"}}', "values": values}
+        for job, pod, values in pods
+    ]
+    firing = {
+        "expr": 'count by (alertname, job) (ALERTS{alertstate="firing"})',
+        "eval_time": "60m",
+        "exp_samples": [{"labels": '{alertname="ParamdClusterDown",job="ill"}', "value": 1}],
+    }
+    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [firing]}
+    cases = {"rule_files": [str(MONITORING / "alerts.yaml")], "tests": [case]}
+    (tmp_path / "cases.yaml").write_text(yaml.dump(cases))
     promtool("test", "rules", tmp_path / "cases.yaml")

@@ -8,7 +8,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 from support.browser import Browser
-from support.common import ROOT, eventually
+from support.common import ROOT, eventually, frozen
 from support.secrets_folder import READ, SecretsFolder
 from support.web import Site
 
@@ -129,6 +129,18 @@ def test_the_jobs_view_follows_a_job(page, cluster, server):
         "return performance.getEntriesByType('resource').map((one) => one.name)"
     )
     assert {url.split("/")[2] for url in requested} == {cluster.http_addresses[0]}
+
+
+def test_workers_are_unknown_while_shard_0_is_silent(page):
+    with (
+        paramd.LocalCluster(2, http=True) as cluster,
+        paramd.connect(cluster.address).open_job("j", optimizer="sgd", dense={"w": [0.0]}),
+    ):
+        page.get(f"http://{cluster.http_addresses[1]}/")
+        eventually(lambda: page.texts("#workers td"))
+        with frozen(cluster.pids[0]):
+            eventually(lambda: "Unknown" in "".join(page.texts("#workers")))
+            assert page.texts("#tiles .value")[3] == "\N{EN DASH}"
 
 
 def test_signing_in_and_losing_shards(page, tmp_path):
@@ -296,6 +308,13 @@ def test_pasting_and_copying(explorer, server):
     explorer.type("code", json.dumps({"optimizer": {"lr": 0.5}, "schedule": pasted}))
     rates = server.preview_schedule(pasted, 0, 1001, lr=0.5)
     eventually(lambda: is_drawn(explorer, rates))
+
+    explorer.type("code", json.dumps({"optimizer": "adam", "schedule": pasted}))
+    eventually(lambda: "the curve keeps 0.5" in "".join(explorer.texts("#code-fault")))
+    for key, lr in [("learning_rate", 2), ("base_lr", 3)]:
+        explorer.type("code", json.dumps({"optimizer": {key: lr}, "schedule": pasted}))
+        rates = server.preview_schedule(pasted, 0, 1001, lr=lr)
+        eventually(lambda rates=rates: is_drawn(explorer, rates))
 
     def copied(language):
         explorer.by_id(f"as-{language}").click()

@@ -234,11 +234,12 @@ class Explorer {
     const curve = this.chosen;
     try {
       const given = JSON.parse(byId("code").value);
-      const lr = given?.optimizer?.lr ?? curve.lr;
+      const ownRate = given?.optimizer?.lr ?? given?.optimizer?.learning_rate ?? given?.optimizer?.base_lr;
+      const lr = ownRate ?? curve.lr;
       const isForm = given?.optimizer !== undefined || (given?.schedule !== undefined && !given.type);
       const { schedule } = await api("v1/preview", { lr, schedule: isForm ? given.schedule : given });
       Object.assign(curve, { lr: Number(lr), schedule });
-      byId("code-fault").textContent = "";
+      byId("code-fault").textContent = isForm && ownRate == null ? `This gives no lr, so the curve keeps ${lr}, whatever the optimizer's default is.` : "";
       this.editor.show(this.chosen);
       curve.evaluate();
     } catch (error) {

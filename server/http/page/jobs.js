@@ -140,7 +140,7 @@ class JobsView {
       tile("Step", formatCount(job.step), end == null ? "" : `the schedule ends at ${formatCount(end)}`),
       tile("Steps a second", pace == null ? "–" : formatNumber(pace, 3), pace > 0 && end > job.step ? `${formatSeconds((end - job.step) / pace)} to go` : ""),
       tile("Learning rate", formatNumber(job.rates.default), [optimizer.type, schedule?.type].filter(Boolean).join(", ")),
-      tile("Workers", formatCount(job.workers.filter((one) => one.role === "worker").length), mode.workers ? `sync, of ${mode.workers}` : mode.type),
+      tile("Workers", formatCount(job.workers?.filter((one) => one.role === "worker").length), mode.workers ? `sync, of ${mode.workers}` : mode.type),
       tile("Memory", formatBytes(job.memory_bytes), isWhole ? `${formatCount(job.parameters)} parameters` : "without the shards that are down"),
       tile("Last checkpoint", saved ? `${formatSeconds(saved.age_seconds)} ago` : "–", saved ? `of step ${formatCount(saved.step)}` : cluster.shard === 0 ? "none since the job started" : "see shard 0's page"),
     );
@@ -173,8 +173,9 @@ class JobsView {
     ];
     update(
       byId("workers"),
-      table(["Who", ">Pushes", ">Lag", ">Staleness", ">Idle", ">Id"], job.workers, workerCells, "Nobody has this job open."),
-      job.workers.length > 0 && html("p", { class: "quiet" }, cluster.shard === 0
+      table(["Who", ">Pushes", ">Lag", ">Staleness", ">Idle", ">Id"], job.workers ?? [], workerCells,
+        job.workers ? "Nobody has this job open." : "Unknown, since shard 0 does not answer."),
+      job.workers?.length > 0 && html("p", { class: "quiet" }, cluster.shard === 0
         ? "Lag: steps since its last push. Staleness: how many steps old that push's weights were."
         : "Only shard 0's page shows lag and staleness."),
     );
