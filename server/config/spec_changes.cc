@@ -81,8 +81,10 @@ absl::Status CheckSameState(const OptimizerConfig& before, const OptimizerConfig
   const int slots_before = before.optimizer->traits().state_slots;
   const int slots_after = after.optimizer->traits().state_slots;
   if (slots_before != slots_after) {
-    return Forbidden("the change needs %d values of state for each weight, but the job keeps %d",
-                     slots_after, slots_before);
+    return Forbidden(
+        "the change needs %d values of state for each weight, but the job keeps %d; a key such as "
+        "momentum or amsgrad must be on, or off, from the job's start",
+        slots_after, slots_before);
   }
   return absl::OkStatus();
 }

@@ -4,10 +4,12 @@ import copy
 import gc
 import io
 import pickle
+import warnings
 from functools import partial
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from support.common import together
 from support.tables import held
@@ -244,3 +246,87 @@ def test_without_its_model_a_sparse_gradient_is_made_dense(place):
     with pytest.warns(paramd.ConfigWarning, match="model="):
         train(remote, paramd.torch.SGD(remote.named_parameters("other"), lr=0.1, **place), 3, loss)
     assert_models_match(remote, local)
+
+
+def plain_table(rows=4):
+    return nn.Embedding.from_pretrained(torch.zeros(rows, 2), freeze=False, sparse=True)
+
+
+def lower(model, optimizer, row):
+    train(model, optimizer, 1, lambda model, step: model(torch.tensor([row])).sum())
+
+
+def test_a_model_with_a_sparse_embedding_compiles(place):
+    model = nn.Sequential(plain_table())
+    lower(torch.compile(model, backend="eager"), paramd.torch.SGD(model, lr=1, **place), 2)
+    assert model[0].weight[:, 0].tolist() == [0, 0, -1, 0]
+
+
+def test_assigning_keeps_the_rows_that_other_workers_trained(place):
+    mine, theirs = plain_table(), plain_table()
+    optimizer, other = (paramd.torch.SGD(model, lr=1, **place) for model in (mine, theirs))
+    lower(theirs, other, 0)
+    with torch.no_grad():
+        mine.weight.clamp_(-5, 5)
+    mine.weight.data[1] = 7
+    mine.weight.data[2].neg_().sub_(2)
+    optimizer.assign_weights()
+    assert optimizer.job.lookup("weight", range(4))[:, 0].tolist() == [-1, 7, -2, 0]
+
+    # A state dict means every row, also one that this worker's copy has not seen move.
+    lower(theirs, other, 3)
+    mine.load_state_dict({"weight": torch.zeros(4, 2)})
+    optimizer.assign_weights()
+    assert not optimizer.job.lookup("weight", range(4)).any()
+
+
+def test_an_edit_of_a_sparse_embedding_is_used_and_not_lost_in_silence(place):
+    model = plain_table()
+    optimizer = paramd.torch.SGD(model, lr=1, average="ema", **place)
+    model.weight.data[1] = 7
+    assert model(torch.tensor([1])).tolist() == [[7, 7]]
+    with optimizer.averaged():
+        assert not model.weight.any()
+    assert model.state_dict()["weight"][1].tolist() == [7, 7]
+    with pytest.warns(paramd.ConfigWarning, match="assign_weights"):
+        lower(model, optimizer, 1)
+    assert model.weight[:, 0].tolist() == [0, -1, 0, 0]
+
+
+def test_an_export_fills_a_sparse_embedding_as_the_docs_say(place, tmp_path):
+    model, fresh = (nn.Sequential(plain_table()) for _ in range(2))
+    optimizer = paramd.torch.SGD(model, lr=1, **place)
+    lower(model, optimizer, 2)
+    optimizer.client.export(place["job"], tmp_path / "w.safetensors")
+    state = safetensors.torch.load_file(tmp_path / "w.safetensors")
+    state["0.weight"] = state.pop("0.weight.rows")[state.pop("0.weight.ids").argsort()]
+    fresh.load_state_dict(state)
+    assert_models_match(fresh, model)
+
+
+def test_rows_that_stay_behind_in_an_earlier_job_are_pointed_out(place, tmp_path):
+    table, path = paramd.torch.Embedding(None, 1, init="zeros"), tmp_path / "w.safetensors"
+    with paramd.torch.SGD(table, lr=1, **place) as first:
+        lower(table, first, 5)
+        first.client.export(place["job"], path)
+    with warnings.catch_warnings(action="error"):
+        second = paramd.torch.Adam(table, from_weights=path, **place | {"job": place["job"] + "b"})
+    assert table(torch.tensor([5])).item() == -1
+    lower(table, second, 5)
+    with pytest.warns(paramd.ConfigWarning, match="from_weights="):
+        paramd.torch.Adam(table, **place | {"job": place["job"] + "c"})
+
+
+def test_other_uses_of_a_tables_parameter_leave_its_gradient_right(place):
+    model = nn.Sequential(paramd.torch.Embedding(None, 1, init="zeros"), nn.Linear(1, 1))
+    optimizer = paramd.torch.SGD(model, lr=1, **place)
+    slope = model[1].weight.item()
+    total = model(torch.tensor([1, 2, 3])).sum()
+    with pytest.raises(paramd.FailedPreconditionError, match=r"use backward\(\)"):
+        torch.autograd.grad(total, [*model.parameters()], allow_unused=True, retain_graph=True)
+    torch.autograd.grad(total, model[1].weight, retain_graph=True)
+    total.backward(inputs=[*model.parameters()], retain_graph=True)
+    with pytest.warns(paramd.ConfigWarning, match="weight_decay="):
+        (total + sum(p.square().sum() for p in model.parameters())).backward()
+    optimizer.step()
+    assert optimizer.job.lookup("0", [1, 2, 3]).tolist() == [[-2 * slope]] * 3

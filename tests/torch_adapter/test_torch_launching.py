@@ -1,10 +1,12 @@
 """Addresses, torchrun, forks and restarts."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
+from support.common import reserved_address, together
 from support.torch_models import assert_models_match, images, loss_of, normed, seeded, small, train
 
 import paramd
@@ -18,6 +20,24 @@ weight.grad = torch.tensor([1.0 + 2 * optimizer.job.rank])
 optimizer.step()
 time.sleep(optimizer.job.rank)  # The server's owner is done first.
 os.write(1, f"{weight.item()} {optimizer.job.step}\\n".encode())
+"""
+FAILING_PROGRAM = """
+import time, torch, paramd.torch
+with paramd.torch.SGD([torch.nn.Parameter(torch.zeros(1))], {options}) as optimizer:
+    if optimizer.job.rank == 0:
+        {failure}
+    time.sleep(300)  # As in a collective that waits for rank 0.
+"""
+SPAWNED_PROGRAM = """
+import sys, torch, paramd.torch
+rank, address, job = int(sys.argv[1]), *sys.argv[2:]
+torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
+weight = torch.nn.Parameter(torch.zeros(1))
+optimizer = paramd.torch.SGD([weight], lr=1, address=address, job=job, if_exists="replace")
+weight.grad = torch.tensor([1.0 + 2 * rank])
+optimizer.step()
+print(weight.item(), optimizer.job.step)
+torch.distributed.destroy_process_group()
 """
 
 
@@ -41,13 +61,46 @@ def test_without_an_address_it_starts_a_server_and_says_so(caplog):
         paramd.connect(optimizer.client.address, timeout=0.2)
 
 
-def test_torchruns_ranks_share_one_local_server(tmp_path):
-    (tmp_path / "train.py").write_text(RANKS_PROGRAM)
+def torchrun(program, tmp_path):
+    (tmp_path / "train.py").write_text(program)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command += ["--local-addr=127.0.0.1", tmp_path / "train.py"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+
+
+def test_torchruns_ranks_share_one_local_server(tmp_path):
+    done = torchrun(RANKS_PROGRAM, tmp_path)
     assert done.stdout.splitlines() == ["-2.0 1"] * 2, done.stderr
     assert done.stderr.count("local server was started") == 1
+
+
+@pytest.mark.parametrize(
+    ("failure", "options", "said"),
+    [("raise OSError('disk full')", "", "disk full"), ("exit(1)", "step_timeout=1", "exitcode")],
+)
+def test_a_failure_of_the_rank_with_the_server_ends_the_launch(tmp_path, failure, options, said):
+    done = torchrun(FAILING_PROGRAM.format(failure=failure, options=options), tmp_path)
+    assert done.returncode == 1
+    assert said in done.stderr
+
+
+def test_ranks_of_a_process_group_train_together_without_torchrun(place):
+    with reserved_address() as store:
+        host, port = store.split(":")
+        variables = {"MASTER_ADDR": host, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+
+        def run(rank):
+            command = [
+                sys.executable,
+                "-c",
+                SPAWNED_PROGRAM,
+                str(rank),
+                place["address"],
+                place["job"],
+            ]
+            return subprocess.check_output(command, env=os.environ | variables, timeout=200)
+
+        assert together(lambda: run(0), lambda: run(1)) == [b"-2.0 1\n"] * 2
 
 
 class UsesTheClient(torch.utils.data.Dataset):

@@ -353,3 +353,28 @@ def test_what_cannot_work_says_so(place):
     with pytest.raises(paramd.FailedPreconditionError, match="no average"), optimizer.averaged():
         pass
     train(model, optimizer, 1)
+
+
+def test_buffers_may_be_added_removed_and_resized_mid_run(place):
+    model = seeded(small)
+    model.register_buffer("ranges", torch.zeros(1))
+    optimizer = paramd.torch.SGD(model, lr=0.1, **place)
+    model[1].register_buffer("mask", torch.ones(3))
+    train(model, optimizer, 1)
+    model[1].mask[0] = 0
+    model.ranges.resize_(8).fill_(1)
+    with pytest.warns(paramd.ConfigWarning, match="'ranges' has changed its shape"):
+        train(model, optimizer, 1)
+    assert optimizer.job.pull()["1.mask"].tolist() == [0, 1, 1]
+    del model[1].mask
+    train(model, optimizer, 1)
+    optimizer.pull_weights()
+    assert (optimizer.job.step, model.ranges.tolist()) == (3, [1] * 8)
+
+
+def test_a_momentum_that_a_scheduler_turns_on_is_explained(place):
+    model = seeded(small)
+    optimizer = paramd.torch.SGD(model, lr=0.1, **place)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5)
+    with pytest.raises(paramd.FailedPreconditionError, match=r"momentum.*from the job's start"):
+        train(model, optimizer, 1)

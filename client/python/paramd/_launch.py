@@ -29,6 +29,8 @@ _JOB_KEYS = inspect.signature(Client.open_job).parameters.keys() - {"self", "nam
 LAUNCH_KEYS = frozenset({"address", "job", "world_size", *_JOB_KEYS})
 DEFAULT_JOB = "default"
 _POLL_SECONDS = 0.05
+_QUIET_WAIT_SECONDS = 5
+_DEFAULT_STEP_TIMEOUT = 600
 
 _log = logging.getLogger("paramd")
 
@@ -50,6 +52,7 @@ class Worker:
     world_size: int
     is_sync: bool
     own_server: LocalCluster | None
+    step_timeout: float
     pid: int = field(default_factory=os.getpid)
 
     def close(self) -> None:
@@ -57,17 +60,37 @@ class Worker:
             return
         _open_workers.discard(self)
         self.job.close()
-        if self.own_server is None:
-            return
-        # The other ranks may still be using it. After a crash, the launcher stops them.
-        with contextlib.suppress(Error):
-            while self.world_size > 1 and not hasattr(sys, "last_value") and self._has_peers():
-                time.sleep(_POLL_SECONDS)
-        self.own_server.close()
-        atexit.unregister(self.close)
+        # A shared one stays until the exit, since the other ranks may wait for this one elsewhere.
+        if self.own_server is not None and self.world_size == 1:
+            self.own_server.close()
 
-    def _has_peers(self) -> bool:
-        return not all(peer.observer for peer in self.client.describe_job(self.job.name).workers)
+    def close_shared_server(self) -> None:
+        if os.getpid() != self.pid or self.own_server is None:
+            return
+        self.close()
+        # After a crash, the launcher stops the other ranks.
+        if not hasattr(sys, "last_value"):
+            with contextlib.suppress(Error):
+                self._await_peers()
+        self.own_server.close()
+
+    def _await_peers(self) -> None:
+        step, moved_at, has_told = -1, 0.0, False
+        while True:
+            job = self.client.describe_job(self.job.name)
+            if job.step != step:
+                step, moved_at = job.step, time.monotonic()
+            idle_seconds = time.monotonic() - moved_at
+            if all(peer.observer for peer in job.workers) or idle_seconds > self.step_timeout:
+                return
+            if idle_seconds > _QUIET_WAIT_SECONDS and not has_told:
+                has_told = True
+                _log.warning(
+                    "paramd: this rank is done, but keeps its local server until the others are, "
+                    "or have made no step for %g s",
+                    self.step_timeout,
+                )
+            time.sleep(_POLL_SECONDS)
 
 
 _open_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
@@ -116,7 +139,7 @@ def open_worker(
     rank: int | None = None,
     world_size: int | None = None,
     mode: Typed | None = None,
-    rendezvous: Callable[[], Rendezvous] | None = None,
+    rendezvous: Callable[[int | None, int], Rendezvous] | None = None,
     **arguments: Any,
 ) -> Worker:
     """`arguments` go to `Client.open_job`. `rendezvous` is called only if the ranks need one."""
@@ -149,7 +172,7 @@ def open_worker(
         )
     ranks = None
     if rendezvous is not None and world_size > 1 and (address is None or needs_run_id):
-        ranks = rendezvous()
+        ranks = rendezvous(rank, world_size)
     if ranks is not None and needs_run_id:
         arguments["run_id"] = ranks.share("run_id", lambda: uuid.uuid4().hex)
 
@@ -178,8 +201,11 @@ def open_worker(
             ranks.gather()
         on_failure.pop_all()
     is_sync = str(keys["type"]).lower() == "sync"
-    worker = Worker(opened, client, world_size, is_sync, servers[0] if servers else None)
+    step_timeout = float(arguments.get("step_timeout") or _DEFAULT_STEP_TIMEOUT)
+    worker = Worker(
+        opened, client, world_size, is_sync, servers[0] if servers else None, step_timeout
+    )
     _open_workers.add(worker)
     if servers and world_size > 1:
-        atexit.register(worker.close)
+        atexit.register(worker.close_shared_server)
     return worker

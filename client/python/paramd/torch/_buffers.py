@@ -1,5 +1,6 @@
 """A model's buffers, such as BatchNorm's statistics, and their copies on the server."""
 
+import warnings
 from collections.abc import Collection
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from paramd._arrays import Floats
 from paramd._weights import Weights
+from paramd.errors import ConfigWarning
 from paramd.job import Job
 from paramd.torch._staging import to_array
 
@@ -16,42 +18,57 @@ def _same(first: Floats, second: Floats) -> bool:
     return np.array_equal(first.view(np.uint32), second.view(np.uint32))
 
 
+def _copy_of(buffer: Tensor) -> Floats:
+    """A buffer that NumPy has seen can no longer be resized."""
+    return to_array(buffer.detach().to("cpu", torch.float32, copy=True))
+
+
 class Buffers:
-    """Those that belong in a state dict."""
+    """Those that belong in a state dict. A module may add, replace and remove them at any time."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        # A module may replace a buffer, so each is looked up anew.
-        self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._modules = [] if model is None else list(model.named_modules())
+        # Of those that the job has.
+        self._shapes = {name: buffer.shape for name, buffer in self.tensors().items()}
         self._on_server: dict[str, Floats] = {}
-        if model is None:
-            return
-        for name, buffer in model.named_buffers():
-            path, _, attribute = name.rpartition(".")
-            module = model.get_submodule(path)
-            is_plain = buffer.layout == torch.strided and not buffer.is_complex()
-            if is_plain and attribute not in module._non_persistent_buffers_set:
-                self._places[name] = module, attribute
+        self._added: set[str] = set()
+        self._reshaped: set[str] = set()
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(*place) for name, place in self._places.items()}
+        found: dict[int, tuple[str, Tensor]] = {}
+        for path, module in self._modules:
+            for attribute, buffer in module._buffers.items():
+                if buffer is None or attribute in module._non_persistent_buffers_set:
+                    continue
+                if buffer.layout == torch.strided and not buffer.is_complex():
+                    name = f"{path}.{attribute}" if path else attribute
+                    found.setdefault(id(buffer), (name, buffer))
+        return dict(found.values())
 
     def values(self) -> dict[str, Floats]:
-        return {name: to_array(tensor) for name, tensor in self.tensors().items()}
+        return {name: _copy_of(buffer) for name, buffer in self._stored().items()}
 
     def pull(self, source: Weights, among: Collection[str] | None = None) -> None:
-        names = [name for name in self._places if among is None or name in among]
+        buffers = self._stored()
+        names = [name for name in buffers if among is None or name in among]
         if not names:
             return
         self._on_server = source.pull(names)
-        tensors = self.tensors()
         for name, values in self._on_server.items():
             # float32 rounds large integers, so an unchanged buffer is better left as it is.
-            if not _same(values, to_array(tensors[name])):
-                tensors[name].detach().copy_(torch.from_numpy(values))
+            if not _same(values, _copy_of(buffers[name])):
+                buffers[name].detach().copy_(torch.from_numpy(values))
+
+    def add_new(self, job: Job) -> None:
+        if new := {name: b for name, b in self.tensors().items() if name not in self._shapes}:
+            job.extend(buffers={name: _copy_of(buffer) for name, buffer in new.items()})
+            self._shapes |= {name: buffer.shape for name, buffer in new.items()}
+            self._added |= new.keys()
 
     def send_changes(self, job: Job) -> None:
+        self.add_new(job)
         changed = {
-            name: values.copy()
+            name: values
             for name, values in self.values().items()
             if name not in self._on_server or not _same(values, self._on_server[name])
         }
@@ -61,3 +78,19 @@ class Buffers:
 
     def forget_server(self) -> None:
         self._on_server = {}
+        # A recovery may have undone their addition.
+        while self._added:
+            del self._shapes[self._added.pop()]
+
+    def _stored(self) -> dict[str, Tensor]:
+        stored = {name: b for name, b in self.tensors().items() if name in self._shapes}
+        reshaped = [name for name, buffer in stored.items() if buffer.shape != self._shapes[name]]
+        if fresh := [name for name in reshaped if name not in self._reshaped]:
+            self._reshaped.update(fresh)
+            warnings.warn(
+                f"buffer {fresh[0]!r} has changed its shape, so it no longer reaches the server; "
+                "if the first forward pass shapes it, run one before making the optimizer",
+                ConfigWarning,
+                stacklevel=2,
+            )
+        return {name: buffer for name, buffer in stored.items() if name not in reshaped}

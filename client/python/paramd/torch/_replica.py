@@ -36,15 +36,17 @@ class Replica:
         self, parameters: Mapping[str, Tensor], model: nn.Module | None, *, sparse_as_tables: bool
     ) -> None:
         self.dense: dict[str, Tensor] = {}
-        self.sparse: dict[str, Tensor] = {}
+        self.sparse: dict[str, _sparse.TableCopy] = {}
         self.tables: dict[str, tuple[Table, Tensor]] = {}
-        self._sparse_modules = _sparse.sparse_modules(model) if sparse_as_tables else {}
+        sparse_modules = _sparse.sparse_modules(model) if sparse_as_tables else {}
         self._knows_model = model is not None
         for name, parameter in parameters.items():
             if (table := Table.of(parameter)) is not None:
                 self.tables[Table.name_for(name)] = table, parameter
-            elif id(parameter) in self._sparse_modules:
-                self.sparse[name] = parameter
+            elif id(parameter) in sparse_modules:
+                self.sparse[name] = _sparse.TableCopy(
+                    name, parameter, sparse_modules[id(parameter)]
+                )
             else:
                 self.dense[name] = parameter
         self._buffers = Buffers(model)
@@ -53,18 +55,20 @@ class Replica:
         self._weight_staging = Staging()
         self._versions: dict[str, int] = {}
         self._sums: dict[str, str] = {}
+        self._changed_tables: list[str] = []
         self._pushes = 0
         self._warnings_given: set[str] = set()
 
     def names(self) -> dict[int, str]:
         """On the server, by the `id` of each parameter."""
         handles = {name: handle for name, (_, handle) in self.tables.items()}
-        return {id(tensor): name for name, tensor in (self.dense | self.sparse | handles).items()}
+        copies = {name: table.weight for name, table in self.sparse.items()}
+        return {id(tensor): name for name, tensor in (self.dense | copies | handles).items()}
 
     def job_arguments(self) -> dict[str, Any]:
         copied = {
-            name: {"dim": weight.shape[1], "rows": len(weight), "init": "zeros"}
-            for name, weight in self.sparse.items()
+            name: {"dim": table.weight.shape[1], "rows": len(table.weight), "init": "zeros"}
+            for name, table in self.sparse.items()
         }
         arguments = {
             "dense": {name: to_array(parameter) for name, parameter in self.dense.items()},
@@ -72,7 +76,7 @@ class Replica:
             "tables": copied | {name: table.spec for name, (table, _) in self.tables.items()},
         }
         if self.sparse:
-            arguments["rows"] = self._sparse_values()
+            arguments["rows"] = {n: _sparse.all_rows(t.weight) for n, t in self.sparse.items()}
         return arguments
 
     def join(self, worker: Worker) -> None:
@@ -80,28 +84,37 @@ class Replica:
         self._source = RowSource(worker.job, owner=worker)
         self._all_are_in_step = worker.is_sync
         for name, (table, _) in self.tables.items():
+            if table.is_trained and not worker.job.describe().tables[name].rows:
+                self._warn_once(
+                    f"the rows of embedding {name!r} stay in its earlier job, and start anew in "
+                    f"{worker.job.name!r}; to carry them over, export that job and give "
+                    "from_weights="
+                )
             table.bind(name, self._source)
-        for name, weight in self.sparse.items():
-            for module in self._sparse_modules[id(weight)]:
-                _sparse.attach(module, self._source, name, self._versions)
+        for copied in self.sparse.values():
+            copied.attach(self._source)
         self.pull()
 
     def leave(self) -> None:
         """The sparse embeddings are brought up to date, and are plain modules again."""
-        weights, self.sparse = self.sparse, {}
-        changed = self._changed(weights)
-        for weight in weights.values():
-            for module in self._sparse_modules[id(weight)]:
-                _sparse.detach(module)
-        _sparse.refresh_all(self._source, {n: w for n, w in weights.items() if n not in changed})
+        copies, self.sparse = self.sparse, {}
+        for table in copies.values():
+            table.detach()
+        for table in copies.values():
+            table.refresh()
 
     def pull(self) -> None:
         self._pull_parameters()
+        self._buffers.add_new(self._worker.job)
         self._buffers.pull(self._worker.job)
 
     def assign(self) -> None:
+        self._buffers.add_new(self._worker.job)
         dense = self._weight_staging.read(self.dense) | self._buffers.values()
-        self._worker.job.assign(dense, self._sparse_values())
+        edits = {name: table.edits() for name, table in self.sparse.items()}
+        self._worker.job.assign(dense, edits)
+        for name, (ids, _) in edits.items():
+            self.sparse[name].note_assigned(ids)
         self._buffers.forget_server()
         self._note_versions()
 
@@ -115,9 +128,9 @@ class Replica:
                     "optimizer model= to have it kept as a table"
                 )
         sparse = {
-            name: _sparse.gradient_rows(weight.grad)
-            for name, weight in self.sparse.items()
-            if weight.grad is not None
+            name: _sparse.gradient_rows(copied.weight.grad)
+            for name, copied in self.sparse.items()
+            if copied.weight.grad is not None
         }
         for name, (table, handle) in self.tables.items():
             if (rows := table.take_gradient(handle)) is not None:
@@ -136,7 +149,8 @@ class Replica:
         if not (job.rank and self._all_are_in_step):
             self._buffers.send_changes(job)
         live = {name: p for name, p in self.dense.items() if p.requires_grad or name in dense}
-        _sparse.refresh_all(self._source, self._changed(self.sparse))
+        for name in self._changed_tables:
+            self.sparse[name].overwrite()
         self._pushes += 1
         try:
             with self._weight_staging.writing(live) as out:
@@ -148,7 +162,8 @@ class Replica:
             self._note_versions()
         self._source.count_step()
         if touched := {name: sparse[name][0] for name in self.sparse if name in sparse}:
-            _sparse.refresh(self._source, self.sparse, touched)
+            for name, rows in job.lookup(touched).items():
+                self.sparse[name].take(touched[name], rows)
         if result.applied and self._worker.is_sync:
             self._all_are_in_step = result.workers >= self._worker.world_size
         if result.steps_lost or result.pushes_lost:
@@ -157,7 +172,9 @@ class Replica:
         return result
 
     def warn_of_local_changes(self) -> None:
-        changed = list(self._changed(self.dense | self.sparse))
+        self._changed_tables = [name for name, table in self.sparse.items() if table.is_changed()]
+        changed = [name for name, p in self.dense.items() if p._version != self._versions[name]]
+        changed += self._changed_tables
         changed += [name for name, total in self._sums.items() if _sum(self.dense[name]) != total]
         if changed:
             self._warn_once(
@@ -173,12 +190,15 @@ class Replica:
     def averaged(self) -> Iterator[None]:
         kept = [
             (tensor, tensor.detach().to("cpu", copy=True))
-            for tensor in (self.dense | self.sparse | self._buffers.tensors()).values()
+            for tensor in (self.dense | self._buffers.tensors()).values()
         ]
         was_averaged, self._source.average = self._source.average, True
         try:
-            self._pull_parameters()
-            yield
+            with contextlib.ExitStack() as tables:
+                for table in self.sparse.values():
+                    tables.enter_context(table.restored_afterwards())
+                self._pull_parameters()
+                yield
         finally:
             self._source.average = was_averaged
             self._source.forget()
@@ -190,17 +210,12 @@ class Replica:
         self._source.forget()
         with self._weight_staging.writing(self.dense) as out:
             self._worker.job.pull(out=out, average=self._source.average)
-        _sparse.refresh_all(self._source, self.sparse)
+        for table in self.sparse.values():
+            table.overwrite()
         self._note_versions()
 
-    def _sparse_values(self) -> dict[str, tuple[Ids, Floats]]:
-        return {name: _sparse.all_rows(weight) for name, weight in self.sparse.items()}
-
-    def _changed(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: p for name, p in parameters.items() if p._version != self._versions[name]}
-
     def _note_versions(self) -> None:
-        self._versions.update((name, p._version) for name, p in (self.dense | self.sparse).items())
+        self._versions.update((name, p._version) for name, p in self.dense.items())
         is_sampled = self._pushes % _SUM_PERIOD < _SUMMED_STEPS
         self._sums = {name: _sum(p) for name, p in self.dense.items()} if is_sampled else {}
 

@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,6 +18,13 @@ from paramd.errors import InvalidArgumentError
 
 # The batch at hand, and the next.
 _MAX_PREFETCHES = 2
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def eager(function: _Function) -> _Function:
+    """Keeps torch.compile out of a function that calls the server."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 def distinct_ids(ids: Tensor) -> tuple[Ids, Tensor]:

@@ -1,5 +1,6 @@
 """What stands in a model for a table on the server, and collects its gradient."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from paramd._arrays import Floats, Ids
-from paramd.errors import FailedPreconditionError
+from paramd.errors import ConfigWarning, FailedPreconditionError
 from paramd.torch._rows import RowSource
 from paramd.torch._staging import to_array
 
@@ -25,6 +26,8 @@ class Table:
         self.spec = spec
         self.padding_id = padding_id
         self.name = ""
+        self.is_trained = False
+        """Whether its job has rows that another job would lack."""
         self._source: RowSource | None = None
         self._gradient_ids: Ids = np.empty(0, np.int64)
         self._gradient_was_pushed = False
@@ -42,7 +45,7 @@ class Table:
         setattr(handle, _ATTRIBUTE, self)
 
     def bind(self, name: str, source: RowSource) -> None:
-        self.name, self._source = name, source
+        self.name, self._source, self.is_trained = name, source, False
 
     @property
     def source(self) -> RowSource:
@@ -60,6 +63,8 @@ class Table:
         """For distinct ids in ascending order. The padding's is zeros."""
         real = self.without_padding(ids)
         rows: Tensor = _ReadRows.apply(handle, self, real)
+        if rows.grad_fn is not None and (accumulator := rows.grad_fn.next_functions[0][0]):
+            _ignore_other_gradients(accumulator)
         if self.padding_id is None or real.size == ids.size:
             return rows
         at = int(np.searchsorted(ids, self.padding_id))
@@ -82,6 +87,7 @@ class Table:
     def take_gradient(self, handle: Tensor) -> tuple[Ids, Floats] | None:
         rows = self._standing_gradient(handle)
         self._gradient_was_pushed = True
+        self.is_trained |= rows is not None
         return None if rows is None else (self._gradient_ids, to_array(rows))
 
     def _standing_gradient(self, handle: Tensor) -> Tensor | None:
@@ -94,11 +100,29 @@ class Table:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
         """A copy of a model reads the same rows."""
         copy = Table(self.spec, self.padding_id)
-        copy.name, copy._source = self.name, self._source
+        copy.name, copy._source, copy.is_trained = self.name, self._source, self.is_trained
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.spec, self.padding_id)
+
+
+def _ignore_other_gradients(accumulator: Any) -> None:
+    """A term such as a penalty on all parameters gives the handle a gradient without rows."""
+
+    def ignore(gradients: tuple[Tensor | None, ...]) -> tuple[None]:
+        if gradients[0] is not None:
+            warnings.warn(
+                "the loss uses a paramd embedding's parameter, which has no rows, so that term "
+                "does not reach the table; use weight_decay=, or penalize the embedding's output",
+                ConfigWarning,
+                stacklevel=1,
+            )
+        return (None,)
+
+    if _ATTRIBUTE not in accumulator.metadata:
+        accumulator.metadata[_ATTRIBUTE] = True
+        accumulator.register_prehook(ignore)
 
 
 class _ReadRows(torch.autograd.Function):
@@ -110,5 +134,12 @@ class _ReadRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, None]:
         handle, table, ids = ctx.place
+        try:
+            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+        except RuntimeError:  # It refuses a leaf whose gradient is to be returned.
+            raise FailedPreconditionError(
+                f"torch.autograd.grad cannot return a gradient for embedding {table.name!r}, whose "
+                "rows are on the server; leave its parameter out of the inputs, or use backward()"
+            ) from None
         table.add_gradient(handle, ids, gradients[0].detach())
         return None, None, None

@@ -11,7 +11,7 @@ from paramd._config import Typed
 from paramd.errors import InvalidArgumentError
 from paramd.results import PushResult
 from paramd.torch._names import named_groups
-from paramd.torch._rendezvous import StoreRendezvous
+from paramd.torch._rendezvous import StoreRendezvous, place_in_process_group
 from paramd.torch._replica import Replica
 from paramd.torch._staging import to_array
 from paramd.torch.optimizer import Optimizer
@@ -48,7 +48,7 @@ class DiLoCo:
             raise InvalidArgumentError(f"inner_steps must be at least 1, but is {inner_steps}")
         if isinstance(inner, Optimizer):
             raise InvalidArgumentError("the inner optimizer must be a local one")
-        launch, unknown = _launch.split_options(options)
+        launch, unknown = _launch.split_options(place_in_process_group() | options)
         if unknown:
             raise InvalidArgumentError(
                 f"DiLoCo has no option {next(iter(unknown))!r}; keys of the rule go in outer="

@@ -1,8 +1,8 @@
 """Embeddings whose rows live in a table on the server."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, cast
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -13,15 +13,8 @@ from paramd import _arrays
 from paramd._arguments import choice, integer
 from paramd._config import Typed
 from paramd.errors import InvalidArgumentError
-from paramd.torch._rows import RowSource, distinct_ids
+from paramd.torch._rows import RowSource, distinct_ids, eager
 from paramd.torch._table import Table
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _eager(function: _Function) -> _Function:
-    """Keeps torch.compile out of a function that calls the server."""
-    return cast(_Function, torch.compiler.disable(function))
 
 
 class _TableModule(nn.Module):
@@ -115,7 +108,7 @@ class Embedding(_TableModule):
         keys |= {"max_rows": max_rows, "max_bytes": max_bytes}
         super().__init__(num_embeddings, embedding_dim, padding_idx, keys, device, dtype)
 
-    @_eager
+    @eager
     def forward(self, input: Tensor) -> Tensor:
         ids, places = distinct_ids(input)
         return functional.embedding(places.to(self.table.device), self._table.rows(self.table, ids))
@@ -147,7 +140,7 @@ class EmbeddingBag(_TableModule):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @_eager
+    @eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -179,7 +172,7 @@ def _by_source(batch: Ids) -> dict[RowSource, dict[str, _arrays.Ids]]:
     return wanted
 
 
-@_eager
+@eager
 def fetch(batch: Ids) -> None:
     """Reads the rows of several embeddings in one request a shard, for use until the next step.
 
@@ -190,7 +183,7 @@ def fetch(batch: Ids) -> None:
         source.fetch(ids)
 
 
-@_eager
+@eager
 def prefetch(batch: Ids) -> None:
     """Starts to read the next batch's rows, which may be a step old by the time they are used."""
     for source, ids in _by_source(batch).items():

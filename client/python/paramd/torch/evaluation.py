@@ -60,5 +60,6 @@ def load_weights(model: nn.Module, source: Job | Checkpoint, *, average: bool = 
     for name, parameter in tables.items():
         if (served := Table.of(parameter)) is not None:
             served.bind(name, rows)
+            served.is_trained = True
         else:
-            _sparse.refresh_all(rows, {name: parameter})
+            _sparse.load_rows(rows, name, parameter)

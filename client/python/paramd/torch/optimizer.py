@@ -13,7 +13,7 @@ from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.results import PushResult
 from paramd.torch._groups import Groups
 from paramd.torch._names import Params, named_groups
-from paramd.torch._rendezvous import StoreRendezvous
+from paramd.torch._rendezvous import StoreRendezvous, place_in_process_group
 from paramd.torch._replica import Replica
 
 # Within what a server takes as a loss scale. GradScaler can leave this range.
@@ -32,7 +32,7 @@ class Optimizer(torch.optim.Optimizer):
         schedule: A schedule for the server to follow. Without one, an `lr_scheduler` may be used.
         model: Gives names, buffers and sparse embeddings. By default, the smallest module that
             has all of the parameters.
-        options: `rank` and `world_size`, which default to torchrun's; arguments of
+        options: `rank` and `world_size`, which default to the launch's; arguments of
             `Client.open_job`, of which `mode` defaults to sync if there are several ranks; and
             keys of the rule, such as `global_clipnorm` and `average`.
     """
@@ -52,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         model: nn.Module | None = None,
         **options: Any,
     ) -> None:
-        launch, keys = _launch.split_options(options)
+        launch, keys = _launch.split_options(place_in_process_group() | options)
         groups, model = named_groups(params, model)
         names = [group.pop("param_names") for group in groups]
         super().__init__(groups, {"lr": lr, **keys})
