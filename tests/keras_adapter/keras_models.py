@@ -41,6 +41,37 @@ class Bag(keras.Model):
         return self.head(keras.ops.reshape(rows, (-1, 128)))
 
 
+class Rotating(layers.Layer):
+    """Assigns its trained weight inside a branch of the graph, and keeps its norm."""
+
+    def build(self, shape):
+        initializer = keras.initializers.RandomNormal(1.0, 0.5, seed=0)
+        self.scale = self.add_weight(shape=shape[-1:], initializer=initializer, name="scale")
+
+    def call(self, inputs, training=False):
+        def rotate():
+            self.scale.assign(tf.roll(self.scale, 1, 0))
+
+        if training:
+            tf.cond(tf.size(inputs) > 0, rotate, lambda: None)
+        return inputs * self.scale
+
+
+class Centering(layers.Layer):
+    """Computes from a copy of its weight that no graph could make."""
+
+    def adapt(self, samples):
+        self.mean = self.add_weight(shape=samples.shape[1:], trainable=False, name="mean")
+        self.mean.assign(samples.mean(0))
+        self.finalize_state()
+
+    def finalize_state(self):
+        self.copy = self.mean.numpy()
+
+    def call(self, inputs):
+        return (inputs - self.copy) / 4
+
+
 def fit(model, optimizer, data, batch_size, *, compiled_with=(), **options):
     model.compile(optimizer, LOSS, **dict(compiled_with))
     model.fit(*data, batch_size=batch_size, shuffle=False, verbose=0, **options)

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
 import zipfile
 
 import numpy as np
@@ -258,3 +260,21 @@ def test_the_example_learns_on_a_server_of_its_own_and_another_back_end_is_refus
     [accuracy] = re.findall(r"test accuracy (\S+) after 240 steps", example.stdout)
     assert float(accuracy) > 0.95
     assert "set KERAS_BACKEND=tensorflow" in refused.stderr
+
+
+def test_finding_the_model_leaves_other_threads_alone(models, remote):
+    model, done = models.classifier(), threading.Event()
+
+    def build():
+        try:
+            for _ in range(3):
+                remote("SGD").build(model.trainable_weights)
+        finally:
+            done.set()
+
+    def grow_tuples():
+        # CPython cannot resize a tuple while a list of all objects refers to it.
+        while not done.is_set():
+            tuple(time.sleep(0) for _ in range(30))
+
+    together(build, grow_tuples)

@@ -5,11 +5,27 @@ import inspect
 from collections.abc import Iterator, Sequence
 
 import keras
+import tensorflow as tf
 
 
 def _models() -> list[keras.Model]:
-    # Not isinstance, which would wake every lazy proxy in the process.
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Model)]
+    kinds = [keras.Model]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    # An object refers to its class. Listing all objects would hold the tuples that other threads
+    # are building, which then fail. Not isinstance, which would wake lazy proxies.
+    return [thing for thing in gc.get_referrers(*kinds) if issubclass(type(thing), keras.Model)]
+
+
+def layers_of(model: keras.Layer | None) -> list[keras.Layer]:
+    """At any depth, and with the model itself."""
+    return [] if model is None else list(model._flatten_layers())
+
+
+def models_with(layers: Sequence[keras.Layer]) -> list[keras.Model]:
+    wanted = set(map(id, layers))
+    models = (model for model in _models() if hasattr(model, "_layers"))
+    return [model for model in models if not wanted.isdisjoint(map(id, layers_of(model)))]
 
 
 def is_compiled_with(model: keras.Layer | None, optimizer: keras.Optimizer) -> bool:
@@ -39,6 +55,12 @@ def _calls(*methods: str) -> Iterator[tuple[object, str]]:
 def calling_optimizers() -> list[tuple[keras.Optimizer, str]]:
     """The optimizers whose `apply` or `build` this call is inside, each with which."""
     return [call for call in _calls("apply", "build") if isinstance(call[0], keras.Optimizer)]
+
+
+def is_in_first_trace() -> bool:
+    """Whether this call is inside the one trace in which a `tf.function` may create variables."""
+    function = tf.types.experimental.PolymorphicFunction
+    return any(isinstance(caller, function) for caller, _ in _calls("_initialize"))
 
 
 def is_fitting(model: keras.Layer | None) -> bool:

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from paramd._arrays import Floats
 from paramd.errors import InvalidArgumentError
+from paramd.keras import _graphs, _owners
+from paramd.keras._caches import Caches
 from paramd.keras._names import names_of
 
 # Above the rounding that SwapEMAWeights leaves behind, which swaps by adding and subtracting.
@@ -45,8 +47,24 @@ class Replica:
                 )
             if variable.constraint is not None:
                 self._constraints[name] = variable.constraint
+        # Known by its type, since an eager loop has no graph in which to see what it assigns.
+        kernels = {
+            id(layer.kernel)
+            for layer in _owners.layers_of(model)
+            if isinstance(layer, keras.layers.SpectralNormalization) and layer.built
+        }
+        self.rewritten = {
+            name for name, v in zip(self.trained, variables, strict=True) if id(v) in kernels
+        }
+        """Trained variables that the training loop itself assigns, so that its changes count."""
+        self.caches = Caches(model, dict(zip(map(id, others), self.buffers, strict=True)))
         with tf.init_scope():
-            self._marks = tf.Variable(tf.zeros(len(names)), trainable=False)
+            self._norms = tf.Variable(tf.zeros(len(self.trained)), trainable=False)
+            self._checksums = tf.Variable(tf.zeros(len(self.buffers), tf.int64), trainable=False)
+
+    def find_rewritten(self) -> None:
+        """Adds those that the graph under way assigns."""
+        self.rewritten |= _graphs.written({name: self._variables[name] for name in self.trained})
 
     def has_values(self) -> bool:
         """False in the trace that creates the variables."""
@@ -63,6 +81,7 @@ class Replica:
             if not np.array_equal(value, self._floats(name), equal_nan=True)
         }
         self.assign({name: values[name] for name in differing})
+        self.caches.refresh(differing)
         return differing
 
     def assign(self, values: Mapping[str, tf.Tensor]) -> None:
@@ -80,19 +99,27 @@ class Replica:
 
     def mark(self) -> None:
         """Notes that the variables are now as the server has them."""
-        self._marks.assign(self._summaries())
+        norms, checksums = self._summaries()
+        self._norms.assign(norms)
+        self._checksums.assign(checksums)
 
     def changes(self) -> tf.Tensor:
         """For the trained variables and then the buffers, whether each has changed since `mark`.
 
-        It compares norms, so that no weight has to leave its device.
+        It compares summaries, so that no weight has to leave its device.
         """
-        slack = [_CHANGE_THRESHOLD] * len(self.trained) + [0.0] * len(self.buffers)
-        marks, now = self._marks.read_value(), self._summaries()
-        return tf.not_equal(now, marks) & ~(tf.abs(now - marks) <= marks * slack)
+        marks, (norms, checksums) = self._norms.read_value(), self._summaries()
+        is_near = tf.equal(norms, marks) | (tf.abs(norms - marks) <= marks * _CHANGE_THRESHOLD)
+        return tf.concat([~is_near, tf.not_equal(checksums, self._checksums.read_value())], 0)
 
-    def _summaries(self) -> tf.Tensor:
-        return tf.stack([tf.nn.l2_loss(self._floats(name)) for name in self._variables])
+    def _summaries(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """A buffer's is the sum of its bits, since a norm would miss a unit vector's turning."""
+        norms = [tf.nn.l2_loss(self._floats(name)) for name in self.trained]
+        checksums = [
+            tf.reduce_sum(tf.cast(tf.bitcast(self._floats(name), tf.int32), tf.int64))
+            for name in self.buffers
+        ]
+        return tf.convert_to_tensor(norms, tf.float32), tf.convert_to_tensor(checksums, tf.int64)
 
     def _floats(self, name: str) -> tf.Tensor:
         return tf.cast(self._variables[name].read_value(), tf.float32)

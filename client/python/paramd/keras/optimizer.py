@@ -16,7 +16,7 @@ from paramd._arrays import Floats
 from paramd.client import Client
 from paramd.errors import ConfigWarning, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
-from paramd.keras import _owners
+from paramd.keras import _graphs, _owners
 from paramd.keras._link import Link
 from paramd.keras._replica import Replica
 from paramd.keras._settings import Settings
@@ -294,18 +294,18 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._link = Link(self._built_replica(), self._keys(), self._settings.launch, start_step)
         return self._link
 
-    def _open(self) -> bool:
+    def _open(self) -> set[str]:
         self._connect()
         return self._pull()
 
-    def _pull(self) -> bool:
-        """Returns whether the trained weights changed."""
+    def _pull(self) -> set[str]:
+        """Returns the names of the weights and buffers that changed."""
         link = self._opened()
-        has_changed = link.pull()
+        loaded = link.pull()
         self._iterations.assign(self._count_of_batches())
         if self._settings.has_schedule:
             self._learning_rate.assign(link.job.learning_rate() / self._rate_factor())
-        return has_changed
+        return loaded
 
     def _count_of_batches(self) -> int:
         link = self._opened()
@@ -335,11 +335,8 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if tf.__internal__.get_enclosing_xla_context() is not None:
             self._leave_xla()
             return
-        if self._link is None and not tf.executing_eagerly():
-            # Nothing of the graph has run yet, so its first forward pass will see these weights.
-            with tf.init_scope():
-                if replica.has_values():
-                    self._open()
+        if not tf.executing_eagerly():
+            self._prepare_graph()
 
         is_variable = not callable(self._learning_rate)
         rate = tf.cast(self._learning_rate.value, tf.float32) if is_variable else tf.zeros(())
@@ -359,8 +356,21 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             replica.mark()
 
         # Assigned here and not by `_exchange`, so that the graph orders later reads after it.
-        tf.cond(tf.reshape(has_weights, ()), load, lambda: None)
+        with _graphs.own_writes():
+            tf.cond(tf.reshape(has_weights, ()), load, lambda: None)
         self._iterations.assign(tf.reshape(batches, ()))
+
+    def _prepare_graph(self) -> None:
+        replica = self._built_replica()
+        with tf.init_scope():
+            if self._link is None and not replica.has_values():
+                return
+        replica.find_rewritten()
+        if self._link is None:
+            # Nothing of the graph has run yet, so its first forward pass will see these weights.
+            with tf.init_scope():
+                loaded = self._open()
+            replica.caches.redo_trace(loaded)
 
     def _exchange(
         self, names: list[str], changes: NDArray[np.bool_], rate: Floats, *arrays: Floats
@@ -378,7 +388,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             is_foreign = self._link.has_own_weights(changed)
         else:
             changed = set()
-            if is_foreign := self._open():
+            if is_foreign := not self._open().isdisjoint({*replica.trained, *replica.caches.names}):
                 _log.warning(
                     "paramd: the first gradient was not of the job's weights, and is dropped; "
                     "call optimizer.pull_weights() before the first forward pass"
@@ -389,11 +399,13 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         weights = None
         if link.batches >= self._batches_per_step:
             link.configure(self._keys(), self._step_keys(link.next_update))
-            weights = link.push(own_rate, self.loss_scale_factor or 1, changed)
+            weights = link.push(
+                own_rate, self.loss_scale_factor or 1, None if is_foreign else changed
+            )
             if self._settings.has_schedule and link.last_result and link.last_result.applied:
                 self._learning_rate.assign(link.last_result.lr / self._rate_factor())
-        elif is_foreign:
-            weights = link.job.pull(replica.trained)
+        if is_foreign:
+            weights = link.restore()
         nothing = np.empty(0, np.float32)
         return [
             np.int64(self._count_of_batches()),
