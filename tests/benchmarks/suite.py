@@ -120,7 +120,8 @@ def dense():
         Ratio("paramd, bfloat16", "TCP echo", at_most=1.1),
         Ratio("paramd, 300 tensors", "paramd", at_most=1.15),
     ]
-    contenders += both_ways("torch RPC", "torch.rpc_dense", channel="basic")
+    # Several connections make torch RPC a quarter faster here, but not in the sparse step.
+    contenders += both_ways("torch RPC", "torch.rpc_dense", channel="mpt_uv")
     contenders += both_ways("TensorFlow", "tensorflow.dense")
     targets += faster_both_ways("torch RPC", "paramd", 3.5)
     targets += faster_both_ways("TensorFlow", "paramd", 1.8)
