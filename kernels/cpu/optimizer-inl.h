@@ -57,7 +57,7 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
   static constexpr size_t kPrefetchFloats = 128;
   // A rule's arithmetic fills the processor's window, which then holds too few loads to keep the
   // memory busy. So a long segment asks for its lines this many floats ahead.
-  static constexpr size_t kStreamAhead = 256;
+  static constexpr size_t kStreamAhead = 128;
   // Small enough that two tiles stay in the first-level cache.
   static constexpr size_t kTileFloats = 512;
 
