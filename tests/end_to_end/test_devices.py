@@ -124,7 +124,9 @@ def test_a_full_gpu_refuses_with_the_numbers_and_loses_nothing(clients, shards):
         with pytest.raises(paramd.ResourceExhaustedError, match=refusal):
             client.open_job("big", optimizer="adan", dense={"w": np.zeros(shards * MIB)})
         assert client.list_jobs() == ["grows"]
-        with pytest.raises(paramd.ResourceExhaustedError, match=f"to table 't' {refusal}"):
+        # Several shards are tried twice, and the first try may still be filling a GPU.
+        purpose = "to table 't'" if shards == 1 else r"(to table 't'|staging (\d+ rows|the write))"
+        with pytest.raises(paramd.ResourceExhaustedError, match=f"{purpose} {refusal}"):
             push(job, shards * 4000, 5)
         assert (job.step, job.describe().tables["t"].rows) == (1, 100)
         assert_same_bits(read(job), before)
