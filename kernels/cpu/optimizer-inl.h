@@ -71,20 +71,17 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
             ScaleAndClip(k.shared, V::Load(GradientOf(segment) + i), segment.gradient_scale)};
   }
 
-  static HWY_INLINE void PrefetchLine(const Segment& segment, size_t i) {
+  static HWY_INLINE void PrefetchLine(const Segment& segment, size_t i, int slots) {
     __builtin_prefetch(GradientOf(segment) + i);
 #pragma GCC unroll 8
-    for (int slot = 0; slot <= kSlots; ++slot) {
+    for (int slot = 0; slot <= slots; ++slot) {
       __builtin_prefetch(segment.weights + slot * segment.slot_stride + i, /*rw=*/1);
     }
   }
 
   HWY_INLINE void Prefetch(const Segment& segment) const {
     for (size_t i = 0; i < segment.size && i < kPrefetchFloats; i += kFloatsPerLine) {
-      __builtin_prefetch(GradientOf(segment) + i);
-      for (int slot = 0; slot <= this->traits_.state_slots; ++slot) {
-        __builtin_prefetch(segment.weights + slot * segment.slot_stride + i, /*rw=*/1);
-      }
+      PrefetchLine(segment, i, this->traits_.state_slots);
     }
   }
 
@@ -99,7 +96,7 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
   // The passes take copies, so that the compiler knows that their stores cannot change them.
   static HWY_NOINLINE void UpdatePass(const Scalars k, const Segment segment) {
     ForEachVector(segment.size, [&](auto d, size_t i) PARAMD_VECTOR_BODY {
-      if (i + kStreamAhead < segment.size) PrefetchLine(segment, i + kStreamAhead);
+      if (i + kStreamAhead < segment.size) PrefetchLine(segment, i + kStreamAhead, kSlots);
       auto x = Load<Floats<decltype(d)>>(k, segment, i);
       Rule::template Update<kSlots>(k.rule, x.gradient, x.weights, x.state);
       x.StoreWeights(k.shared);
