@@ -20,12 +20,6 @@ COSINE = {"type": "cosine_decay", "decay_steps": 1000}
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with paramd.LocalCluster(2, http=True) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def job(cluster):
     client = paramd.connect(cluster.address)
     job = client.open_job(

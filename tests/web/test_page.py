@@ -20,12 +20,6 @@ CURVES = "#explorer-chart .curve"
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with paramd.LocalCluster(2, http=True) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def server(cluster):
     return paramd.connect(cluster.address)
 
