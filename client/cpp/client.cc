@@ -107,6 +107,18 @@ absl::Status Client::DeleteJob(const std::string& name) const {
   return cluster_->AskLeader("DeleteJob", request, response);
 }
 
+absl::StatusOr<AcceptedLoss> Client::AcceptLoss(const std::string& name) const {
+  v1::AcceptLossRequest request;
+  request.set_job(name);
+  v1::AcceptLossResponse response;
+  // The shards load the job before they answer.
+  PARAMD_RETURN_IF_ERROR(cluster_->Retry(cluster_->Deadline(), [&] {
+    return cluster_->AskOnce("AcceptLoss", {{0, &request, &response}},
+                             {absl::Now() + cluster_->disk_timeout()});
+  }));
+  return AcceptedLoss{response.step(), response.steps_lost()};
+}
+
 absl::StatusOr<std::vector<std::string>> Client::ListJobs() const {
   v1::ListJobsResponse response;
   PARAMD_RETURN_IF_ERROR(cluster_->AskLeader("ListJobs", v1::ListJobsRequest(), response));

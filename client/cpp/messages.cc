@@ -74,6 +74,8 @@ JobStatus WithoutHoldings(const std::string& name, const v1::DescribeJobResponse
          worker.role() == v1::ROLE_OBSERVER, worker.pushes(), worker.idle_seconds()});
   }
   status.metrics.insert(leader.metrics().begin(), leader.metrics().end());
+  status.faults.assign(leader.faults().begin(), leader.faults().end());
+  status.disk_wait = leader.disk_wait();
   return status;
 }
 
@@ -96,7 +98,8 @@ WriteResult FromMessage(const v1::WriteResult& message) {
                      .steps_lost = message.steps_lost(),
                      .pushes_lost = message.pushes_lost(),
                      .late = message.late(),
-                     .workers = message.workers()};
+                     .workers = message.workers(),
+                     .faults = {message.faults().begin(), message.faults().end()}};
   if (message.has_bookmark()) result.bookmark = message.bookmark();
   if (result.rates.contains(kDefaultGroup)) result.rate = result.rates[kDefaultGroup];
   return result;

@@ -83,7 +83,7 @@ std::optional<nb::bytes> Plain(const std::optional<std::string>& bookmark) {
 auto Plain(const WriteResult& result) {
   return std::tuple(result.step, result.applied, result.rate, result.rates, result.repeated,
                     result.steps_lost, result.pushes_lost, Plain(result.bookmark), result.late,
-                    result.workers);
+                    result.workers, result.faults);
 }
 
 auto Plain(const CheckpointInfo& info) {
@@ -125,7 +125,7 @@ auto Plain(const Rates& rates) { return std::tuple(rates.step, Plain(rates.group
 
 auto Plain(const JobStatus& job) {
   return std::tuple(job.name, job.config, Plain(job.rates), Plain(job.tensors), Plain(job.tables),
-                    Plain(job.workers), job.metrics);
+                    Plain(job.workers), job.metrics, job.faults, job.disk_wait);
 }
 
 void BindClient(nb::class_<Client>& client_class) {
@@ -168,6 +168,11 @@ void BindClient(nb::class_<Client>& client_class) {
       .def("delete_job",
            [](const Client& client, const std::string& name) {
              Blocking([&] { return client.DeleteJob(name); });
+           })
+      .def("accept_loss",
+           [](const Client& client, const std::string& name) {
+             const AcceptedLoss loss = Blocking([&] { return client.AcceptLoss(name); });
+             return std::pair(loss.step, loss.steps_lost);
            })
       .def("list_jobs",
            [](const Client& client) { return Blocking([&] { return client.ListJobs(); }); })

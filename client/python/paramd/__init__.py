@@ -32,6 +32,7 @@ from paramd.errors import (
 from paramd.job import Job
 from paramd.local_cluster import LocalCluster
 from paramd.results import (
+    AcceptedLoss,
     CheckpointInfo,
     Exported,
     JobStatus,
@@ -44,6 +45,7 @@ from paramd.results import (
 )
 
 __all__ = [
+    "AcceptedLoss",
     "AlreadyExistsError",
     "Checkpoint",
     "CheckpointInfo",

@@ -17,6 +17,7 @@ from paramd.checkpoint import Checkpoint
 from paramd.errors import InvalidArgumentError
 from paramd.job import Job, Sparse
 from paramd.results import (
+    AcceptedLoss,
     CheckpointInfo,
     Exported,
     JobStatus,
@@ -158,7 +159,8 @@ class Client:
             mode: {"type": "async"} or {"type": "sync", "workers": N}, and the keys of
                 docs/reliability.md.
             seed: For the initial values of rows.
-            durability: With "log" no acknowledged step is lost when a shard restarts.
+            durability: With "log" no acknowledged step is lost when a shard restarts. That is the
+                default for a new job on shards with a data folder, and "checkpoint" opts out.
             checkpoints: "every_steps", "every_seconds" (600) and "keep" (3).
             config: A dict or JSON file that holds the arguments above, except the arrays. Those
                 that are given directly win.
@@ -225,6 +227,13 @@ class Client:
     def delete_job(self, name: str) -> None:
         """Its checkpoints go too, but for those with a tag."""
         self._core.delete_job(text("the job's name", name))
+
+    def accept_loss(self, name: str) -> AcceptedLoss:
+        """Lets a job that waits for a missing or damaged log go on without the steps in it.
+
+        It goes on from the last step that all shards still have. Returns once the job runs.
+        """
+        return AcceptedLoss(*self._core.accept_loss(text("the job's name", name)))
 
     def list_jobs(self) -> list[str]:
         return self._core.list_jobs()

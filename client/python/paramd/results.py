@@ -33,6 +33,8 @@ class PushResult:
     """The push came from weights that are too old, and was dropped. `weights` are fresh."""
     workers: int
     """For a sync step: how many ranks it was made of."""
+    faults: list[str]
+    """As in `JobStatus`. The push itself is as safe as the job's durability says."""
     weights: Mapping[str, Floats] = field(default_factory=dict, repr=False, compare=False)
     """What `push_pull` or `skip` pulled."""
 
@@ -94,6 +96,18 @@ class JobStatus:
     workers: list[WorkerStatus]
     metrics: dict[str, float]
     """The last value of each."""
+    faults: list[str]
+    """What keeps the job from being saved, such as checkpoints that fail. Empty if all is well."""
+    disk_wait: float
+    """The share of the last seconds, from 0 to 1, in which applied writes waited for a disk."""
+
+
+@dataclass(frozen=True)
+class AcceptedLoss:
+    step: int
+    """The step that the job goes on from."""
+    steps_lost: int
+    """How many acknowledged steps came after it."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +155,7 @@ def rates_from_core(plain: tuple[int, list[tuple[str, list[float], bool]]]) -> R
 
 
 def status_from_core(plain: tuple[Any, ...]) -> JobStatus:
-    name, config, plain_rates, tensors, tables, workers, metrics = plain
+    name, config, plain_rates, tensors, tables, workers, metrics, faults, disk_wait = plain
     rates = rates_from_core(plain_rates)
     return JobStatus(
         name,
@@ -152,4 +166,6 @@ def status_from_core(plain: tuple[Any, ...]) -> JobStatus:
         {table[0]: TableStatus(*table) for table in tables},
         [WorkerStatus(*worker) for worker in workers],
         metrics,
+        faults,
+        disk_wait,
     )

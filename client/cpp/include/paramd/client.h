@@ -137,6 +137,9 @@ class Client {
   // Creates or joins a job.
   absl::StatusOr<Job> OpenJob(const std::string& name, const JobOptions& options = {}) const;
   absl::Status DeleteJob(const std::string& name) const;
+  // Lets a job that waits for a missing or damaged log go on from the last step that all shards
+  // still have. Returns once the job runs.
+  absl::StatusOr<AcceptedLoss> AcceptLoss(const std::string& name) const;
   absl::StatusOr<std::vector<std::string>> ListJobs() const;
   absl::StatusOr<JobStatus> DescribeJob(const std::string& name) const;
   absl::StatusOr<std::vector<ShardStatus>> DescribeShards() const;

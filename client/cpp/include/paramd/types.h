@@ -90,6 +90,8 @@ struct WriteResult {
   bool late = false;
   // For a sync step: how many ranks it was made of.
   int workers = 0;
+  // As in JobStatus. The write itself is as safe as the job's durability says.
+  std::vector<std::string> faults;
 };
 
 struct ReadOptions {
@@ -172,6 +174,16 @@ struct JobStatus {
   std::vector<WorkerStatus> workers;
   // The last value of each.
   std::map<std::string, double> metrics;
+  // What keeps the job from being saved, such as checkpoints that fail. Empty if all is well.
+  std::vector<std::string> faults;
+  // The share of the last seconds, from 0 to 1, in which applied writes waited for a disk.
+  double disk_wait = 0;
+};
+
+struct AcceptedLoss {
+  // The step that the job goes on from, and how many acknowledged steps came after it.
+  int64_t step = 0;
+  int64_t steps_lost = 0;
 };
 
 struct CheckpointInfo {
