@@ -2,11 +2,15 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
+#include <limits>
 #include <system_error>
 
 #include "absl/strings/escaping.h"
@@ -46,6 +50,20 @@ absl::StatusOr<File> File::Create(const Path& path) {
   const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, kFileMode);
   if (fd < 0) return Failed("create", path);
   return File(path, fd);
+}
+
+absl::StatusOr<File> File::Overwrite(const Path& path) {
+  const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kFileMode);
+  if (fd < 0) return Failed("create", path);
+  return File(path, fd);
+}
+
+absl::StatusOr<File> File::Temporary(const std::optional<Path>& folder) {
+  std::string name = folder ? (*folder / ".temporary-XXXXXX").string() : "a file in memory";
+  const int fd = folder ? mkostemp(name.data(), O_CLOEXEC) : memfd_create("paramd", MFD_CLOEXEC);
+  if (fd < 0) return Failed("create", name);
+  if (folder) unlink(name.c_str());
+  return File(name, fd);
 }
 
 File& File::operator=(File&& other) noexcept {
@@ -89,6 +107,22 @@ absl::Status File::WriteAt(int64_t offset, const void* from, size_t bytes) const
 
 absl::Status File::Sync() const {
   return fsync(fd_) == 0 ? absl::OkStatus() : Failed("sync", path_);
+}
+
+absl::Status File::SyncData() const {
+  return fdatasync(fd_) == 0 ? absl::OkStatus() : Failed("sync", path_);
+}
+
+absl::Status File::Truncate(int64_t size) const {
+  return ftruncate(fd_, size) == 0 ? absl::OkStatus() : Failed("truncate", path_);
+}
+
+void File::BypassCache() const { fcntl(fd_, F_SETFL, O_DIRECT); }
+
+int64_t File::FreeDiskBytes() const {
+  struct statvfs info {};
+  if (fstatvfs(fd_, &info) != 0 || info.f_blocks == 0) return std::numeric_limits<int64_t>::max();
+  return static_cast<int64_t>(info.f_bavail * info.f_frsize);
 }
 
 absl::StatusOr<bool> File::TryLock() const {

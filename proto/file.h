@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -15,12 +16,18 @@ namespace paramd {
 
 using Path = std::filesystem::path;
 
+inline constexpr size_t kDiskBlockBytes = 4096;
+
 // An open file. Thread-safe.
 class File {
  public:
   static absl::StatusOr<File> Open(const Path& path);
   // For reading and writing. Empties a file that exists.
   static absl::StatusOr<File> Create(const Path& path);
+  // The same, but keeps what the file holds.
+  static absl::StatusOr<File> Overwrite(const Path& path);
+  // An empty file without a name, on the disk of `folder` or else in memory.
+  static absl::StatusOr<File> Temporary(const std::optional<Path>& folder);
 
   File(File&& other) noexcept : path_(std::move(other.path_)), fd_(std::exchange(other.fd_, -1)) {}
   File& operator=(File&& other) noexcept;
@@ -31,6 +38,14 @@ class File {
   absl::Status ReadAt(int64_t offset, void* to, size_t bytes) const;
   absl::Status WriteAt(int64_t offset, const void* from, size_t bytes) const;
   absl::Status Sync() const;
+  // Leaves out what reading the file does not need, such as its time of change.
+  absl::Status SyncData() const;
+  absl::Status Truncate(int64_t size) const;
+  // Where the file system can, writes then go straight to the disk. Their offsets, sizes and
+  // addresses must be multiples of kDiskBlockBytes.
+  void BypassCache() const;
+  // What its disk has left for this user. The largest number if the file system does not say.
+  int64_t FreeDiskBytes() const;
   // Held until the file is closed. False if another process has it.
   absl::StatusOr<bool> TryLock() const;
 
