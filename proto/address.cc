@@ -1,10 +1,12 @@
 #include "proto/address.h"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -21,6 +23,13 @@ bool IsHost(std::string_view host) {
     return absl::ascii_isalnum(letter) || letter == '.' || letter == '-' || letter == '_' ||
            (bracketed && (letter == ':' || letter == '%'));
   });
+}
+
+bool IsLoopbackIp(in_addr ip) { return ntohl(ip.s_addr) >> 24 == IN_LOOPBACKNET; }
+
+bool IsLoopbackIp(const in6_addr& ip) {
+  return IN6_IS_ADDR_LOOPBACK(&ip) ||
+         (IN6_IS_ADDR_V4MAPPED(&ip) && IsLoopbackIp(in_addr{ip.s6_addr32[3]}));
 }
 
 }  // namespace
@@ -40,10 +49,28 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
 
 std::string Address::ToString() const { return absl::StrCat(host, ":", port); }
 
+bool Address::IsLocalhost() const { return absl::EqualsIgnoreCase(host, "localhost"); }
+
 bool Address::IsLoopback() const {
   in_addr v4{};
-  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == 127;
-  return host == "localhost" || host == "[::1]";
+  in6_addr v6{};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return IsLoopbackIp(v4);
+  if (inet_pton(AF_INET6, BareHost().c_str(), &v6) == 1) return IsLoopbackIp(v6);
+  return IsLocalhost();
+}
+
+bool Address::ResolvesToLoopback() const {
+  if (!IsLocalhost()) return IsLoopback();
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, nullptr, &found) != 0) return false;
+  bool all = true;
+  for (const addrinfo* one = found; one != nullptr && all; one = one->ai_next) {
+    all = one->ai_family == AF_INET
+              ? IsLoopbackIp(reinterpret_cast<const sockaddr_in*>(one->ai_addr)->sin_addr)
+              : IsLoopbackIp(reinterpret_cast<const sockaddr_in6*>(one->ai_addr)->sin6_addr);
+  }
+  freeaddrinfo(found);
+  return all;
 }
 
 absl::StatusOr<std::vector<std::string>> ParseAddressList(std::string_view text) {

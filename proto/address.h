@@ -19,7 +19,11 @@ struct Address {
   std::string BareHost() const {
     return host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
   }
+  bool IsLocalhost() const;
+  // By its spelling alone: a loopback address, or localhost.
   bool IsLoopback() const;
+  // The same, but localhost counts only if the system gives it no other address.
+  bool ResolvesToLoopback() const;
   bool IsWildcard() const { return host == "0.0.0.0" || host == "[::]"; }
 
   std::string host;

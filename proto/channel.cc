@@ -18,13 +18,15 @@ constexpr absl::Duration kDiagnosisInterval = absl::Seconds(1);
 constexpr absl::Duration kReopenInterval = absl::Seconds(1);
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_records,
-                                           const TlsMaterial* tls, const std::string& server_name) {
+                                           const TlsMaterial* tls, const Credentials& credentials) {
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(for_records ? -1 : static_cast<int>(kMaxRequestBytes));
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A proxy in the environment is meant for the web, and cannot reach a cluster's addresses.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // Newer gRPC has a second kind, GRPC_ADDRESS_HTTP_PROXY, which that does not turn off.
+  arguments.SetString("grpc.address_http_proxy_enabled_addresses", "");
   // gRPC would keep a copy of each message in order to retry. Callers retry by themselves.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
@@ -33,9 +35,19 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, bool for_
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveIntervalMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
+  arguments.SetInt(kPingTimeoutArgument, kKeepaliveTimeoutMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  if (!server_name.empty()) arguments.SetSslTargetNameOverride(server_name);
-  return grpc::CreateCustomChannel("dns:///" + address,
+  if (!credentials.server_name().empty()) {
+    arguments.SetSslTargetNameOverride(credentials.server_name());
+  }
+  std::string target = "dns:///" + address;
+  // A hosts file or a name server may put localhost anywhere.
+  if (const absl::StatusOr<Address> parsed = Address::Parse(address);
+      credentials.is_for_loopback_only() && parsed.ok() && parsed->IsLocalhost()) {
+    target = absl::StrFormat("ipv6:[::1]:%d,[::ffff:127.0.0.1]:%d", parsed->port, parsed->port);
+    arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, address);
+  }
+  return grpc::CreateCustomChannel(target,
                                    tls != nullptr
                                        ? grpc::SslCredentials({tls->ca, tls->key, tls->certificate})
                                        : grpc::InsecureChannelCredentials(),
@@ -61,7 +73,8 @@ ShardChannel::ShardChannel(std::string address, std::shared_ptr<Credentials> cre
                            bool for_records)
     : address_(std::move(address)),
       credentials_(std::move(credentials)),
-      for_records_(for_records) {}
+      for_records_(for_records),
+      may_sign_(credentials_->CheckMayDial(address_).ok()) {}
 
 std::shared_ptr<grpc::Channel> ShardChannel::Get() {
   credentials_->RefreshIfDue();
@@ -77,13 +90,14 @@ std::shared_ptr<grpc::Channel> ShardChannel::Get() {
     if (tls == tls_ && !is_spent) return channel_;
   }
   tls_ = std::move(tls);
-  channel_ = OpenChannel(address_, for_records_, tls_.get(), credentials_->server_name());
+  channel_ = OpenChannel(address_, for_records_, tls_.get(), *credentials_);
   opened_at_ = absl::Now();
   return channel_;
 }
 
 void ShardChannel::Sign(grpc::ClientContext& context) const {
-  if (const std::shared_ptr<const Tokens> tokens = credentials_->tokens()) {
+  const std::shared_ptr<const Tokens> tokens = credentials_->tokens();
+  if (may_sign_ && tokens != nullptr && !tokens->empty()) {
     context.AddMetadata("authorization", "Bearer " + tokens->front());
   }
 }

@@ -18,6 +18,8 @@ namespace paramd {
 // A peer that is frozen or cut off is noticed within the sum of these.
 inline constexpr int kKeepaliveIntervalMs = 10'000;
 inline constexpr int kKeepaliveTimeoutMs = 20'000;
+// Newer gRPC waits this long for a ping's answer, and a minute by default. No public header has it.
+inline constexpr char kPingTimeoutArgument[] = "grpc.http2.ping_timeout_ms";
 
 // gRPC shuts itself down with its last channel or server, which takes 10 s after a large write.
 void KeepGrpcRunning();
@@ -31,7 +33,7 @@ class ShardChannel {
 
   // Ask for each call: a lost connection gets a new channel, with the present certificates.
   std::shared_ptr<grpc::Channel> Get();
-  // Adds the token, if there is one.
+  // Adds the token, if there is one and Credentials::CheckMayDial allows it.
   void Sign(grpc::ClientContext& context) const;
 
   // From then on a failed handshake is taken for an outage, such as a rotation that is under way.
@@ -44,6 +46,7 @@ class ShardChannel {
   const std::string address_;
   const std::shared_ptr<Credentials> credentials_;
   const bool for_records_;
+  const bool may_sign_;
   std::atomic<bool> accepted_ = false;
 
   std::mutex channel_mu_;

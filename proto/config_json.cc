@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "nlohmann/json.hpp"
+#include "proto/encoding.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
@@ -19,19 +20,6 @@ using Json = nlohmann::json;
 // Protobuf parses messages to a depth of 100, and a map costs three levels and a list two.
 constexpr int kMaxMessageDepth = 92;
 constexpr int kMaxTextDepth = 64;
-
-// Null unless `text` starts with UTF-16's byte-order mark, which Windows PowerShell writes.
-std::optional<std::u16string> AsUtf16(std::string_view text) {
-  const bool little = text.starts_with("\xFF\xFE");
-  if (!little && !text.starts_with("\xFE\xFF")) return std::nullopt;
-  std::u16string units;
-  for (size_t i = 2; i + 1 < text.size(); i += 2) {
-    const auto low = static_cast<unsigned char>(text[little ? i : i + 1]);
-    const auto high = static_cast<unsigned char>(text[little ? i + 1 : i]);
-    units += static_cast<char16_t>(high << 8 | low);
-  }
-  return units;
-}
 
 [[noreturn]] void ThrowTooDeep() {
   throw std::invalid_argument(absl::StrFormat(
@@ -52,12 +40,7 @@ Json Parse(std::string_view text) {
     }
     return true;
   };
-  const auto parse = [&](const auto& input) {
-    return Json::parse(input.begin(), input.end(), check, /*allow_exceptions=*/true,
-                       /*ignore_comments=*/true);
-  };
-  const std::optional<std::u16string> wide = AsUtf16(text);
-  return wide ? parse(*wide) : parse(text);
+  return Json::parse(text, check, /*allow_exceptions=*/true, /*ignore_comments=*/true);
 }
 
 void ToValue(const Json& json, int depth, ConfigValue& value) {
@@ -124,10 +107,12 @@ std::string Explain(const Json::exception& error) {
 }  // namespace
 
 absl::StatusOr<ConfigMap> ParseConfigJson(std::string_view text) {
-  if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) return ConfigMap();
+  const std::optional<std::string> decoded = DecodeText(text);
+  if (!decoded) return Invalid("the configuration is not valid JSON: it is damaged UTF-16");
+  if (decoded->find_first_not_of(" \t\r\n") == std::string::npos) return ConfigMap();
   ConfigValue value;
   try {
-    ToValue(Parse(text), 0, value);
+    ToValue(Parse(*decoded), 0, value);
   } catch (const Json::exception& error) {
     return Invalid("the configuration is not valid JSON: %s", Explain(error));
   } catch (const std::invalid_argument& error) {

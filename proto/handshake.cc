@@ -137,13 +137,14 @@ absl::Status ExplainVerdict(int verdict, const std::string& name) {
   if (verdict == X509_V_ERR_HOSTNAME_MISMATCH || verdict == X509_V_ERR_IP_ADDRESS_MISMATCH) {
     return absl::UnauthenticatedError(
         absl::StrCat("the server's certificate is not for ", Quote(name),
-                     "; dial a name that it has, or give one in PARAMD_TLS_SERVER_NAME"));
+                     "; dial a name that it has, give one in PARAMD_TLS_SERVER_NAME, or add this "
+                     "one with `paramd credentials DIR --hosts`"));
   }
   const bool is_time =
       verdict == X509_V_ERR_CERT_HAS_EXPIRED || verdict == X509_V_ERR_CERT_NOT_YET_VALID;
   return absl::UnauthenticatedError(absl::StrCat(
       "the server's certificate is not trusted: ", X509_verify_cert_error_string(verdict),
-      is_time ? "" : "; PARAMD_TLS_CA must hold the CA that signed it"));
+      is_time ? "" : "; PARAMD_CREDENTIALS or PARAMD_TLS_CA must hold the CA that signed it"));
 }
 
 }  // namespace
@@ -159,7 +160,8 @@ absl::Status DiagnoseHandshake(const Address& address, const Credentials& creden
     Wire second(address, kDiagnosisTimeout);
     if (!TryTls(second, nullptr, name).answered) return absl::OkStatus();
     return absl::UnauthenticatedError(
-        "the server speaks TLS; set PARAMD_TLS_CA to the file of its CA, or to 'system'");
+        "the server speaks TLS; set PARAMD_CREDENTIALS to its `worker` folder, or PARAMD_TLS_CA to "
+        "the file of its CA or to 'system'");
   }
 
   const TlsOutcome outcome = TryTls(wire, tls.get(), name);
@@ -172,7 +174,8 @@ absl::Status DiagnoseHandshake(const Address& address, const Credentials& creden
   }
   if (!Wire(address, kDiagnosisTimeout).AnswersInTheClear()) return absl::OkStatus();
   return absl::UnauthenticatedError(
-      "the server does not speak TLS; start it with --tls-cert, or connect without PARAMD_TLS_*");
+      "the server does not speak TLS; start it with --credentials, or connect without "
+      "PARAMD_CREDENTIALS and PARAMD_TLS_*");
 }
 
 absl::Status CheckAnswers(const Address& address, absl::Duration timeout) {

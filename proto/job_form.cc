@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "proto/limits.h"
+#include "proto/size.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
@@ -102,24 +103,10 @@ absl::Status ReadInitializer(const ConfigMap& map, const std::string& path, v1::
 int64_t ReadSize(ConfigReader& reader, std::string_view key) {
   const ConfigValue* value = reader.Find(key);
   if (value == nullptr) return 0;
-  std::optional<double> bytes = AsNumber(*value);
-  const std::string& text = value->string_value();
-  if (const size_t unit_at = text.find_first_of("kmgtbKMGTB"); unit_at != std::string::npos) {
-    const std::string unit = FoldSpelling(text.substr(unit_at));
-    const size_t power = std::string_view("bkmgt").find(unit[0]);
-    const std::string ending = unit.substr(1);
-    ConfigValue number;
-    number.set_string_value(text.substr(0, unit_at));
-    bytes = AsNumber(number);
-    if (bytes && (ending.empty() || ending == "b" || ending == "i" || ending == "ib")) {
-      *bytes *= std::pow(ending.starts_with('i') ? 1024 : 1000, power);
-    } else {
-      bytes.reset();
-    }
-  }
-  if (bytes && (*bytes == 0 || *bytes >= 1) && *bytes <= kMaxStep) {
-    return static_cast<int64_t>(*bytes);
-  }
+  const std::optional<double> number = AsNumber(*value);
+  const std::optional<int64_t> bytes =
+      ParseBytes(number ? FormatNumber(*number) : value->string_value());
+  if (bytes && *bytes <= kMaxStep) return *bytes;
   reader.Reject(key, "a size such as 1000000 or '8GiB'", *value);
   return 0;
 }

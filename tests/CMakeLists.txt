@@ -39,7 +39,8 @@ paramd_add_test(conformance_test_simulated LIBRARIES conformance paramd_simulate
 paramd_add_test(unit_test
   SOURCES client/client_test.cc kernels/grid_test.cc kernels/thread_pool_test.cc
           server/machine_test.cc server/schedule_test.cc server/storage_test.cc
-          server/element_codec_test.cc server/wire_message_test.cc ../server/cli/machine.cc
+          server/element_codec_test.cc server/text_test.cc server/wire_message_test.cc
+          ../server/cli/machine.cc
   LIBRARIES paramd::client paramd_core nlohmann_json::nlohmann_json)
 
 add_executable(cpu_benchmark benchmarks/cpu_benchmark.cc)

@@ -15,8 +15,6 @@
 namespace paramd::server {
 namespace {
 
-// Fewer random characters than this could be guessed.
-constexpr size_t kAdvisedTokenBytes = 16;
 constexpr int64_t kRefusalLogSeconds = 10;
 
 // The time depends on how many tokens there are and on the length of `offered`, and on nothing
@@ -64,10 +62,6 @@ void AnnounceTokens(const char* kind, const std::shared_ptr<const Tokens>& token
                     std::shared_ptr<const Tokens>& announced) {
   if (std::exchange(announced, tokens) == tokens) return;
   spdlog::info("accepts {}", Count(std::ssize(*tokens), kind));
-  if (std::ranges::any_of(*tokens,
-                          [](const auto& one) { return one.size() < kAdvisedTokenBytes; })) {
-    spdlog::warn("a {} is short enough to guess; `openssl rand -hex 32` makes a good one", kind);
-  }
 }
 
 }  // namespace
@@ -81,13 +75,15 @@ absl::StatusOr<std::unique_ptr<Access>> Access::Open(const Options& options) {
         WatchTls(options.tls_client_ca, own.tls_cert, own.tls_key, access->tls_));
   }
   // A lone shard calls nobody.
-  if (!options.has_peers) own = {own.token, own.token_file};
+  if (!options.has_peers) own.tls_ca = own.tls_cert = own.tls_key = own.tls_server_name = "";
   PARAMD_ASSIGN_OR_RETURN(access->credentials_, Credentials::Open(own));
   PARAMD_RETURN_IF_ERROR(WatchTokens("the read-only token", options.read_token,
-                                     options.read_token_file, access->read_tokens_));
+                                     options.read_token_file, own.min_token_bytes,
+                                     access->read_tokens_));
   PARAMD_RETURN_IF_ERROR(access->AcceptTokens());
   access->wants_tokens_ = access->accepted().read_write != nullptr;
   access->wants_certificates_ = !options.tls_client_ca.empty();
+  access->is_insecure_ = own.insecure;
   access->Announce();
   return access;
 }
@@ -118,9 +114,8 @@ absl::Status Access::Check(const Caller& caller, Right needed) const {
   const absl::string_view header = AsAbsl(caller.authorization);
   if (!absl::StartsWithIgnoreCase(header, kScheme)) {
     return absl::UnauthenticatedError(
-        "a token is needed, as 'Authorization: Bearer TOKEN'; clients take one from PARAMD_TOKEN "
-        "or "
-        "PARAMD_TOKEN_FILE");
+        "a token is needed, as 'Authorization: Bearer TOKEN'; clients take one from "
+        "PARAMD_CREDENTIALS, PARAMD_TOKEN or PARAMD_TOKEN_FILE");
   }
   const absl::string_view offered = absl::StripAsciiWhitespace(header.substr(kScheme.size()));
   const Accepted tokens = accepted();

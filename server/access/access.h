@@ -41,6 +41,8 @@ class Access {
   bool authenticates() const { return wants_tokens_ || wants_certificates_; }
   bool wants_tokens() const { return wants_tokens_; }
   bool wants_certificates() const { return wants_certificates_; }
+  // The operator has allowed strangers, or tokens without TLS, beyond loopback.
+  bool is_insecure() const { return is_insecure_; }
   // For listeners, with the clients' CA. Null without TLS.
   std::shared_ptr<const TlsMaterial> tls() const { return tls_.get(); }
   // For calls to other shards.
@@ -76,6 +78,7 @@ class Access {
   Accepted accepted_;
   bool wants_tokens_ = false;
   bool wants_certificates_ = false;
+  bool is_insecure_ = false;
 
   std::atomic<int64_t> refusals_ = 0;
   std::atomic<int64_t> refusal_logged_period_ = 0;

@@ -23,16 +23,18 @@ struct ServeFlags {
   int shard = 0;
   std::string peers;
   std::string advertise;
-  std::string data_dir;
+  // Serve reads the variables of these two, which give way to either flag.
+  std::optional<std::string> data_dir;
+  std::optional<bool> in_memory;
   std::optional<int64_t> memory_limit_bytes;
   std::optional<int> threads;
   std::string device = "cpu";
   std::string instruction_set;
   // Tokens themselves come only from the environment, since all can see a command line.
-  Credentials::Options credentials;
+  Credentials::Given credentials;
+  std::string hosts;
   std::string tls_client_ca;
   std::string read_token_file;
-  bool insecure = false;
   double stall_timeout_seconds = 600;
   double stop_timeout_seconds = 120;
   std::string log_level = "info";
@@ -86,10 +88,17 @@ struct ExportFlags {
   ExportOptions options;
 };
 
+struct CredentialsFlags {
+  std::string folder;
+  std::string hosts;
+};
+
 // Returns when the process is told to stop.
 absl::Status Serve(const ServeFlags& flags);
 // Whether the shard that `flags` would start is running and answers.
 absl::Status CheckHealth(const ServeFlags& flags, double timeout_seconds);
+absl::Status WriteCredentials(const CredentialsFlags& flags);
+absl::Status AcceptLoss(const ClientFlags& flags);
 absl::Status PrintStatus(const ClientFlags& flags);
 absl::Status PrintRates(const ClientFlags& flags, const RateFlags& wishes);
 absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& wishes);

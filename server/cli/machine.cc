@@ -6,13 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <string>
 #include <thread>
 #include <vector>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 
 namespace paramd::cli {
 namespace {
@@ -67,19 +65,6 @@ int UsableCores(const path& root) {
     }
   }
   return std::max(static_cast<int>(cores), 1);
-}
-
-std::optional<int64_t> ParseBytes(const std::string& text) {
-  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
-  absl::string_view rest = absl::StripSuffix(lower, "b");
-  const double base = absl::ConsumeSuffix(&rest, "i") ? 1024 : 1000;
-  const size_t prefix = rest.empty() ? std::string::npos : std::string("kmgt").find(rest.back());
-  double bytes = 0;
-  if (prefix != std::string::npos) rest.remove_suffix(1);
-  if (!absl::SimpleAtod(rest, &bytes)) return std::nullopt;
-  if (prefix != std::string::npos) bytes *= std::pow(base, prefix + 1);
-  if (!(bytes >= 1 && bytes <= 0x1p60)) return std::nullopt;
-  return static_cast<int64_t>(bytes);
 }
 
 }  // namespace paramd::cli

@@ -11,12 +11,12 @@
 #include "proto/config_reader.h"
 #include "proto/limits.h"
 #include "proto/lock_checks.h"
+#include "proto/size.h"
 #include "proto/status.h"
 #include "proto/text.h"
 #include "server/cli/bench.h"
 #include "server/cli/commands.h"
 #include "server/cli/descriptors.h"
-#include "server/cli/machine.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::cli {
@@ -34,7 +34,7 @@ std::string ToWholeNumber(const std::string& text) {
 }
 
 std::string ToByteCount(const std::string& text) {
-  if (const std::optional<int64_t> bytes = ParseBytes(text)) return std::to_string(*bytes);
+  if (const int64_t bytes = ParseBytes(text).value_or(0); bytes > 0) return std::to_string(bytes);
   throw CLI::ValidationError(Quote(text) + " is not a size such as 512MiB or 8GiB");
 }
 
@@ -65,26 +65,47 @@ CLI::Option* AddFile(CLI::App& command, const char* name, Value& value, const ch
   return command.add_option(name, value, help)->type_name("FILE")->group("Access");
 }
 
+CLI::Option* AddSwitch(CLI::App& command, const char* name, std::optional<bool>& value,
+                       const char* help) {
+  return command.add_flag_function(
+      name, [&value](int64_t count) { value = count > 0; }, help);
+}
+
+// The variables of these, and of the next, are read later: some give way to other flags too.
 void AddAccessFlags(CLI::App& serve, ServeFlags& flags) {
-  Credentials::Options& own = flags.credentials;
+  Credentials::Given& own = flags.credentials;
+  AddFile(serve, "--credentials", own.folder,
+          "A folder from `paramd credentials`; turns TLS and tokens on [$PARAMD_CREDENTIALS]")
+      ->type_name("DIR");
   AddFile(serve, "--token-file", own.token_file,
-          "Read-write tokens, one a line; shards send the first [$PARAMD_TOKEN]");
+          "Read-write tokens, one a line; shards send the first [$PARAMD_TOKEN_FILE, or the token "
+          "in $PARAMD_TOKEN]");
   AddFile(serve, "--read-token-file", flags.read_token_file,
-          "Read-only tokens, one a line [$PARAMD_READ_TOKEN]");
+          "Read-only tokens [$PARAMD_READ_TOKEN_FILE, or the token in $PARAMD_READ_TOKEN]");
   AddFile(serve, "--tls-cert", own.tls_cert,
-          "This shard's certificate chain, in PEM; turns TLS on");
-  AddFile(serve, "--tls-key", own.tls_key, "Its private key");
-  AddFile(serve, "--tls-ca", own.tls_ca, "The CA of the other shards' certificates, or 'system'");
-  AddFile(serve, "--tls-client-ca", flags.tls_client_ca,
-          "The CA of callers' certificates; turns mutual TLS on");
+          "This shard's certificate chain, in PEM; turns TLS on [$PARAMD_TLS_CERT]");
+  AddFile(serve, "--tls-key", own.tls_key, "Its private key [$PARAMD_TLS_KEY]");
+  AddFile(serve, "--tls-ca", own.tls_ca,
+          "The CA of the other shards' certificates, or 'system' [$PARAMD_TLS_CA]");
   AddFile(serve, "--tls-server-name", own.tls_server_name,
-          "The name in the other shards' certificates [their hosts in --peers]")
+          "The name in the other shards' certificates [$PARAMD_TLS_SERVER_NAME, or their hosts in "
+          "--peers]")
       ->type_name("NAME");
-  serve
-      .add_flag("--insecure", flags.insecure,
-                "Listen beyond loopback without a token or mutual TLS, so that anyone who can "
-                "connect can change every job")
+  AddSwitch(serve, "--insecure", own.insecure,
+            "Beyond loopback, let tokens travel unencrypted or, without tokens, let anyone who can "
+            "connect change every job [$PARAMD_INSECURE]")
       ->group("Access");
+}
+
+void AddStorageFlags(CLI::App& serve, ServeFlags& flags) {
+  serve
+      .add_option_function<std::string>(
+          "--data-dir", [&flags](const std::string& folder) { flags.data_dir = folder; },
+          "Folder for checkpoints and logs, which shards may share [$PARAMD_DATA_DIR, or "
+          "./paramd-data]")
+      ->type_name("DIR");
+  AddSwitch(serve, "--in-memory", flags.in_memory,
+            "Store nothing, so that jobs end with the process [$PARAMD_IN_MEMORY]");
 }
 
 void AddPlaceFlags(CLI::App& serve, ServeFlags& flags) {
@@ -101,11 +122,6 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
                    "HOST:PORT for the web page, JSON, metrics and probes [none]");
   serve.add_option("--advertise", flags.advertise,
                    "HOST:PORT at which clients reach this shard [its entry in --peers]");
-  serve
-      .add_option("--data-dir", flags.data_dir,
-                  "Folder for checkpoints and logs, which shards may share [none: jobs end with "
-                  "the process]")
-      ->type_name("DIR");
   serve
       .add_option("--memory-limit", flags.memory_limit_bytes,
                   "For weights, state, staging and snapshots, such as 8GiB [80% of the cgroup or "
@@ -131,8 +147,14 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   serve.add_option("--log-format", flags.log_format, "[text]")
       ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case));
   serve.add_option("--parent-pid", flags.parent_pid, "Stop when this parent process has gone");
-  AddAccessFlags(serve, flags);
+  AddFile(serve, "--hosts", flags.hosts,
+          "First complete the --credentials folder for these hosts, as `paramd credentials` does")
+      ->type_name("NAMES");
+  AddFile(serve, "--tls-client-ca", flags.tls_client_ca,
+          "The CA of callers' certificates; turns mutual TLS on");
   AddVariables(serve, serve.get_options());
+  AddStorageFlags(serve, flags);
+  AddAccessFlags(serve, flags);
 }
 
 void AddClientFlags(CLI::App& command, ClientFlags& flags) {
@@ -253,6 +275,7 @@ int Main(int argc, char** argv) {
   CheckpointFlags checkpoint_flags;
   ExportFlags export_flags;
   BenchFlags bench_flags;
+  CredentialsFlags credentials_flags;
 
   CLI::App& serve = *app.add_subcommand("serve", "Run one shard");
   AddServeFlags(serve, serve_flags);
@@ -262,6 +285,14 @@ int Main(int argc, char** argv) {
   AddVariables(health, health.get_options());
   health.add_option("--timeout", flags.timeout_seconds, "Seconds to wait [5]")
       ->check(CLI::Range(0.001, 1e6));
+  CLI::App& credentials = *app.add_subcommand(
+      "credentials", "Write a CA, a certificate and tokens, keeping any that are there");
+  credentials.add_option("folder", credentials_flags.folder, "For --credentials")->required();
+  credentials
+      .add_option("--hosts", credentials_flags.hosts,
+                  "The names or addresses at which shards are dialled, with commas [only loopback]")
+      ->type_name("NAMES")
+      ->multi_option_policy(CLI::MultiOptionPolicy::Join);
   CLI::App& status = *app.add_subcommand("status", "Show the shards and their jobs");
   status.add_option("job", flags.job, "Only this job");
   status.add_flag("--json", flags.json, "Print JSON");
@@ -275,9 +306,13 @@ int Main(int argc, char** argv) {
   CLI::App& remove =
       *app.add_subcommand("delete", "Delete a job, and its checkpoints that have no tag");
   remove.add_option("job", flags.job)->required();
+  CLI::App& accept = *app.add_subcommand(
+      "accept-loss", "Let a job whose log is missing or damaged go on without the steps in it");
+  accept.add_option("job", flags.job)->required();
+  accept.add_flag("--json", flags.json, "Print JSON");
   CLI::App& bench = *app.add_subcommand("bench", "Put a cluster under load, and time it");
   AddBenchFlags(bench, flags, bench_flags);
-  for (CLI::App* command : {&status, &lr, &checkpoint, &exporting, &remove, &bench})
+  for (CLI::App* command : {&status, &lr, &checkpoint, &exporting, &remove, &accept, &bench})
     AddClientFlags(*command, flags);
 
   try {
@@ -299,11 +334,13 @@ int Main(int argc, char** argv) {
   absl::Status outcome;
   if (serve.parsed()) outcome = Serve(serve_flags);
   if (health.parsed()) outcome = CheckHealth(serve_flags, flags.timeout_seconds);
+  if (credentials.parsed()) outcome = WriteCredentials(credentials_flags);
   if (status.parsed()) outcome = PrintStatus(flags);
   if (lr.parsed()) outcome = PrintRates(flags, rate_flags);
   if (checkpoint.parsed()) outcome = RunCheckpoint(flags, checkpoint_flags);
   if (exporting.parsed()) outcome = RunExport(flags, export_flags);
   if (remove.parsed()) outcome = DeleteJob(flags);
+  if (accept.parsed()) outcome = AcceptLoss(flags);
   if (bench.parsed()) outcome = RunBench(flags, bench_flags);
   if (outcome.ok()) return 0;
   if (serve.parsed() && serve_flags.log_format == "json") {

@@ -1,4 +1,5 @@
 #include <malloc.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -14,6 +15,7 @@
 #include "proto/text.h"
 #include "server/cli/backend_factory.h"
 #include "server/cli/commands.h"
+#include "server/cli/exposure.h"
 #include "server/cli/log.h"
 #include "server/cli/machine.h"
 #include "server/http/site.h"
@@ -25,6 +27,7 @@ namespace {
 
 using server::Server;
 
+constexpr char kDefaultDataFolder[] = "paramd-data";
 // The rest is for messages in transit, which the limit does not count.
 constexpr double kDefaultHostShare = 0.8;
 // The rest is for the driver, which rounds allocations up.
@@ -69,34 +72,33 @@ absl::StatusOr<Address> ListenAddress(const ServeFlags& flags) {
   return ParseAddress("--listen", peers.empty() ? kDefaultAddress : peers[flags.shard]);
 }
 
-absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& flags,
-                                                           bool has_peers) {
-  server::Access::Options options{flags.credentials, flags.tls_client_ca,
-                                  FromEnvironment("PARAMD_READ_TOKEN"), flags.read_token_file,
-                                  has_peers};
-  options.own.token = FromEnvironment("PARAMD_TOKEN");
-  return server::Access::Open(options);
-}
-
-// `exposed` says what a stranger could do there.
-absl::Status CheckExposure(const ServeFlags& flags, const server::Access& access,
-                           const Address& address, const char* exposed) {
-  if (address.IsLoopback()) return absl::OkStatus();
-  if (access.authenticates()) {
-    if (access.tls() == nullptr) {
-      spdlog::warn("tokens reach {} unencrypted; --tls-cert and --tls-key turn TLS on",
-                   address.ToString());
-    }
-  } else if (flags.insecure) {
-    spdlog::warn("--insecure: anyone who reaches {} can {}", address.ToString(), exposed);
-  } else {
-    return Invalid(
-        "without authentication, anyone who reaches %s could %s. Set a token (PARAMD_TOKEN or "
-        "--token-file) or mutual TLS (--tls-client-ca), listen on 127.0.0.1, or add --insecure if "
-        "the network is private",
-        address.ToString(), exposed);
+// Null with --in-memory.
+absl::StatusOr<std::unique_ptr<server::DataFolder>> OpenDataFolder(const ServeFlags& flags) {
+  if (flags.data_dir == "") return Invalid("--data-dir is empty; --in-memory stores nothing");
+  const std::string chosen = flags.data_dir.value_or(FromEnvironment("PARAMD_DATA_DIR"));
+  if (flags.in_memory.value_or(false)) {
+    if (flags.data_dir) return Invalid("give --data-dir or --in-memory, not both");
+    return nullptr;
   }
-  return absl::OkStatus();
+  if (!flags.data_dir && !flags.in_memory) {
+    PARAMD_ASSIGN_OR_RETURN(const bool in_memory, FlagFromEnvironment("PARAMD_IN_MEMORY"));
+    if (in_memory && chosen.empty()) return nullptr;
+    if (in_memory) {
+      return Invalid(
+          "both PARAMD_IN_MEMORY and PARAMD_DATA_DIR are set; empty one, or choose with the flag "
+          "--in-memory or --data-dir");
+    }
+  }
+  if (!chosen.empty()) return server::DataFolder::Open(chosen, flags.shard);
+
+  // Nobody chose where it lies, so only its owner may look in. Open reports any failure.
+  mkdir(kDefaultDataFolder, S_IRWXU);
+  auto folder = server::DataFolder::Open(kDefaultDataFolder, flags.shard);
+  if (folder.ok()) return folder;
+  return Forbidden(
+      "%s. Data goes to ./%s by default: start in another directory, choose a folder with "
+      "--data-dir, or store nothing with --in-memory",
+      folder.status().message(), kDefaultDataFolder);
 }
 
 absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
@@ -143,17 +145,13 @@ absl::Status Serve(const ServeFlags& flags) {
   SetUpLog(flags);
   SetUpProcess();
   PARAMD_ASSIGN_OR_RETURN(Server::Options options, OptionsFrom(flags));
-  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::Access> access,
-                          OpenAccess(flags, options.node.peers.size() > 1));
-  options.access = access.get();
-  PARAMD_RETURN_IF_ERROR(
-      CheckExposure(flags, *access, options.listen, "read and change every job"));
-  server::SiteOptions site_options{.insecure = flags.insecure};
+  std::optional<Address> http;
   if (!flags.http_listen.empty()) {
-    PARAMD_ASSIGN_OR_RETURN(site_options.listen, ParseAddress("--http-listen", flags.http_listen));
-    PARAMD_RETURN_IF_ERROR(
-        CheckExposure(flags, *access, site_options.listen, "see every job's status"));
+    PARAMD_ASSIGN_OR_RETURN(http, ParseAddress("--http-listen", flags.http_listen));
   }
+  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::Access> access,
+                          OpenAccess(flags, options, http));
+  options.access = access.get();
   // Before any thread starts, so that all inherit it and only this one takes the signals.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -167,11 +165,8 @@ absl::Status Serve(const ServeFlags& flags) {
   node.backend = backend.get();
   node.memory_limit_bytes = flags.memory_limit_bytes.value_or(DefaultMemoryLimit(*backend));
 
-  std::unique_ptr<server::DataFolder> folder;
-  if (!flags.data_dir.empty()) {
-    PARAMD_ASSIGN_OR_RETURN(folder, server::DataFolder::Open(flags.data_dir, flags.shard));
-    node.folder = folder.get();
-  }
+  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::DataFolder> folder, OpenDataFolder(flags));
+  node.folder = folder.get();
 
   std::promise<absl::Status> failure;
   std::future<absl::Status> failed = failure.get_future();
@@ -182,12 +177,12 @@ absl::Status Serve(const ServeFlags& flags) {
                node.backend->name(), Count(node.threads, "thread"),
                FormatBytes(node.memory_limit_bytes),
                folder != nullptr ? "data in " + QuotePath(folder->root())
-                                 : "no --data-dir, so jobs end with the process");
+                                 : "--in-memory, so jobs end with the process");
   std::unique_ptr<server::HttpServer> site;
-  if (!flags.http_listen.empty()) {
-    PARAMD_ASSIGN_OR_RETURN(site, server::ServeSite(site_options, *server, *access));
+  if (http) {
+    PARAMD_ASSIGN_OR_RETURN(site, server::ServeSite(*http, *server, *access));
     spdlog::info("the web page is at {}://{}/", access->tls() != nullptr ? "https" : "http",
-                 site_options.listen.ToString());
+                 http->ToString());
   }
 
   constexpr timespec kPollInterval = {.tv_sec = 0, .tv_nsec = 100'000'000};
@@ -220,9 +215,16 @@ absl::Status Serve(const ServeFlags& flags) {
 
 absl::Status CheckHealth(const ServeFlags& flags, double timeout_seconds) {
   PARAMD_ASSIGN_OR_RETURN(Address address, ListenAddress(flags));
-  if (address.IsWildcard()) address.host = "127.0.0.1";
-  PARAMD_RETURN_IF_ERROR(
-      Within(address.ToString(), CheckAnswers(address, absl::Seconds(timeout_seconds))));
+  const bool is_wildcard = address.IsWildcard();
+  if (is_wildcard) address.host = "127.0.0.1";
+  const absl::Duration timeout = absl::Seconds(timeout_seconds);
+  absl::Status status = CheckAnswers(address, timeout);
+  // The machine may have only IPv6.
+  if (is_wildcard && absl::IsUnavailable(status) &&
+      CheckAnswers({"[::1]", address.port}, timeout).ok()) {
+    status = absl::OkStatus();
+  }
+  PARAMD_RETURN_IF_ERROR(Within(address.ToString(), status));
   std::cout << "ok\n";
   return absl::OkStatus();
 }

@@ -55,6 +55,25 @@ void HangUpOnFlood(evbuffer* input, const evbuffer_cb_info* /*change*/, void* co
   shutdown(fd, SHUT_RDWR);
 }
 
+// A wildcard takes both IPv4 and IPv6, as it does for gRPC, since a pod may have only one of them.
+evhttp_bound_socket* BindHttp(evhttp* http, const Address& address) {
+  if (!address.IsWildcard()) {
+    return evhttp_bind_socket_with_handle(http, address.BareHost().c_str(), address.port);
+  }
+  const int fd = socket(AF_INET6, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (fd < 0) return evhttp_bind_socket_with_handle(http, "0.0.0.0", address.port);
+  constexpr int kOff = 0;
+  setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &kOff, sizeof(kOff));
+  evutil_make_listen_socket_reuseable(fd);
+  const sockaddr_in6 any{.sin6_family = AF_INET6, .sin6_port = htons(address.port)};
+  if (bind(fd, reinterpret_cast<const sockaddr*>(&any), sizeof(any)) == 0 &&
+      listen(fd, SOMAXCONN) == 0) {
+    return evhttp_accept_socket_with_handle(http, fd);
+  }
+  close(fd);
+  return nullptr;
+}
+
 bufferevent* BufferOf(evhttp_request* raw) {
   return evhttp_connection_get_bufferevent(evhttp_request_get_connection(raw));
 }
@@ -160,8 +179,7 @@ class EventServer final : public HttpServer {
         http_.get(),
         [](evhttp_request* raw, void* self) { static_cast<EventServer*>(self)->Take(raw); }, this);
     const Address& address = options_.listen;
-    evhttp_bound_socket* bound =
-        evhttp_bind_socket_with_handle(http_.get(), address.BareHost().c_str(), address.port);
+    evhttp_bound_socket* bound = BindHttp(http_.get(), address);
     if (bound == nullptr) {
       return absl::UnavailableError(absl::StrFormat(
           "cannot listen for HTTP on %s: the port is taken, or the address is not this machine's",

@@ -5,20 +5,11 @@
 #include "absl/strings/str_split.h"
 #include "nlohmann/json.hpp"
 #include "proto/config_json.h"
+#include "proto/encoding.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
 namespace paramd::server {
-namespace {
-
-// Protocol Buffers and JSON hold only UTF-8.
-bool IsUtf8(const std::string& text) {
-  const Json json = text;
-  return json.dump(-1, ' ', false, Json::error_handler_t::ignore) ==
-         json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-}  // namespace
 
 absl::StatusOr<ConfigMap> ApiRequest::Parameters() const {
   ConfigMap map;
@@ -31,6 +22,7 @@ absl::StatusOr<ConfigMap> ApiRequest::Parameters() const {
     const std::pair<std::string, std::string> pair = absl::StrSplit(item, absl::MaxSplits('=', 1));
     const std::string key = PercentDecode(pair.first, /*plus_is_space=*/true);
     const std::string value = PercentDecode(pair.second, /*plus_is_space=*/true);
+    // Protocol Buffers and JSON hold only UTF-8.
     if (!IsUtf8(key) || !IsUtf8(value)) return Invalid("the query is not UTF-8");
     if (map.fields().contains(key)) return Invalid("%s is given twice", Quote(key));
     (*map.mutable_fields())[key].set_string_value(value);

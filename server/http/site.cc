@@ -76,8 +76,8 @@ bool IsFromAnotherSite(const HttpRequest& request) {
 
 class Site {
  public:
-  Site(const SiteOptions& options, Server& server, Access& access)
-      : checks_host_(!access.authenticates() && !options.insecure),
+  Site(Server& server, Access& access)
+      : checks_host_(!access.authenticates() && !access.is_insecure()),
         server_(server),
         access_(access) {}
 
@@ -183,10 +183,10 @@ const std::array<Site::Route, 8> Site::kRoutes = {{
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<HttpServer>> ServeSite(const SiteOptions& options, Server& server,
+absl::StatusOr<std::unique_ptr<HttpServer>> ServeSite(const Address& listen, Server& server,
                                                       Access& access) {
-  const Site site(options, server, access);
-  return HttpServer::Start({options.listen, &access,
+  const Site site(server, access);
+  return HttpServer::Start({listen, &access,
                             [site](const HttpRequest& request) { return site.Screen(request); },
                             [site](const HttpRequest& request) { return site.Answer(request); }});
 }

@@ -7,15 +7,9 @@
 
 namespace paramd::server {
 
-struct SiteOptions {
-  Address listen;
-  // Answer under any host name, though there is no authentication.
-  bool insecure = false;
-};
-
 // Serves a shard's probes, metrics, JSON and page. No route changes anything. `server` and `access`
 // must outlive the result.
-absl::StatusOr<std::unique_ptr<HttpServer>> ServeSite(const SiteOptions& options, Server& server,
+absl::StatusOr<std::unique_ptr<HttpServer>> ServeSite(const Address& listen, Server& server,
                                                       Access& access);
 
 }  // namespace paramd::server

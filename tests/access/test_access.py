@@ -26,8 +26,6 @@ EXPIRED = {
     "not_before": datetime(2001, 1, 1, tzinfo=UTC),
     "not_after": datetime(2002, 1, 1, tzinfo=UTC),
 }
-# Kept for documentation, so no machine has it and nothing is ever bound.
-ELSEWHERE = "192.0.2.1:7070"
 
 
 @pytest.fixture
@@ -312,20 +310,6 @@ def test_a_shard_with_the_wrong_credentials_says_so_and_stops(secrets, tmp_path,
     assert done.returncode == 1
     assert f"cannot join shard 0 at {first}" in done.stderr
     assert complaint in done.stderr
-
-
-@pytest.mark.parametrize("flag", ["--listen", "--http-listen"])
-def test_other_addresses_need_authentication_or_consent(secrets, flag):
-    with reserved_address() as own:
-        place = [f"--listen={own}"] * (flag != "--listen") + [f"{flag}={ELSEWHERE}"]
-        for flags in ([], secrets.flags("tls")):
-            done = run_paramd("serve", *place, *flags, env=os.environ | {"PARAMD_TOKEN": ""})
-            assert done.returncode == 1
-            assert all(
-                fix in done.stderr for fix in ("--token-file", "--tls-client-ca", "--insecure")
-            )
-        for flags in (["--insecure"], secrets.flags("token"), secrets.flags("mutual")):
-            assert "the address is not this machine's" in run_paramd("serve", *place, *flags).stderr
 
 
 @pytest.mark.parametrize(

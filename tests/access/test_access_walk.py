@@ -17,7 +17,7 @@ import paramd
 
 READ_ONLY = {
     *("GetCluster", "ListJobs", "DescribeJob", "Pull", "PullStream", "Lookup", "ScanRows"),
-    *("ListCheckpoints", "GetCheckpoint", "ReadCheckpoint"),
+    *("ListCheckpoints", "GetCheckpoint", "ReadCheckpoint", "OpenSnapshot"),
     *("GetLearningRate", "WatchLearningRate", "PreviewSchedule"),
 }
 REFLECTION = [

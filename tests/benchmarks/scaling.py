@@ -133,7 +133,8 @@ def delay():
     with distant_hosts(20) as (near, far):
         for count in (1, 2):
             peers = [f"10.77.0.1:{7070 + 10 * count + shard}" for shard in range(count)]
-            serve = [*near, server_program(), "serve", "--insecure", f"--peers={','.join(peers)}"]
+            serve = [*near, server_program(), "serve", "--in-memory", "--insecure"]
+            serve.append(f"--peers={','.join(peers)}")
             with contextlib.ExitStack() as stack:
                 for shard in range(count):
                     command = [*serve, f"--shard={shard}", "--log-level=error"]

@@ -216,7 +216,9 @@ def test_delete(client, ask, job):
     assert "unknown job 'ratings'" in again.stderr
 
 
-@pytest.mark.parametrize("command", ["serve", "health", "status", "lr", "delete"])
+@pytest.mark.parametrize(
+    "command", ["serve", "health", "credentials", "status", "lr", "delete", "accept-loss"]
+)
 def test_help(command):
     done = run_paramd(command, "--help")
     assert done.returncode == 0
@@ -275,7 +277,7 @@ def test_flags_win_over_variables_for_every_command(client, job, tmp_path):
             done = run_paramd(*command, "--address", client.address, env=environment)
             assert (done.returncode, done.stderr) == (0, "")
         done = run_paramd("checkpoint", "gone", "--address", client.address, env=environment)
-        assert "gone" in done.stderr or "--data-dir" in done.stderr
+        assert re.search("gone|--data-dir|--in-memory", done.stderr)
 
 
 def test_two_servers_cannot_share_a_port(clusters):

@@ -134,7 +134,7 @@ def test_the_command_is_the_server_itself(prefix):
     assert run(prefix / "bin/python", "-Im", "paramd", "--version").startswith(version)
     with (
         reserved_address() as address,
-        subprocess.Popen([command, "serve", "--listen", address]) as server,
+        subprocess.Popen([command, "serve", "--in-memory", "--listen", address]) as server,
     ):
         try:
             assert paramd.connect(address).list_jobs() == []

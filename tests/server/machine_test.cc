@@ -40,14 +40,5 @@ TEST_F(MachineTest, ACgroupOfVersion1InAContainer) {
   EXPECT_EQ(UsableCores(root_), 1);
 }
 
-TEST(ParseBytesTest, UnitsAsPeopleAndKubernetesWriteThem) {
-  for (const char* text : {"1.5KiB", "1.5 kib", "1.5Ki", "1536", "1536B", "1.536kB", "1.536K"}) {
-    EXPECT_EQ(ParseBytes(text), 1536) << text;
-  }
-  for (const char* text : {"", "GiB", "0", "-1G", "nan", "1e30", "8 gigs"}) {
-    EXPECT_EQ(ParseBytes(text), std::nullopt) << text;
-  }
-}
-
 }  // namespace
 }  // namespace paramd::cli

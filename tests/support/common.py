@@ -72,8 +72,17 @@ def memory_used(client):
     return sum(shard.memory_used_bytes for shard in client.describe_shards())
 
 
+def _command(arguments, options):
+    """A server stays in memory unless it has a folder, or a directory of its own to start in."""
+    words = list(map(str, arguments))
+    has_place = "cwd" in options or any(word.startswith("--data-dir") for word in words)
+    if words[:1] == ["serve"] and not has_place:
+        words.insert(1, "--in-memory")
+    return [server_program(), *words]
+
+
 def run_paramd(*arguments, **options):
-    command = [server_program(), *map(str, arguments)]
+    command = _command(arguments, options)
     return subprocess.run(
         command, capture_output=True, text=True, timeout=60, check=False, **options
     )
@@ -81,7 +90,7 @@ def run_paramd(*arguments, **options):
 
 @contextlib.contextmanager
 def serving(*flags, **options):
-    command = [server_program(), "serve", *map(str, flags)]
+    command = _command(["serve", *flags], options)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process

@@ -32,6 +32,7 @@ class ServerProcess {
     const char* program = std::getenv("PARAMD_SERVER");
     std::vector<std::string> words = {program != nullptr ? program : "build/bin/paramd",
                                       "serve",
+                                      "--in-memory",
                                       "--listen=" + address_,
                                       "--device=" + device,
                                       "--log-level=warning",

@@ -29,6 +29,8 @@ _FOREIGN_VARIABLES = (
     "PARAMD_ADVERTISE",
     "PARAMD_DATA_DIR",
     "PARAMD_LOG_FORMAT",
+    "PARAMD_CREDENTIALS",
+    "PARAMD_HOSTS",
     "PARAMD_TLS_",
 )
 
@@ -44,6 +46,11 @@ class _Shard:
     """One process, whose log goes to the logger "paramd.server"."""
 
     def __init__(self, command: Sequence[str]) -> None:
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith(_FOREIGN_VARIABLES)
+        }
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -51,11 +58,8 @@ class _Shard:
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="backslashreplace",
-            env={
-                key: value
-                for key, value in os.environ.items()
-                if not key.startswith(_FOREIGN_VARIABLES)
-            },
+            # As a variable, it gives way to a --data-dir among the flags.
+            env=inherited | {"PARAMD_IN_MEMORY": "1"},
             # So that Ctrl-C in the terminal interrupts the script without killing its weights.
             start_new_session=True,
         )
@@ -118,6 +122,7 @@ class LocalCluster:
 
     Args:
         data_dir: A folder that they share for checkpoints and logs. The jobs in it are resumed.
+            Without one they store nothing, and jobs end with them.
         http: Each also serves the web page, JSON and metrics, at its entry in `http_addresses`.
         flags: More flags for `paramd serve`, such as ["--memory-limit", "1GiB"].
     """

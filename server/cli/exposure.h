@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "server/access/access.h"
+#include "server/cli/commands.h"
+#include "server/rpc/server.h"
+
+namespace paramd::cli {
+
+// The shard's credentials, from `flags` and the environment. Fails if strangers could use one of
+// its ports, or read a token on its way, unless that has been allowed.
+absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& flags,
+                                                           const server::Server::Options& place,
+                                                           const std::optional<Address>& http);
+
+}  // namespace paramd::cli

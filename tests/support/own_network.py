@@ -1,0 +1,50 @@
+"""Runs a test in a network of its own, where it may listen anywhere and reaches nobody else."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+
+from support.common import ROOT
+
+# Addresses that the test's own network has, and that are not loopback.
+HOST = "192.0.2.1"
+HOST_V6 = "[2001:db8::1]"
+_INSIDE = "IN_OWN_NETWORK"
+
+
+def ip(*commands):
+    assert os.environ.get(_INSIDE)
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+def replace_hosts_file(path):
+    assert os.environ.get(_INSIDE)
+    subprocess.run(["mount", "--bind", path, "/etc/hosts"], check=True)
+
+
+def in_own_network(test):
+    @functools.wraps(test)
+    def run(**fixtures):
+        if os.environ.get(_INSIDE):
+            ip("link set lo up", f"address add {HOST}/32 dev lo")
+            ip(f"address add {HOST_V6.strip('[]')}/128 dev lo nodad")
+            test(**fixtures)
+            return
+        name = os.environ["PYTEST_CURRENT_TEST"].rsplit(" ", 1)[0]
+        alone = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child"]
+        with tempfile.TemporaryDirectory() as folder:
+            pytest = ["-m", "pytest", "-q", "-pno:cacheprovider", f"--basetemp={folder}", name]
+            done = subprocess.run(
+                [*alone, sys.executable, *pytest],
+                cwd=ROOT,
+                env=os.environ | {_INSIDE: "1"},
+                capture_output=True,
+                text=True,
+                timeout=200,
+                check=False,
+            )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
