@@ -36,6 +36,8 @@ paramd_add_test(conformance_test LIBRARIES conformance paramd_cuda)
 paramd_add_test(conformance_test_simulated LIBRARIES conformance paramd_simulated_gpu
   SERVER paramd_simulated PREFIX Simulated. FILTER "*/GPU")
 
+paramd_add_test(simulated_gpu_test SOURCES kernels/simulated_gpu_test.cc LIBRARIES paramd_simulated_gpu)
+
 paramd_add_test(unit_test
   SOURCES client/client_test.cc kernels/grid_test.cc kernels/thread_pool_test.cc
           server/machine_test.cc server/schedule_test.cc server/storage_test.cc

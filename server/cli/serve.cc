@@ -16,6 +16,7 @@
 #include "server/cli/backend_factory.h"
 #include "server/cli/commands.h"
 #include "server/cli/exposure.h"
+#include "server/cli/gpu_probe.h"
 #include "server/cli/log.h"
 #include "server/cli/machine.h"
 #include "server/http/site.h"
@@ -139,6 +140,16 @@ void SetUpProcess() {
 #endif
 }
 
+// Only a new process can use the GPU again. Nothing on it can be saved, and an orderly stop could
+// hang on it with the probes still answering, so this ends as a crash would.
+void ExitIfFailed(const GpuProbe& gpu) {
+  const absl::Status status = gpu.Check();
+  if (status.ok()) return;
+  spdlog::error("the GPU has failed, so the shard exits: {}", std::string(status.message()));
+  spdlog::default_logger()->flush();
+  std::_Exit(EXIT_FAILURE);
+}
+
 }  // namespace
 
 absl::Status Serve(const ServeFlags& flags) {
@@ -162,6 +173,17 @@ absl::Status Serve(const ServeFlags& flags) {
   server::Node::Options& node = options.node;
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const kernels::Backend> backend,
                           OpenBackend(flags.device, flags.instruction_set));
+  std::optional<GpuProbe> gpu;
+  if (backend->traits().device_bytes) {
+    absl::StatusOr<GpuProbe> probe = GpuProbe::Start(*backend);
+    if (!probe.ok()) {
+      return Forbidden(
+          "cannot run a kernel on %s: %s. The driver may be too old, or paramd not built for this "
+          "GPU (CMAKE_CUDA_ARCHITECTURES). --device cpu needs no GPU",
+          std::string(backend->name()), probe.status().message());
+    }
+    gpu.emplace(*std::move(probe));
+  }
   node.backend = backend.get();
   node.memory_limit_bytes = flags.memory_limit_bytes.value_or(DefaultMemoryLimit(*backend));
 
@@ -189,6 +211,7 @@ absl::Status Serve(const ServeFlags& flags) {
   constexpr int kPollsPerReload = 5;
   for (int64_t polls = 1;; ++polls) {
     if (polls % kPollsPerReload == 0) access->Reload();
+    if (gpu) ExitIfFailed(*gpu);
     if (const int signal = sigtimedwait(&stop_signals, nullptr, &kPollInterval); signal > 0) {
       spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
       break;

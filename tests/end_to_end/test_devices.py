@@ -9,20 +9,30 @@ import numpy as np
 import pytest
 import test_golden
 import test_properties
-from support.common import SPANNING, assert_same_bits, normal, reserved_address, run_paramd
+from support.common import (
+    SPANNING,
+    assert_same_bits,
+    eventually,
+    normal,
+    reserved_address,
+    run_paramd,
+    serving,
+)
 from support.recipes import assert_same_weights, gradient, rich_job, train, weights
 from support.stock_client import Stub
+from support.web import Site
 
 import paramd
 from paramd.local_cluster import server_program
 
 MIB = 2**20
+SIMULATED = server_program().resolve().with_name("paramd_simulated")
 
 
 @contextlib.contextmanager
 def gpu_cluster(shards, *flags, gpu_bytes=2048 * MIB, data_dir=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PARAMD_SERVER", str(server_program().resolve().with_name("paramd_simulated")))
+        patch.setenv("PARAMD_SERVER", str(SIMULATED))
         patch.setenv("PARAMD_SIMULATED_GPU_BYTES", str(gpu_bytes))
         cluster = paramd.LocalCluster(shards, data_dir, flags=["--device=cuda", *flags])
     with cluster:
@@ -156,6 +166,53 @@ def test_bad_device(device):
     result = serve(f"--device={device}")
     assert result.returncode == 1
     assert f"--device must be cpu, cuda or cuda:N, but is '{device}'" in result.stderr
+
+
+@pytest.fixture
+def fault(tmp_path, monkeypatch):
+    """Servers are on a simulated GPU, whose kernels fail while this file exists."""
+    monkeypatch.setenv("PARAMD_SERVER", str(SIMULATED))
+    monkeypatch.setenv("PARAMD_SIMULATED_GPU_FAULT_FILE", str(tmp_path / "fault"))
+    return tmp_path / "fault"
+
+
+def test_a_gpu_that_runs_no_kernel_is_found_at_the_start(fault):
+    fault.touch()
+    result = serve("--device=cuda")
+    assert result.returncode == 1
+    assert "cannot run a kernel on simulated GPU: the simulated GPU was told" in result.stderr
+    assert "listens on" not in result.stderr
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_lasting_error_ends_the_shard_and_loses_no_step(fault, tmp_path, training):
+    with reserved_address() as address, reserved_address() as http:
+        flags = [f"--listen={address}", f"--http-listen={http}", f"--data-dir={tmp_path / 'data'}"]
+        with serving(*flags, "--device=cuda") as server:
+            job = paramd.connect(address, timeout=2).open_job("j", **rich_job(durability="log"))
+            fault.write_text("once")
+            eventually(lambda: not fault.exists())
+            train(job, range(2))
+            job.checkpoint()
+            train(job, range(2, 3))
+            assert Site(http).get("/healthz").status == 200
+
+            acknowledged = job.step
+            fault.touch()
+            if training:
+                with pytest.raises(paramd.Error):
+                    job.push(**gradient(job, 3))
+            assert server.wait(20) == 1
+            assert "the GPU has failed, so the shard exits" in server.stderr.read()
+        assert run_paramd("health", flags[0]).returncode == 1
+        with pytest.raises(ConnectionError):
+            Site(http).get("/healthz")
+
+        fault.unlink()
+        with serving(*flags, "--device=cuda"):
+            step = paramd.connect(address).open_job("j").step
+            # The push that failed may have reached the log.
+            assert acknowledged <= step <= acknowledged + training
 
 
 def test_a_gpu_has_no_instruction_set():

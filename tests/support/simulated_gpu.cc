@@ -3,17 +3,18 @@
 //
 //   - A stream does nothing until it is waited for, so a missing wait gives wrong results.
 //   - Blocks and lanes run backwards, so a result that depends on their order shows.
-//   - Device memory ends at a guard page. Where the processor has protection keys, the host faults
-//     if it touches that memory outside a stream.
+//   - Device memory ends at a guard page, and the host faults if it touches that memory outside a
+//     stream.
 //   - A misaligned pack traps (see pack.h), and so does a copy from memory that is not pinned.
 //
-// $PARAMD_SIMULATED_GPU_BYTES sets its size.
+// docs/cuda.md lists the variables that set its size and make it fail.
 
 #include <sys/mman.h>
 
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -33,14 +34,63 @@ constexpr size_t kAlignment = 256;
 
 constexpr size_t RoundUp(size_t bytes, size_t grain) { return (bytes + grain - 1) / grain * grain; }
 
-// -1 without protection keys, which pkey_mprotect takes to mean none.
-int DeviceKey() {
-  static const int key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
-  return key;
+std::string Setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
 }
 
-void AllowDeviceMemory(bool allowed) {
-  if (DeviceKey() >= 0) pkey_set(DeviceKey(), allowed ? 0 : PKEY_DISABLE_ACCESS);
+// Keeps the host out of device memory. A protection key does that for each thread. Without one the
+// pages are open only while some stream runs, which misses just what other threads do meanwhile.
+class Fence {
+ public:
+  Fence()
+      : key_(Setting("PARAMD_SIMULATED_GPU_NO_KEYS").empty() ? pkey_alloc(0, PKEY_DISABLE_ACCESS)
+                                                             : -1) {}
+
+  // The pages must be inaccessible.
+  void Enclose(std::byte* start, size_t bytes) {
+    if (key_ >= 0) return Require(pkey_mprotect(start, bytes, kOpen, key_));
+    const std::lock_guard lock(mu_);
+    bytes_by_start_[start] = bytes;
+    if (visitors_ > 0) Require(mprotect(start, bytes, kOpen));
+  }
+
+  void Forget(std::byte* start) {
+    const std::lock_guard lock(mu_);
+    bytes_by_start_.erase(start);
+  }
+
+  void SetInside(bool inside) {
+    if (key_ >= 0) return Require(pkey_set(key_, inside ? 0 : PKEY_DISABLE_ACCESS));
+    const std::lock_guard lock(mu_);
+    if (inside ? visitors_++ > 0 : --visitors_ > 0) return;
+    for (const auto& [start, bytes] : bytes_by_start_) {
+      Require(mprotect(start, bytes, inside ? kOpen : PROT_NONE));
+    }
+  }
+
+ private:
+  static constexpr int kOpen = PROT_READ | PROT_WRITE;
+
+  static void Require(int result) {
+    if (result != 0) throw std::runtime_error("the host cannot protect the simulated memory");
+  }
+
+  const int key_;
+  std::mutex mu_;
+  std::map<std::byte*, size_t> bytes_by_start_;
+  int visitors_ = 0;
+};
+
+// Kernels fail while the file exists. One that is not empty is removed at the first failure.
+void FailIfTold() {
+  static const std::string file = Setting("PARAMD_SIMULATED_GPU_FAULT_FILE");
+  if (file.empty()) return;
+  std::error_code absent;
+  const uintmax_t size = std::filesystem::file_size(file, absent);
+  if (absent) return;
+  if (size > 0) std::filesystem::remove(file);
+  throw std::runtime_error("the simulated GPU was told to fail");
 }
 
 class PinnedRanges {
@@ -64,7 +114,7 @@ class PinnedRanges {
 
 class SimulatedStream final : public Stream {
  public:
-  explicit SimulatedStream(PinnedRanges& pinned) : pinned_(pinned) {}
+  SimulatedStream(PinnedRanges& pinned, Fence& fence) : pinned_(pinned), fence_(fence) {}
 
   void Enqueue(std::function<void()> work) { queue_.push_back(std::move(work)); }
 
@@ -80,22 +130,22 @@ class SimulatedStream final : public Stream {
 
   void Wait() override {
     const FlushDenormals flush;
-    AllowDeviceMemory(true);
+    fence_.SetInside(true);
     for (const auto& work : std::exchange(queue_, {})) work();
-    AllowDeviceMemory(false);
+    fence_.SetInside(false);
   }
 
  private:
   PinnedRanges& pinned_;
+  Fence& fence_;
   std::vector<std::function<void()>> queue_;
 };
 
 class SimulatedDevice final : public Device {
  public:
   SimulatedDevice() {
-    const char* size = std::getenv("PARAMD_SIMULATED_GPU_BYTES");
-    free_bytes_ = size != nullptr ? std::stoll(size) : int64_t{2} << 30;
-    DeviceKey();
+    const std::string size = Setting("PARAMD_SIMULATED_GPU_BYTES");
+    free_bytes_ = size.empty() ? int64_t{2} << 30 : std::stoll(size);
   }
 
   std::string name() const override { return "simulated GPU"; }
@@ -111,12 +161,11 @@ class SimulatedDevice final : public Device {
     const size_t mapped = RoundUp(bytes, kPageBytes) + kPageBytes;
     auto* start = static_cast<std::byte*>(
         mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-    if (start == MAP_FAILED ||
-        pkey_mprotect(start, mapped - kPageBytes, PROT_READ | PROT_WRITE, DeviceKey()) != 0) {
-      throw std::runtime_error("the host cannot map the simulated memory");
-    }
+    if (start == MAP_FAILED) throw std::runtime_error("the host cannot map the simulated memory");
+    fence_.Enclose(start, mapped - kPageBytes);
     return {start + mapped - kPageBytes - RoundUp(bytes, kAlignment), bytes,
             [this, start, mapped, counted](void* /*data*/) {
+              fence_.Forget(start);
               munmap(start, mapped);
               free_bytes_ += counted;
             }};
@@ -129,12 +178,13 @@ class SimulatedDevice final : public Device {
   }
 
   std::unique_ptr<Stream> NewStream() override {
-    return std::make_unique<SimulatedStream>(pinned_);
+    return std::make_unique<SimulatedStream>(pinned_, fence_);
   }
 
  private:
   std::atomic<int64_t> free_bytes_;
   PinnedRanges pinned_;
+  Fence fence_;
 };
 
 template <uint32_t kSize>
@@ -157,6 +207,7 @@ struct Team {
 struct SimulatedLauncher {
   template <class Pass, uint32_t kTeamThreads>
   static void Launch(Stream& stream, const Grid& grid) {
+    FailIfTold();
     static_cast<SimulatedStream&>(stream).Enqueue([grid] {
       Team<kTeamThreads> team;
       for (uint32_t block = grid.Blocks(kTeamThreads); block-- > 0;) {
