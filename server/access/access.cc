@@ -1,11 +1,14 @@
 #include "server/access/access.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "openssl/crypto.h"
 #include "proto/status.h"
@@ -84,6 +87,16 @@ absl::StatusOr<std::unique_ptr<Access>> Access::Open(const Options& options) {
   access->wants_tokens_ = access->accepted().read_write != nullptr;
   access->wants_certificates_ = !options.tls_client_ca.empty();
   access->is_insecure_ = own.insecure;
+  if (!access->authenticates() && !own.insecure) {
+    if (auto owners = SocketOwners::Open(); owners.ok()) {
+      access->owners_ = *std::move(owners);
+    } else {
+      spdlog::warn(
+          "this kernel does not tell who is connecting (sock_diag: {}), so every user of the "
+          "machine can use the shard; --credentials or a token keeps them out",
+          std::string(owners.status().message()));
+    }
+  }
   access->Announce();
   return access;
 }
@@ -104,7 +117,19 @@ Access::Accepted Access::accepted() const {
   return accepted_;
 }
 
+absl::Status Access::CheckUser(const Caller& caller) const {
+  constexpr char kRule[] =
+      "without credentials a shard serves only the user who started it, and root; for others, "
+      "start it with --credentials, a token or --insecure";
+  // Asked for each call, since a port that one user has closed may be another's a moment later.
+  const std::optional<uid_t> user = owners_->Find(caller.peer, caller.listen);
+  if (!user) return absl::UnavailableError(absl::StrCat("the caller's user is unknown: ", kRule));
+  if (*user == 0 || *user == geteuid()) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrCat("the caller is user ", *user, ": ", kRule));
+}
+
 absl::Status Access::Check(const Caller& caller, Right needed) const {
+  if (owners_ != nullptr) return CheckUser(caller);
   if (wants_certificates_ && !caller.has_certificate) {
     return absl::UnauthenticatedError(
         "a client certificate is needed; clients take one from PARAMD_TLS_CERT and PARAMD_TLS_KEY");
@@ -129,6 +154,7 @@ absl::Status Access::Check(const Caller& caller, Right needed) const {
 }
 
 void Access::NoteRefusal(const std::string& peer, const absl::Status& status) {
+  if (absl::IsUnavailable(status)) return;
   const int64_t count = ++refusals_;
   const int64_t period = absl::ToUnixSeconds(absl::Now()) / kRefusalLogSeconds;
   if (refusal_logged_period_.exchange(period) == period) return;

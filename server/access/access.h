@@ -8,7 +8,9 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "proto/address.h"
 #include "proto/credentials.h"
+#include "server/access/socket_owners.h"
 
 namespace paramd::server {
 
@@ -16,6 +18,9 @@ enum class Right { kRead, kWrite };
 
 // What came with a request.
 struct Caller {
+  // The two ends of its connection. `peer` may be empty if Access authenticates.
+  std::string_view peer;
+  const Address& listen;
   // The header's value, or empty.
   std::string_view authorization;
   // One that the handshake has verified.
@@ -23,7 +28,7 @@ struct Caller {
 };
 
 // Who may use a shard, over gRPC and HTTP alike. With tokens and a client CA both, a caller needs
-// both. Thread-safe.
+// both. With neither, it must be root or the shard's own user. Thread-safe.
 class Access {
  public:
   // Each may be empty. A token's file wins over its text.
@@ -48,7 +53,7 @@ class Access {
   // For calls to other shards.
   const std::shared_ptr<Credentials>& credentials() const { return credentials_; }
 
-  // UNAUTHENTICATED or PERMISSION_DENIED, with what to do about it.
+  // UNAUTHENTICATED or PERMISSION_DENIED, with what to do about it. UNAVAILABLE if it has gone.
   absl::Status Check(const Caller& caller, Right needed) const;
   // Counts a failed Check, and now and then logs one.
   void NoteRefusal(const std::string& peer, const absl::Status& status);
@@ -65,6 +70,7 @@ class Access {
     std::shared_ptr<const Tokens> read_only;
   };
 
+  absl::Status CheckUser(const Caller& caller) const;
   // Takes up both lists as they were last read, or neither.
   absl::Status AcceptTokens();
   Accepted accepted() const;
@@ -72,6 +78,8 @@ class Access {
   void Announce();
 
   std::shared_ptr<Credentials> credentials_;
+  // Null unless callers are told apart by their user.
+  std::unique_ptr<SocketOwners> owners_;
   Watched<Tokens> read_tokens_;
   Watched<TlsMaterial> tls_;
   mutable std::mutex accepted_mu_;

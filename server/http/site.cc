@@ -76,8 +76,9 @@ bool IsFromAnotherSite(const HttpRequest& request) {
 
 class Site {
  public:
-  Site(Server& server, Access& access)
-      : checks_host_(!access.authenticates() && !access.is_insecure()),
+  Site(Address listen, Server& server, Access& access)
+      : listen_(std::move(listen)),
+        checks_host_(!access.authenticates() && !access.is_insecure()),
         server_(server),
         access_(access) {}
 
@@ -162,9 +163,11 @@ class Site {
     if (IsFromAnotherSite(request))
       return absl::PermissionDeniedError("pages of other sites may not call this server");
     const std::string authorization = request.Header("authorization");
-    return access_.Check({authorization, request.has_certificate}, Right::kRead);
+    return access_.Check({request.peer, listen_, authorization, request.has_certificate},
+                         Right::kRead);
   }
 
+  const Address listen_;
   const bool checks_host_;
   Server& server_;
   Access& access_;
@@ -185,7 +188,7 @@ const std::array<Site::Route, 8> Site::kRoutes = {{
 
 absl::StatusOr<std::unique_ptr<HttpServer>> ServeSite(const Address& listen, Server& server,
                                                       Access& access) {
-  const Site site(server, access);
+  const Site site(listen, server, access);
   return HttpServer::Start({listen, &access,
                             [site](const HttpRequest& request) { return site.Screen(request); },
                             [site](const HttpRequest& request) { return site.Answer(request); }});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "grpc/grpc_security_constants.h"
 #include "grpcpp/security/auth_context.h"
@@ -19,9 +20,10 @@ constexpr absl::Duration kMaxReplyMargin = absl::Milliseconds(250);
 
 }  // namespace
 
-CallGate::CallGate(int shard, absl::Duration stall_timeout, const StagingGate& staging,
-                   Access& access, Traffic& traffic)
+CallGate::CallGate(int shard, Address listen, absl::Duration stall_timeout,
+                   const StagingGate& staging, Access& access, Traffic& traffic)
     : shard_(shard),
+      listen_(std::move(listen)),
       stall_timeout_(stall_timeout),
       staging_(staging),
       access_(access),
@@ -50,8 +52,8 @@ Call CallGate::Unbounded(grpc::ServerContext& context) const {
 }
 
 absl::Status CallGate::Authorize(const grpc::ServerContext& context, Method method) const {
-  if (!access_.authenticates()) return absl::OkStatus();
-  Caller caller;
+  const std::string peer = access_.authenticates() ? "" : context.peer();
+  Caller caller{peer, listen_};
   if (const auto header = context.client_metadata().find("authorization");
       header != context.client_metadata().end()) {
     caller.authorization = {header->second.data(), header->second.size()};

@@ -32,8 +32,8 @@ class CallGate {
  public:
   using Handler = std::function<absl::Status(const Call&)>;
 
-  CallGate(int shard, absl::Duration stall_timeout, const StagingGate& staging, Access& access,
-           Traffic& traffic);
+  CallGate(int shard, Address listen, absl::Duration stall_timeout, const StagingGate& staging,
+           Access& access, Traffic& traffic);
   ~CallGate();
 
   // A call without a deadline may wait for `stall_timeout`.
@@ -61,6 +61,7 @@ class CallGate {
   void CancelStalled();
 
   const int shard_;
+  const Address listen_;
   const absl::Duration stall_timeout_;
   const StagingGate& staging_;
   Access& access_;

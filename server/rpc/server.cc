@@ -57,8 +57,8 @@ class GrpcServer final : public Server {
  public:
   explicit GrpcServer(const Options& options)
       : node_(options.node, [this](const peer::Notice& notice) { link_.Send(notice); }),
-        gate_(options.node.shard, options.stall_timeout, node_.shard().resources().staging,
-              *options.access, traffic_),
+        gate_(options.node.shard, options.listen, options.stall_timeout,
+              node_.shard().resources().staging, *options.access, traffic_),
         survey_(options.node, options.access->credentials()),
         parameter_service_(MakeParameterService(node_, gate_)),
         peer_service_(MakePeerService(node_, gate_)) {}

@@ -33,7 +33,9 @@ def in_own_network(test):
             test(**fixtures)
             return
         name = os.environ["PYTEST_CURRENT_TEST"].rsplit(" ", 1)[0]
-        alone = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child"]
+        alone = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]
+        if os.geteuid() != 0:
+            alone.append("--map-root-user")
         with tempfile.TemporaryDirectory() as folder:
             pytest = ["-m", "pytest", "-q", "-pno:cacheprovider", f"--basetemp={folder}", name]
             done = subprocess.run(
