@@ -6,6 +6,7 @@
 #include <deque>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -21,10 +22,14 @@ namespace {
 
 // So that the caller's own timer fires first: it knows which shard holds up the others.
 constexpr absl::Duration kDeadlineSlack = absl::Milliseconds(20);
+constexpr char kUnmetShardPayload[] = "paramd/unmet-shard";
 
 absl::Status Explain(const grpc::Status& grpc_status, const Link& link) {
   absl::Status status = FromGrpc(grpc_status);
-  if (status.ok() || IsFromServer(status)) return status;
+  if (status.ok() || IsFromServer(status)) {
+    link.has_answered->store(true, std::memory_order_relaxed);
+    return status;
+  }
   status = link.channel->Diagnose(status);
   // The client never waits for a call that it cancelled, so a server that stopped did.
   if (absl::IsCancelled(status)) status = absl::UnavailableError("the server ended the call");
@@ -33,7 +38,10 @@ absl::Status Explain(const grpc::Status& grpc_status, const Link& link) {
       !absl::StrContains(status.message(), "larger than max")) {
     status = absl::UnavailableError(status.message());
   }
-  return Within(link.Describe(), status);
+  status = Within(link.Describe(), status);
+  if (!*link.has_answered)
+    status.SetPayload(kUnmetShardPayload, absl::Cord(absl::StrCat(link.shard)));
+  return status;
 }
 
 }  // namespace
@@ -51,6 +59,11 @@ bool IsFromServer(const absl::Status& status) {
   if (!absl::ConsumePrefix(&text, "shard ")) return false;
   const size_t end = text.find_first_not_of("0123456789");
   return end != absl::string_view::npos && text[end] == ':';
+}
+
+std::optional<int> UnmetShard(const absl::Status& status) {
+  const auto shard = status.GetPayload(kUnmetShardPayload);
+  return shard ? std::optional(std::stoi(std::string(*shard))) : std::nullopt;
 }
 
 Link::Link(int shard, std::string address, std::shared_ptr<Credentials> credentials)
@@ -198,6 +211,7 @@ absl::StatusOr<CallSet::Event> CallSet::Next(absl::Time deadline) {
         }
         state.lent = &call;
         call.link.channel->NoteAccepted();
+        call.link.has_answered->store(true, std::memory_order_relaxed);
       }
       return Event{tag.kind, tag.call};
     }

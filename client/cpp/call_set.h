@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -37,6 +39,8 @@ struct Link {
   int shard;
   std::string address;
   std::shared_ptr<ShardChannel> channel;
+  // Whether the address has ever led to a shard.
+  std::shared_ptr<std::atomic<bool>> has_answered = std::make_shared<std::atomic<bool>>(false);
 };
 
 // Calls that run side by side, driven by one thread. Destroying it cancels those that are left.
@@ -76,5 +80,7 @@ class CallSet {
 
 // Whether the error is a server's own word, as opposed to a lost connection or a local timeout.
 bool IsFromServer(const absl::Status& status);
+// The shard that the error is about, if its address has never led to it.
+std::optional<int> UnmetShard(const absl::Status& status);
 
 }  // namespace paramd::client

@@ -1,9 +1,11 @@
 #include "paramd/client.h"
 
+#include <algorithm>
 #include <random>
 #include <utility>
 
 #include "client/cpp/imported_weights.h"
+#include "client/cpp/integer_digits.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/session.h"
 #include "client/cpp/stored_job.h"
@@ -54,11 +56,45 @@ absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const Jo
   if (options.role == Role::kObserver) request.set_role(v1::ROLE_OBSERVER);
   if (options.rank) request.set_rank(*options.rank);
   request.set_run_id(options.run_id);
+  request.set_resize(options.resize);
   request.set_start_step(options.start_step);
   request.set_step_timeout_seconds(absl::ToDoubleSeconds(options.step_timeout));
   std::random_device entropy;
   request.set_request_id(std::uniform_int_distribution<uint64_t>(1)(entropy));
   return request;
+}
+
+// Digits are added to a job once it exists, so that whether it may be joined does not depend on
+// anyone's values.
+std::vector<NewTensor> TakeDigits(std::vector<NewTensor>& dense) {
+  const auto found = std::ranges::stable_partition(
+      dense, [](const NewTensor& tensor) { return !tensor.name.ends_with(client::kDigitsSuffix); });
+  std::vector<NewTensor> digits(found.begin(), found.end());
+  dense.erase(found.begin(), found.end());
+  return digits;
+}
+
+// A job from a checkpoint is an exception: it has the checkpoint's from its start.
+absl::Status DeclareInheritedDigits(const client::Cluster& cluster, v1::OpenJobRequest& request) {
+  if (!request.has_from_checkpoint() || request.spec().tensors().empty()) return absl::OkStatus();
+  v1::GetCheckpointRequest find;
+  *find.mutable_name() = request.from_checkpoint();
+  v1::GetCheckpointResponse stored;
+  absl::Status status = cluster.AskLeader("GetCheckpoint", find, stored);
+  // The checkpoint may have gone since the job was made from it.
+  if (absl::IsNotFound(status)) {
+    v1::DescribeJobRequest describe;
+    describe.set_job(request.job());
+    v1::DescribeJobResponse live;
+    status = cluster.AskLeader("DescribeJob", describe, live);
+    *stored.mutable_layout() = live.layout();
+  }
+  for (const v1::TensorSpec& tensor : stored.layout().spec().tensors()) {
+    if (tensor.name().ends_with(client::kDigitsSuffix))
+      *request.mutable_spec()->add_tensors() = tensor;
+  }
+  // Opening the job explains the others better.
+  return absl::IsNotFound(status) || absl::IsDataLoss(status) ? absl::OkStatus() : status;
 }
 
 }  // namespace
@@ -74,22 +110,35 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
   std::vector<NewTensor> dense = options.dense;
   client::ImportedWeights imported;
   if (!options.from_weights.empty()) {
-    PARAMD_RETURN_IF_ERROR(imported.Open(options.from_weights));
+    PARAMD_RETURN_IF_ERROR(imported.Open(options.from_weights, options.weight_names));
     PARAMD_RETURN_IF_ERROR(imported.AddTo(form, dense));
   }
-  PARAMD_ASSIGN_OR_RETURN(const v1::OpenJobRequest request,
-                          OpenRequest(name, options, form, dense));
+  const std::vector<NewTensor> digits = TakeDigits(dense);
+  PARAMD_ASSIGN_OR_RETURN(v1::OpenJobRequest request, OpenRequest(name, options, form, dense));
+  PARAMD_RETURN_IF_ERROR(DeclareInheritedDigits(*cluster_, request));
+  // A second pass over the rows, so that a bad one is found while the old job is still there.
+  if (options.if_exists == IfExists::kReplace) {
+    PARAMD_RETURN_IF_ERROR(imported.ForEachBatch(
+        [&](const RowsIn& rows) { return client::CheckInitialRows({rows}, request.spec()); }));
+  }
 
   // This worker, or another that it waits for, may have a lot to load.
   const bool loads = options.from_checkpoint || !options.from_weights.empty();
   const absl::Time deadline = cluster_->Deadline();
   v1::OpenJobResponse response;
   PARAMD_RETURN_IF_ERROR(cluster_->Retry(deadline, [&] {
-    return cluster_->AskOnce("OpenJob", {{0, &request, &response}},
-                             {loads ? deadline + options.step_timeout : deadline});
+    return cluster_->AskOnce(
+        "OpenJob", {{0, &request, &response}},
+        {.deadline = loads ? deadline + options.step_timeout : deadline, .is_slow = loads});
   }));
-  auto session = std::make_shared<client::Session>(cluster_, name, options, response);
+  if (response.created()) {
+    for (const std::string& warning : imported.CompareInitialRows(request.spec()))
+      response.add_warnings(warning);
+  }
+  const auto session = std::make_shared<client::Session>(cluster_, name, options, response);
+  Job job(session);
   if (response.send_initial_values()) {
+    if (!digits.empty()) PARAMD_RETURN_IF_ERROR(job.Extend(digits));
     for (const RowsIn& rows : options.rows) {
       PARAMD_RETURN_IF_ERROR(client::SendInitialRows(*session, rows));
     }
@@ -97,7 +146,7 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
         [&](const RowsIn& rows) { return client::SendInitialRows(*session, rows); }));
     PARAMD_RETURN_IF_ERROR(client::SendInitialValues(*session, dense));
   }
-  return Job(std::move(session));
+  return job;
 }
 
 absl::Status Client::DeleteJob(const std::string& name) const {
@@ -114,7 +163,7 @@ absl::StatusOr<AcceptedLoss> Client::AcceptLoss(const std::string& name) const {
   // The shards load the job before they answer.
   PARAMD_RETURN_IF_ERROR(cluster_->Retry(cluster_->Deadline(), [&] {
     return cluster_->AskOnce("AcceptLoss", {{0, &request, &response}},
-                             {absl::Now() + cluster_->disk_timeout()});
+                             {.deadline = absl::Now() + cluster_->disk_timeout(), .is_slow = true});
   }));
   return AcceptedLoss{response.step(), response.steps_lost()};
 }
@@ -193,6 +242,12 @@ absl::Status Client::DeleteCheckpoint(const std::string& job, const std::string&
   }
   v1::DeleteCheckpointResponse response;
   return cluster_->AskLeader("DeleteCheckpoint", request, response);
+}
+
+absl::StatusOr<std::vector<StoredWeights>> ListWeights(const std::string& path) {
+  client::ImportedWeights weights;
+  PARAMD_RETURN_IF_ERROR(weights.Open(path));
+  return weights.List();
 }
 
 absl::StatusOr<std::string> NormalizeJson(std::string_view text) {

@@ -1,9 +1,11 @@
 #include "client/cpp/cluster.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <map>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "paramd/v1/service.pb.h"
 #include "proto/address.h"
 #include "proto/credentials.h"
@@ -16,19 +18,36 @@ namespace {
 
 constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
+// The default timeouts. The first may be spent on a wrong address, and the second covers a node's
+// drain and a large job's recovery.
+constexpr absl::Duration kConnectTimeout = absl::Seconds(30);
+constexpr absl::Duration kAbsenceTimeout = absl::Minutes(15);
+// Longer than a healthy shard takes over a large step.
+constexpr absl::Duration kSuspectSilence = absl::Seconds(5);
 
-absl::StatusOr<std::shared_ptr<Credentials>> OpenCredentials(ClientCredentials given) {
-  if (given.token || given.token_file) {
-    given.token = given.token.value_or("");
-    given.token_file = given.token_file.value_or("");
+absl::Status CompleteOptions(ClientOptions& options) {
+  if (const std::string text = FromEnvironment("PARAMD_TIMEOUT");
+      !options.timeout && !text.empty()) {
+    double seconds = 0;
+    if (!absl::SimpleAtod(text, &seconds) || !(seconds > 0)) {
+      return Invalid("$PARAMD_TIMEOUT must be a number of seconds above 0, but is %s", Quote(text));
+    }
+    options.timeout = absl::Seconds(seconds);
   }
-  return Credentials::Open(
-      {given.token.value_or(FromEnvironment("PARAMD_TOKEN")),
-       given.token_file.value_or(FromEnvironment("PARAMD_TOKEN_FILE")),
-       given.tls_ca.value_or(FromEnvironment("PARAMD_TLS_CA")),
-       given.tls_cert.value_or(FromEnvironment("PARAMD_TLS_CERT")),
-       given.tls_key.value_or(FromEnvironment("PARAMD_TLS_KEY")),
-       given.tls_server_name.value_or(FromEnvironment("PARAMD_TLS_SERVER_NAME"))});
+  if (options.timeout && *options.timeout <= absl::ZeroDuration()) {
+    return Invalid("the timeout must be above 0, but is %s",
+                   absl::FormatDuration(*options.timeout));
+  }
+  if (!options.log) {
+    options.log = [](const std::string& line) { absl::FPrintF(stderr, "paramd: %s\n", line); };
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Credentials>> OpenCredentials(const ClientCredentials& given) {
+  return Credentials::OpenForClient({given.token, given.token_file, given.tls_ca, given.tls_cert,
+                                     given.tls_key, given.tls_server_name, given.folder,
+                                     given.insecure});
 }
 
 }  // namespace
@@ -36,18 +55,19 @@ absl::StatusOr<std::shared_ptr<Credentials>> OpenCredentials(ClientCredentials g
 absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::string& addresses,
                                                                 ClientOptions options) {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
-  if (!(options.timeout > absl::ZeroDuration())) {
-    return Invalid("the timeout must be above 0, but is %s", absl::FormatDuration(options.timeout));
-  }
+  PARAMD_RETURN_IF_ERROR(CompleteOptions(options));
   PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> given, ParseAddressList(addresses));
   PARAMD_ASSIGN_OR_RETURN(const auto credentials, OpenCredentials(options.credentials));
-  const absl::Time deadline = absl::Now() + options.timeout;
+  for (const std::string& address : given)
+    PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(address));
+  const absl::Duration connect_timeout = options.timeout.value_or(kConnectTimeout);
+  const absl::Time deadline = absl::Now() + connect_timeout;
 
   // An address that the caller gave is kept, since the advertised one may not be reachable.
   std::map<int, Link> dialled;
   std::map<int, v1::GetClusterResponse> answers;
   const auto dial = [&](const std::string& address) -> absl::Status {
-    const Cluster one(options, {Link(-1, address, credentials)});
+    const Cluster one(options, connect_timeout, {Link(-1, address, credentials)});
     v1::GetClusterRequest request;
     request.set_wait_until_formed(true);
     v1::GetClusterResponse answer;
@@ -67,6 +87,7 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
   for (const std::string& address : given) PARAMD_RETURN_IF_ERROR(dial(address));
   if (!answers.contains(0)) {
     const std::string leader = answers.begin()->second.addresses(0);
+    PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(leader));
     PARAMD_RETURN_IF_ERROR(dial(leader));
     if (!answers.contains(0)) return Forbidden("%s should be shard 0, but is not", leader);
   }
@@ -76,8 +97,10 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
     links.push_back(dialled.contains(shard)
                         ? dialled.at(shard)
                         : Link(shard, answers[0].addresses(shard), credentials));
+    PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(links.back().address));
   }
-  return std::shared_ptr<const Cluster>(new Cluster(std::move(options), std::move(links)));
+  const absl::Duration timeout = options.timeout.value_or(kAbsenceTimeout);
+  return std::shared_ptr<const Cluster>(new Cluster(std::move(options), timeout, std::move(links)));
 }
 
 absl::Duration Cluster::disk_timeout() const {
@@ -90,20 +113,65 @@ absl::Status Cluster::NoAnswer(const Link& link) const {
                                                      absl::FormatDuration(timeout())));
 }
 
+absl::StatusOr<CallSet::Event> Cluster::Await(CallSet& calls, absl::Time deadline,
+                                              absl::FunctionRef<const Link&()> awaited) const {
+  const absl::Time since = absl::Now();
+  for (absl::Time until = since + kSuspectSilence;; until += kSuspectSilence) {
+    PARAMD_ASSIGN_OR_RETURN(CallSet::Event event, calls.Next(std::min(deadline, until)));
+    if (event.kind != CallSet::Event::kTimedOut || until >= deadline) return event;
+    waits_.NoteWait(since, awaited().Describe() + " does not answer");
+  }
+}
+
 absl::Status Cluster::Retry(const absl::Time& deadline,
                             const std::function<absl::Status()>& attempt) const {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  const absl::Time began = absl::Now();
+  absl::Status status = KeepTrying(deadline, attempt);
+  waits_.NoteEnd(began, status.ok());
+  return status;
+}
+
+absl::Status Cluster::KeepTrying(const absl::Time& deadline,
+                                 const std::function<absl::Status()>& attempt) const {
+  // A caller may allow less than the timeout.
+  const absl::Duration allowed =
+      std::min(timeout(), absl::Ceil(deadline - absl::Now(), absl::Seconds(1)));
+  absl::Time last_excuse;
+  std::optional<absl::Time> first_failure;
   for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::Status status = attempt();
     if (!absl::IsUnavailable(status) && !absl::IsAborted(status)) return status;
     // A last try with no time left would only hide the cause behind a timeout.
     if (absl::Now() + 2 * pause >= deadline) {
       return {status.code(), absl::StrFormat("%s (retried for %s)", status.message(),
-                                             absl::FormatDuration(timeout()))};
+                                             absl::FormatDuration(allowed))};
     }
+    // The wait counts from here, since the first try may have waited long for other workers.
+    if (!first_failure) first_failure = last_excuse = absl::Now();
+    PARAMD_ASSIGN_OR_RETURN(const bool is_wrong, IsOfWrongAddress(status));
+    if (!is_wrong) last_excuse = absl::Now();
+    if (absl::Now() >= last_excuse + kConnectTimeout) {
+      return absl::UnavailableError(absl::StrFormat(
+          "%s (retried for %s); the shard is running, so check the address that it advertises",
+          status.message(), absl::FormatDuration(kConnectTimeout)));
+    }
+    waits_.NoteWait(*first_failure, status.message());
     // Not a sleep: gRPC reconnects only while some thread polls it.
     PARAMD_RETURN_IF_ERROR(CallSet(interrupt()).Next(absl::Now() + pause).status());
   }
+}
+
+absl::StatusOr<bool> Cluster::IsOfWrongAddress(const absl::Status& failure) const {
+  const int shard = UnmetShard(failure).value_or(0);
+  if (shard <= 0 || options_.timeout) return false;
+  const v1::GetClusterRequest request;
+  v1::GetClusterResponse view;
+  const absl::Status status =
+      AskOnce("GetCluster", {{0, &request, &view}}, {absl::Now() + kSuspectSilence});
+  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) return false;
+  PARAMD_RETURN_IF_ERROR(status);
+  return true;
 }
 
 absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& questions,
@@ -117,14 +185,14 @@ absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& q
     calls.Send(call, *question.request, /*last=*/true);
   }
   std::vector<bool> ended(questions.size());
+  const auto laggard = [&]() -> const Link& {
+    return link(questions[std::find(ended.begin(), ended.end(), false) - ended.begin()].shard);
+  };
   for (size_t left = questions.size(); left > 0;) {
-    PARAMD_ASSIGN_OR_RETURN(
-        const CallSet::Event event,
-        calls.Next(std::min(patience.deadline, absl::Now() + patience.silence)));
-    if (event.kind == CallSet::Event::kTimedOut) {
-      const auto silent = std::find(ended.begin(), ended.end(), false) - ended.begin();
-      return NoAnswer(link(questions[silent].shard));
-    }
+    const absl::Time until = std::min(patience.deadline, absl::Now() + patience.silence);
+    PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event,
+                            patience.is_slow ? calls.Next(until) : Await(calls, until, laggard));
+    if (event.kind == CallSet::Event::kTimedOut) return NoAnswer(laggard());
     if (event.kind == CallSet::Event::kReceived && answered) {
       PARAMD_RETURN_IF_ERROR(answered(event.call));
     } else if (event.kind == CallSet::Event::kEnded) {

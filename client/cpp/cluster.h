@@ -5,14 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "client/cpp/call_set.h"
+#include "client/cpp/notices.h"
 #include "paramd/client.h"
 
 namespace paramd::client {
 
-// The shards of a cluster, and how calls to them are timed and retried. Immutable once connected.
+// The shards of a cluster, and how calls to them are timed and retried. Thread-safe.
 class Cluster {
  public:
   struct Question {
@@ -30,6 +32,8 @@ class Cluster {
     absl::Duration silence = absl::InfiniteDuration();
     // If null, the user's.
     const Interrupt* interrupt = nullptr;
+    // A long silence is no sign of trouble, and is not logged.
+    bool is_slow = false;
   };
 
   static absl::StatusOr<std::shared_ptr<const Cluster>> Connect(const std::string& addresses,
@@ -38,12 +42,17 @@ class Cluster {
   int shard_count() const { return static_cast<int>(links_.size()); }
   const Link& link(int shard) const { return links_[shard]; }
   const Interrupt& interrupt() const { return options_.interrupt; }
-  absl::Duration timeout() const { return options_.timeout; }
+  const Log& log() const { return options_.log; }
+  absl::Duration timeout() const { return timeout_; }
   // For work on a shard's disk, which takes as long as the job is large.
   absl::Duration disk_timeout() const;
   // For a call that begins now.
-  absl::Time Deadline() const { return absl::Now() + options_.timeout; }
+  absl::Time Deadline() const { return absl::Now() + timeout_; }
   absl::Status NoAnswer(const Link& link) const;
+
+  // CallSet::Next for an answer that should come soon. A long silence is logged.
+  absl::StatusOr<CallSet::Event> Await(CallSet& calls, absl::Time deadline,
+                                       absl::FunctionRef<const Link&()> awaited) const;
 
   // Repeats `attempt` while it fails with UNAVAILABLE or ABORTED and there is time.
   // An attempt may move the deadline.
@@ -62,11 +71,21 @@ class Cluster {
   }
 
  private:
-  Cluster(ClientOptions options, std::vector<Link> links)
-      : options_(std::move(options)), links_(std::move(links)) {}
+  Cluster(ClientOptions options, absl::Duration timeout, std::vector<Link> links)
+      : options_(std::move(options)),
+        timeout_(timeout),
+        links_(std::move(links)),
+        waits_(options_.log, timeout) {}
+
+  absl::Status KeepTrying(const absl::Time& deadline,
+                          const std::function<absl::Status()>& attempt) const;
+  // Whether the failure is of an address that has never led to its shard, though shard 0 sees it.
+  absl::StatusOr<bool> IsOfWrongAddress(const absl::Status& failure) const;
 
   const ClientOptions options_;
+  const absl::Duration timeout_;
   const std::vector<Link> links_;
+  mutable WaitLog waits_;
 };
 
 }  // namespace paramd::client

@@ -1,19 +1,59 @@
-// Client::Export: reads a live job or a checkpoint from all shards into ExportFiles.
+// Client::Export: reads one step of a job from all shards into ExportFiles.
 
+#include <algorithm>
 #include <deque>
+#include <functional>
+#include <optional>
 #include <utility>
 
 #include "client/cpp/export_files.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/stored_job.h"
+#include "client/cpp/weight_sink.h"
 #include "proto/limits.h"
 #include "proto/status.h"
+#include "proto/text.h"
 
 namespace paramd {
 namespace {
 
 using client::Cluster;
 using client::ExportFiles;
+
+using TakeChunk = std::function<absl::Status(const v1::Chunk&)>;
+using TensorNames = google::protobuf::RepeatedPtrField<std::string>;
+using ReadTensors = std::function<absl::Status(const TensorNames&, const TakeChunk&)>;
+
+// A file's header needs each array's type, so the buffers that have digits are read first.
+absl::Status ReadIntegerBuffers(const ReadTensors& read, ExportFiles::Contents& contents) {
+  const JobLayout& layout = contents.layout;
+  for (const std::string& digits_name : std::vector(contents.tensors)) {
+    if (!digits_name.ends_with(client::kDigitsSuffix)) continue;
+    std::erase(contents.tensors, digits_name);
+    const std::string name = digits_name.substr(0, digits_name.rfind(client::kDigitsSuffix));
+    if (std::ranges::count(contents.tensors, name) == 0) continue;
+    std::vector<float> values(layout.blocks(*layout.FindTensor(name)).elements());
+    std::vector<float> digits(layout.blocks(*layout.FindTensor(digits_name)).elements());
+    PARAMD_ASSIGN_OR_RETURN(
+        client::WeightSink sink,
+        client::WeightSink::Open(layout, {{name, values}, {digits_name, digits}}, {},
+                                 ElementType::kFloat32));
+    PARAMD_RETURN_IF_ERROR(
+        read(sink.selection().names(), [&](const v1::Chunk& chunk) { return sink.Take(chunk); }));
+    PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
+    if (std::optional<client::Integers> integers = client::JoinDigits(values, digits)) {
+      contents.integers[name] = *std::move(integers);
+      std::erase(contents.tensors, name);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Exported> FinishAtStep(ExportFiles& files, int64_t step) {
+  PARAMD_ASSIGN_OR_RETURN(Exported exported, files.Finish());
+  exported.step = exported.last_step = step;
+  return exported;
+}
 
 absl::StatusOr<Exported> ExportStored(const client::StoredJob& job, const std::string& path,
                                       const ExportOptions& options) {
@@ -22,18 +62,20 @@ absl::StatusOr<Exported> ExportStored(const client::StoredJob& job, const std::s
                                  std::vector<int64_t>(spec.tables_size()), job.info.step};
   v1::ReadCheckpointRequest request;
   request.set_average(options.average);
-  for (const std::string& name : job.tensor_names) request.add_tensors(name);
+  const auto read = [&](const TensorNames& names, const TakeChunk& take) {
+    *request.mutable_tensors() = names;
+    return job.Read(request, take);
+  };
+  PARAMD_RETURN_IF_ERROR(ReadIntegerBuffers(read, contents));
   for (int i = 0; i < spec.tables_size(); ++i) {
     request.add_tables(spec.tables(i).name());
     for (const v1::CheckpointFile& file : job.checkpoint.files())
       contents.rows[i] += file.rows().at(i);
   }
   PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
-  PARAMD_RETURN_IF_ERROR(
-      job.Read(request, [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
-  PARAMD_ASSIGN_OR_RETURN(Exported exported, files.Finish());
-  exported.step = exported.last_step = job.info.step;
-  return exported;
+  PARAMD_RETURN_IF_ERROR(read({contents.tensors.begin(), contents.tensors.end()},
+                              [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
+  return FinishAtStep(files, job.info.step);
 }
 
 // Sends every shard the request, and calls take(shard, chunk) for each answer.
@@ -53,8 +95,7 @@ absl::Status Stream(const Cluster& cluster, const char* method, const client::Me
 // A table's ids, by shard, as they travel.
 using TableIds = std::vector<std::string>;
 
-// A file's header needs the number of rows, which changes while a job trains. So the ids are fixed
-// first. A row that is evicted after that is written with its initial value, which it then has.
+// A file's header needs the number of rows, so the ids are read first.
 absl::StatusOr<TableIds> ListIds(const Cluster& cluster, const v1::PullStreamRequest& like,
                                  const std::string& table) {
   v1::ScanRowsRequest scan;
@@ -86,7 +127,7 @@ absl::Status ExportRows(const Cluster& cluster, const v1::PullStreamRequest& lik
     for (size_t at = 0; at < ids[shard].size(); at += wanted.ids().size()) {
       wanted.set_ids(ids[shard].substr(at, most * sizeof(int64_t)));
       PARAMD_RETURN_IF_ERROR(
-          cluster.Ask("Lookup", {{shard, &request, &response}}, cluster.Deadline()));
+          cluster.AskOnce("Lookup", {{shard, &request, &response}}, {cluster.Deadline()}));
       chunk.mutable_sparse()->Swap(response.mutable_tables());
       for (v1::Rows& rows : *chunk.mutable_sparse()) rows.set_ids(wanted.ids());
       PARAMD_RETURN_IF_ERROR(files.Take(chunk));
@@ -95,24 +136,35 @@ absl::Status ExportRows(const Cluster& cluster, const v1::PullStreamRequest& lik
   return absl::OkStatus();
 }
 
-absl::StatusOr<Exported> ExportLive(const Cluster& cluster, const std::string& job,
-                                    const std::string& path, const ExportOptions& options) {
+// Reads the job itself, which gives one step only if nothing changes it meanwhile. `no_copy` says
+// why there is no snapshot.
+absl::StatusOr<Exported> ExportIfStill(const Cluster& cluster, const std::string& job,
+                                       const std::string& path, const ExportOptions& options,
+                                       const absl::Status& no_copy) {
   v1::DescribeJobRequest describe;
   describe.set_job(job);
   v1::DescribeJobResponse before;
-  PARAMD_RETURN_IF_ERROR(cluster.AskLeader("DescribeJob", describe, before));
+  PARAMD_RETURN_IF_ERROR(
+      cluster.AskOnce("DescribeJob", {{0, &describe, &before}}, {cluster.Deadline()}));
   const JobLayout layout(before.layout());
   const v1::JobSpec& spec = layout.spec();
   ExportFiles::Contents contents{
       layout, {}, std::vector<int64_t>(spec.tables_size()), before.rates().step()};
   v1::PullStreamRequest pull;
   pull.set_job(job);
-  *pull.mutable_cursor() = before.cursor();
+  *pull.mutable_cursor() = *describe.mutable_cursor() = before.cursor();
   pull.mutable_selection()->set_average(options.average);
+  const auto read = [&](const TensorNames& names, const TakeChunk& take) {
+    if (names.empty()) return absl::OkStatus();
+    *pull.mutable_selection()->mutable_names() = names;
+    return Stream<v1::PullStreamResponse>(
+        cluster, "PullStream", pull,
+        [&](int /*shard*/, const v1::Chunk& chunk) { return take(chunk); });
+  };
   for (int i = 0; i < spec.tensors_size(); ++i) {
-    if (before.tensors(i).awaits_values()) continue;
-    pull.mutable_selection()->add_names(contents.tensors.emplace_back(spec.tensors(i).name()));
+    if (!before.tensors(i).awaits_values()) contents.tensors.push_back(spec.tensors(i).name());
   }
+  PARAMD_RETURN_IF_ERROR(ReadIntegerBuffers(read, contents));
   std::vector<TableIds> ids;
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_ASSIGN_OR_RETURN(ids.emplace_back(), ListIds(cluster, pull, spec.tables(i).name()));
@@ -122,31 +174,70 @@ absl::StatusOr<Exported> ExportLive(const Cluster& cluster, const std::string& j
   }
 
   PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
-  if (!contents.tensors.empty()) {
-    PARAMD_RETURN_IF_ERROR(Stream<v1::PullStreamResponse>(
-        cluster, "PullStream", pull,
-        [&](int /*shard*/, const v1::Chunk& chunk) { return files.Take(chunk); }));
-  }
+  PARAMD_RETURN_IF_ERROR(read({contents.tensors.begin(), contents.tensors.end()},
+                              [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_RETURN_IF_ERROR(ExportRows(cluster, pull, spec.tables(i), ids[i], files));
   }
-  *describe.mutable_cursor() = pull.cursor();
   v1::DescribeJobResponse after;
-  PARAMD_RETURN_IF_ERROR(cluster.AskLeader("DescribeJob", describe, after));
-  PARAMD_ASSIGN_OR_RETURN(Exported exported, files.Finish());
-  exported.step = contents.step;
-  exported.last_step = after.rates().step();
-  return exported;
+  PARAMD_RETURN_IF_ERROR(
+      cluster.AskOnce("DescribeJob", {{0, &describe, &after}}, {cluster.Deadline()}));
+  if (after.cursor().position() != before.cursor().position()) {
+    return Exhausted(
+        "job %s changed while it was read, and there is no room for a copy of one step (%s); pause "
+        "its workers, or export a checkpoint",
+        Quote(job), no_copy.message());
+  }
+  return FinishAtStep(files, contents.step);
+}
+
+absl::StatusOr<Exported> ExportPresentStep(const std::shared_ptr<const Cluster>& cluster,
+                                           const std::string& job, const std::string& path,
+                                           const ExportOptions& options) {
+  using Event = client::CallSet::Event;
+  v1::OpenSnapshotRequest request;
+  request.set_job(job);
+  request.set_average(options.average);
+  v1::OpenSnapshotResponse response;
+  // The snapshot lasts as long as this does.
+  client::CallSet calls(cluster->interrupt());
+  calls.Send(calls.Start(cluster->link(0), "OpenSnapshot", absl::InfiniteFuture(), response),
+             request, /*last=*/true);
+  const absl::Time deadline = absl::Now() + cluster->disk_timeout();
+  Event event{Event::kSent};
+  while (event.kind == Event::kSent) {
+    PARAMD_ASSIGN_OR_RETURN(event, calls.Next(deadline));
+  }
+  if (event.kind == Event::kTimedOut) return cluster->NoAnswer(cluster->link(0));
+  if (event.kind == Event::kReceived) {
+    return ExportStored(client::StoredJob::Of(cluster, response.snapshot()), path, options);
+  }
+  if (absl::IsResourceExhausted(event.status) || absl::IsUnimplemented(event.status)) {
+    return ExportIfStill(*cluster, job, path, options, event.status);
+  }
+  return event.status.ok() ? absl::InternalError("shard 0 gave no snapshot") : event.status;
 }
 
 }  // namespace
 
 absl::StatusOr<Exported> Client::Export(const std::string& job, const std::string& path,
                                         const ExportOptions& options) const {
-  if (options.checkpoint.empty()) return ExportLive(*cluster_, job, path, options);
-  PARAMD_ASSIGN_OR_RETURN(const client::StoredJob stored,
-                          client::StoredJob::Find(cluster_, job, options.checkpoint));
-  return ExportStored(stored, path, options);
+  std::optional<client::StoredJob> stored;
+  if (!options.checkpoint.empty()) {
+    PARAMD_ASSIGN_OR_RETURN(client::StoredJob found,
+                            client::StoredJob::Find(cluster_, job, options.checkpoint));
+    stored.emplace(std::move(found));
+  }
+  // An export takes as long as the job is large, so the timeout counts from its first failure.
+  absl::Time deadline = absl::InfiniteFuture();
+  absl::StatusOr<Exported> exported;
+  PARAMD_RETURN_IF_ERROR(cluster_->Retry(deadline, [&] {
+    exported = stored ? ExportStored(*stored, path, options)
+                      : ExportPresentStep(cluster_, job, path, options);
+    deadline = std::min(deadline, cluster_->Deadline());
+    return exported.status();
+  }));
+  return exported;
 }
 
 }  // namespace paramd

@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/cpp/weight_files.h"
 #include "nlohmann/json.hpp"
+#include "proto/config_json.h"
+#include "proto/job_form.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
@@ -19,6 +21,19 @@ constexpr size_t kMaxFiles = 900;
 
 absl::Status Unexpected(const std::string& name) {
   return absl::InternalError("a shard sent more of " + Quote(name) + " than it had announced");
+}
+
+std::string RecordInitialRows(const v1::JobSpec& spec) {
+  const ConfigMap form = WriteJobForm(spec);
+  ConfigMap record;
+  auto& fields = *record.mutable_fields();
+  fields["seed"] = form.fields().at("seed");
+  auto& tables = *fields["tables"].mutable_struct_value()->mutable_fields();
+  for (const auto& [name, table] : form.fields().at("tables").struct_value().fields()) {
+    auto& kept = *tables[name].mutable_struct_value()->mutable_fields();
+    for (const char* key : {"dim", "init"}) kept[key] = table.struct_value().fields().at(key);
+  }
+  return ConfigToJson(record);
 }
 
 }  // namespace
@@ -35,6 +50,10 @@ absl::StatusOr<ExportFiles> ExportFiles::Begin(const Path& path, const Contents&
   }
   PARAMD_RETURN_IF_ERROR(files.Plan(contents));
   PARAMD_RETURN_IF_ERROR(files.CreateFiles(contents.step));
+  for (const auto& [name, integers] : contents.integers) {
+    PARAMD_RETURN_IF_ERROR(files.Write(files.tensors_.at(name), 0, integers.bits.data(),
+                                       std::ssize(integers.bits) * kIdBytes));
+  }
   return files;
 }
 
@@ -65,15 +84,29 @@ absl::Status ExportFiles::Plan(const Contents& contents) {
   nlohmann::json buffers = nlohmann::json::array();
   for (const std::string& name : contents.tensors) {
     PARAMD_ASSIGN_OR_RETURN(const int index, contents.layout.FindTensor(name));
-    const std::span<const int64_t> shape = ShapeOf(spec.tensors(index));
-    MakeRoom(ElementCount(shape) * kFloatBytes);
-    PARAMD_ASSIGN_OR_RETURN(tensors_[name], Add(name, {"F32", {shape.begin(), shape.end()}}));
+    PARAMD_RETURN_IF_ERROR(PlanTensor(spec.tensors(index), "F32"));
     if (spec.tensors(index).buffer()) buffers.push_back(name);
+  }
+  for (const auto& [name, integers] : contents.integers) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, contents.layout.FindTensor(name));
+    PARAMD_RETURN_IF_ERROR(PlanTensor(spec.tensors(index), integers.dtype));
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_RETURN_IF_ERROR(PlanTable(spec.tables(i), contents.rows[i]));
   }
-  for (safetensors::Header& header : headers_) header.metadata[kBuffersKey] = buffers.dump();
+  const std::string initial_rows = RecordInitialRows(spec);
+  for (safetensors::Header& header : headers_) {
+    header.metadata[kBuffersKey] = buffers.dump();
+    header.metadata[kInitialRowsKey] = initial_rows;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ExportFiles::PlanTensor(const v1::TensorSpec& spec, const std::string& dtype) {
+  const std::span<const int64_t> shape = ShapeOf(spec);
+  MakeRoom(ElementCount(shape) * safetensors::BytesOf(dtype));
+  PARAMD_ASSIGN_OR_RETURN(tensors_[spec.name()],
+                          Add(spec.name(), {dtype, {shape.begin(), shape.end()}}));
   return absl::OkStatus();
 }
 
@@ -103,7 +136,8 @@ absl::Status ExportFiles::CreateFiles(int64_t step) {
                                                 headers_.size(), kSafetensorsSuffix)));
     // What Transformers looks for in a state dict.
     header.metadata["format"] = "pt";
-    header.metadata["paramd.step"] = absl::StrCat(step);
+    header.metadata[kStepKey] = absl::StrCat(step);
+    header.metadata[kFileCountKey] = absl::StrCat(headers_.size());
     const std::string start = header.Lay();
     PARAMD_ASSIGN_OR_RETURN(Draft draft, Draft::Begin(paths_.back()));
     PARAMD_RETURN_IF_ERROR(draft.file().WriteAt(0, start.data(), start.size()));
@@ -112,7 +146,7 @@ absl::Status ExportFiles::CreateFiles(int64_t step) {
   return absl::OkStatus();
 }
 
-absl::Status ExportFiles::Write(const Place& place, int64_t offset, const char* data,
+absl::Status ExportFiles::Write(const Place& place, int64_t offset, const void* data,
                                 int64_t bytes) {
   const safetensors::Array& array = headers_[place.file].arrays.at(place.key);
   if (offset < 0 || offset > array.bytes - bytes) return Unexpected(place.key);

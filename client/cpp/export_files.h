@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/cpp/integer_digits.h"
 #include "paramd/client.h"
 #include "paramd/v1/data.pb.h"
 #include "proto/job_layout.h"
@@ -24,6 +25,8 @@ class ExportFiles {
     // A count for each table.
     std::vector<int64_t> rows;
     int64_t step = 0;
+    // Buffers that are not among `tensors`, since they are at hand as integers.
+    std::map<std::string, Integers> integers = {};
   };
 
   static absl::StatusOr<ExportFiles> Begin(const Path& path, const Contents& contents,
@@ -55,12 +58,13 @@ class ExportFiles {
       : main_file_(std::move(main_file)), options_(options), headers_(1) {}
 
   absl::Status Plan(const Contents& contents);
+  absl::Status PlanTensor(const v1::TensorSpec& spec, const std::string& dtype);
   absl::Status PlanTable(const v1::TableSpec& spec, int64_t rows);
   // Starts another file if the last has too little room left.
   void MakeRoom(int64_t bytes);
   absl::StatusOr<Place> Add(const std::string& key, safetensors::Array array);
   absl::Status CreateFiles(int64_t step);
-  absl::Status Write(const Place& place, int64_t offset, const char* data, int64_t bytes);
+  absl::Status Write(const Place& place, int64_t offset, const void* data, int64_t bytes);
   absl::Status TakeRows(const v1::Rows& rows);
 
   Path main_file_;

@@ -4,119 +4,121 @@
 #include <numeric>
 #include <utility>
 
-#include "client/cpp/weight_files.h"
+#include "client/cpp/array_reader.h"
+#include "client/cpp/integer_digits.h"
 #include "nlohmann/json.hpp"
-#include "proto/element_codec.h"
+#include "proto/config_json.h"
+#include "proto/job_form.h"
 #include "proto/job_layout.h"
+#include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
 namespace paramd::client {
 namespace {
 
-using Json = nlohmann::json;
-
 // Small beside any shard's memory limit.
 constexpr int64_t kBatchFloats = int64_t{1} << 20;
 
-template <class Item>
-absl::Status ReadAs(const File& file, int64_t offset, std::span<float> to) {
-  std::vector<Item> items(to.size());
-  PARAMD_RETURN_IF_ERROR(file.ReadAt(offset, items.data(), items.size() * sizeof(Item)));
-  std::transform(items.begin(), items.end(), to.begin(),
-                 [](Item item) { return static_cast<float>(item); });
-  return absl::OkStatus();
+// The entry that `key` names in any spelling, which is made if need be.
+ConfigValue& EntryOf(ConfigMap& map, const std::string& key) {
+  for (auto& [written, value] : *map.mutable_fields()) {
+    if (FoldSpelling(written) == key) return value;
+  }
+  return (*map.mutable_fields())[key];
 }
 
-absl::Status ReadFloats(const File& file, const safetensors::Array& array, int64_t first,
-                        std::span<float> to) {
-  const std::string& dtype = array.dtype;
-  const int64_t offset = array.offset + first * safetensors::BytesOf(dtype);
-  if (dtype == "F32") return file.ReadAt(offset, to.data(), to.size_bytes());
-  if (dtype == "F64") return ReadAs<double>(file, offset, to);
-  if (dtype == "I64") return ReadAs<int64_t>(file, offset, to);
-  if (dtype == "I32") return ReadAs<int32_t>(file, offset, to);
-  if (dtype == "U8" || dtype == "BOOL") return ReadAs<uint8_t>(file, offset, to);
-  if (dtype != "F16" && dtype != "BF16")
-    return Invalid("paramd cannot read the type %s", Quote(dtype));
-  std::vector<uint16_t> halves(to.size());
-  PARAMD_RETURN_IF_ERROR(file.ReadAt(offset, halves.data(), halves.size() * sizeof(uint16_t)));
-  DecodeElements(halves.data(), dtype == "F16" ? ElementType::kFloat16 : ElementType::kBfloat16,
-                 to);
-  return absl::OkStatus();
+bool IsGiven(const ConfigValue& value) { return value.kind_case() > ConfigValue::kNullValue; }
+
+ConfigValue InitOf(const v1::TableSpec& table) {
+  v1::JobSpec spec;
+  *spec.add_tables() = table;
+  const ConfigMap form = WriteJobForm(spec);
+  const ConfigMap& tables = form.fields().at("tables").struct_value();
+  return tables.fields().at(table.name()).struct_value().fields().at("init");
 }
 
-// The user's file is at fault, not the cluster.
-absl::Status AsInvalid(const absl::Status& status) {
-  return status.ok() ? status : absl::InvalidArgumentError(status.message());
+std::string DescribeInitialRows(const v1::TableSpec& table, uint64_t seed) {
+  const std::string init = "init " + ConfigToJson(InitOf(table).struct_value());
+  return table.init().has_zeros() ? init : absl::StrFormat("%s and seed %d", init, seed);
+}
+
+// Masks hide positions with -inf or the type's lowest value, which no weight can have.
+bool IsMask(std::span<const float> values) {
+  return std::ranges::any_of(values, [](float value) { return value < -kMaxMagnitude; }) &&
+         std::ranges::all_of(values, [](float value) { return value <= kMaxMagnitude; });
 }
 
 }  // namespace
 
-absl::Status ImportedWeights::Open(const Path& path) {
-  if (path.string().ends_with(kIndexSuffix)) return AsInvalid(OpenIndex(path));
-  std::error_code unreadable;
-  const Path main_file =
-      std::filesystem::is_directory(path, unreadable) ? MainFileAt(path / "") : path;
-  const bool is_split = !Exists(main_file) && Exists(IndexOf(main_file));
-  return AsInvalid(is_split ? OpenIndex(IndexOf(main_file)) : OpenFile(main_file));
+absl::Status ImportedWeights::Open(const Path& path,
+                                   const std::map<std::string, std::string>& names) {
+  const absl::Status status = [&] {
+    PARAMD_ASSIGN_OR_RETURN(files_, OpenWeightFiles(path));
+    for (WeightFile& file : files_) PARAMD_RETURN_IF_ERROR(Take(file));
+    PairIdsWithRows();
+    return Rename(names);
+  }();
+  // The user's file is at fault, not the cluster.
+  return status.ok() ? status : absl::InvalidArgumentError(status.message());
 }
 
-absl::Status ImportedWeights::OpenIndex(const Path& path) {
-  PARAMD_ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path));
-  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object() || !json.contains("weight_map")) {
-    return Invalid("%s is not a JSON object with a 'weight_map'", QuotePath(path));
-  }
-  std::set<std::string> names;
-  for (const Json& name : json["weight_map"]) {
-    if (!name.is_string())
-      return Invalid("the 'weight_map' of %s must hold file names", QuotePath(path));
-    names.insert(name.get<std::string>());
-  }
-  for (const std::string& name : names) {
-    PARAMD_RETURN_IF_ERROR(OpenFile(path.parent_path() / Path(name).filename()));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ImportedWeights::OpenFile(const Path& path) {
-  PARAMD_ASSIGN_OR_RETURN(File opened, File::Open(path));
-  const File& file = files_.emplace_back(std::move(opened));
-  PARAMD_ASSIGN_OR_RETURN(safetensors::Header header, safetensors::Header::Read(file));
-  for (auto& [name, array] : header.arrays) {
+absl::Status ImportedWeights::Take(WeightFile& file) {
+  const std::string path = QuotePath(file.file.path());
+  for (auto& [name, array] : file.header.arrays) {
     if (safetensors::BytesOf(array.dtype) == 0) {
-      return Invalid("%s in %s has the type %s, which paramd cannot read", Quote(name),
-                     QuotePath(path), Quote(array.dtype));
+      return Invalid("%s in %s has the type %s, which paramd cannot read", Quote(name), path,
+                     Quote(array.dtype));
     }
-    if (!arrays_.emplace(name, Stored{&file, std::move(array)}).second) {
-      return Invalid("%s is in %s and in another file too", Quote(name), QuotePath(path));
+    if (!arrays_.emplace(name, Stored{&file.file, std::move(array)}).second) {
+      return Invalid("%s is in %s and in another file too", Quote(name), path);
     }
   }
-  const Json buffers =
-      Json::parse(header.metadata[kBuffersKey], nullptr, /*allow_exceptions=*/false);
-  for (const Json& name : buffers) {
+  const auto buffers =
+      nlohmann::json::parse(file.header.metadata[kBuffersKey], nullptr, /*allow_exceptions=*/false);
+  for (const nlohmann::json& name : buffers) {
     if (name.is_string()) buffers_.insert(name.get<std::string>());
   }
+  const absl::StatusOr<ConfigMap> form = ParseConfigJson(file.header.metadata[kInitialRowsKey]);
+  const absl::StatusOr<v1::JobSpec> recorded = form.ok() ? ReadJobForm(*form) : form.status();
+  PARAMD_RETURN_IF_ERROR(Within(Quote(kInitialRowsKey) + " in " + path, recorded.status()));
+  recorded_ = *recorded;
   return absl::OkStatus();
 }
 
-void ImportedWeights::FindTables(const ConfigMap& declared) {
+absl::Status ImportedWeights::Rename(const std::map<std::string, std::string>& names) {
+  const auto bits_of = [](const Stored& stored) -> absl::StatusOr<std::string> {
+    std::string bytes(stored.array.bytes, '\0');
+    PARAMD_RETURN_IF_ERROR(stored.file->ReadAt(stored.array.offset, bytes.data(), bytes.size()));
+    return bytes;
+  };
+  std::map<std::string, Stored> renamed;
+  for (const auto& [name, stored] : arrays_) {
+    const std::string& target = names.contains(name) ? names.at(name) : name;
+    if (names.contains(name) && target.empty()) continue;
+    const auto [entry, is_new] = renamed.emplace(target, stored);
+    if (buffers_.contains(name)) buffers_.insert(target);
+    if (is_new) continue;
+    PARAMD_ASSIGN_OR_RETURN(const std::string first, bits_of(entry->second));
+    PARAMD_ASSIGN_OR_RETURN(const std::string second, bits_of(stored));
+    if (first == second) continue;
+    return Invalid("%s has several names in the files, among them %s, and their values differ",
+                   Quote(target), Quote(name));
+  }
+  arrays_ = std::move(renamed);
+  return absl::OkStatus();
+}
+
+void ImportedWeights::PairIdsWithRows() {
   std::vector<std::string> taken;
   for (const auto& [key, stored] : arrays_) {
-    if (stored.array.shape.size() != 2) continue;
-    if (declared.fields().contains(key)) {
-      parts_.push_back({key, std::nullopt, stored});
-      taken.push_back(key);
-      continue;
-    }
     // "users.rows" or "users.rows.3", beside "users.ids" or "users.ids.3".
     const size_t at = key.rfind(".rows");
-    if (at == std::string::npos) continue;
+    if (stored.array.shape.size() != 2 || at == std::string::npos) continue;
     const auto ids =
         arrays_.find(key.substr(0, at) + ".ids" + key.substr(at + sizeof(".rows") - 1));
-    if (ids == arrays_.end() || ids->second.array.dtype != "I64" ||
-        ids->second.array.shape != Shape{stored.array.shape[0]}) {
+    if (ids == arrays_.end() || ids->second.array.shape != Shape{stored.array.shape[0]} ||
+        (ids->second.array.dtype != "I64" && ids->second.array.dtype != "U64")) {
       continue;
     }
     parts_.push_back({key.substr(0, at), ids->second, stored});
@@ -125,46 +127,110 @@ void ImportedWeights::FindTables(const ConfigMap& declared) {
   for (const std::string& key : taken) arrays_.erase(key);
 }
 
+const v1::TableSpec* ImportedWeights::Recorded(const std::string& table) const {
+  const auto& tables = recorded_.tables();
+  const auto found = std::find_if(tables.begin(), tables.end(), [&](const v1::TableSpec& one) {
+    return one.name() == table && one.has_init();
+  });
+  return found == tables.end() ? nullptr : &*found;
+}
+
+std::vector<StoredWeights> ImportedWeights::List() const {
+  std::map<std::string, Shape> tables;
+  for (const TablePart& part : parts_) {
+    const Shape& shape = part.rows.array.shape;
+    tables.emplace(part.table, Shape{0, shape[1]}).first->second[0] += shape[0];
+  }
+  std::vector<StoredWeights> list;
+  list.reserve(arrays_.size() + tables.size());
+  for (const auto& [name, stored] : arrays_) list.push_back({name, stored.array.shape});
+  for (const auto& [name, shape] : tables) {
+    list.push_back({name, shape, /*table=*/true, Recorded(name) != nullptr});
+  }
+  return list;
+}
+
 absl::Status ImportedWeights::AddTensor(const std::string& name, const Stored& stored,
                                         std::vector<NewTensor>& dense) {
-  std::vector<float>& values = values_.emplace_back(ElementCount(stored.array.shape));
-  PARAMD_RETURN_IF_ERROR(Within(Quote(name), ReadFloats(*stored.file, stored.array, 0, values)));
-  const auto given = std::find_if(dense.begin(), dense.end(),
-                                  [&](const NewTensor& one) { return one.name == name; });
-  if (given == dense.end()) {
-    const bool is_real = stored.array.dtype.find('F') != std::string::npos;
-    dense.push_back({name, stored.array.shape, values, buffers_.contains(name) || !is_real});
-  } else if (given->shape == stored.array.shape) {
+  const std::string digits_name = name + kDigitsSuffix;
+  std::erase_if(dense, [&](const NewTensor& one) { return one.name == digits_name; });
+  const auto given = std::ranges::find(dense, name, &NewTensor::name);
+  const Shape& shape = stored.array.shape;
+  if (given != dense.end() && given->shape != shape) {
+    return Invalid("tensor %s has shape %s, but %s in %s", Quote(name), FormatShape(given->shape),
+                   FormatShape(shape), QuotePath(stored.file->path()));
+  }
+  std::vector<float>& values = values_.emplace_back(ElementCount(shape));
+  std::vector<float>& digits = values_.emplace_back();
+  const bool is_trained = given != dense.end() && !given->buffer;
+  PARAMD_RETURN_IF_ERROR(Within(Quote(name), ReadAsFloats(*stored.file, stored.array, 0, values,
+                                                          is_trained ? nullptr : &digits)));
+  if (given != dense.end()) {
     given->values = values;
   } else {
-    return Invalid("tensor %s has shape %s, but %s in %s", Quote(name), FormatShape(given->shape),
-                   FormatShape(stored.array.shape), QuotePath(stored.file->path()));
+    const bool is_real = stored.array.dtype.find('F') != std::string::npos;
+    dense.push_back({name, shape, values, buffers_.contains(name) || !is_real || IsMask(values)});
+  }
+  if (digits.empty()) return absl::OkStatus();
+  dense.push_back({digits_name, shape, digits, /*buffer=*/true});
+  dense.back().shape.push_back(kDigitsPerInteger);
+  return absl::OkStatus();
+}
+
+absl::Status ImportedWeights::AddTable(const TablePart& part, ConfigMap& tables) const {
+  const auto dim = static_cast<double>(part.rows.array.shape[1]);
+  const bool is_declared = tables.fields().contains(part.table);
+  ConfigValue& entry = (*tables.mutable_fields())[part.table];
+  // The configuration's own reader says what is wrong with it.
+  if (is_declared && !entry.has_struct_value()) return absl::OkStatus();
+  ConfigMap& table = *entry.mutable_struct_value();
+  if (!is_declared) EntryOf(table, "dim").set_number_value(dim);
+  ConfigReader reader(table, "");
+  reader.Alias("embedding_dim", "dim");
+  if (const double given = reader.Number("dim", dim); given != dim) {
+    return Invalid("table %s has rows of width %g, but of width %g in %s", Quote(part.table), given,
+                   dim, QuotePath(part.rows.file->path()));
+  }
+  if (const v1::TableSpec* recorded = Recorded(part.table)) {
+    if (ConfigValue& init = EntryOf(table, "init"); !IsGiven(init)) init = InitOf(*recorded);
   }
   return absl::OkStatus();
 }
 
 absl::Status ImportedWeights::AddTo(ConfigMap& form, std::vector<NewTensor>& dense) {
-  ConfigValue& declared = (*form.mutable_fields())["tables"];
+  if (!recorded_.tables().empty()) {
+    ConfigValue& seed = EntryOf(form, "seed");
+    if (!IsGiven(seed)) seed.set_string_value(std::to_string(recorded_.seed()));
+  }
+  ConfigValue& declared = EntryOf(form, "tables");
   // The configuration's own reader says what is wrong with it.
-  if (declared.kind_case() > ConfigValue::kNullValue && !declared.has_struct_value()) {
-    return absl::OkStatus();
-  }
-  auto& tables = *declared.mutable_struct_value()->mutable_fields();
-  FindTables(declared.struct_value());
-  for (const TablePart& part : parts_) {
-    const auto dim = static_cast<double>(part.rows.array.shape[1]);
-    if (!tables.contains(part.table)) {
-      (*tables[part.table].mutable_struct_value()->mutable_fields())["dim"].set_number_value(dim);
-    }
-    ConfigReader reader(tables[part.table].struct_value(), "");
-    reader.Alias("embedding_dim", "dim");
-    if (const double given = reader.Number("dim", dim); given != dim) {
-      return Invalid("table %s has rows of width %g, but of width %g in %s", Quote(part.table),
-                     given, dim, QuotePath(part.rows.file->path()));
+  if (IsGiven(declared) && !declared.has_struct_value()) return absl::OkStatus();
+  ConfigMap& tables = *declared.mutable_struct_value();
+  for (const auto& [name, stored] : arrays_) {
+    if (stored.array.shape.size() == 2 && tables.fields().contains(name)) {
+      parts_.push_back({name, std::nullopt, stored});
+    } else {
+      PARAMD_RETURN_IF_ERROR(AddTensor(name, stored, dense));
     }
   }
-  for (const auto& [name, stored] : arrays_) PARAMD_RETURN_IF_ERROR(AddTensor(name, stored, dense));
+  for (const TablePart& part : parts_) PARAMD_RETURN_IF_ERROR(AddTable(part, tables));
   return absl::OkStatus();
+}
+
+std::vector<std::string> ImportedWeights::CompareInitialRows(const v1::JobSpec& spec) const {
+  std::vector<std::string> warnings;
+  for (const v1::TableSpec& table : spec.tables()) {
+    const v1::TableSpec* recorded = Recorded(table.name());
+    if (recorded == nullptr) continue;
+    const std::string before = DescribeInitialRows(*recorded, recorded_.seed());
+    const std::string now = DescribeInitialRows(table, spec.seed());
+    if (before == now) continue;
+    warnings.push_back(absl::StrFormat(
+        "table %s was exported with %s, but is given %s, so the rows that the files lack will read "
+        "differently; leave those out to keep the export's",
+        Quote(table.name()), before, now));
+  }
+  return warnings;
 }
 
 absl::Status ImportedWeights::ForEachBatch(
@@ -184,7 +250,9 @@ absl::Status ImportedWeights::ForEachBatch(
             part.ids->file->ReadAt(part.ids->array.offset + first * int64_t{sizeof(int64_t)},
                                    ids.data(), ids.size() * sizeof(int64_t)));
       }
-      PARAMD_RETURN_IF_ERROR(ReadFloats(*part.rows.file, part.rows.array, first * dim, values));
+      PARAMD_RETURN_IF_ERROR(
+          Within("table " + Quote(part.table),
+                 ReadAsFloats(*part.rows.file, part.rows.array, first * dim, values)));
       PARAMD_RETURN_IF_ERROR(take({part.table, ids, values}));
     }
   }

@@ -1,5 +1,6 @@
 #include "paramd/job.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "client/cpp/messages.h"
@@ -20,6 +21,9 @@ using client::FromMessage;
 using client::Session;
 using client::TurnQueue;
 
+// What a wait with a timeout of its own may add to that, to ask shard 0 where the job is.
+constexpr absl::Duration kAskingTime = absl::Seconds(5);
+
 absl::StatusOr<WriteResult> WriteInTurn(Session& session, const TurnQueue::Turn& turn,
                                         const client::WriteSpec& spec) {
   PARAMD_ASSIGN_OR_RETURN(const v1::WriteResult result, client::Write(session, turn, spec));
@@ -38,8 +42,9 @@ absl::StatusOr<Rates> AskForRates(Session& session, const char* method,
 }  // namespace
 
 absl::StatusOr<Rates> RateWatcher::Next(absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
   PARAMD_ASSIGN_OR_RETURN(const std::optional<v1::Rates> rates,
-                          watch_->Next(absl::Now() + timeout));
+                          watch_->Next(deadline, deadline + kAskingTime));
   if (rates) return FromMessage(*rates);
   return absl::DeadlineExceededError("the step and rates did not change for " +
                                      absl::FormatDuration(timeout));
@@ -164,10 +169,20 @@ RateWatcher Job::WatchLearningRate() const {
 
 absl::StatusOr<Rates> Job::WaitForStep(int64_t step, std::optional<absl::Duration> timeout) const {
   const absl::Duration patience = timeout.value_or(session_->step_timeout);
-  PARAMD_ASSIGN_OR_RETURN(const std::optional<v1::Rates> reached,
-                          client::Watch(session_, step).Next(absl::Now() + patience));
+  const absl::Time latest = timeout ? absl::Now() + *timeout + kAskingTime : absl::InfiniteFuture();
+  client::Watch watch(session_, step);
+  std::optional<v1::Rates> reached;
+  // A shard's absence must not use up the default timeout, which starts again after a recovery.
+  do {
+    PARAMD_ASSIGN_OR_RETURN(reached, watch.Next(absl::Now() + patience, latest));
+    if (reached || timeout) break;
+    PARAMD_RETURN_IF_ERROR(Describe().status());
+    PARAMD_ASSIGN_OR_RETURN(reached, watch.Next(absl::Now() + client::kInterruptInterval, latest));
+  } while (!reached && watch.TakeBreak());
   if (reached) return FromMessage(*reached);
-  PARAMD_ASSIGN_OR_RETURN(Rates present, LearningRates());
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse job,
+                          session_->Refresh(std::max(latest, absl::Now() + kAskingTime)));
+  Rates present = FromMessage(job.rates());
   if (present.step >= step) return present;
   return absl::DeadlineExceededError(
       absl::StrFormat("job %s did not reach step %d within %s; it is at step %d", Quote(name()),

@@ -38,9 +38,10 @@ void Lease::KeepRenewing(Shared& shared) {
   while (!shared.mu.AwaitWithTimeout(absl::Condition(&shared.ended), interval)) {
     shared.mu.Unlock();
     v1::RenewLeaseResponse response;
-    const absl::Status status =
-        shared.cluster->AskOnce("RenewLease", {{0, &shared.request, &response}},
-                                {.deadline = absl::Now() + lease, .interrupt = &unless_ended});
+    // Only the user's threads log.
+    const absl::Status status = shared.cluster->AskOnce(
+        "RenewLease", {{0, &shared.request, &response}},
+        {.deadline = absl::Now() + lease, .interrupt = &unless_ended, .is_slow = true});
     // gRPC reconnects only while some thread polls it.
     if (absl::IsUnavailable(status))
       CallSet(unless_ended).Next(absl::Now() + interval).IgnoreError();

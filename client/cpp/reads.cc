@@ -111,7 +111,7 @@ absl::StatusOr<int64_t> Pull(Session& session, const std::vector<DenseOut>& out,
   }
 
   int64_t step = kNoStep;
-  PARAMD_RETURN_IF_ERROR(cluster.Retry(deadline, [&] {
+  PARAMD_RETURN_IF_ERROR(session.RetryRead(deadline, [&] {
     sink.Restart();
     step = kNoStep;
     return cluster.AskOnce("PullStream", questions, {deadline}, [&](int question) {
@@ -155,7 +155,7 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
     }
     if (questions.empty()) break;
     size_t answers = 0;
-    PARAMD_RETURN_IF_ERROR(cluster.Retry(deadline, [&] {
+    PARAMD_RETURN_IF_ERROR(session.RetryRead(deadline, [&] {
       answers = 0;
       return cluster.AskOnce("Lookup", questions, {deadline}, [&](int question) {
         ++answers;

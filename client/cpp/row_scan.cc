@@ -1,13 +1,21 @@
 #include "client/cpp/row_scan.h"
 
-#include <cstring>
+#include <algorithm>
 
 #include "proto/chunk_codec.h"
 #include "proto/status.h"
 
 namespace paramd::client {
+namespace {
+
+// 512 MiB of them.
+constexpr size_t kMaxRememberedIds = size_t{1} << 26;
+
+}  // namespace
 
 absl::Status RowScan::Open() {
+  std::sort(given_->begin(), given_->end());
+  given_before_ = given_->size();
   PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::ScanRowsRequest>());
   request.set_table(table_);
   request.set_average(options_.average);
@@ -24,19 +32,44 @@ absl::StatusOr<bool> RowScan::Receive() {
   const absl::Time deadline = cluster.Deadline();
   bool received = false;
   const auto await = [&]() -> absl::Status {
+    const auto link = [&]() -> const Link& { return cluster.link(shard_); };
+    if (!calls_) PARAMD_RETURN_IF_ERROR(Open());
     while (true) {
-      PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event, calls_->Next(deadline));
-      if (event.kind == CallSet::Event::kTimedOut) return cluster.NoAnswer(cluster.link(shard_));
+      PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event, cluster.Await(*calls_, deadline, link));
+      if (event.kind == CallSet::Event::kTimedOut) return cluster.NoAnswer(link());
       received = event.kind == CallSet::Event::kReceived;
+      if (event.kind == CallSet::Event::kEnded) calls_.reset();
       if (event.kind != CallSet::Event::kSent) return event.status;
     }
   };
-  // Only a stream that has given nothing can start again, or rows would come twice.
-  PARAMD_RETURN_IF_ERROR(calls_ ? await() : cluster.Retry(deadline, [&] {
-    PARAMD_RETURN_IF_ERROR(Open());
-    return await();
-  }));
+  PARAMD_RETURN_IF_ERROR(given_ ? session_->RetryRead(deadline, await) : await());
   return received;
+}
+
+RowBatch RowScan::TakeNewRows() {
+  RowBatch batch;
+  const v1::Rows& rows = response_.weights().sparse(0);
+  const size_t count = rows.ids().size() / sizeof(int64_t);
+  batch.values.resize(rows.data().size() / ElementBytes(session_->pull_type));
+  DecodeElements(rows.data().data(), session_->pull_type, batch.values);
+  const size_t dim = batch.values.size() / std::max<size_t>(count, 1);
+  for (size_t row = 0; row < count; ++row) {
+    const int64_t id = IdAt(rows.ids(), static_cast<int64_t>(row));
+    if (given_ && std::ranges::binary_search(std::span(*given_).first(given_before_), id)) continue;
+    if (row != batch.ids.size()) {
+      std::copy_n(&batch.values[row * dim], dim, &batch.values[batch.ids.size() * dim]);
+    }
+    batch.ids.push_back(id);
+  }
+  batch.values.resize(batch.ids.size() * dim);
+  if (!given_) return batch;
+  // A stream that has started again needs them to its end.
+  if (given_before_ == 0 && given_->size() + batch.ids.size() > kMaxRememberedIds) {
+    given_.reset();
+  } else {
+    given_->insert(given_->end(), batch.ids.begin(), batch.ids.end());
+  }
+  return batch;
 }
 
 absl::StatusOr<RowBatch> RowScan::Next() {
@@ -47,16 +80,12 @@ absl::StatusOr<RowBatch> RowScan::Next() {
     const absl::StatusOr<bool> received = Receive();
     if (!received.value_or(false)) {
       calls_.reset();
+      given_.emplace();
       ++shard_;
       PARAMD_RETURN_IF_ERROR(failure_ = received.status());
-      continue;
+    } else if (!response_.weights().sparse().empty()) {
+      batch = TakeNewRows();
     }
-    if (response_.weights().sparse().empty()) continue;
-    const v1::Rows& rows = response_.weights().sparse(0);
-    batch.ids.resize(rows.ids().size() / sizeof(int64_t));
-    std::memcpy(batch.ids.data(), rows.ids().data(), batch.ids.size() * sizeof(int64_t));
-    batch.values.resize(rows.data().size() / ElementBytes(session_->pull_type));
-    DecodeElements(rows.data().data(), session_->pull_type, batch.values);
   }
   return batch;
 }

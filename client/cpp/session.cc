@@ -67,12 +67,22 @@ absl::Status Session::Retry(const absl::Time& deadline,
   });
 }
 
+absl::Status Session::RetryRead(absl::Time deadline,
+                                const std::function<absl::Status()>& attempt) const {
+  return cluster->Retry(deadline, [&] {
+    PARAMD_RETURN_IF_ERROR(CheckOpen());
+    return attempt();
+  });
+}
+
 absl::Status Session::AskLeader(const char* method, const Message& request, Message& response,
                                 absl::Duration extra) const {
   absl::Time deadline = cluster->Deadline();
   return Retry(deadline, [&] {
     const absl::Time began = absl::Now();
-    absl::Status status = cluster->AskOnce(method, {{0, &request, &response}}, {deadline + extra});
+    absl::Status status =
+        cluster->AskOnce(method, {{0, &request, &response}},
+                         {.deadline = deadline + extra, .is_slow = extra > absl::ZeroDuration()});
     // Time spent in a wait that is long by design does not count against the retries.
     deadline += std::min(absl::Now() - began, extra);
     extra -= std::min(absl::Now() - began, extra);
@@ -120,11 +130,14 @@ void Session::LearnLayout(const v1::JobLayout& layout) {
   }
 }
 
-absl::StatusOr<v1::DescribeJobResponse> Session::Refresh() {
+absl::StatusOr<v1::DescribeJobResponse> Session::Refresh(absl::Time latest) {
   PARAMD_ASSIGN_OR_RETURN(auto request, NewRequest<v1::DescribeJobRequest>());
   request.set_known_revision(layout()->message().revision());
   v1::DescribeJobResponse response;
-  PARAMD_RETURN_IF_ERROR(cluster->AskLeader("DescribeJob", request, response));
+  const absl::Time deadline = std::min(latest, cluster->Deadline());
+  PARAMD_RETURN_IF_ERROR(RetryRead(deadline, [&] {
+    return cluster->AskOnce("DescribeJob", {{0, &request, &response}}, {deadline});
+  }));
   Reach(response.cursor());
   LearnLayout(response.layout());
   return response;

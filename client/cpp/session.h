@@ -37,6 +37,7 @@ class Session {
     int64_t reached_step = 0;
     // So many of the next writes reserve their memory shard by shard.
     int orderly_writes = 1;
+    Reminder faults;
   };
 
   Session(std::shared_ptr<const Cluster> cluster, std::string name, const JobOptions& options,
@@ -62,12 +63,14 @@ class Session {
       const std::vector<const std::string*>& names);
   void LearnLayout(const v1::JobLayout& layout);
   // Shard 0's description. It also brings the layout up to date.
-  absl::StatusOr<v1::DescribeJobResponse> Refresh();
+  absl::StatusOr<v1::DescribeJobResponse> Refresh(absl::Time latest = absl::InfiniteFuture());
 
   // Cluster::Retry, which before each further try has the worker admitted again if the job has been
   // recovered.
   absl::Status Retry(const absl::Time& deadline,
                      const std::function<absl::Status()>& attempt) const;
+  // Cluster::Retry for reads, which ends once the session is closed.
+  absl::Status RetryRead(absl::Time deadline, const std::function<absl::Status()>& attempt) const;
   // For a request that names the worker. The answer may take `extra` longer than the timeout.
   absl::Status AskLeader(const char* method, const Message& request, Message& response,
                          absl::Duration extra = absl::ZeroDuration()) const;

@@ -24,10 +24,14 @@ absl::StatusOr<StoredJob> StoredJob::Find(std::shared_ptr<const Cluster> cluster
   request.mutable_name()->set_checkpoint(checkpoint);
   v1::GetCheckpointResponse response;
   PARAMD_RETURN_IF_ERROR(cluster->AskLeader("GetCheckpoint", request, response));
-  StoredJob stored{std::move(cluster), response.checkpoint(), FromMessage(response.checkpoint()),
-                   JobLayout(response.layout())};
-  const std::set<int> awaiting(response.awaiting_values().begin(),
-                               response.awaiting_values().end());
+  return Of(std::move(cluster), response);
+}
+
+StoredJob StoredJob::Of(std::shared_ptr<const Cluster> cluster,
+                        const v1::GetCheckpointResponse& found) {
+  StoredJob stored{std::move(cluster), found.checkpoint(), FromMessage(found.checkpoint()),
+                   JobLayout(found.layout())};
+  const std::set<int> awaiting(found.awaiting_values().begin(), found.awaiting_values().end());
   for (int i = 0; i < stored.layout.spec().tensors_size(); ++i) {
     if (!awaiting.contains(i))
       stored.tensor_names.push_back(stored.layout.spec().tensors(i).name());
@@ -44,7 +48,8 @@ absl::Status StoredJob::Read(v1::ReadCheckpointRequest request,
     questions.push_back({shard, &request, &responses.emplace_back()});
   }
   // The first read of a file takes its checksum.
-  return cluster->AskOnce("ReadCheckpoint", questions, {.silence = cluster->disk_timeout()},
+  return cluster->AskOnce("ReadCheckpoint", questions,
+                          {.silence = cluster->disk_timeout(), .is_slow = true},
                           [&](int shard) { return take(responses[shard].weights()); });
 }
 

@@ -12,10 +12,12 @@
 
 namespace paramd::client {
 
-// A checkpoint, and how to read it.
+// A checkpoint or a snapshot, and how to read it.
 struct StoredJob {
   static absl::StatusOr<StoredJob> Find(std::shared_ptr<const Cluster> cluster,
                                         const std::string& job, const std::string& checkpoint);
+  static StoredJob Of(std::shared_ptr<const Cluster> cluster,
+                      const v1::GetCheckpointResponse& found);
 
   // Sends all shards the request, with its checkpoint filled in, and hands over what comes back.
   absl::Status Read(v1::ReadCheckpointRequest request,

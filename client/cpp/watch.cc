@@ -2,9 +2,9 @@
 
 namespace paramd::client {
 
-absl::Status Watch::Open() {
+absl::Status Watch::Open(absl::Time latest) {
   // This waits for the shard to be reachable, but only as long as any call would.
-  PARAMD_RETURN_IF_ERROR(session_->Refresh().status());
+  PARAMD_RETURN_IF_ERROR(session_->Refresh(latest).status());
   PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::WatchLearningRateRequest>());
   request.set_from_step(from_step_);
   const Cluster& cluster = *session_->cluster;
@@ -15,10 +15,10 @@ absl::Status Watch::Open() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<v1::Rates>> Watch::Next(absl::Time deadline) {
+absl::StatusOr<std::optional<v1::Rates>> Watch::Next(absl::Time deadline, absl::Time latest) {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
   while (true) {
-    if (!calls_) PARAMD_RETURN_IF_ERROR(Open());
+    if (!calls_) PARAMD_RETURN_IF_ERROR(Open(latest));
     PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event, calls_->Next(deadline));
     if (event.kind == CallSet::Event::kTimedOut) return std::nullopt;
     if (event.kind == CallSet::Event::kReceived) {
@@ -27,6 +27,7 @@ absl::StatusOr<std::optional<v1::Rates>> Watch::Next(absl::Time deadline) {
     }
     if (event.kind == CallSet::Event::kEnded) {
       calls_.reset();
+      has_broken_ = true;
       if (!absl::IsUnavailable(event.status)) PARAMD_RETURN_IF_ERROR(event.status);
     }
   }

@@ -1,16 +1,26 @@
 #pragma once
 
+#include <deque>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "proto/file.h"
+#include "proto/safetensors.h"
 
-// How exported weights are named, which docs/storage.md describes.
+// How files of weights are named and found, which docs/storage.md describes.
 namespace paramd::client {
 
 inline constexpr char kSafetensorsSuffix[] = ".safetensors";
 inline constexpr char kIndexSuffix[] = ".index.json";
-// A JSON list of the tensors that take no gradient, in each file's metadata.
+
+// The keys of each exported file's metadata.
+// A JSON list of the tensors that take no gradient.
 inline constexpr char kBuffersKey[] = "paramd.buffers";
+// The job's "seed", and its "tables" with their "dim" and "init", as a configuration has them.
+inline constexpr char kInitialRowsKey[] = "paramd.initial_rows";
+// How many files the export has.
+inline constexpr char kFileCountKey[] = "paramd.files";
+inline constexpr char kStepKey[] = "paramd.step";
 
 // The one file that `path` stands for: itself, or model.safetensors in that folder.
 inline Path MainFileAt(const Path& path) {
@@ -19,5 +29,14 @@ inline Path MainFileAt(const Path& path) {
 
 // What takes its place if the weights are in several files.
 inline Path IndexOf(const Path& main_file) { return main_file.string() + kIndexSuffix; }
+
+struct WeightFile {
+  File file;
+  safetensors::Header header;
+};
+
+// `path` is a file, an index of several, or a folder with either. Fails unless they are one whole
+// set of weights.
+absl::StatusOr<std::deque<WeightFile>> OpenWeightFiles(const Path& path);
 
 }  // namespace paramd::client

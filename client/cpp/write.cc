@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "client/cpp/write_attempt.h"
 #include "proto/limits.h"
+#include "proto/text.h"
 
 namespace paramd::client {
 namespace {
@@ -13,7 +15,20 @@ namespace {
 // After a write has met a shortage of memory, so many more expect one.
 constexpr int kOrderlyWrites = 64;
 
+void LogFaults(Session& session, const v1::WriteResult& result) {
+  Reminder& reminder = session.writes.faults;
+  if (result.faults().empty()) {
+    if (reminder.End())
+      session.cluster->log()("job " + Quote(session.name) + " is being saved again");
+    return;
+  }
+  const std::string faults = absl::StrJoin(result.faults(), "; ");
+  if (!reminder.TakeTurn(faults)) return;
+  session.cluster->log()("job " + Quote(session.name) + " has trouble being saved: " + faults);
+}
+
 void RecordResult(Session& session, const v1::WriteResult& result) {
+  LogFaults(session, result);
   session.writes.in_doubt = false;
   session.writes.result = result;
   session.Reach(result.cursor());

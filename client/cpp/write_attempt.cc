@@ -14,8 +14,11 @@ constexpr absl::Duration kFollowerSlack = absl::Seconds(1);
 
 absl::Status WriteAttempt::Run() {
   Start();
+  const auto laggard = [this]() -> const Link& { return Laggard(); };
   for (size_t open = streams_.size(); open > 0;) {
-    PARAMD_ASSIGN_OR_RETURN(const CallSet::Event event, calls_.Next(deadline_));
+    PARAMD_ASSIGN_OR_RETURN(
+        const CallSet::Event event,
+        is_waiting_ ? calls_.Next(deadline_) : cluster_.Await(calls_, deadline_, laggard));
     if (event.kind == CallSet::Event::kTimedOut) return cluster_.NoAnswer(Laggard());
     if (event.kind == CallSet::Event::kSent) {
       streams_[event.call].sending = false;
@@ -90,7 +93,7 @@ absl::Status WriteAttempt::Take(int call) {
     Pump(0);
   } else if (response.has_result() && stream.shard == 0) {
     result_ = response.result();
-    if (is_waiting_) deadline_ = cluster_.Deadline();
+    if (std::exchange(is_waiting_, false)) deadline_ = cluster_.Deadline();
   }
   return sink_.Take(response.weights(), stream.reader);
 }

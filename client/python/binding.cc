@@ -29,14 +29,19 @@ using DenseList = std::vector<std::pair<std::string, Array<Float>>>;
 template <class Float>
 using RowList = std::vector<std::tuple<std::string, Array<const int64_t>, Array<Float>>>;
 
+std::optional<absl::Duration> DurationOf(std::optional<double> seconds) {
+  return seconds ? std::optional(absl::Seconds(*seconds)) : std::nullopt;
+}
+
 std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-ClientCredentials CredentialsOf(const std::map<std::string, nb::bytes>& given) {
+ClientCredentials CredentialsOf(const std::map<std::string, nb::bytes>& given,
+                                std::optional<bool> insecure) {
   const auto get = [&](const char* name) {
     return given.contains(name) ? std::optional(TextOf(given.at(name))) : std::nullopt;
   };
-  return {get("token"),    get("token_file"), get("tls_ca"),
-          get("tls_cert"), get("tls_key"),    get("tls_server_name")};
+  return {get("token"),   get("token_file"),      get("tls_ca"),      get("tls_cert"),
+          get("tls_key"), get("tls_server_name"), get("credentials"), insecure};
 }
 
 template <class Element>
@@ -114,6 +119,10 @@ auto Plain(const ShardStatus& shard) {
                     shard.memory_used_bytes, shard.memory_limit_bytes);
 }
 
+auto Plain(const StoredWeights& weights) {
+  return std::tuple(weights.name, weights.shape, weights.table, weights.has_init);
+}
+
 template <class Item>
 nb::list Plain(const std::vector<Item>& items) {
   nb::list list;
@@ -130,13 +139,15 @@ auto Plain(const JobStatus& job) {
 
 void BindClient(nb::class_<Client>& client_class) {
   client_class
-      .def_static("connect",
-                  [](const std::string& addresses, double timeout,
-                     const std::map<std::string, nb::bytes>& credentials) {
-                    const ClientOptions options{absl::Seconds(timeout), SignalCheck(),
-                                                CredentialsOf(credentials)};
-                    return Blocking([&] { return Client::Connect(addresses, options); });
-                  })
+      .def_static(
+          "connect",
+          [](const std::string& addresses, std::optional<double> timeout,
+             const std::map<std::string, nb::bytes>& credentials, std::optional<bool> insecure) {
+            const ClientOptions options{DurationOf(timeout), SignalCheck(),
+                                        CredentialsOf(credentials, insecure), LogWarning};
+            return Blocking([&] { return Client::Connect(addresses, options); });
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def(
           "open_job",
           [](const Client& client, const std::string& name, const std::string& config,
@@ -144,7 +155,8 @@ void BindClient(nb::class_<Client>& client_class) {
              int if_exists, const std::string& run_id, int role, std::optional<int> rank,
              int64_t start_step, double step_timeout, int push_type, int pull_type, double lease,
              const std::optional<std::pair<std::string, std::string>>& from_checkpoint,
-             const nb::bytes& from_weights, const RowList<const float>& rows) {
+             const nb::bytes& from_weights, const RowList<const float>& rows, bool resize,
+             const std::map<std::string, std::string>& weight_names) {
             JobOptions options{config,
                                NewTensors(dense, buffers),
                                static_cast<IfExists>(if_exists),
@@ -160,11 +172,13 @@ void BindClient(nb::class_<Client>& client_class) {
               options.from_checkpoint = {from_checkpoint->first, from_checkpoint->second};
             options.from_weights = TextOf(from_weights);
             options.rows = Spans(rows);
+            options.resize = resize;
+            options.weight_names = weight_names;
             return Blocking([&] { return client.OpenJob(name, options); });
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-          nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("delete_job",
            [](const Client& client, const std::string& name) {
              Blocking([&] { return client.DeleteJob(name); });
@@ -329,10 +343,12 @@ void BindRates(nb::class_<Job>& job_class) {
           },
           nb::arg().none(), nb::arg(), nb::arg())
       .def("watch", &Job::WatchLearningRate)
-      .def("wait_for_step",
-           [](const Job& job, int64_t step, double timeout) {
-             return Plain(Blocking([&] { return job.WaitForStep(step, absl::Seconds(timeout)); }));
-           })
+      .def(
+          "wait_for_step",
+          [](const Job& job, int64_t step, std::optional<double> timeout) {
+            return Plain(Blocking([&] { return job.WaitForStep(step, DurationOf(timeout)); }));
+          },
+          nb::arg(), nb::arg().none())
       .def("advance_to",
            [](const Job& job, int64_t step) {
              return Plain(Blocking([&] { return job.AdvanceTo(step); }));
@@ -384,6 +400,10 @@ void Bind(nb::module_& module) {
   module.attr("version") = PARAMD_VERSION;
   module.def("normalize_json", [](const nb::bytes& text) {
     return Unwrap(NormalizeJson({text.c_str(), text.size()}));
+  });
+  module.def("list_weights", [](const nb::bytes& path) {
+    const std::string from = TextOf(path);
+    return Plain(Blocking([&] { return ListWeights(from); }));
   });
   nb::class_<RateWatcher>(module, "RateWatcher")
       .def("next", [](RateWatcher& watcher, double timeout) {

@@ -24,8 +24,30 @@ inline std::function<absl::Status()> SignalCheck() {
   return [main_thread] {
     if (PyThread_get_thread_ident() != main_thread) return absl::OkStatus();
     const nb::gil_scoped_acquire gil;
-    return PyErr_CheckSignals() == 0 ? absl::OkStatus() : absl::CancelledError("interrupted");
+    // A handler may also have run while a line was logged.
+    const bool is_calm = PyErr_Occurred() == nullptr && PyErr_CheckSignals() == 0;
+    return is_calm ? absl::OkStatus() : absl::CancelledError("interrupted");
   };
+}
+
+// For ClientOptions::log. It leaves an exception pending.
+inline void LogWarning(const std::string& line) {
+  PyGILState_STATE gil = PyGILState_UNLOCKED;
+  try {
+    gil = PyGILState_Ensure();
+    if (PyErr_Occurred() == nullptr) {
+      // Through the C API: nanobind's objects must not be unwound without the GIL.
+      PyObject* const module = PyImport_ImportModule("paramd.errors");
+      if (module != nullptr) {
+        Py_XDECREF(PyObject_CallMethod(module, "log_warning", "y", line.c_str()));
+        Py_DECREF(module);
+      }
+    }
+  } catch (...) {
+    // As in Retake.
+    while (true) pause();
+  }
+  PyGILState_Release(gil);
 }
 
 inline void Retake(PyThreadState* state) {
@@ -38,7 +60,7 @@ inline void Retake(PyThreadState* state) {
 }
 
 inline void Unwrap(const absl::Status& status) {
-  if (status.ok()) return;
+  if (status.ok() && PyErr_Occurred() == nullptr) return;
   if (PyErr_Occurred() == nullptr) {
     const nb::object error =
         nb::module_::import_("paramd.errors")

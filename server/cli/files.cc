@@ -118,11 +118,6 @@ absl::Status RunExport(const ClientFlags& flags, const ExportFlags& wishes) {
     };
     PARAMD_ASSIGN_OR_RETURN(exported, client.Export(flags.job, wishes.path, options));
   }
-  if (exported.last_step != exported.step) {
-    std::cerr << "paramd: the job went on from step " << exported.step << " to "
-              << exported.last_step
-              << " meanwhile, so the files mix those steps; --checkpoint gives one step\n";
-  }
   if (flags.json) {
     PrintJson({{"step", exported.step},
                {"last_step", exported.last_step},

@@ -42,8 +42,7 @@ def test_a_job_starts_from_an_export(clients, tmp_path, max_file_bytes):
         assert sorted(set(index["weight_map"].values())) == [file.name for file in files]
         assert "users.rows.2" in index["weight_map"]
 
-    tables = {"items": {"dim": 4, "init": "normal"}}
-    options = {"optimizer": "adam", "from_weights": tmp_path, "tables": tables, "seed": 7}
+    options = {"optimizer": "adam", "from_weights": tmp_path, "tables": {"items": {"dim": 4}}}
     copies = together(*[lambda: clients[1].open_job("copy", **options)] * 3)
     for copy in copies:
         assert_same_weights(weights(copy, averages=False), weights(job, averages=False))
@@ -52,6 +51,37 @@ def test_a_job_starts_from_an_export(clients, tmp_path, max_file_bytes):
     copies[0].push(sparse={"users": (IDS, np.ones((IDS.size, 5)))})
     trained = copies[0].lookup("users", IDS)
     assert_same_bits(clients[1].open_job("copy", **options).lookup("users", IDS), trained)
+
+
+def test_a_seed_or_init_that_is_given_wins_over_the_exports_with_a_warning(clients, tmp_path):
+    client, seed = clients[1], 2**64 - 1
+    tables = {"t": {"dim": 2, "init": {"type": "normal", "std": 0.1}}}
+    job = client.open_job("j", optimizer="sgd", tables=tables, seed=seed)
+    client.export("j", tmp_path)
+
+    def absent_rows(**options):
+        options |= {"optimizer": "sgd", "from_weights": tmp_path, "if_exists": "replace"}
+        return client.open_job("copy", **options).lookup("t", IDS)
+
+    spelled = {"Seed": None, "Tables": {"t": {"Dim": 2, "INIT": None}}}
+    for same in ({}, {"tables": tables, "seed": seed}, {"config": spelled}):
+        assert_same_bits(absent_rows(**same), job.lookup("t", IDS))
+    with pytest.warns(
+        paramd.ConfigWarning, match=f"'t' was exported with .* seed {seed}, .*seed 1"
+    ):
+        assert (absent_rows(seed=1) != job.lookup("t", IDS)).all()
+    with pytest.warns(paramd.ConfigWarning, match="will read differently"):
+        assert not absent_rows(tables={"t": {"dim": 2, "init": "zeros"}}).any()
+
+
+def test_an_export_that_records_no_init_leaves_absent_rows_to_the_configuration(clients, tmp_path):
+    state = {"t.ids": np.array([3]), "t.rows": np.ones((1, 2), np.float32)}
+    metadata = {"format": "pt", "paramd.step": "5", "paramd.buffers": "[]"}
+    save_file(state, tmp_path / "model.safetensors", metadata)
+    recipe = {"optimizer": "sgd", "tables": {"t": {"dim": 2, "init": "normal"}}, "seed": 3}
+    job = clients[1].open_job("j", from_weights=tmp_path, **recipe)
+    assert job.lookup("t", [3]).tolist() == [[1, 1]]
+    assert_same_bits(job.lookup("t", [4]), clients[1].open_job("plain", **recipe).lookup("t", [4]))
 
 
 def test_a_job_starts_from_any_state_dict(client, tmp_path):
@@ -81,7 +111,7 @@ def test_files_that_do_not_fit_are_named_and_make_no_job(clients, tmp_path):
     (tmp_path / "pickle.pt").write_bytes(b"PK\3\4" * 9)
     for name, options, complaint in [
         ("missing", {}, "No such file"),
-        ("", {}, r"model\.safetensors': No such file"),
+        ("", {}, r"has 3 files that end in '\.safetensors'"),
         ("torn.safetensors", {}, "'w' does not fit"),
         ("pickle.pt", {}, "is not a whole safetensors file"),
         ("good.safetensors", {"dense": {"w": [1]}}, r"shape \[1\], but \[2, 3\]"),

@@ -1,16 +1,19 @@
 """Addresses, torchrun, forks and restarts."""
 
+import collections
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
-from support.common import reserved_address, together
+from support.common import reserved_address, run_paramd, together
 from support.torch_models import assert_models_match, images, loss_of, normed, seeded, small, train
 
 import paramd
 import paramd.torch
+from paramd import _torchrun
 
 RANKS_PROGRAM = """
 import os, time, torch, paramd.torch
@@ -59,6 +62,76 @@ def test_without_an_address_it_starts_a_server_and_says_so(caplog):
         assert f"local server was started at {optimizer.client.address}" in caplog.text
     with pytest.raises(paramd.Error):
         paramd.connect(optimizer.client.address, timeout=0.2)
+
+
+def test_a_timeout_bounds_a_step_and_an_error_does_not_wait_in_close(caplog):
+    with paramd.LocalCluster() as cluster:
+        hasty = [
+            paramd.torch.SGD(small(), address=address, job="a", timeout=0.5)
+            for address in (cluster, paramd.connect(cluster.address))
+        ]
+        patient = paramd.torch.SGD(torch.nn.Embedding(4, 2, sparse=True), address=cluster, job="b")
+        cluster.kill()
+        for optimizer in hasty:
+            with pytest.raises(paramd.UnavailableError, match="retried for 500ms"):
+                optimizer.step()
+        with pytest.raises(KeyboardInterrupt), patient:
+            raise KeyboardInterrupt
+    assert "may lack other workers' updates" in caplog.text
+
+
+def test_a_credentials_folder_reaches_a_server_and_is_not_used_for_a_local_one(
+    tmp_path, monkeypatch
+):
+    folder = tmp_path / "credentials"
+    assert run_paramd("credentials", folder, "--hosts", "127.0.0.1").returncode == 0
+    with paramd.LocalCluster(flags=[f"--credentials={folder}"]) as cluster:
+        with pytest.raises(paramd.UnauthenticatedError):
+            paramd.torch.SGD(small(), address=cluster)
+        with paramd.torch.SGD(small(), address=cluster, credentials=folder) as optimizer:
+            assert pickle.loads(pickle.dumps(optimizer.client)).list_jobs() == ["default"]
+    monkeypatch.setenv("PARAMD_CREDENTIALS", str(folder))
+    with paramd.torch.SGD(small()) as optimizer:
+        assert optimizer.job.created
+
+
+def test_a_lone_worker_joins_its_job_with_or_without_torchrun(place, monkeypatch):
+    for name, made_by_torchrun in [("a", True), ("b", False)]:
+        for is_torchrun in (made_by_torchrun, not made_by_torchrun):
+            with monkeypatch.context() as environment:
+                if is_torchrun:
+                    environment.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+                with paramd.torch.SGD(small(), **place | {"job": place["job"] + name}) as optimizer:
+                    assert optimizer.job.created == (is_torchrun == made_by_torchrun)
+
+
+def test_a_sweep_replaces_its_job_in_each_round_but_not_again_in_a_restart(
+    place, monkeypatch, tmp_path
+):
+    def sweep(rounds):
+        """Says which rounds created the job."""
+        monkeypatch.setattr(_torchrun, "_openings", collections.Counter())
+        options = place | {"if_exists": "replace"}
+        return [paramd.torch.SGD(small(), **options).job.created for _ in range(rounds)]
+
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "agent/attempt_0/0/error.json"))
+    assert sweep(2) == [True, True]
+    assert sweep(3) == [False, False, True]
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "")
+    with pytest.raises(paramd.InvalidArgumentError, match="keeps no log folder"):
+        sweep(1)
+
+
+def test_a_restart_does_not_join_a_job_that_its_launch_was_refused(place, monkeypatch, tmp_path):
+    paramd.torch.SGD(small(), **place).close()
+    for attempt in range(2):
+        error_file = tmp_path / f"agent/attempt_{attempt}/0/error.json"
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(error_file))
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(attempt))
+        monkeypatch.setattr(_torchrun, "_openings", collections.Counter())
+        with pytest.raises(paramd.AlreadyExistsError):
+            paramd.torch.SGD(small(), if_exists="error", **place)
 
 
 def torchrun(program, tmp_path):

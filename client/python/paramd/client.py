@@ -9,9 +9,10 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from paramd import _arguments, _arrays, _config, _core
+from paramd import _arguments, _arrays, _config, _core, _integers
 from paramd._arguments import Seconds, choice, integer, number, seconds, text
 from paramd._config import Config, Typed
+from paramd._model_weights import WeightFiles
 from paramd._weights import Dense
 from paramd.checkpoint import Checkpoint
 from paramd.errors import InvalidArgumentError
@@ -40,7 +41,9 @@ _log = logging.getLogger("paramd")
 def connect(
     address: str | Sequence[str] | None = None,
     *,
-    timeout: Seconds = 30,
+    timeout: Seconds | None = None,
+    credentials: File | None = None,
+    insecure: bool | None = None,
     token: str | None = None,
     token_file: File | None = None,
     tls_ca: File | None = None,
@@ -56,8 +59,12 @@ def connect(
     Args:
         address: HOST:PORT of any shard. The others are reached where they advertise, unless they
             are listed too. The default is $PARAMD_ADDRESS, or else 127.0.0.1:7070.
-        timeout: Seconds for each call, with its retries. A worker outlives a shard's restart if
-            that takes less.
+        timeout: Seconds for each call, with its retries. The default is $PARAMD_TIMEOUT. Without
+            that, a shard has 30 s to be reached at all, and then 15 minutes to come back whenever
+            it is away. The logger "paramd" says what a call waits for.
+        credentials: A folder that `paramd credentials` wrote. It gives the token and the CA,
+            unless those are given too.
+        insecure: Lets a token travel unencrypted beyond loopback.
         token: If this or `token_file` is given, neither comes from the environment.
         token_file: Its first line is the token. It wins over `token`.
         tls_ca: The PEM file of the CA that signed the shards' certificates, or "system".
@@ -70,19 +77,24 @@ def connect(
     listed = address if isinstance(address, list | tuple) else [address]
     joined = ",".join(text("the address", one) for one in listed)
     files = {"token_file": token_file, "tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
-    credentials = {
+    files["credentials"] = credentials
+    settings = {
         name: b"" if file == "" else _arguments.path(name, file)
         for name, file in files.items()
         if file is not None
     }
     if tls_server_name is not None:
-        credentials["tls_server_name"] = text("tls_server_name", tls_server_name).encode()
+        settings["tls_server_name"] = text("tls_server_name", tls_server_name).encode()
     if token is not None:
         # Not with the usual check, whose error would show the value.
         if not (isinstance(token, str) and token.isascii()):
             raise InvalidArgumentError("the token must be a str of ASCII characters")
-        credentials["token"] = token.encode()
-    return Client(joined, seconds("timeout", timeout), credentials)
+        settings["token"] = token.encode()
+    # Not by its truth, or "false" would turn it on.
+    if insecure is not None and not isinstance(insecure, bool):
+        raise InvalidArgumentError(f"insecure must be True or False, but is {insecure!r:.80}")
+    patience = None if timeout is None else seconds("timeout", timeout)
+    return Client(joined, patience, settings, insecure)
 
 
 def _which(which: Which) -> str:
@@ -111,11 +123,18 @@ class Client:
     The pickle holds a token that was given as `token`, but none from a file or the environment.
     """
 
-    def __init__(self, address: str, timeout: float, credentials: dict[str, bytes]) -> None:
+    def __init__(
+        self,
+        address: str,
+        timeout: float | None,
+        credentials: dict[str, bytes],
+        insecure: bool | None,
+    ) -> None:
         self.address = address
         self._timeout = timeout
         self._credentials = credentials
-        self._core = _core.Client.connect(address, timeout, credentials)
+        self._insecure = insecure
+        self._core = _core.Client.connect(address, timeout, credentials, insecure)
 
     def open_job(
         self,
@@ -137,6 +156,7 @@ class Client:
         run_id: str | None = None,
         role: Role = "worker",
         rank: int | None = None,
+        resize: bool = False,
         start_step: float = 0,
         from_checkpoint: Which | tuple[str, Which] | None = None,
         from_weights: str | os.PathLike[str] | None = None,
@@ -169,11 +189,14 @@ class Client:
             role: An observer reads and reports metrics, and takes no seat.
             rank: The seat to take, which fences its last worker. In a sync job the default is the
                 lowest free one.
+            resize: A sync job that is joined takes "workers" and "max_workers" from `mode`, as
+                when an elastic launch has grown or shrunk.
             start_step: Where a new job's schedule starts.
             from_checkpoint: A new job takes its step, weights and optimizer state from there, and
                 the arguments above that are left out. One of another job is (job, checkpoint).
             from_weights: A new job takes its initial values from these safetensors: a file, an
-                index, or their folder. Their tensors and tables are added to those given.
+                index, or their folder. Their tensors and tables are added to those given, and so
+                are an export's `seed` and "init" unless they are given.
             step_timeout: How long a push waits for the other ranks.
             lease: Steps stop waiting for this worker when its process has been silent so long.
             push_dtype: How gradients travel. Servers keep float32.
@@ -193,26 +216,29 @@ class Client:
         }
         form = dict(_arrays.named("config", config))
         form.update((key, value) for key, value in direct.items() if value is not None)
-        patience = seconds("step_timeout", step_timeout)
         core = self._core.open_job(
             text("the job's name", name),
             _config.to_json("config", form),
             _arrays.inputs("dense", dense),
-            _arrays.inputs("buffers", buffers),
+            _arrays.inputs("buffers", buffers) + _integers.digits_for(buffers),
             choice("if_exists", if_exists, get_args(IfExists)),
             "" if run_id is None else text("run_id", run_id),
             choice("role", role, get_args(Role)),
             None if rank is None else integer("rank", rank, bits=32),
             integer("start_step", start_step),
-            patience,
+            seconds("step_timeout", step_timeout),
             choice("push_dtype", push_dtype, get_args(WireType)),
             choice("pull_dtype", pull_dtype, get_args(WireType)),
             seconds("lease", lease),
             _source(name, from_checkpoint),
             b"" if from_weights is None else _arguments.path("from_weights", from_weights),
             [_arrays.rows(table, None, pair) for table, pair in _arrays.named("rows", rows)],
+            bool(resize),
+            from_weights.names if isinstance(from_weights, WeightFiles) else {},
         )
-        job = Job(core, name, patience)
+        job = Job(core, name)
+        if buffers or from_weights is not None:
+            job._tensor_shapes()  # So that it knows which buffers have digits.
         # A warning, so that it shows by default: the caller's initial values were not used.
         would_create = form or from_checkpoint is not None or from_weights is not None
         if (
@@ -268,9 +294,10 @@ class Client:
         max_file_bytes: float = 4 * 2**30,
         overwrite: bool = False,
     ) -> Exported:
-        """Writes the weights of the live job, or of a checkpoint, as safetensors on this machine.
+        """Writes the weights of the present step, or of a checkpoint, as safetensors here.
 
         `path` ends in ".safetensors" or is a folder. A table becomes NAME.ids and NAME.rows.
+        Training goes on meanwhile.
         """
         step, last_step, size, files = self._core.export(
             text("the job's name", job),
@@ -280,8 +307,6 @@ class Client:
             integer("max_file_bytes", max_file_bytes),
             bool(overwrite),
         )
-        if step != last_step:
-            _log.warning("paramd: the export of job %r mixes steps %d to %d", job, step, last_step)
         return Exported(step, last_step, size, [Path(os.fsdecode(file)) for file in files])
 
     def preview_schedule(
@@ -308,8 +333,11 @@ class Client:
         _config.warn(warnings)
         return np.array(rates, np.float64)
 
+    def _with_timeout(self, timeout: float) -> "Client":
+        return Client(self.address, timeout, self._credentials, self._insecure)
+
     def __repr__(self) -> str:
         return f"<paramd.Client {self.address}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self.address, self._timeout, self._credentials)
+        return Client, (self.address, self._timeout, self._credentials, self._insecure)

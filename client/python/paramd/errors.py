@@ -1,5 +1,7 @@
 """What paramd raises. There is one class for each gRPC status code that a server uses."""
 
+import logging
+
 
 class Error(Exception):
     """The base of all errors. `retryable` says whether the same call could succeed later."""
@@ -99,3 +101,8 @@ _BY_CODE: dict[int, type[Error]] = {
 
 def from_status(code: int, message: bytes) -> Error:
     return _BY_CODE.get(code, Error)(message.decode(errors="backslashreplace"))
+
+
+def log_warning(line: bytes) -> None:
+    """Takes the C++ client's lines."""
+    logging.getLogger("paramd").warning("paramd: %s", line.decode(errors="backslashreplace"))

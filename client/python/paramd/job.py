@@ -9,7 +9,7 @@ from typing import NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from paramd import _arrays, _config, _core
+from paramd import _arrays, _config, _core, _integers
 from paramd._arguments import Seconds, binary, integer, number, seconds, text
 from paramd._arrays import Floats, Ids
 from paramd._config import Config, Typed
@@ -38,10 +38,9 @@ class Job(Weights):
     do not change them from another thread.
     """
 
-    def __init__(self, core: _core.Job, name: str, step_timeout: float) -> None:
+    def __init__(self, core: _core.Job, name: str) -> None:
         super().__init__(core)
         self._core = core
-        self._step_timeout = step_timeout
         self._step_seen = core.opening_step
         self._finalizer = weakref.finalize(self, core.close)
         self.name = name
@@ -103,9 +102,7 @@ class Job(Weights):
 
         Without `out`, all tensors are pulled into new arrays. They are the result's `weights`.
         """
-        if out is None:
-            out = self._allocate(None)
-        result = self._core.push(
+        gradient = (
             _arrays.inputs("dense", dense),
             self._rows(sparse),
             None if weight is None else number("weight", weight),
@@ -113,18 +110,21 @@ class Job(Weights):
             self._own_rates(lr),
             None if base_step is None else integer("base_step", base_step),
             None if bookmark is None else binary("bookmark", bookmark),
-            _arrays.outputs(out),
-            bool(average),
         )
-        return self._told(PushResult(*result, out))
+        result, weights = self._receive(
+            lambda into: self._core.push(*gradient, into, bool(average)), out
+        )
+        return self._told(PushResult(*result, weights))
 
     def skip(self, *, out: Mapping[str, Floats] | None = None) -> PushResult:
         """Stands in for a push, so that sync peers need not wait. Fills `out` like `push_pull`."""
-        return self._told(PushResult(*self._core.skip(_arrays.outputs(out)), out or {}))
+        result, weights = self._receive(self._core.skip, out or {})
+        return self._told(PushResult(*result, weights))
 
     def assign(self, dense: Dense | None = None, sparse: Sparse | None = None) -> None:
         """Overwrites weights, buffers or rows. Optimizer state stays as it is."""
-        self._core.assign(_arrays.inputs("dense", dense), self._rows(sparse))
+        arrays, rows = _arrays.inputs("dense", dense), self._rows(sparse)
+        self._core.assign(arrays + self._declared_digits(dense or {}), rows)
 
     def assign_rows(self, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
         self.assign(sparse={table: (ids, rows)})
@@ -180,8 +180,11 @@ class Job(Weights):
             yield rates_from_core(watcher.next(patience))
 
     def wait_for_step(self, step: float, *, timeout: Seconds | None = None) -> Rates:
-        """Returns once `step` steps are applied. The timeout defaults to `step_timeout`."""
-        patience = self._step_timeout if timeout is None else seconds("timeout", timeout)
+        """Returns once `step` steps are applied.
+
+        The timeout defaults to `step_timeout`, which then starts again after a recovery.
+        """
+        patience = None if timeout is None else seconds("timeout", timeout)
         return rates_from_core(self._core.wait_for_step(integer("step", step), patience))
 
     def advance_to(self, step: float) -> Rates:
@@ -227,7 +230,7 @@ class Job(Weights):
         """Adds tensors and tables to the running job. Every rank may make the same call."""
         self._core.extend(
             _arrays.inputs("dense", dense),
-            _arrays.inputs("buffers", buffers),
+            _arrays.inputs("buffers", buffers) + _integers.digits_for(buffers),
             _config.to_json("tables", tables),
         )
 
@@ -282,6 +285,25 @@ class Job(Weights):
                 *(self.name, result.steps_lost, result.pushes_lost, result.step),
             )
         return result
+
+    def _declared_digits(self, dense: Dense) -> _arrays.DenseList:
+        """What an assignment must carry too, for buffers that have or need digits."""
+        names = [n for n, v in dense.items() if n in self._with_digits or _integers.need_digits(v)]
+        if not names:
+            return []
+        # Asked each time, since a recovery may have undone their addition.
+        tensors = self.describe().tensors
+        digits = [
+            (name + _integers.DIGITS_SUFFIX, _integers.digits_of(dense[name]))
+            for name in names
+            if name in tensors
+            and tensors[name].buffer
+            and tensors[name].shape == np.shape(dense[name])
+        ]
+        if new := [(name, np.zeros_like(array)) for name, array in digits if name not in tensors]:
+            self._core.extend([], new, "")
+        self._with_digits |= {name.removesuffix(_integers.DIGITS_SUFFIX) for name, _ in digits}
+        return digits
 
     def _rows(self, sparse: Sparse | None) -> list[tuple[str, Ids, Floats]]:
         return [

@@ -137,8 +137,9 @@ class CheckpointInfo:
 @dataclass(frozen=True)
 class Exported:
     step: int
+    """The one step that the files hold."""
     last_step: int
-    """Differs from `step` if a live job was trained meanwhile. The files then mix those steps."""
+    """The same."""
     bytes: int
     files: list[Path]
 

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -42,14 +43,23 @@ struct ClientCredentials {
   std::optional<std::string> tls_key = std::nullopt;
   // The name that the shards' certificates have, if not the host that is dialled.
   std::optional<std::string> tls_server_name = std::nullopt;
+  // What `paramd credentials` wrote, which gives the token and the CA unless they are set too. Its
+  // variable is PARAMD_CREDENTIALS.
+  std::optional<std::string> folder = std::nullopt;
+  // Lets a token travel unencrypted beyond loopback.
+  std::optional<bool> insecure = std::nullopt;
 };
 
 struct ClientOptions {
-  // For each call, with its retries. A worker outlives a shard's restart if that takes less.
-  absl::Duration timeout = absl::Seconds(30);
+  // For each call, with its retries. If it is not set, $PARAMD_TIMEOUT in seconds. Without that,
+  // a shard has 30 s to be reached at all, and then 15 minutes to come back whenever it is away.
+  std::optional<absl::Duration> timeout = std::nullopt;
   // A thread that waits calls this about 20 times a second. An error ends its call.
   std::function<absl::Status()> interrupt = {};
   ClientCredentials credentials = {};
+  // Takes a line now and then while a call waits for a shard or a job is not being saved, on the
+  // thread of that call. By default they go to stderr.
+  std::function<void(const std::string&)> log = {};
 };
 
 enum class IfExists { kResume, kError, kReplace };
@@ -85,14 +95,31 @@ struct JobOptions {
   // configuration that `config` leaves out.
   std::optional<CheckpointName> from_checkpoint = std::nullopt;
   // A new job takes its initial values from these safetensors: a file, an index, or their folder.
-  // Their tensors and tables are added to those given.
+  // Their tensors and tables are added to those given, and so are an export's "seed" and "init"
+  // unless `config` has them.
   std::string from_weights = {};
   // Initial values of rows, for the tables in `config`. The first worker's win.
   std::vector<RowsIn> rows = {};
+  // A sync job that is joined takes "workers" and "max_workers" from `config`, as when an elastic
+  // launch has grown or shrunk.
+  bool resize = false;
+  // Other names for tensors of `from_weights`. An empty one leaves its tensor out. Tensors that get
+  // the same name must be equal.
+  std::map<std::string, std::string> weight_names = {};
+};
+
+// A tensor or table in safetensors files.
+struct StoredWeights {
+  std::string name;
+  // For a table, the number of its rows and their width.
+  Shape shape;
+  bool table = false;
+  // The files record the table's "init".
+  bool has_init = false;
 };
 
 struct ExportOptions {
-  // As in CheckpointName. If empty, the live job.
+  // As in CheckpointName. If empty, the job's present step, while training goes on.
   std::string checkpoint = {};
   // The weight averages, of the tensors and tables that keep one.
   bool average = false;
@@ -104,7 +131,7 @@ struct ExportOptions {
 };
 
 struct Exported {
-  // These differ if a live job was trained meanwhile, and the files then mix those steps.
+  // The one step that the files hold, in both.
   int64_t step = 0;
   int64_t last_step = 0;
   int64_t bytes = 0;
@@ -159,6 +186,9 @@ class Client {
 
   std::shared_ptr<const client::Cluster> cluster_;
 };
+
+// What JobOptions::from_weights would find at `path`.
+absl::StatusOr<std::vector<StoredWeights>> ListWeights(const std::string& path);
 
 // Turns a configuration file's bytes (UTF-8 or UTF-16, with comments) into plain JSON.
 absl::StatusOr<std::string> NormalizeJson(std::string_view text);

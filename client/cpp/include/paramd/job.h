@@ -113,7 +113,8 @@ class Job {
                                       const std::string& group = "default") const;
   absl::StatusOr<Rates> LearningRates(const RateQuery& query = {}) const;
   RateWatcher WatchLearningRate() const;
-  // Returns once the job has applied `step` steps. By default it waits for the step timeout.
+  // Returns once the job has applied `step` steps. By default it waits for the step timeout, which
+  // starts again after a recovery.
   absl::StatusOr<Rates> WaitForStep(int64_t step,
                                     std::optional<absl::Duration> timeout = std::nullopt) const;
   // Moves a job without tensors or tables on to `step`, but never back.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paramd import _launch
+from paramd import _launch, _model_weights
 from paramd._arrays import Floats
 from paramd.errors import ConfigWarning
 from paramd.keras._replica import Replica
@@ -39,13 +39,18 @@ class Link:
         self, replica: Replica, rule: Mapping[str, Any], launch: Mapping[str, Any], start_step: int
     ) -> None:
         self._replica = replica
+        files = None
+        if launch.get("from_weights") is not None:
+            files = _model_weights.match(launch["from_weights"], replica.model_names())
         self.worker = _launch.open_worker(
             optimizer=rule,
             dense=replica.read(replica.trained),
             buffers=replica.read(replica.buffers),
-            **{"start_step": start_step, **launch},
+            **{"start_step": start_step, **launch, "from_weights": files},
         )
         self.job = self.worker.job
+        if files is not None and files.outside:
+            replica.load_outside(self.job.pull(files.outside))
         self._first_step = int(launch.get("start_step", start_step if self.job.created else 0))
         self._sent_keys = dict(rule)
         self._changed_keys: set[str] = set()
@@ -69,7 +74,7 @@ class Link:
 
     def pull(self) -> set[str]:
         """Loads the server's weights and buffers. Returns the names of those that changed."""
-        pulled = self.job.pull()
+        pulled = self.job.pull(self._replica.trained + self._replica.buffers)
         differing = self._replica.load(pulled)
         self._replica.mark()
         self._keep_bases(pulled)
@@ -79,7 +84,7 @@ class Link:
 
     def restore(self) -> dict[str, Floats]:
         """Loads the server's buffers, and returns its weights."""
-        pulled = self.job.pull()
+        pulled = self.job.pull(self._replica.trained + self._replica.buffers)
         self._replica.load({name: pulled[name] for name in self._replica.buffers})
         self._keep_bases(pulled)
         return pulled

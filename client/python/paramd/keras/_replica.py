@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from paramd._arrays import Floats
+from paramd._model_weights import ModelNames
 from paramd.errors import InvalidArgumentError
 from paramd.keras import _graphs, _owners
 from paramd.keras._caches import Caches
@@ -34,6 +35,10 @@ class Replica:
         self.trained = names[: len(variables)]
         self.buffers = names[len(variables) :]
         self._variables = dict(zip(names, map(_plain, [*variables, *others]), strict=True))
+        known.update(map(id, others))
+        rest = [] if model is None else [w for w in model.weights if id(w) not in known]
+        rest_names = names_of([*variables, *others, *rest], model)[len(names) :]
+        self._outside = dict(zip(rest_names, map(_plain, rest), strict=True))
         self._constraints = {}
         for name, variable in zip(self.trained, variables, strict=True):
             if getattr(variable, "overwrite_with_gradient", False):
@@ -61,6 +66,18 @@ class Replica:
         with tf.init_scope():
             self._norms = tf.Variable(tf.zeros(len(self.trained)), trainable=False)
             self._checksums = tf.Variable(tf.zeros(len(self.buffers), tf.int64), trainable=False)
+
+    def model_names(self) -> ModelNames:
+        return ModelNames(
+            tensors={name: tuple(variable.shape) for name, variable in self._variables.items()},
+            outside={name: tuple(variable.shape) for name, variable in self._outside.items()},
+        )
+
+    def load_outside(self, values: Mapping[str, Floats]) -> None:
+        """For the model's other weights: integers, and those that the optimizer was not given."""
+        for name, value in values.items():
+            variable = self._outside[name]
+            variable.assign(value.astype(variable.dtype.as_numpy_dtype))
 
     def find_rewritten(self) -> None:
         """Adds those that the graph under way assigns."""

@@ -18,7 +18,7 @@ _RULE_KEYS = ("average", "max_decay", "exclude_from_weight_decay")
 # Left out are secrets, the rank, and what makes a job anew, which a loaded model would do again.
 _SAVED_LAUNCH_KEYS = {
     *("address", "job", "schedule", "mode", "world_size", "seed", "durability", "checkpoints"),
-    *("start_step", "step_timeout", "lease", "push_dtype", "pull_dtype"),
+    *("start_step", "timeout", "step_timeout", "lease", "push_dtype", "pull_dtype"),
 }
 _DEFAULT_RATE = 1e-3
 

@@ -48,9 +48,10 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         schedule: A schedule for the server to follow, from `learning_rate` as its base.
         model: Gives names and non-trainable weights. By default it is found from the variables.
         base_lr: The job's `lr`, if `learning_rate` is a schedule of Keras's.
-        options: `rank` and `world_size`, which default to $RANK and $WORLD_SIZE; arguments of
-            `Client.open_job`, of which `mode` defaults to sync if there are several ranks; and the
-            rule's keys `average`, `max_decay` and `exclude_from_weight_decay`.
+        options: `rank` and `world_size`, which default to $RANK and $WORLD_SIZE; `timeout`,
+            `credentials` and `insecure`, as for `paramd.connect`; arguments of `Client.open_job`,
+            of which `mode` defaults to sync if there are several ranks; and the rule's keys
+            `average`, `max_decay` and `exclude_from_weight_decay`.
     """
 
     _TYPE: ClassVar[str]

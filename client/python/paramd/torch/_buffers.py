@@ -2,25 +2,34 @@
 
 import warnings
 from collections.abc import Collection
+from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from paramd._arrays import Floats
 from paramd._weights import Weights
 from paramd.errors import ConfigWarning
 from paramd.job import Job
-from paramd.torch._staging import to_array
+
+# float32 could round their values.
+_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 
-def _same(first: Floats, second: Floats) -> bool:
-    return np.array_equal(first.view(np.uint32), second.view(np.uint32))
+def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    return first.dtype == second.dtype and first.tobytes() == second.tobytes()
 
 
-def _copy_of(buffer: Tensor) -> Floats:
+def _copy_of(buffer: Tensor) -> NDArray[Any]:
     """A buffer that NumPy has seen can no longer be resized."""
-    return to_array(buffer.detach().to("cpu", torch.float32, copy=True))
+    dtype = buffer.dtype if buffer.dtype in _WIDE_INTEGERS else torch.float32
+    return buffer.detach().to("cpu", dtype, copy=True).contiguous().numpy()
+
+
+def load_into(tensor: Tensor, values: NDArray[Any]) -> None:
+    """A tensor that the job has only rounded, such as a float64 one, stays as it is."""
+    if not _same(values, _copy_of(tensor).astype(values.dtype)):
+        tensor.detach().copy_(torch.from_numpy(values))
 
 
 class Buffers:
@@ -30,7 +39,7 @@ class Buffers:
         self._modules = [] if model is None else list(model.named_modules())
         # Of those that the job has.
         self._shapes = {name: buffer.shape for name, buffer in self.tensors().items()}
-        self._on_server: dict[str, Floats] = {}
+        self._on_server: dict[str, NDArray[Any]] = {}
         self._added: set[str] = set()
         self._reshaped: set[str] = set()
 
@@ -45,7 +54,7 @@ class Buffers:
                     found.setdefault(id(buffer), (name, buffer))
         return dict(found.values())
 
-    def values(self) -> dict[str, Floats]:
+    def values(self) -> dict[str, NDArray[Any]]:
         return {name: _copy_of(buffer) for name, buffer in self._stored().items()}
 
     def pull(self, source: Weights, among: Collection[str] | None = None) -> None:
@@ -53,11 +62,9 @@ class Buffers:
         names = [name for name in buffers if among is None or name in among]
         if not names:
             return
-        self._on_server = source.pull(names)
-        for name, values in self._on_server.items():
-            # float32 rounds large integers, so an unchanged buffer is better left as it is.
-            if not _same(values, _copy_of(buffers[name])):
-                buffers[name].detach().copy_(torch.from_numpy(values))
+        for name, values in source.pull(names).items():
+            load_into(buffers[name], values)
+        self._on_server = {name: _copy_of(buffers[name]) for name in names}
 
     def add_new(self, job: Job) -> None:
         if new := {name: b for name, b in self.tensors().items() if name not in self._shapes}:

@@ -1,6 +1,7 @@
 """A worker's copy of a job's weights, in the parameters and buffers of its model."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,20 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paramd import _model_weights
 from paramd._arrays import Floats, Ids
 from paramd._launch import Worker
 from paramd.errors import ConfigWarning
 from paramd.results import PushResult
 from paramd.torch import _sparse
-from paramd.torch._buffers import Buffers
+from paramd.torch._buffers import Buffers, load_into
 from paramd.torch._rows import RowSource
 from paramd.torch._staging import Staging, to_array
-from paramd.torch._table import Table
+from paramd.torch._table import DEFAULT_INIT, Table
 
 # A change through `data` moves no version, and only a pass over the weights shows it. A loop that
 # makes one makes it in every step, so a few steps in each period are enough.
 _SUMMED_STEPS = 3
 _SUM_PERIOD = 256
+
+_log = logging.getLogger("paramd")
 
 
 def _sum(parameter: Tensor) -> str:
@@ -39,7 +43,8 @@ class Replica:
         self.sparse: dict[str, _sparse.TableCopy] = {}
         self.tables: dict[str, tuple[Table, Tensor]] = {}
         sparse_modules = _sparse.sparse_modules(model) if sparse_as_tables else {}
-        self._knows_model = model is not None
+        self._model = model
+        self._loaded_outside: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             if (table := Table.of(parameter)) is not None:
                 self.tables[Table.name_for(name)] = table, parameter
@@ -65,15 +70,21 @@ class Replica:
         copies = {name: table.weight for name, table in self.sparse.items()}
         return {id(tensor): name for name, tensor in (self.dense | copies | handles).items()}
 
-    def job_arguments(self) -> dict[str, Any]:
+    def job_arguments(self, from_weights: object) -> dict[str, Any]:
+        files = None if from_weights is None else self._match(from_weights)
         copied = {
             name: {"dim": table.weight.shape[1], "rows": len(table.weight), "init": "zeros"}
             for name, table in self.sparse.items()
         }
+        served = {
+            name: table.spec if files and name in files.with_init else DEFAULT_INIT | table.spec
+            for name, (table, _) in self.tables.items()
+        }
         arguments = {
             "dense": {name: to_array(parameter) for name, parameter in self.dense.items()},
             "buffers": self._buffers.values(),
-            "tables": copied | {name: table.spec for name, (table, _) in self.tables.items()},
+            "tables": copied | served,
+            "from_weights": files,
         }
         if self.sparse:
             arguments["rows"] = {n: _sparse.all_rows(t.weight) for n, t in self.sparse.items()}
@@ -94,12 +105,22 @@ class Replica:
         for copied in self.sparse.values():
             copied.attach(self._source)
         self.pull()
+        if self._loaded_outside:
+            for name, values in worker.job.pull(self._loaded_outside).items():
+                load_into(self._loaded_outside[name], values)
 
     def leave(self) -> None:
         """The sparse embeddings are brought up to date, and are plain modules again."""
         copies, self.sparse = self.sparse, {}
         for table in copies.values():
             table.detach()
+        if copies and not self._worker.is_worth_a_last_read():
+            _log.warning(
+                "paramd: the job does not answer, so sparse embeddings such as %r may lack other "
+                "workers' updates",
+                next(iter(copies)),
+            )
+            return
         for table in copies.values():
             table.refresh()
 
@@ -122,7 +143,7 @@ class Replica:
         dense = {name: p.grad for name, p in self.dense.items() if p.grad is not None}
         for name in [name for name, gradient in dense.items() if gradient.is_sparse]:
             dense[name] = dense[name].to_dense()
-            if not self._knows_model:
+            if self._model is None:
                 self._warn_once(
                     f"the sparse gradient of {name!r} is sent and applied as a dense one; give the "
                     "optimizer model= to have it kept as a table"
@@ -205,6 +226,30 @@ class Replica:
             for tensor, values in kept:
                 tensor.detach().copy_(values)
             self._note_versions()
+
+    def _match(self, from_weights: object) -> _model_weights.WeightFiles:
+        """Also notes what the files have for tensors that the optimizer was not given."""
+        buffers = self._buffers.tensors()
+        names = _model_weights.ModelNames(
+            {name: tuple(tensor.shape) for name, tensor in (self.dense | buffers).items()},
+            {name: (len(t.weight), t.weight.shape[1]) for name, t in self.sparse.items()},
+        )
+        for name, (table, _) in self.tables.items():
+            names.tables[name] = table.spec.get("rows"), table.spec["dim"]
+            names.aliases[f"{name}.weight"] = name  # As in the state dict of an nn.Embedding.
+        known = self.names() | {id(buffer): name for name, buffer in buffers.items()}
+        outside = {}
+        if self._model is not None:
+            for name, parameter in self._model.named_parameters(remove_duplicate=False):
+                if id(parameter) not in known and Table.of(parameter) is None:
+                    known[id(parameter)], outside[name] = name, parameter
+                names.aliases[name] = known.get(id(parameter), name)
+            for name, buffer in self._model.named_buffers(remove_duplicate=False):
+                names.aliases[name] = known.get(id(buffer), "")
+        names.outside = {name: tuple(parameter.shape) for name, parameter in outside.items()}
+        files = _model_weights.match(from_weights, names)
+        self._loaded_outside = {name: outside[name] for name in files.outside}
+        return files
 
     def _pull_parameters(self) -> None:
         self._source.forget()

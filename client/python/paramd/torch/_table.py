@@ -12,6 +12,8 @@ from paramd.errors import ConfigWarning, FailedPreconditionError
 from paramd.torch._rows import RowSource
 from paramd.torch._staging import to_array
 
+# As in PyTorch.
+DEFAULT_INIT = {"init": "normal"}
 _ATTRIBUTE = "paramd_table"
 
 

@@ -8,10 +8,10 @@ from torch import nn
 from paramd import _launch
 from paramd._arguments import integer
 from paramd._config import Typed
+from paramd._rendezvous import place_in_process_group
 from paramd.errors import InvalidArgumentError
 from paramd.results import PushResult
 from paramd.torch._names import named_groups
-from paramd.torch._rendezvous import StoreRendezvous, place_in_process_group
 from paramd.torch._replica import Replica
 from paramd.torch._staging import to_array
 from paramd.torch.optimizer import Optimizer
@@ -62,9 +62,9 @@ class DiLoCo:
                 "are on the server; give it an optimizer of paramd.torch"
             )
         self._worker = _launch.open_worker(
-            rendezvous=StoreRendezvous,
+            is_torch=True,
             optimizer=_PAPER_OUTER if outer is None else outer,
-            **self._replica.job_arguments(),
+            **self._replica.job_arguments(launch.pop("from_weights", None)),
             **launch,
         )
         self.job = self._worker.job

@@ -83,7 +83,8 @@ class Embedding(_TableModule):
     Args:
         num_embeddings: Bounds the ids. With None, any 64-bit id is a row.
         padding_idx: An id that reads as zeros and takes no gradient.
-        init: "normal" (as in PyTorch), "uniform" or "zeros", or a dict with their keys.
+        init: "normal", "uniform" or "zeros", or a dict with their keys. By default that of the
+            export that the job starts from, or else "normal", as in PyTorch.
         admit_after: An id gets a row once it has been in so many steps.
         max_idle_steps: A row is evicted when so many steps have not written it.
         max_rows: The rows written longest ago are evicted to stay within this.
@@ -96,7 +97,7 @@ class Embedding(_TableModule):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
-        init: Typed = "normal",
+        init: Typed | None = None,
         admit_after: int | None = None,
         max_idle_steps: int | None = None,
         max_rows: int | None = None,
@@ -125,7 +126,7 @@ class EmbeddingBag(_TableModule):
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        init: Typed = "normal",
+        init: Typed | None = None,
         admit_after: int | None = None,
         max_idle_steps: int | None = None,
         max_rows: int | None = None,

@@ -35,7 +35,7 @@ def load_weights(model: nn.Module, source: Job | Checkpoint, *, average: bool = 
     model = unwrapped(model)
     parameters = dict(model.named_parameters())
     buffers = Buffers(model)
-    stored = {name for name, _ in source._source.tensor_shapes(None)}
+    stored = set(source._tensor_shapes())
     tables = {
         table: parameter
         for name, parameter in parameters.items()

@@ -9,11 +9,11 @@ from torch import nn
 
 from paramd import _launch
 from paramd._config import Typed
+from paramd._rendezvous import place_in_process_group
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.results import PushResult
 from paramd.torch._groups import Groups
 from paramd.torch._names import Params, named_groups
-from paramd.torch._rendezvous import StoreRendezvous, place_in_process_group
 from paramd.torch._replica import Replica
 
 # Within what a server takes as a loss scale. GradScaler can leave this range.
@@ -32,9 +32,10 @@ class Optimizer(torch.optim.Optimizer):
         schedule: A schedule for the server to follow. Without one, an `lr_scheduler` may be used.
         model: Gives names, buffers and sparse embeddings. By default, the smallest module that
             has all of the parameters.
-        options: `rank` and `world_size`, which default to the launch's; arguments of
-            `Client.open_job`, of which `mode` defaults to sync if there are several ranks; and
-            keys of the rule, such as `global_clipnorm` and `average`.
+        options: `rank` and `world_size`, which default to the launch's; `timeout`,
+            `credentials` and `insecure`, as for `paramd.connect`; arguments of `Client.open_job`,
+            of which `mode` defaults to sync if there are several ranks; and keys of the rule, such
+            as `global_clipnorm` and `average`.
     """
 
     # GradScaler then calls `step` even after an overflow, with `found_inf` and `grad_scale` set.
@@ -66,9 +67,9 @@ class Optimizer(torch.optim.Optimizer):
         self._worker = _launch.open_worker(
             address=address,
             job=job,
-            rendezvous=StoreRendezvous,
+            is_torch=True,
             **self._groups.job_arguments(self.param_groups, self._replica.names()),
-            **self._replica.job_arguments(),
+            **self._replica.job_arguments(launch.pop("from_weights", None)),
             **launch,
         )
         self.job = self._worker.job

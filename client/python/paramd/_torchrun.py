@@ -1,0 +1,57 @@
+"""Tells a launch of torchrun from its restarts.
+
+None of its variables does. The count of restarts rises only on an agent whose own workers failed,
+and the run id is "none" or the user's. But each agent makes a log folder with a random name when it
+starts, and keeps it through all restarts. So that name stands for the launch, and a file in the
+folder says that the launch has opened a job. An agent that joins later hears of it from the others.
+"""
+
+import collections
+import hashlib
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+# A script may replace one job several times, as in a sweep, and a restart repeats those calls.
+_openings: collections.Counter[tuple[Path, str]] = collections.Counter()
+
+
+def is_launcher() -> bool:
+    return "TORCHELASTIC_RESTART_COUNT" in os.environ
+
+
+def _agent_folder() -> Path | None:
+    """The variable is FOLDER/attempt_N/LOCAL_RANK/error.json, unless torchrun keeps no logs."""
+    attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
+    return attempt.parent if attempt.name.startswith("attempt_") else None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """One call of a script that creates a job. It is the same after a restart."""
+
+    run_id: str
+    _mark: Path
+
+    @classmethod
+    def of(cls, job: str) -> "Opening | None":
+        """The script's next one, if its agent has a folder."""
+        if (folder := _agent_folder()) is None:
+            return None
+        _openings[folder, job] += 1
+        call = job, _openings[folder, job]
+        marks = folder / "paramd"
+        marks.mkdir(parents=True, exist_ok=True)
+        return cls(_digest(socket.gethostname(), str(folder), call), marks / _digest(call))
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self._mark.exists()
+
+    def note_success(self) -> None:
+        self._mark.touch()

@@ -1,0 +1,56 @@
+"""Starting from files, timeouts, and torchrun."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import paramd
+
+LARGE = 1146858071
+PROGRAM = """
+import keras, paramd.keras
+weight = keras.Variable([0.0], name="w")
+optimizer = paramd.keras.SGD(1.0, **OPTIONS)
+optimizer.build([weight])
+
+def step():
+    optimizer.apply([keras.ops.ones(1)])
+"""
+
+
+@pytest.fixture
+def model(keras):
+    layer = keras.layers.Dense(1, name="head")
+    layer.add_weight((), "zeros", "int32", trainable=False, name="seed")
+    layer.add_weight((2,), "zeros", trainable=False, name="mask")
+    return keras.Sequential([keras.Input((2,)), layer])
+
+
+def test_from_weights_is_exact_or_refused(client, remote, model, tmp_path):
+    state = {
+        "head/kernel": np.array([[1], [2]], np.int8),
+        "head/bias": np.array([3], np.float16),
+        "head/seed": np.array(LARGE, np.int32),
+        "head/mask": np.array([0, -np.inf], np.float32),
+    }
+    path = tmp_path / "w.safetensors"
+    save_file({f"model/{name}": value for name, value in state.items()}, path)
+    with pytest.raises(paramd.InvalidArgumentError, match=r"4 of the 4 names .* match nothing"):
+        remote("SGD", from_weights=path, model=model).pull_weights()
+    assert client.list_jobs() == []
+
+    save_file(state, path)
+    optimizer = remote("SGD", from_weights=tmp_path, model=model)
+    optimizer.pull_weights()
+    loaded = {f"head/{weight.name}": weight.numpy().tolist() for weight in model.weights}
+    assert loaded == {name: value.tolist() for name, value in state.items()}
+
+
+def test_a_timeout_bounds_a_step_and_is_saved(remote, model):
+    with paramd.LocalCluster() as cluster:
+        optimizer = remote("SGD", address=cluster, timeout=0.5, model=model)
+        optimizer.pull_weights()
+        cluster.kill()
+        with pytest.raises(paramd.UnavailableError, match="retried for 500ms"):
+            optimizer.apply([np.ones(weight.shape, "f") for weight in model.trainable_weights])
+    assert optimizer.get_config()["timeout"] == 0.5
