@@ -401,6 +401,9 @@ void Bind(nb::module_& module) {
   module.def("normalize_json", [](const nb::bytes& text) {
     return Unwrap(NormalizeJson({text.c_str(), text.size()}));
   });
+  module.def("heed_ctrl_c", ctrl_c::Heed);
+  module.def("ignore_ctrl_c", ctrl_c::Ignore);
+  module.def("is_ctrl_c_pending", [] { return ctrl_c::is_pending.load(); });
   module.def("list_weights", [](const nb::bytes& path) {
     const std::string from = TextOf(path);
     return Plain(Blocking([&] { return ListWeights(from); }));

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "client/python/ctrl_c.h"
 #include "nanobind/nanobind.h"
 
 // Runs the client's blocking calls without the GIL, and turns their errors into exceptions.
@@ -22,7 +23,9 @@ inline std::function<absl::Status()> SignalCheck() {
   const auto main_thread = nb::cast<unsigned long>(  // NOLINT(google-runtime-int): Python's type.
       nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   return [main_thread] {
-    if (PyThread_get_thread_ident() != main_thread) return absl::OkStatus();
+    if (PyThread_get_thread_ident() != main_thread) {
+      return ctrl_c::EndsCall() ? absl::CancelledError("interrupted") : absl::OkStatus();
+    }
     const nb::gil_scoped_acquire gil;
     // A handler may also have run while a line was logged.
     const bool is_calm = PyErr_Occurred() == nullptr && PyErr_CheckSignals() == 0;

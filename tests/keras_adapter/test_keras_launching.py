@@ -1,8 +1,13 @@
 """Starting from files, timeouts, and torchrun."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support.common import eventually
 
 import paramd
 
@@ -44,6 +49,28 @@ def test_from_weights_is_exact_or_refused(client, remote, model, tmp_path):
     optimizer.pull_weights()
     loaded = {f"head/{weight.name}": weight.numpy().tolist() for weight in model.weights}
     assert loaded == {name: value.tolist() for name, value in state.items()}
+
+
+def test_ctrl_c_ends_a_fit_that_waits_for_a_shard(stored, remote, model, caplog):
+    def press_once_it_waits():
+        eventually(lambda: "paramd: waiting" in caplog.text)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def fit():
+        model.fit(np.ones((3, 2)), np.ones(3), batch_size=1, verbose=0)
+
+    cluster, _ = stored(1)
+    optimizer = remote("SGD", address=cluster, durability="log", timeout=40)
+    model.compile(optimizer, loss="mse", jit_compile=False, steps_per_execution=3)
+    fit()
+    cluster.kill()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(press_once_it_waits)
+        with pytest.raises(KeyboardInterrupt):
+            fit()
+    cluster.restart()
+    fit()
+    assert optimizer.job.step == 6
 
 
 def test_a_timeout_bounds_a_step_and_is_saved(remote, model):

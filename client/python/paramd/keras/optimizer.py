@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import logging
+import signal
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -12,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from paramd import _core
 from paramd._arrays import Floats
 from paramd.client import Client
-from paramd.errors import ConfigWarning, FailedPreconditionError, InvalidArgumentError
+from paramd.errors import ConfigWarning, Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.keras import _graphs, _owners
 from paramd.keras._link import Link
@@ -349,7 +351,10 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         else:
             types = [tf.int64, tf.bool] + [tf.float32] * len(replica.trained)
             batches, has_weights, *weights = tf.numpy_function(
-                exchange, inputs, types, name="paramd_step"
+                functools.partial(self._unless_interrupted, exchange),
+                inputs,
+                types,
+                name="paramd_step",
             )
 
         def load() -> None:
@@ -373,10 +378,26 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 loaded = self._open()
             replica.caches.redo_trace(loaded)
 
+    def _unless_interrupted(self, exchange: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
+        """Ctrl-C ends this step and those left in the graph, so that the main thread can raise it.
+
+        They end without an error, which TensorFlow would raise in place of KeyboardInterrupt.
+        """
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            _core.heed_ctrl_c()
+        try:
+            if self._link is None or not _core.is_ctrl_c_pending():
+                return exchange(*inputs)
+        except Error:
+            if self._link is None or not _core.is_ctrl_c_pending():
+                raise
+        finally:
+            _core.ignore_ctrl_c()
+        return self._outputs(None)
+
     def _exchange(
         self, names: list[str], changes: NDArray[np.bool_], rate: Floats, *arrays: Floats
     ) -> list[Any]:
-        """Returns the count of batches, whether there are new weights, and those."""
         if self._is_averaged:
             raise FailedPreconditionError("a step cannot be taken inside averaged()")
         replica = self._built_replica()
@@ -407,11 +428,15 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 self._learning_rate.assign(link.last_result.lr / self._rate_factor())
         if is_foreign:
             weights = link.restore()
-        nothing = np.empty(0, np.float32)
+        return self._outputs(weights)
+
+    def _outputs(self, weights: Mapping[str, Floats] | None) -> list[Any]:
+        """The count of batches, whether there are new weights, and those."""
+        nothing, trained = np.empty(0, np.float32), self._built_replica().trained
         return [
             np.int64(self._count_of_batches()),
             np.bool_(weights is not None),
-            *(nothing if weights is None else weights[name] for name in replica.trained),
+            *(nothing if weights is None else weights[name] for name in trained),
         ]
 
     def _own_rate(self, assigned: Floats) -> float | None:
