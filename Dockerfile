@@ -72,9 +72,11 @@ CMD ["python", "/opt/paramd/examples/digits/train.py"]
 
 FROM base AS runtime
 COPY --from=build-cpu /source/packages /tmp/packages
+# A new volume takes its owner from the folder that it is mounted on.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(cat /tmp/packages) \
     && rm -rf /var/lib/apt/lists/* /tmp/packages \
+    && install -d -o 10001 -g 10001 -m 700 /credentials /credentials/worker \
     && install -d -o 10001 -g 10001 /data
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
@@ -89,6 +91,8 @@ CMD ["serve"]
 FROM runtime AS cuda
 COPY --from=build-cuda /source/build/bin/paramd /usr/local/bin/
 ENV PARAMD_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM runtime AS cpu
 COPY --from=build-cpu /source/build/bin/paramd /usr/local/bin/

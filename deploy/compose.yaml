@@ -1,6 +1,5 @@
-# Two shards, and two workers that train examples/digits on them:
+# Two shards with TLS and tokens, and two workers that train examples/digits on them:
 #
-#   export PARAMD_TOKEN=$(openssl rand -hex 32)
 #   docker compose -f deploy/compose.yaml up --build
 name: paramd
 
@@ -9,9 +8,6 @@ x-confined: &confined
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-x-token: &token
-  PARAMD_TOKEN: ${PARAMD_TOKEN:?set it to a secret, such as the output of openssl rand -hex 32}
-
 x-shard: &shard
   <<: *confined
   build: {context: .., target: cpu}
@@ -19,9 +15,11 @@ x-shard: &shard
   # Above the 120 s that a shard allows for its last checkpoint.
   stop_grace_period: 150s
   mem_limit: 2g
+  depends_on:
+    credentials: {condition: service_completed_successfully}
 
 x-shard-environment: &shard-environment
-  <<: *token
+  PARAMD_CREDENTIALS: /credentials
   PARAMD_PEERS: shard-0:7070,shard-1:7070
 
 x-worker: &worker
@@ -30,26 +28,37 @@ x-worker: &worker
   command: [python, /opt/paramd/examples/digits/train.py]
   restart: on-failure:3
   tmpfs: [/tmp]
+  volumes: ["worker-credentials:/credentials:ro"]
   depends_on:
     shard-0: {condition: service_healthy}
     shard-1: {condition: service_healthy}
 
 x-worker-environment: &worker-environment
-  <<: *token
   PARAMD_ADDRESS: shard-0:7070
+  PARAMD_CREDENTIALS: /credentials
+  # Seconds, from your environment. Without it a worker waits 15 minutes for an absent shard.
+  PARAMD_TIMEOUT:
   WORLD_SIZE: "2"
   OMP_NUM_THREADS: "1"
 
 services:
+  # Writes a CA, a certificate and tokens at the first start, and keeps them at every later one.
+  credentials:
+    <<: *confined
+    build: {context: .., target: cpu}
+    command: [credentials, /credentials, "--hosts=shard-0,shard-1"]
+    healthcheck: {disable: true}
+    network_mode: none
+    volumes: ["credentials:/credentials", "worker-credentials:/credentials/worker"]
   shard-0:
     <<: *shard
     environment: {<<: *shard-environment, PARAMD_SHARD: "0"}
-    volumes: ["shard-0:/data"]
+    volumes: ["shard-0:/data", "credentials:/credentials:ro"]
     ports: ["127.0.0.1:7070:7070", "127.0.0.1:7071:7071"]
   shard-1:
     <<: *shard
     environment: {<<: *shard-environment, PARAMD_SHARD: "1"}
-    volumes: ["shard-1:/data"]
+    volumes: ["shard-1:/data", "credentials:/credentials:ro"]
     ports: ["127.0.0.1:7072:7070"]
   worker-0:
     <<: *worker
@@ -59,5 +68,7 @@ services:
     environment: {<<: *worker-environment, RANK: "1"}
 
 volumes:
+  credentials:
+  worker-credentials:
   shard-0:
   shard-1:

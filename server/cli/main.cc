@@ -162,6 +162,9 @@ void AddClientFlags(CLI::App& command, ClientFlags& flags) {
                                             "HOST:PORT of any shard [127.0.0.1:7070]")});
   command.add_option("--timeout", flags.timeout_seconds, "Seconds for each call [5]");
   ClientCredentials& own = flags.credentials;
+  AddFile(command, "--credentials", own.folder,
+          "A folder from `paramd credentials`, such as its `worker` [$PARAMD_CREDENTIALS]")
+      ->type_name("DIR");
   AddFile(command, "--token-file", own.token_file,
           "[$PARAMD_TOKEN_FILE, or the token in $PARAMD_TOKEN]");
   AddFile(command, "--tls-ca", own.tls_ca, "The shards' CA, or 'system' [$PARAMD_TLS_CA]");
@@ -170,6 +173,9 @@ void AddClientFlags(CLI::App& command, ClientFlags& flags) {
   AddFile(command, "--tls-server-name", own.tls_server_name,
           "The name in the shards' certificates, if not the host dialled [$PARAMD_TLS_SERVER_NAME]")
       ->type_name("NAME");
+  AddSwitch(command, "--insecure", own.insecure,
+            "Let the token travel unencrypted beyond loopback [$PARAMD_INSECURE]")
+      ->group("Access");
 }
 
 void AddRateFlags(CLI::App& lr, ClientFlags& flags, RateFlags& rates) {

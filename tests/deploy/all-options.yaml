@@ -14,6 +14,7 @@ extraArgs: [--log-level=debug]
 podAnnotations: {note: "yes"}
 podLabels: {team: ranking}
 priorityClassName: high
+runtimeClassName: nvidia
 nodeSelector: {disk: nvme}
 tolerations: [{key: dedicated, operator: Exists}]
 affinity:
@@ -23,6 +24,8 @@ affinity:
         labelSelector: {matchLabels: {team: ranking}}
 worker:
   enabled: true
+  timeout: 3600
   tlsSecret: workers
+  runtimeClassName: sandboxed
   nodeSelector: {pool: spot}
   tolerations: [{key: spot, operator: Exists}]

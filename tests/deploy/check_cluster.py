@@ -88,22 +88,29 @@ class Release:
     def pod(self, name):
         return self.node.pods(self.namespace, name)[-1]
 
-    def token(self):
-        secret = self.node.api.ask(f"/api/v1/namespaces/{self.namespace}/secrets/paramd")
-        return base64.b64decode(secret["data"]["token"]).decode()
+    def credentials(self):
+        """What a worker needs, by the names of the files."""
+        files = {}
+        for name, key in [("paramd", "token"), ("paramd-tls", "ca.crt")]:
+            secret = self.node.api.ask(f"/api/v1/namespaces/{self.namespace}/secrets/{name}")
+            files[key] = base64.b64decode(secret["data"][key])
+        return files
 
     def status(self):
         return json.loads(self.kubectl("exec", "paramd-0", "--", "paramd", "status", "--json"))
 
-    def python(self, *arguments, environment=(), routed=True, **options):
-        access = {"PARAMD_ADDRESS": self.address, "PARAMD_TOKEN": self.token()}
+    def python(self, *arguments, environment=(), routed=True, read_only=()):
+        own = self.node.folder / self.namespace / f"python-{secrets.token_hex(4)}"
+        for name, content in self.credentials().items():
+            (make_volume(own) / name).write_bytes(content)
+        access = {"PARAMD_ADDRESS": self.address, "PARAMD_CREDENTIALS": "/credentials"}
         return Container(
             self.node.images["checkout"],
             self.node.network.add_host(routed),
             ["python", *map(str, arguments)],
-            log=self.node.folder / self.namespace / f"python-{secrets.token_hex(4)}.log",
+            log=own.with_suffix(".log"),
             environment=access | dict(environment),
-            **options,
+            read_only={"/credentials": own} | dict(read_only),
         )
 
     def evict(self, name):
@@ -154,14 +161,39 @@ def test_training_outlasts_shards_that_return_under_new_addresses(release):
         assert release.pod(name).host.address != old.host.address
     await_steps(worker, 10)
 
-    token = release.token()
+    credentials = release.credentials()
     release.upgrade("logFormat=json")
     release.kubectl("delete", "pod", "--selector", SHARDS, "--wait=false")
     finish(worker)
-    # It has done so within the default timeout of 30 s.
     print(f"\nThe longest pause was {longest_pause(worker):.1f} s")
-    assert release.token() == token
+    assert release.credentials() == credentials
     assert json.loads(release.pod("paramd-2").container.log.read_text().splitlines()[-1])
+
+
+def test_credentials_outlast_a_release_and_a_change_of_its_domain(release):
+    release.install()
+    credentials = release.credentials()
+    finish(release.python(WORKER, "j", 5))
+    release.upgrade("clusterDomain=elsewhere.test")
+    assert release.credentials() == credentials
+    release.helm("uninstall", "paramd")
+    eventually(lambda: not release.kubectl("get", "pods", "--output=name"), 60)
+    release.install()
+    assert release.credentials() == credentials
+    assert "resumed 5\n" in finish(release.python(WORKER, "j", 6))
+
+
+def test_a_second_rendering_cannot_replace_the_credentials(release):
+    def apply(settings):
+        manifests = release.helm("template", "paramd", CHART, "--set", settings)
+        release.kubectl("apply", "-f-", input=manifests)
+
+    apply("shards=1")
+    credentials = release.credentials()
+    with pytest.raises(AssertionError, match="immutable"):
+        apply("shards=1,logFormat=json")
+    assert release.credentials() == credentials
+    release.kubectl("delete", "statefulset", "paramd")
 
 
 def test_a_budget_of_0_refuses_evictions(release):
@@ -175,11 +207,12 @@ def test_a_worker_needs_only_forwarded_ports(release):
     release.install()
     network = release.node.network
     forwarded = [network.forward(release.pod(f"paramd-{shard}").host, 7070) for shard in (1, 0)]
-    through_all = {"PARAMD_ADDRESS": ",".join(forwarded)}
+    name = {"PARAMD_TLS_SERVER_NAME": release.address.split(":")[0]}
+    through_all = name | {"PARAMD_ADDRESS": ",".join(forwarded)}
     finish(release.python(WORKER, "j", 20, environment=through_all, routed=False))
 
     pulling = "import paramd; paramd.connect(timeout=2).open_job('j').pull()"
-    through_one = {"PARAMD_ADDRESS": forwarded[1]}
+    through_one = name | {"PARAMD_ADDRESS": forwarded[1]}
     stranded = release.python("-c", pulling, environment=through_one, routed=False)
     assert stranded.wait(60) == 1
     assert "shard 1 (paramd-1.paramd." in stranded.log.read_text()
@@ -187,10 +220,11 @@ def test_a_worker_needs_only_forwarded_ports(release):
 
 def test_resharding_again_and_again_loses_nothing(release):
     release.install()
+    credentials = release.credentials()
     finish(release.python(WORKER, "j", 10))
     finish(release.python(WORKER, "deleted", 1))
-    logged = "import paramd; job = paramd.connect().open_job('logged', optimizer={'lr': 1}, "
-    logged += "durability='log'); job.advance_to(job.step + 7)"
+    logged = "import paramd; job = paramd.connect().open_job('logged', optimizer={'lr': 1}"
+    logged += "); job.advance_to(job.step + 7)"
     finish(release.python("-c", logged))
     release.kubectl("exec", "paramd-0", "--", "paramd", "checkpoint", "j", "--tag", "ten")
     with pytest.raises(AssertionError, match="has 2 shards, not 3; to change that use"):
@@ -204,12 +238,15 @@ def test_resharding_again_and_again_loses_nothing(release):
         if step == 20:
             release.kubectl("exec", "paramd-0", "--", "paramd", "delete", "deleted")
     assert {job["name"]: job["step"] for job in release.status()["jobs"]} == {"j": 50, "logged": 35}
+    assert release.credentials() == credentials
     tagged = "import paramd; w = paramd.connect().open_checkpoint('j', 'ten').pull()['w']"
     finish(release.python("-c", f"{tagged}; assert (w == 10).all()"))
 
 
 @pytest.mark.parametrize("release", ["training"], indirect=True)
-def test_the_manual_secures_a_cluster_on_which_the_example_job_trains(release, tmp_path):
+def test_the_manual_brings_mutual_tls_to_a_cluster_on_which_the_example_job_trains(
+    release, tmp_path
+):
     (tmp_path / "deploy").symlink_to(ROOT / "deploy")
     for beginning in ["helm install", "openssl req -x509", "helm upgrade"]:
         run("bash", "-ec", documented(beginning), cwd=tmp_path)
@@ -245,31 +282,52 @@ def test_the_manual_secures_a_cluster_on_which_the_example_job_trains(release, t
     assert start("-c", connecting, environment=outside).wait(60) == 1
 
 
-def test_the_services_of_the_compose_file_train(node, tmp_path):
-    environment = os.environ | {"PARAMD_TOKEN": secrets.token_hex(32)}
+def test_the_services_of_the_compose_file_train_and_keep_their_credentials(node, tmp_path):
     reading = ["docker-compose", "-f", ROOT / "deploy/compose.yaml", "config", "--format=json"]
-    services = json.loads(run(*reading, env=environment))["services"]
+    services = json.loads(run(*reading, env=os.environ | {"PARAMD_TIMEOUT": "90"}))["services"]
+    assert services["worker-0"]["environment"]["PARAMD_TIMEOUT"] == "90"
+    services = json.loads(run(*reading))["services"]
     hosts = {name: node.network.add_host() for name in services}
     node.more_names = {name: host.address for name, host in hosts.items()}
     running = {}
-    for name, service in services.items():
-        for other in service.get("depends_on", {}):
-            eventually(lambda: not running[other].run("paramd", "health").returncode, 60)  # noqa: B023
-        image = node.images["paramd-worker" if service["build"]["target"] == "worker" else "paramd"]
+
+    def start(name):
+        service = services[name]
+        for other, needed in service.get("depends_on", {}).items():
+            if needed["condition"] == "service_healthy":
+                eventually(lambda: not running[other].run("paramd", "health").returncode, 60)  # noqa: B023
+            else:
+                finish(running[other])
+        mounts = {False: {}, True: {}}
+        for volume in service["volumes"]:
+            folder = make_volume(tmp_path / volume["source"])
+            mounts[volume.get("read_only", False)][volume["target"]] = folder
+        is_worker = service["build"]["target"] == "worker"
+        variables = service.get("environment", {})
         running[name] = Container(
-            image,
+            node.images["paramd-worker" if is_worker else "paramd"],
             hosts[name],
-            service.get("command") or ["paramd", "serve"],
+            ["paramd"] * (not is_worker) + (service.get("command") or ["serve"]),
             log=tmp_path / f"{name}.log",
-            environment=service["environment"],
-            volumes={
-                volume["target"]: make_volume(tmp_path / volume["source"])
-                for volume in service.get("volumes", [])
-            },
+            environment={key: value for key, value in variables.items() if value is not None},
+            volumes=mounts[False],
+            read_only=mounts[True],
             temporary=service.get("tmpfs", []),
         )
-    finish(running["worker-0"])
-    finish(running["worker-1"])
-    status = json.loads(running["shard-0"].run("paramd", "status", "--json").stdout)
-    assert len(status["shards"]) == status["jobs"][0]["config"]["mode"]["workers"] == 2
-    assert [running[name].stop(150) for name in ["shard-1", "shard-0"]] == [0, 0]
+
+    handed_out = []
+    for _ in range(2):
+        for name in services:
+            start(name)
+        finish(running["worker-0"])
+        finish(running["worker-1"])
+        status = json.loads(running["shard-0"].run("paramd", "status", "--json").stdout)
+        config = status["jobs"][0]["config"]
+        assert (len(status["shards"]), config["mode"]["workers"]) == (2, 2)
+        assert config["durability"] == "log"
+        assert [running[name].stop(150) for name in ["shard-1", "shard-0"]] == [0, 0]
+        files = (tmp_path / "worker-credentials").iterdir()
+        handed_out.append({path.name: path.read_text() for path in files})
+    assert handed_out[0] == handed_out[1]
+    assert set(handed_out[0]) == {"ca.crt", "token"}
+    assert "serves TLS" in running["shard-1"].log.read_text()

@@ -15,7 +15,7 @@ from deploy.container import Container, Image, buildah, make_volume
 from deploy.network import Network
 from deploy.progress import WORKER, await_steps, finish
 
-TOKEN = {"PARAMD_TOKEN": secrets.token_hex(32)}
+TOKEN = {"PARAMD_TOKEN": secrets.token_hex(32), "PARAMD_INSECURE": "1"}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def start(network, stack, tmp_path):
     def start(image, host, environment, command=None, **options):
         log = tmp_path / f"{secrets.token_hex(4)}.log"
         command = command or image.entrypoint + image.command
-        volumes = {"/data": make_volume(tmp_path / "data")}
+        volumes = {f"/{name}": make_volume(tmp_path / name) for name in ("data", "credentials")}
         container = Container(
             image, host, command, log=log, environment=environment, volumes=volumes, **options
         )
@@ -67,7 +67,7 @@ def test_cpu_trains_under_buildah(stack):
         "buildah",
         "run",
         "--isolation=chroot",
-        f"--env=PARAMD_TOKEN={TOKEN['PARAMD_TOKEN']}",
+        *(f"--env={name}={value}" for name, value in TOKEN.items()),
     ]
     with subprocess.Popen(
         [*running, container, "paramd", "serve"], start_new_session=True
@@ -81,19 +81,21 @@ def test_cpu_trains_under_buildah(stack):
 
 def test_cpu_is_a_pid_1_that_loses_nothing_when_stopped(network, start, stack, tmp_path):
     image, host = Image.built("paramd:cpu", stack), network.add_host()
-    server = start(image, host, TOKEN)
+    # As in the README.
+    secured = {"PARAMD_CREDENTIALS": "/credentials", "PARAMD_HOSTS": host.address}
+    server = start(image, host, secured)
     await_health(image, server)
     assert server.run("cat", "/proc/1/comm").stdout == "paramd\n"
     assert "Read-only file system" in server.run("touch", "/tmp/file").stderr
     worker = start(
         Image.of_checkout(tmp_path / "checkout"),
         network.add_host(),
-        TOKEN | {"PARAMD_ADDRESS": f"{host.address}:7070"},
+        {"PARAMD_ADDRESS": f"{host.address}:7070", "PARAMD_CREDENTIALS": "/credentials/worker"},
         ["python", WORKER, "j", "100"],
     )
     await_steps(worker, 10)
     assert server.stop(30) == 0
-    server = start(image, host, TOKEN)
+    server = start(image, host, secured)
     finish(worker)
     assert "resumes at step" in server.log.read_text()
     assert json.loads(server.run("paramd", "status", "--json").stdout)["jobs"][0]["step"] == 100
@@ -103,8 +105,14 @@ def test_cpu_needs_a_token_and_is_unhealthy_without_a_server(network, start, sta
     image = Image.built("paramd:cpu", stack)
     server = start(image, network.add_host(), {})
     assert server.wait(30) == 1
-    assert "PARAMD_TOKEN" in server.log.read_text()
+    assert "--credentials" in server.log.read_text()
     assert start(image, network.add_host(), {}, image.health_check).wait(30) == 1
+
+
+def test_cpu_leaves_its_volume_alone_if_told_to(network, start, stack, tmp_path):
+    image = Image.built("paramd:cpu", stack)
+    await_health(image, start(image, network.add_host(), TOKEN, ["paramd", "serve", "--in-memory"]))
+    assert not os.listdir(tmp_path / "data")
 
 
 def test_cpu_takes_its_size_from_the_cgroup(network, start, stack, tmp_path):

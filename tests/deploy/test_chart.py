@@ -1,5 +1,6 @@
 """Quick checks of the chart, which need no cluster."""
 
+import base64
 import re
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from support.common import ROOT, run_paramd
+
+import paramd
 
 CHART = ROOT / "deploy/helm/paramd"
 ALL_OPTIONS = ["--values", Path(__file__).with_name("all-options.yaml")]
@@ -37,11 +40,42 @@ def test_the_chart_has_the_version_of_the_program():
 
 def test_every_variable_of_the_deployments_is_one_that_the_program_reads():
     manual = run_paramd("serve", "--help").stdout + run_paramd("status", "--help").stdout
-    known = set(re.findall(r"PARAMD_\w+", manual))
+    # The commands have no use for the workers' timeout.
+    known = {*re.findall(r"PARAMD_\w+", manual), "PARAMD_TIMEOUT"}
     files = [ROOT / "deploy/compose.yaml", ROOT / "Dockerfile"]
     # CMake's options begin with -D.
-    text = render(*ALL_OPTIONS) + "".join(path.read_text() for path in files)
+    text = render(*ALL_OPTIONS) + render("--set=insecure=true,worker.enabled=true")
+    text += "".join(path.read_text() for path in files)
     assert set(re.findall(r"\bPARAMD_\w+", text)) - known == set()
+
+
+def test_the_default_secrets_secure_any_number_of_shards(tmp_path):
+    manifests = render("--set=worker.enabled=true")
+    for name in ("token", "read-token", "ca.crt", "tls.crt", "tls.key"):
+        [content] = re.findall(rf'^  {name}: "?([^"\n]+)', manifests, re.MULTILINE)
+        (tmp_path / name).write_bytes(base64.b64decode(content))
+    with paramd.LocalCluster(2, flags=[f"--credentials={tmp_path}"]) as cluster:
+        for name in (None, "paramd-1023.paramd.training.svc.cluster.local"):
+            client = paramd.connect(cluster.address, credentials=tmp_path, tls_server_name=name)
+            assert len(client.describe_shards()) == 2
+    assert "PARAMD_INSECURE" not in manifests
+    assert "path: ca.key" not in manifests
+    assert "volumeClaimTemplates" in manifests
+    # Without a cluster to look in, each rendering draws others.
+    assert manifests.count("\nkind: Secret\n") == manifests.count("\nimmutable: true\n") == 2
+
+
+def test_only_insecure_turns_tls_off_and_then_at_both_ends():
+    manifests = render("--set=insecure=true,worker.enabled=true")
+    assert manifests.count("PARAMD_INSECURE") == manifests.count("PARAMD_TOKEN_FILE") == 2
+    assert not re.search("tls|HTTPS", manifests, re.IGNORECASE)
+
+
+def test_the_workers_timeout_and_the_runtime_class_are_set_only_if_given():
+    assert not re.search("PARAMD_TIMEOUT|runtimeClassName", render("--set=worker.enabled=true"))
+    manifests = render(*ALL_OPTIONS)
+    assert 'PARAMD_TIMEOUT, value: "3600"' in manifests
+    assert re.findall(r'runtimeClassName: "(.*)"', manifests) == ["nvidia", "sandboxed"]
 
 
 def test_the_grace_period_outlasts_the_last_checkpoint():
@@ -67,6 +101,8 @@ def test_long_releases_that_begin_alike_get_names_of_their_own():
     [
         ("shards=0", "shards"),
         ("shard=3", "shard"),
+        ("insecure=true,tls.existingSecret=s", "insecure turns TLS off"),
+        ("worker.timeout=-1", "timeout"),
         ("tls.mutual=true", "tls.mutual needs tls.existingSecret"),
         ("tls.mutual=true,tls.existingSecret=s,worker.enabled=true", "worker.tlsSecret"),
     ],

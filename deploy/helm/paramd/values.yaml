@@ -7,7 +7,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# A shard takes 80% of the memory limit for its jobs, and a thread for each core of the CPU limit.
+# A shard takes 80% of the memory limit, and a thread for each core of the CPU limit.
 resources:
   requests:
     cpu: 2
@@ -27,15 +27,17 @@ persistence:
 stopTimeout: 120
 
 auth:
-  # A Secret with the keys `token` and `read-token`. Without it the chart draws both, which needs
-  # `helm install`: with `helm template` they would change each time.
+  # A Secret with the keys `token` and `read-token`. Without it the chart draws both, and keeps them.
   existingSecret: ""
 
 tls:
   # A Secret with `tls.crt`, `tls.key` and `ca.crt`. The certificate must be valid for
-  # *.SERVICE.NAMESPACE.svc.CLUSTER_DOMAIN.
+  # *.SERVICE.NAMESPACE.svc.CLUSTER_DOMAIN. Without it the chart makes one, and keeps it.
   existingSecret: ""
-  mutual: false # Callers need a certificate of that authority too.
+  mutual: false # Callers need a certificate of that Secret's authority too.
+
+# Turns TLS off, for a service mesh that encrypts by itself. Callers still need a token.
+insecure: false
 
 networkPolicy:
   enabled: true
@@ -57,6 +59,7 @@ clusterDomain: cluster.local
 podAnnotations: {}
 podLabels: {}
 priorityClassName: ""
+runtimeClassName: "" # Such as nvidia, where that is not the nodes' default runtime.
 nodeSelector: {}
 tolerations: []
 affinity: {}
@@ -80,6 +83,7 @@ worker:
   processesPerPod: 1
   threadsPerProcess: 1
   script: [/opt/paramd/examples/digits/train.py] # And its arguments.
+  timeout: 0 # Seconds for each call. With 0 a worker waits 15 minutes for an absent shard.
   tlsSecret: "" # With tls.mutual: a Secret with the workers' `tls.crt` and `tls.key`.
   backoffLimit: 6
   resources:
@@ -87,5 +91,6 @@ worker:
       cpu: 1
     limits:
       memory: 2Gi
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []

@@ -42,6 +42,24 @@ app.kubernetes.io/component: worker
 {{ .Values.auth.existingSecret | default (include "paramd.name" .) }}
 {{- end }}
 
+{{/* Empty without TLS. */}}
+{{- define "paramd.tlsSecret" -}}
+{{- if not .Values.insecure }}
+{{- .Values.tls.existingSecret | default (printf "%s-tls" (include "paramd.name" .)) }}
+{{- end }}
+{{- end }}
+
+{{/*
+Takes the context and a Secret as the cluster has it. `helm template` sees no cluster, where even a
+list of Secrets comes back as nothing, and so draws new ones each time. Kubernetes must then refuse
+to put them in place of those that workers hold.
+*/}}
+{{- define "paramd.immutable" -}}
+{{- if or (last .).immutable (not (lookup "v1" "Secret" (first .).Release.Namespace "")) }}
+immutable: true
+{{- end }}
+{{- end }}
+
 {{/* The settings that the pods of shards and of workers share. */}}
 {{- define "paramd.pod" -}}
 automountServiceAccountToken: false
@@ -61,6 +79,9 @@ capabilities:
 {{- end }}
 
 {{- define "paramd.checkValues" -}}
+{{- if and .Values.insecure .Values.tls.existingSecret }}
+{{- fail "insecure turns TLS off, so it cannot go with tls.existingSecret" }}
+{{- end }}
 {{- if and .Values.tls.mutual (not .Values.tls.existingSecret) }}
 {{- fail "tls.mutual needs tls.existingSecret, the shards' certificate" }}
 {{- end }}

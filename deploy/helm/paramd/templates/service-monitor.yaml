@@ -17,7 +17,7 @@ spec:
       interval: {{ .Values.serviceMonitor.interval }}
       authorization:
         credentials: {name: {{ include "paramd.tokenSecret" . | quote }}, key: read-token}
-      {{- with .Values.tls.existingSecret }}
+      {{- with include "paramd.tlsSecret" . }}
       scheme: https
       tlsConfig:
         # Prometheus dials the pods' addresses, which the certificate does not name.

@@ -1,5 +1,5 @@
 {{- include "paramd.checkValues" . }}
-{{- $tls := .Values.tls.existingSecret }}
+{{- $tls := include "paramd.tlsSecret" . }}
 {{- $resources := deepCopy .Values.resources }}
 {{- if .Values.gpu.enabled }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
@@ -36,7 +36,7 @@ spec:
     spec:
       {{- include "paramd.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.stopTimeout 30 }}
-      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key := list "priorityClassName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
@@ -83,6 +83,8 @@ spec:
             - {name: PARAMD_TLS_CERT, value: /etc/paramd/tls/tls.crt}
             - {name: PARAMD_TLS_KEY, value: /etc/paramd/tls/tls.key}
             - {name: PARAMD_TLS_CA, value: /etc/paramd/tls/ca.crt}
+            {{- else }}
+            - {name: PARAMD_INSECURE, value: "1"}
             {{- end }}
             {{- if .Values.tls.mutual }}
             - {name: PARAMD_TLS_CLIENT_CA, value: /etc/paramd/tls/ca.crt}
@@ -106,6 +108,8 @@ spec:
         - name: tls
           secret:
             secretName: {{ $tls | quote }}
+            # Not the CA's key.
+            items: [{key: ca.crt, path: ca.crt}, {key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
         {{- end }}
         {{- with .Values.persistence.sharedClaim }}
         - name: data

@@ -1,7 +1,7 @@
 {{- define "paramd.workerPod" -}}
 {{ include "paramd.pod" . }}
 restartPolicy: Never
-{{- range $key := list "nodeSelector" "tolerations" }}
+{{- range $key := list "runtimeClassName" "nodeSelector" "tolerations" }}
 {{- with get $.Values.worker $key }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
@@ -31,9 +31,14 @@ containers:
       # PyTorch would start a thread for each core of the node.
       - {name: OMP_NUM_THREADS, value: {{ .Values.worker.threadsPerProcess | quote }}}
       - {name: PARAMD_ADDRESS, value: "{{ include "paramd.host" . }}:7070"}
+      {{- if .Values.insecure }}
       - {name: PARAMD_TOKEN_FILE, value: /etc/paramd/token}
-      {{- if .Values.tls.existingSecret }}
-      - {name: PARAMD_TLS_CA, value: /etc/paramd/ca.crt}
+      - {name: PARAMD_INSECURE, value: "1"}
+      {{- else }}
+      - {name: PARAMD_CREDENTIALS, value: /etc/paramd}
+      {{- end }}
+      {{- with .Values.worker.timeout }}
+      - {name: PARAMD_TIMEOUT, value: {{ toJson . | quote }}}
       {{- end }}
       {{- if .Values.tls.mutual }}
       - {name: PARAMD_TLS_CERT, value: /etc/paramd/tls.crt}
@@ -52,7 +57,7 @@ volumes:
         - secret:
             name: {{ include "paramd.tokenSecret" . | quote }}
             items: [{key: token, path: token}]
-        {{- with .Values.tls.existingSecret }}
+        {{- with include "paramd.tlsSecret" . }}
         - secret:
             name: {{ quote . }}
             items: [{key: ca.crt, path: ca.crt}]
