@@ -31,6 +31,22 @@ int64_t MicrosIn(const std::string& id) {
   return absl::ToUnixMicros(time + absl::Seconds(1)) - 1;
 }
 
+bool StaysUnasked(const v1::Checkpoint& checkpoint) {
+  return !checkpoint.tag().empty() || !checkpoint.damage().empty();
+}
+
+bool Has(const store::Predecessors& predecessors, const std::string& id) {
+  const auto& ids = predecessors.checkpoints();
+  return std::find(ids.begin(), ids.end(), id) != ids.end();
+}
+
+// For a checkpoint that another job has written under the job's name.
+bool IsSuperseded(const std::string& id, const store::JobFile& job) {
+  if (!job.has_predecessors()) return true;
+  return Has(job.predecessors(), id) && id != job.predecessors().kept() &&
+         id != job.origin_checkpoint().id();
+}
+
 // By time, but one job's checkpoints keep the order of their positions even if the clock was reset.
 void Sort(std::vector<store::Manifest>& manifests) {
   std::sort(manifests.begin(), manifests.end(), [](const auto& a, const auto& b) {
@@ -51,7 +67,8 @@ void Sort(std::vector<store::Manifest>& manifests) {
 }  // namespace
 
 absl::Status NoDataFolder() {
-  return Forbidden("the cluster stores nothing; start every shard with --data-dir");
+  return Forbidden(
+      "the cluster stores nothing; start every shard with --data-dir in place of --in-memory");
 }
 
 bool IsCheckpointId(const std::string& text) {
@@ -73,8 +90,48 @@ absl::Status Catalog::WriteJob(const store::JobFile& file) const {
 
 absl::Status Catalog::RemoveJob() const {
   if (!Exists(JobPath())) return absl::OkStatus();
+  store::Predecessors left;
+  for (const store::Manifest& manifest : List().value_or(std::vector<store::Manifest>())) {
+    if (StaysUnasked(manifest.checkpoint())) left.add_checkpoints(manifest.checkpoint().id());
+  }
+  // Deleting must work on a full disk. Without the note, the name's next job has to say `replace`.
+  if (!left.checkpoints().empty()) WriteSealed(DeletionPath(), left).IgnoreError();
   PARAMD_RETURN_IF_ERROR(RemoveAll(JobPath()));
+  PARAMD_RETURN_IF_ERROR(RemoveFile(folder_.AcknowledgedPath(job_)));
   return SyncFolder(folder_.JobFolder(job_));
+}
+
+absl::StatusOr<store::Predecessors> Catalog::Predecessors(uint64_t job_id) const {
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
+  store::Predecessors found;
+  for (const store::Manifest& manifest : manifests) {
+    const v1::Checkpoint& one = manifest.checkpoint();
+    found.add_checkpoints(one.id());
+    if (one.damage().empty() && (job_id == 0 || manifest.job_id() == job_id)) {
+      found.set_kept(one.id());
+    }
+  }
+  return found;
+}
+
+absl::StatusOr<std::vector<std::string>> Catalog::Strangers(const store::JobFile* job) const {
+  store::Predecessors known;
+  if (job != nullptr) {
+    known = job->predecessors();
+  } else if (!ReadSealed(DeletionPath(), known).ok()) {
+    known.Clear();
+  }
+  PARAMD_ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder_.CheckpointsOf(job_)));
+  std::erase_if(names, [&](const std::string& name) {
+    if (!IsCheckpointId(name)) return name.starts_with('.') || !Exists(In(name, kManifest));
+    if (Has(known, name) || IsUnfinished(name)) return true;
+    // A damaged one may be the job's own, and format 1 did not note what a job found.
+    store::Manifest manifest;
+    return job != nullptr &&
+           (!job->has_predecessors() || !ReadSealed(In(name, kManifest), manifest).ok() ||
+            manifest.job_id() == job->job_id());
+  });
+  return names;
 }
 
 absl::StatusOr<std::string> Catalog::Begin() const {
@@ -138,6 +195,7 @@ absl::StatusOr<store::Manifest> Catalog::Find(const std::string& which, uint64_t
   PARAMD_ASSIGN_OR_RETURN(std::vector<store::Manifest> manifests, List());
   const bool is_latest = which.empty() || which == kLatestCheckpoint;
   const store::Manifest* damaged = nullptr;
+  const store::Manifest* passing = nullptr;
   std::vector<std::string> known;
   for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
     const v1::Checkpoint& one = manifest->checkpoint();
@@ -147,9 +205,16 @@ absl::StatusOr<store::Manifest> Catalog::Find(const std::string& which, uint64_t
     const bool is_own = job_id == 0 || manifest->job_id() == job_id || !manifest->has_state();
     const bool is_named = !is_latest && (which == one.id() || which == one.tag());
     if (!is_named && !(is_own && (is_latest || which == step))) continue;
-    if (one.damage().empty()) return std::move(*manifest);
-    if (damaged == nullptr) damaged = &*manifest;
+    if (!one.damage().empty()) {
+      if (damaged == nullptr) damaged = &*manifest;
+    } else if (!is_named && job_id != 0 && manifest->only_for_recovery()) {
+      // It may be gone in seconds, which is too soon for a reader.
+      if (passing == nullptr) passing = &*manifest;
+    } else {
+      return std::move(*manifest);
+    }
   }
+  if (passing != nullptr) return *passing;
   if (damaged != nullptr && even_damaged) return *damaged;
   if (damaged != nullptr) {
     return absl::DataLossError(absl::StrFormat("checkpoint %s is damaged: %s",
@@ -183,17 +248,22 @@ absl::StatusOr<peer::Tidy> Catalog::DiscardUnfinished() const {
 absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep) const {
   PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, DiscardUnfinished());
   PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
+  store::JobFile job;
+  if (job_id != 0) {
+    PARAMD_ASSIGN_OR_RETURN(job, ReadJob());
+  }
+  // A recovery falls back on the one before the newest, and replays the log from there.
+  const int needed = std::min(keep, 2);
   int kept = 0;
   int untagged = 0;
   for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
     const v1::Checkpoint& one = manifest->checkpoint();
     if (!one.damage().empty()) continue;
     const bool is_own = manifest->job_id() == job_id;
-    // A recovery falls back on the one before the newest, and replays the log from there.
-    if (is_own && ++kept == std::min(keep, 2)) {
-      tidy.set_log_spent_through(manifest->state().open_since());
-    }
-    if (!one.tag().empty() || (is_own && ++untagged <= keep)) continue;
+    if (is_own && ++kept == needed) tidy.set_log_spent_through(manifest->state().open_since());
+    if (!one.tag().empty()) continue;
+    if (!is_own && !IsSuperseded(one.id(), job)) continue;
+    if (is_own && (manifest->only_for_recovery() ? kept <= needed : ++untagged <= keep)) continue;
     PARAMD_RETURN_IF_ERROR(folder_.Discard(job_, one.id()));
     tidy.add_checkpoints(one.id());
   }

@@ -22,6 +22,11 @@ class Catalog {
   absl::StatusOr<store::JobFile> ReadJob() const;
   absl::Status WriteJob(const store::JobFile& file) const;
   absl::Status RemoveJob() const;
+  // What a job that takes the name finds under it. `job_id` is that of the one that has it, or 0.
+  absl::StatusOr<store::Predecessors> Predecessors(uint64_t job_id) const;
+  // Names the checkpoints that have been copied here, or whose job.json is lost: those that are not
+  // the job's, and that neither it nor a deletion has found here. `job` is null if there is none.
+  absl::StatusOr<std::vector<std::string>> Strangers(const store::JobFile* job) const;
 
   // Makes the folder of a new checkpoint, marked as unfinished, and returns its id.
   absl::StatusOr<std::string> Begin() const;
@@ -37,12 +42,13 @@ class Catalog {
   // Discards the unfinished checkpoints, and says what each shard must remove.
   absl::StatusOr<peer::Tidy> DiscardUnfinished() const;
   // Discards what is no longer wanted, and says what each shard must remove: unfinished
-  // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of other
-  // jobs. None may be under way. Checkpoints that have a tag or damage stay.
+  // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of the
+  // jobs before it. None may be under way. Checkpoints that have a tag or damage stay.
   absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep) const;
 
  private:
   Path JobPath() const { return folder_.JobFolder(job_) / "job.json"; }
+  Path DeletionPath() const { return folder_.JobFolder(job_) / "deleted.json"; }
   Path In(const std::string& id, const char* name) const {
     return folder_.CheckpointFolder(job_, id) / name;
   }

@@ -15,6 +15,7 @@ namespace paramd::server {
 namespace {
 
 constexpr size_t kMaxRemembered = 4096;
+constexpr size_t kMaxRememberedSums = size_t{8} << 20;
 
 // Reads one file into messages of about a chunk each.
 class FileRead {
@@ -130,28 +131,79 @@ absl::StatusOr<ShardFile> CheckpointReads::Open(const v1::Checkpoint& checkpoint
         "checkpoint %s of job %s is gone; only those with a tag, and the newest, are kept",
         checkpoint.id(), Quote(checkpoint.job())));
   }
-  const std::string key = ShardFilePath(folder, shard, checkpoint.files_size());
+  const std::string key = ShardFilePath(folder, shard, checkpoint.files_size()).string() +
+                          checkpoint.files(shard).xxh64();
   mu_.Lock();
-  const bool verify = !verified_.contains(key);
+  const auto found = verified_.find(key);
+  const VerifiedFile::BlockSums known = found == verified_.end() ? nullptr : found->second;
   mu_.Unlock();
-  PARAMD_ASSIGN_OR_RETURN(ShardFile file,
-                          ShardFile::Open(folder, checkpoint, shard, verify, resources_.backend));
+  PARAMD_ASSIGN_OR_RETURN(ShardFile file, ShardFile::Open(folder, checkpoint, shard,
+                                                          resources_.backend, known, nullptr));
+  if (known != nullptr) return file;
   const absl::MutexLock lock(&mu_);
-  if (verified_.size() >= kMaxRemembered) verified_.clear();
-  verified_.insert(key);
+  if (verified_.size() >= kMaxRemembered || verified_sums_ > kMaxRememberedSums) {
+    verified_.clear();
+    verified_sums_ = 0;
+  }
+  verified_[key] = file.file.sums();
+  verified_sums_ += file.file.sums()->size();
   return file;
+}
+
+absl::StatusOr<ShardFile> CheckpointReads::OpenTemporary(const v1::Checkpoint& checkpoint,
+                                                         int shard) {
+  mu_.Lock();
+  const auto found = temporaries_.find(checkpoint.id());
+  const std::shared_ptr<const Temporary> kept =
+      found == temporaries_.end() ? nullptr : found->second;
+  mu_.Unlock();
+  if (kept == nullptr) {
+    return absl::NotFoundError(
+        "the snapshot is gone: the call that opened it has ended, or a shard has restarted");
+  }
+  PARAMD_ASSIGN_OR_RETURN(
+      VerifiedFile file, VerifiedFile::Open({kept, &kept->file}, checkpoint.files(shard), nullptr));
+  return ShardFile::Read(std::move(file), checkpoint, shard, resources_.backend);
+}
+
+void CheckpointReads::ExpectTemporary(const std::string& id) {
+  const absl::MutexLock lock(&mu_);
+  temporaries_[id] = nullptr;
+}
+
+void CheckpointReads::KeepTemporary(const std::string& id,
+                                    std::shared_ptr<const Temporary> temporary) {
+  const absl::MutexLock lock(&mu_);
+  if (const auto found = temporaries_.find(id); found != temporaries_.end()) {
+    found->second = std::move(temporary);
+  }
+}
+
+// The file is closed after the lock is released, since freeing a large one takes a while.
+void CheckpointReads::DropTemporary(const std::string& id) {
+  mu_.Lock();
+  const auto dropped = temporaries_.extract(id);
+  mu_.Unlock();
+}
+
+void CheckpointReads::DropTemporaries() {
+  mu_.Lock();
+  const auto dropped = std::exchange(temporaries_, {});
+  mu_.Unlock();
 }
 
 absl::Status CheckpointReads::Read(const v1::ReadCheckpointRequest& request, const Send& send) {
   const v1::Checkpoint& checkpoint = request.checkpoint();
-  if (resources_.folder == nullptr) return NoDataFolder();
+  const bool is_temporary = checkpoint.id().starts_with(kSnapshotPrefix);
+  if (resources_.folder == nullptr && !is_temporary) return NoDataFolder();
   PARAMD_RETURN_IF_ERROR(CheckJobName(checkpoint.job()));
-  if (!IsCheckpointId(checkpoint.id()) || checkpoint.files().empty()) {
+  if (!(is_temporary || IsCheckpointId(checkpoint.id())) || checkpoint.files().empty()) {
     return Invalid("the checkpoint %s is not one that GetCheckpoint gave", Quote(checkpoint.id()));
   }
   for (int shard = resources_.shard; shard < checkpoint.files_size();
        shard += resources_.shard_count) {
-    PARAMD_ASSIGN_OR_RETURN(const ShardFile file, Open(checkpoint, shard));
+    PARAMD_ASSIGN_OR_RETURN(const ShardFile file, is_temporary ? OpenTemporary(checkpoint, shard)
+                                                               : Open(checkpoint, shard));
     if (request.average()) PARAMD_RETURN_IF_ERROR(file.config.CheckHasAverage());
     FileRead read(file, request.average(), send);
     for (const std::string& name : request.tensors()) PARAMD_RETURN_IF_ERROR(read.AddTensor(name));

@@ -5,6 +5,9 @@
 
 #include "proto/limits.h"
 #include "proto/status.h"
+
+// For a state on the stack.
+#define XXH_INLINE_ALL
 #include "xxhash.h"
 
 namespace paramd::server {
@@ -13,9 +16,19 @@ uint64_t Checksum(std::string_view bytes, uint64_t seed) {
   return XXH64(bytes.data(), bytes.size(), seed);
 }
 
+uint64_t QuickChecksum(std::span<const std::string_view> runs, uint64_t seed) {
+  if (runs.size() == 1) return XXH3_64bits_withSeed(runs[0].data(), runs[0].size(), seed);
+  XXH3_state_t state;
+  XXH3_INITSTATE(&state);
+  XXH3_64bits_reset_withSeed(&state, seed);
+  for (const std::string_view run : runs) XXH3_64bits_update(&state, run.data(), run.size());
+  return XXH3_64bits_digest(&state);
+}
+
 std::string ToHex(uint64_t checksum) { return absl::StrFormat("%016x", checksum); }
 
-absl::StatusOr<std::string> ChecksumOfFile(const File& file) {
+absl::StatusOr<std::string> ChecksumOfFile(const File& file,
+                                           const std::function<void(std::string_view)>& visit) {
   PARAMD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   const std::unique_ptr<XXH64_state_t, decltype(&XXH64_freeState)> state(XXH64_createState(),
                                                                          XXH64_freeState);
@@ -25,6 +38,7 @@ absl::StatusOr<std::string> ChecksumOfFile(const File& file) {
     const size_t bytes = std::min<size_t>(kChunkBytes, size - offset);
     PARAMD_RETURN_IF_ERROR(file.ReadAt(offset, buffer.data(), bytes));
     XXH64_update(state.get(), buffer.data(), bytes);
+    if (visit) visit({buffer.data(), bytes});
   }
   return ToHex(XXH64_digest(state.get()));
 }

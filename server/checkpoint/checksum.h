@@ -1,17 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
 #include "proto/file.h"
 
-// XXH64, as `xxhsum` prints it.
 namespace paramd::server {
 
+// XXH64, as `xxhsum` prints it.
 uint64_t Checksum(std::string_view bytes, uint64_t seed);
+// XXH3's 64 bits, of the runs end to end. It is faster.
+uint64_t QuickChecksum(std::span<const std::string_view> runs, uint64_t seed);
 std::string ToHex(uint64_t checksum);
-absl::StatusOr<std::string> ChecksumOfFile(const File& file);
+// XXH64. Calls visit(bytes), if there is one, for each MiB that it reads.
+absl::StatusOr<std::string> ChecksumOfFile(
+    const File& file, const std::function<void(std::string_view)>& visit = nullptr);
 
 }  // namespace paramd::server

@@ -11,8 +11,9 @@
 
 namespace paramd::server {
 
-// Where things are in --data-dir, which docs/storage.md describes. Shards may share one, since each
-// writes only files that bear its number. Job names and ids must have been checked. Thread-safe.
+// Where things are in a data folder, which docs/storage.md describes. Shards may share one, since
+// each writes only files that bear its number. Job names and ids must have been checked.
+// Thread-safe.
 class DataFolder {
  public:
   // Makes it if need be. Fails if another process uses it as this shard.
@@ -24,6 +25,7 @@ class DataFolder {
   Path CheckpointFolder(const std::string& job, const std::string& id) const {
     return CheckpointsOf(job) / id;
   }
+  Path AcknowledgedPath(const std::string& job) const { return JobFolder(job) / "acknowledged"; }
   Path LogFolder(const std::string& job, uint64_t job_id) const;
   // Makes one of those, so that it survives a loss of power.
   absl::Status Make(const Path& folder) const;

@@ -71,12 +71,12 @@ absl::Status CheckPlacements(const JobLayout& layout, std::map<std::string, int>
 }
 
 absl::Status LoadFile(const ShardFile& from, const Model& model, const ShardResources& resources,
-                      const std::function<absl::Status()>& go_on) {
+                      const TellProgress& tell, const std::function<absl::Status()>& go_on) {
   if (const absl::Status status = CheckSameStorage(from.config, model.config); !status.ok()) {
     return absl::DataLossError(absl::StrFormat("%s does not fit its manifest: %s",
                                                QuotePath(from.file.path()), status.message()));
   }
-  ProgressLog progress("loading " + QuotePath(from.file.path()), 0);
+  ProgressLog progress("loading " + QuotePath(from.file.path()), 0, tell);
   const v1::JobSpec& spec = model.layout.spec();
   for (int i = 0; i < spec.tensors_size(); ++i) {
     PARAMD_RETURN_IF_ERROR(go_on());
@@ -107,7 +107,7 @@ absl::Status LoadFile(const ShardFile& from, const Model& model, const ShardReso
 
 absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint& checkpoint,
                             const Model& model, const ShardResources& resources,
-                            const std::function<absl::Status()>& go_on) {
+                            const TellProgress& tell, const std::function<absl::Status()>& go_on) {
   const int stored_shards = checkpoint.files_size();
   std::map<std::string, int> first_shards;
   if (stored_shards == resources.shard_count) {
@@ -116,7 +116,7 @@ absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint&
   for (int shard = 0; shard < stored_shards; ++shard) {
     if (stored_shards == resources.shard_count && shard != resources.shard) continue;
     const absl::StatusOr<ShardFile> file =
-        ShardFile::Open(checkpoint_folder, checkpoint, shard, /*verify=*/true, resources.backend);
+        ShardFile::Open(checkpoint_folder, checkpoint, shard, resources.backend, nullptr, tell);
     // Not damage, so the job does not quietly go back to an older checkpoint.
     if (!file.ok() && stored_shards != resources.shard_count &&
         !Exists(ShardFilePath(checkpoint_folder, shard, stored_shards))) {
@@ -128,7 +128,7 @@ absl::Status LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint&
     PARAMD_RETURN_IF_ERROR(file.status());
     PARAMD_RETURN_IF_ERROR(
         Within(QuotePath(file->file.path()), CheckPlacements(file->layout, first_shards)));
-    PARAMD_RETURN_IF_ERROR(LoadFile(*file, model, resources, go_on));
+    PARAMD_RETURN_IF_ERROR(LoadFile(*file, model, resources, tell, go_on));
   }
   for (const auto& table : model.tables) {
     table->rows().FinishLoading();

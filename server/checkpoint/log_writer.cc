@@ -1,61 +1,316 @@
 #include "server/checkpoint/log_writer.h"
 
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <new>
 #include <utility>
 
 #include "proto/status.h"
+#include "proto/text.h"
 
 namespace paramd::server {
+namespace {
 
-LogWriter::LogWriter(LogPlace place, Report report)
-    : place_(std::move(place)), report_(std::move(report)), thread_([this] { KeepSyncing(); }) {}
+constexpr size_t kBufferBytes = size_t{1} << 20;
+constexpr int64_t kMaxBacklogBytes = int64_t{16} << 20;
+// When the logs of all jobs together have more buffers than this, each makes do with a few.
+constexpr int kManyBuffers = 32;
+constexpr size_t kFewBuffers = 2;
+// Syncing while a large part still arrives leaves little for the sync that its writer waits for.
+constexpr int64_t kEarlySyncBytes = int64_t{4} << 20;
+// Left to the records of what has been staged, and to the small files that a recovery writes.
+constexpr int64_t kDiskMarginBytes = int64_t{256} << 10;
+constexpr absl::Duration kRoomLifetime = absl::Milliseconds(100);
+constexpr absl::Duration kRetryInterval = absl::Milliseconds(250);
+constexpr absl::Duration kIdleTime = absl::Seconds(2);
+constexpr std::array<char, kDiskBlockBytes> kZeros{};
 
-LogWriter::~LogWriter() {
+std::atomic<int> buffers_in_process = 0;
+
+// Small enough to add to.
+int64_t FreeBytes(const File& file) { return std::min(file.FreeDiskBytes(), int64_t{1} << 60); }
+
+}  // namespace
+
+void LogWriter::FreeAligned::operator()(char* data) const {
+  --buffers_in_process;
+  operator delete (data, std::align_val_t{kDiskBlockBytes});
+}
+
+LogWriter::LogWriter(LogPlace place, int64_t position, MakeFolder make_folder, Report report)
+    : place_(std::move(place)),
+      make_folder_(std::move(make_folder)),
+      report_(std::move(report)),
+      complete_(position),
+      synced_(position) {
+  StartSegment(position);
+  thread_ = std::thread([this] { Run(); });
+}
+
+void LogWriter::Close() {
   {
     const absl::MutexLock lock(&mu_);
-    stopping_ = true;
+    closed_ = true;
   }
-  thread_.join();
-}
-
-absl::Status LogWriter::BeginSegment(int64_t position) {
-  if (position == start_) return absl::OkStatus();
-  if (file_ != nullptr) PARAMD_RETURN_IF_ERROR(file_->Sync());
-  PARAMD_ASSIGN_OR_RETURN(File file, File::Create(SegmentPath(place_, position)));
-  PARAMD_RETURN_IF_ERROR(SyncFolder(place_.folder));
-  start_ = position;
-  size_ = 0;
+  if (thread_.joinable()) thread_.join();
   const absl::MutexLock lock(&mu_);
-  file_ = std::make_shared<File>(std::move(file));
-  return absl::OkStatus();
+  queue_.clear();
+  idle_.clear();
+  file_.reset();
 }
 
-absl::Status LogWriter::Append(const peer::LogFrame& frame) {
-  EncodeFrame(frame, buffer_);
-  PARAMD_RETURN_IF_ERROR(file_->WriteAt(size_, buffer_.data(), buffer_.size()));
-  size_ += std::ssize(buffer_);
-  return absl::OkStatus();
-}
-
-void LogWriter::Complete(int64_t position) {
+absl::Status LogWriter::AwaitRoom(int64_t bytes, const Call& call) {
   const absl::MutexLock lock(&mu_);
-  complete_ = position;
+  const auto is_ready = [this] {
+    const int64_t most =
+        buffers_in_process > kManyBuffers ? int64_t{kFewBuffers * kBufferBytes} : kMaxBacklogBytes;
+    return closed_ || !fault_.ok() || (is_open_ && backlog_ < most);
+  };
+  if (!is_ready()) {
+    const absl::Time began = absl::Now();
+    const absl::Status status = call.Await(mu_, is_ready, [] { return "the disk of the log"; });
+    // Writers that wait side by side count once.
+    const absl::Time now = absl::Now();
+    waited_ += now - std::max(began, std::exchange(waited_until_, now));
+    PARAMD_RETURN_IF_ERROR(status);
+  }
+  if (closed_) return absl::UnavailableError("the job has ended on this shard");
+  // A write that is refused here changes nothing, while one that fails later costs a recovery.
+  if (fault_.ok() && DiskHasRoom(bytes)) {
+    room_ -= bytes + int64_t{kDiskBlockBytes};
+    return absl::OkStatus();
+  }
+  if (fault_.ok()) must_report_ |= std::exchange(lacking_bytes_, bytes) == 0;
+  return absl::UnavailableError(absl::StrCat("the log cannot be written: ", Fault().message()));
 }
 
-void LogWriter::KeepSyncing() {
-  int64_t synced = 0;
-  const auto has_work = [&] { return complete_ > synced || stopping_; };
-  while (true) {
-    std::shared_ptr<const File> file;
-    {
-      const absl::MutexLock lock(&mu_, absl::Condition(&has_work));
-      if (stopping_) return;
-      file = file_;
-      synced = complete_;
+bool LogWriter::DiskHasRoom(int64_t bytes) {
+  if (bytes <= room_ && absl::Now() < room_until_) return true;
+  const auto measure = [&] {
+    const int64_t unused = file_start_ == end_.segment ? recycled_bytes_ - end_.byte : 0;
+    return FreeBytes(*file_) + std::max<int64_t>(unused, 0) - backlog_ - kDiskMarginBytes;
+  };
+  room_ = measure();
+  if (bytes > room_ && RemoveFile(SparePath(place_)).ok()) room_ = measure();
+  room_until_ = absl::Now() + kRoomLifetime;
+  return bytes <= room_;
+}
+
+absl::Status LogWriter::Fault() const {
+  if (!fault_.ok() || lacking_bytes_ == 0) return fault_;
+  return Exhausted("No space left on the disk of %s", QuotePath(place_.folder));
+}
+
+// Before anything is put, so that a refusal of memory leaves no half of a frame.
+void LogWriter::SetAside(size_t bytes) {
+  while (idle_.size() <= bytes / kBufferBytes + 1) {
+    Memory memory(
+        static_cast<char*>(operator new (kBufferBytes, std::align_val_t{kDiskBlockBytes})));
+    ++buffers_in_process;
+    idle_.insert(idle_.begin(), std::move(memory));
+  }
+}
+
+void LogWriter::Put(std::string_view bytes) {
+  while (!bytes.empty()) {
+    if (!tail_is_open_) {
+      queue_.push_back({std::move(idle_.back()), end_});
+      idle_.pop_back();
     }
-    // After a failed sync the kernel may have dropped the pages, so a later success means nothing.
-    if (const absl::Status status = file->Sync(); !status.ok()) return report_(status);
-    report_(synced);
+    Buffer& tail = queue_.back();
+    const size_t count = std::min(bytes.size(), kBufferBytes - tail.size);
+    std::memcpy(tail.data.get() + tail.size, bytes.data(), count);
+    bytes.remove_prefix(count);
+    tail.size += count;
+    tail_is_open_ = tail.size < kBufferBytes;
+    end_.byte += static_cast<int64_t>(count);
+    backlog_ += static_cast<int64_t>(count);
   }
+}
+
+void LogWriter::Put(const Frame& frame) {
+  const FramePrefix prefix = FramePrefix::For(frame.kind, frame.part, frame.payload, end_);
+  SetAside(prefix.length);
+  Put(prefix.bytes());
+  for (const std::string_view run : frame.payload) Put(run);
+}
+
+// No block is written twice, so a write that is torn cannot harm what was synced before it.
+void LogWriter::Seal() {
+  if (end_.byte % kDiskBlockBytes != 0) {
+    const size_t bytes = -(end_.byte + sizeof(FramePrefix)) % kDiskBlockBytes;
+    Put(Frame{FramePrefix::kPadding, 0, {{kZeros.data(), bytes}}});
+  }
+  tail_is_open_ = false;
+}
+
+void LogWriter::Append(std::span<const Frame> frames, std::optional<int64_t> completes) {
+  const absl::MutexLock lock(&mu_);
+  if (closed_) return;
+  for (const Frame& frame : frames) Put(frame);
+  complete_ = completes.value_or(complete_);
+}
+
+void LogWriter::Pin(int64_t part) {
+  const absl::MutexLock lock(&mu_);
+  pins_.emplace(part, end_);
+}
+
+void LogWriter::Release(int64_t part) {
+  const absl::MutexLock lock(&mu_);
+  pins_.erase(part);
+}
+
+void LogWriter::StartSegment(int64_t position) {
+  LogOffset first_needed{position, kDiskBlockBytes};
+  for (const auto& [part, pin] : pins_) first_needed = std::min(first_needed, pin);
+  SetAside(kDiskBlockBytes);
+  end_ = {position, 0};
+  usage_.write_time = absl::ZeroDuration();
+  Put(EncodeSegmentHeader(position, first_needed));
+  Seal();
+}
+
+void LogWriter::BeginSegment(int64_t position) {
+  const absl::MutexLock lock(&mu_);
+  if (closed_ || position == end_.segment) return;
+  Seal();
+  StartSegment(position);
+}
+
+void LogWriter::RequestReport() {
+  const absl::MutexLock lock(&mu_);
+  must_report_ = true;
+}
+
+LogWriter::Usage LogWriter::usage() const {
+  const absl::MutexLock lock(&mu_);
+  return {end_.byte, usage_.write_time, usage_.disk_bytes};
+}
+
+absl::Status LogWriter::OpenSegment(int64_t start) {
+  if (is_open_) {
+    if (recycled_bytes_ > written_) PARAMD_RETURN_IF_ERROR(file_->Truncate(written_));
+    PARAMD_RETURN_IF_ERROR(file_->SyncData());
+  }
+  const Path path = SegmentPath(place_, start);
+  const bool is_recycled = Rename(SparePath(place_), path).ok();
+  PARAMD_ASSIGN_OR_RETURN(File file, is_recycled ? File::Overwrite(path) : File::Create(path));
+  PARAMD_RETURN_IF_ERROR(SyncFolder(place_.folder));
+  PARAMD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  const int64_t disk_bytes = FreeBytes(file) + size;
+  file.BypassCache();
+  const absl::MutexLock lock(&mu_);
+  file_ = std::move(file);
+  file_start_ = start;
+  recycled_bytes_ = size;
+  usage_.disk_bytes = disk_bytes;
+  return absl::OkStatus();
+}
+
+absl::Status LogWriter::Write(const Buffer& buffer) {
+  if (buffer.place.byte == 0) PARAMD_RETURN_IF_ERROR(OpenSegment(buffer.place.segment));
+  PARAMD_RETURN_IF_ERROR(file_->WriteAt(buffer.place.byte, buffer.data.get(), buffer.size));
+  written_ = buffer.place.byte + static_cast<int64_t>(buffer.size);
+  unsynced_ += static_cast<int64_t>(buffer.size);
+  return absl::OkStatus();
+}
+
+bool LogWriter::HasWork() const {
+  return closed_ || must_report_ || complete_ > synced_ || queue_.size() > (tail_is_open_ ? 1 : 0);
+}
+
+absl::StatusOr<bool> LogWriter::WriteQueued() {
+  int64_t complete = 0;
+  size_t buffers = 0;
+  {
+    const absl::MutexLock lock(&mu_);
+    const absl::Duration patience = lacking_bytes_ > 0 ? kRetryInterval : kIdleTime;
+    if (!mu_.AwaitWithTimeout(absl::Condition(this, &LogWriter::HasWork), patience)) idle_.clear();
+    if (closed_) return false;
+    if (lacking_bytes_ > 0 && DiskHasRoom(lacking_bytes_)) {
+      lacking_bytes_ = 0;
+      must_report_ = true;
+    }
+    complete = complete_;
+    if (complete > synced_) Seal();
+    buffers = queue_.size() - (tail_is_open_ ? 1 : 0);
+  }
+  for (; buffers > 0; --buffers) {
+    mu_.Lock();
+    Buffer buffer = std::move(queue_.front());
+    queue_.pop_front();
+    mu_.Unlock();
+    const absl::Time began = absl::Now();
+    PARAMD_RETURN_IF_ERROR(Write(buffer));
+    const absl::MutexLock lock(&mu_);
+    if (buffer.size == kBufferBytes) usage_.write_time += absl::Now() - began;
+    backlog_ -= static_cast<int64_t>(buffer.size);
+    if (buffers_in_process <= kManyBuffers || idle_.size() < kFewBuffers) {
+      idle_.push_back(std::move(buffer.data));
+    }
+  }
+  mu_.Lock();
+  const bool is_ahead_of_callers = !HasWork();
+  mu_.Unlock();
+  // After a failed sync the kernel may have dropped the pages, so a later success means nothing.
+  if (complete > synced_ || (is_ahead_of_callers && unsynced_ >= kEarlySyncBytes)) {
+    PARAMD_RETURN_IF_ERROR(file_->SyncData());
+    unsynced_ = 0;
+  }
+  mu_.Lock();
+  const bool has_news = std::exchange(must_report_, false) || complete > synced_;
+  synced_ = complete;
+  mu_.Unlock();
+  if (has_news) Tell();
+  return true;
+}
+
+void LogWriter::Tell() {
+  peer::Notice::Durable durable;
+  {
+    const absl::MutexLock lock(&mu_);
+    durable.set_position(synced_);
+    durable.set_fault(std::string(Fault().message()));
+    durable.set_waited_seconds(absl::ToDoubleSeconds(waited_));
+  }
+  report_(durable);
+}
+
+void LogWriter::Run() {
+  mu_.Lock();
+  const Buffer header = std::move(queue_.front());
+  queue_.pop_front();
+  backlog_ -= static_cast<int64_t>(header.size);
+  mu_.Unlock();
+  // Nothing is committed before the log is open, so the job can wait for its disk and be read.
+  while (!is_open_) {
+    const absl::Status status = Contained([&] {
+      PARAMD_RETURN_IF_ERROR(make_folder_());
+      PARAMD_RETURN_IF_ERROR(Write(header));
+      return file_->SyncData();
+    });
+    mu_.Lock();
+    const bool has_news = std::exchange(fault_, status) != status || status.ok();
+    is_open_ = status.ok();
+    mu_.Unlock();
+    if (has_news) Tell();
+    const absl::MutexLock lock(&mu_);
+    if (!is_open_ && mu_.AwaitWithTimeout(absl::Condition(&closed_), kRetryInterval)) return;
+  }
+  const absl::Status status = Contained([&] {
+    for (bool goes_on = true; goes_on;) {
+      PARAMD_ASSIGN_OR_RETURN(goes_on, WriteQueued());
+    }
+    return absl::OkStatus();
+  });
+  if (status.ok()) return;
+  mu_.Lock();
+  fault_ = status;
+  mu_.Unlock();
+  report_(status);
 }
 
 }  // namespace paramd::server

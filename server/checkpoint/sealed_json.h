@@ -8,11 +8,11 @@
 
 // A message as a JSON file that carries its format version and its own checksum:
 //
-//   {"format": 1, "xxh64": "<of the content's bytes, seeded with the format>", "content": {...}}
+//   {"format": 2, "xxh64": "<of the content's bytes, seeded with the format>", "content": {...}}
 namespace paramd::server {
 
 // Covers everything in a data folder.
-inline constexpr int kStorageFormat = 1;
+inline constexpr int kStorageFormat = 2;
 
 absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message);
 absl::Status FromJson(const std::string& json, google::protobuf::Message& message);

@@ -1,12 +1,13 @@
 #include "server/checkpoint/shard_file.h"
 
+#include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
-#include "server/checkpoint/checksum.h"
 #include "server/checkpoint/sealed_json.h"
 #include "server/config/placement.h"
 
@@ -71,20 +72,12 @@ std::vector<ShardFileMap::Counts> CountsIn(const safetensors::Header& header,
   return counts;
 }
 
-absl::StatusOr<File> OpenWhole(const Path& path, const v1::CheckpointFile& expected, bool verify) {
-  absl::StatusOr<File> file = File::Open(path);
-  if (absl::IsNotFound(file.status())) return absl::DataLossError(QuotePath(path) + " is missing");
-  PARAMD_RETURN_IF_ERROR(file.status());
-  PARAMD_ASSIGN_OR_RETURN(const int64_t size, file->Size());
-  if (size != expected.bytes()) {
-    return absl::DataLossError(absl::StrFormat("%s is torn: it has %d bytes, not %d",
-                                               QuotePath(path), size, expected.bytes()));
-  }
-  if (!verify) return file;
-  PARAMD_ASSIGN_OR_RETURN(const std::string checksum, ChecksumOfFile(*file));
-  if (checksum == expected.xxh64()) return file;
-  return absl::DataLossError(absl::StrFormat("%s is corrupt: its checksum is %s, not %s",
-                                             QuotePath(path), checksum, Quote(expected.xxh64())));
+absl::StatusOr<safetensors::Header> ReadVerifiedHeader(const VerifiedFile& file, int64_t size) {
+  uint64_t length = 0;
+  PARAMD_RETURN_IF_ERROR(file.ReadAt(0, &length, sizeof(length)));
+  std::string header(std::min<uint64_t>(length, size), '\0');
+  PARAMD_RETURN_IF_ERROR(file.ReadAt(sizeof(length), header.data(), header.size()));
+  return safetensors::Header::Read(file.unverified());
 }
 
 }  // namespace
@@ -107,6 +100,8 @@ absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
   Describe(model.layout, model.config, shard, counts, place, map);
   start = header.Lay();
   Describe(model.layout, model.config, shard, counts, place, map);
+  map.bytes = std::ssize(start);
+  for (const auto& [name, array] : header.arrays) map.bytes += array.bytes;
   return map;
 }
 
@@ -128,12 +123,24 @@ absl::StatusOr<JobConfig> CheckStoredLayout(const v1::JobLayout& layout,
 }
 
 absl::StatusOr<ShardFile> ShardFile::Open(const Path& checkpoint_folder,
-                                          const v1::Checkpoint& checkpoint, int shard, bool verify,
-                                          const kernels::Backend& backend) {
+                                          const v1::Checkpoint& checkpoint, int shard,
+                                          const kernels::Backend& backend,
+                                          VerifiedFile::BlockSums sums, const TellProgress& tell) {
   const Path path = ShardFilePath(checkpoint_folder, shard, checkpoint.files_size());
+  absl::StatusOr<File> file = File::Open(path);
+  if (absl::IsNotFound(file.status())) return absl::DataLossError(QuotePath(path) + " is missing");
+  PARAMD_RETURN_IF_ERROR(file.status());
+  PARAMD_ASSIGN_OR_RETURN(VerifiedFile verified,
+                          VerifiedFile::Open(std::make_shared<File>(*std::move(file)),
+                                             checkpoint.files(shard), std::move(sums), tell));
+  return Read(std::move(verified), checkpoint, shard, backend);
+}
+
+absl::StatusOr<ShardFile> ShardFile::Read(VerifiedFile file, const v1::Checkpoint& checkpoint,
+                                          int shard, const kernels::Backend& backend) {
+  const Path path = file.path();
   const v1::CheckpointFile& expected = checkpoint.files(shard);
-  PARAMD_ASSIGN_OR_RETURN(File file, OpenWhole(path, expected, verify));
-  PARAMD_ASSIGN_OR_RETURN(safetensors::Header header, safetensors::Header::Read(file));
+  PARAMD_ASSIGN_OR_RETURN(safetensors::Header header, ReadVerifiedHeader(file, expected.bytes()));
   v1::JobLayout stored;
   PARAMD_RETURN_IF_ERROR(Within(QuotePath(path), FromJson(header.metadata[kLayoutKey], stored)));
   absl::StatusOr<JobConfig> config = CheckStoredLayout(stored, backend);

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "paramd/v1/checkpoint.pb.h"
 #include "proto/safetensors.h"
+#include "server/checkpoint/verified_file.h"
 #include "server/storage/model.h"
 
 // One shard's file of a checkpoint: a safetensors file, with the job's layout in its metadata.
@@ -75,16 +76,21 @@ struct ShardFileMap {
 
   std::vector<Tensor> tensors;
   std::vector<Table> tables;
+  // Of the whole file, if it is a new one.
+  int64_t bytes = 0;
 };
 
 // A file that is open for reading, and whose arrays are those that its layout calls for.
 struct ShardFile {
-  // Anything that is missing or wrong is DATA_LOSS. `verify` reads it all for its checksum.
+  // Anything that is missing or wrong is DATA_LOSS. `sums` and `tell` are as for VerifiedFile.
   static absl::StatusOr<ShardFile> Open(const Path& checkpoint_folder,
-                                        const v1::Checkpoint& checkpoint, int shard, bool verify,
-                                        const kernels::Backend& backend);
+                                        const v1::Checkpoint& checkpoint, int shard,
+                                        const kernels::Backend& backend,
+                                        VerifiedFile::BlockSums sums, const TellProgress& tell);
+  static absl::StatusOr<ShardFile> Read(VerifiedFile file, const v1::Checkpoint& checkpoint,
+                                        int shard, const kernels::Backend& backend);
 
-  File file;
+  VerifiedFile file;
   int shard;
   JobLayout layout;
   JobConfig config;

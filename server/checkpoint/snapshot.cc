@@ -11,6 +11,8 @@
 namespace paramd::server {
 namespace {
 
+constexpr int64_t kRoomForLogsBytes = int64_t{128} << 10;
+
 using Entries = std::span<const RowStore::Entry>;
 
 // Calls visit(rows) for about a chunk's worth at a time, while it returns true.
@@ -211,25 +213,26 @@ absl::Status Snapshot::WriteAll(const File& file, const ShardFileMap& map) {
   return WriteNext(file, map, [](Piece& /*piece*/) {});
 }
 
-absl::StatusOr<v1::CheckpointFile> Snapshot::Write(const Path& checkpoint_folder) {
+absl::StatusOr<v1::CheckpointFile> Snapshot::Write(const File& file) {
   std::string start;
   PARAMD_ASSIGN_OR_RETURN(const ShardFileMap map,
                           ShardFileMap::Plan(*model_, resources_.shard, counts_, start));
-  PARAMD_ASSIGN_OR_RETURN(
-      Draft draft,
-      Draft::Begin(ShardFilePath(checkpoint_folder, resources_.shard, resources_.shard_count)));
-  PARAMD_RETURN_IF_ERROR(draft.file().WriteAt(0, start.data(), start.size()));
-  progress_.emplace("writing " + QuotePath(draft.file().path()), model_->MemoryBytes());
-  PARAMD_RETURN_IF_ERROR(WriteAll(draft.file(), map));
+  // Filling the disk, even for a moment, would fail the logs on it too.
+  if (const int64_t free = file.FreeDiskBytes(); map.bytes > free - kRoomForLogsBytes) {
+    return Exhausted("No space left for %s: it takes %s, and its disk has %s free",
+                     QuotePath(file.path()), FormatBytes(map.bytes), FormatBytes(free));
+  }
+  PARAMD_RETURN_IF_ERROR(file.WriteAt(0, start.data(), start.size()));
+  progress_.emplace("writing " + QuotePath(file.path()), map.bytes);
+  PARAMD_RETURN_IF_ERROR(WriteAll(file, map));
   End();
 
   v1::CheckpointFile written;
-  PARAMD_ASSIGN_OR_RETURN(const int64_t bytes, draft.file().Size());
+  PARAMD_ASSIGN_OR_RETURN(const int64_t bytes, file.Size());
   written.set_bytes(bytes);
   // Read back, since the pieces were not written in order.
-  PARAMD_ASSIGN_OR_RETURN(*written.mutable_xxh64(), ChecksumOfFile(draft.file()));
+  PARAMD_ASSIGN_OR_RETURN(*written.mutable_xxh64(), ChecksumOfFile(file));
   for (const ShardFileMap::Counts& counts : counts_) written.add_rows(counts.rows);
-  PARAMD_RETURN_IF_ERROR(draft.Publish());
   return written;
 }
 

@@ -27,8 +27,9 @@ class Snapshot {
   void PreserveTensor(int tensor);
   void PreserveRows(int table, std::span<const int64_t> ids);
 
-  // For another thread, once. The file appears whole or not at all.
-  absl::StatusOr<v1::CheckpointFile> Write(const Path& checkpoint_folder);
+  // For another thread, once. The file must be empty.
+  absl::StatusOr<v1::CheckpointFile> Write(const File& file);
+  int64_t model_bytes() const { return model_->MemoryBytes(); }
   // Nothing more is preserved, and Write fails.
   void End();
   bool ended() const;

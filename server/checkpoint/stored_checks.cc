@@ -5,7 +5,9 @@
 
 #include "proto/limits.h"
 #include "proto/status.h"
+#include "server/checkpoint/catalog.h"
 #include "server/checkpoint/shard_file.h"
+#include "server/config/names.h"
 #include "server/config/policies.h"
 #include "server/config/spec_changes.h"
 
@@ -113,6 +115,11 @@ absl::Status CheckStoredJob(const store::JobFile& file) {
   // Completing only ever adds fields.
   if (spec.ByteSizeLong() != file.first_spec().ByteSizeLong()) {
     return absl::DataLossError("its mode or checkpoint policy is incomplete");
+  }
+  if (const v1::Checkpoint& origin = file.origin_checkpoint(); file.has_origin_checkpoint()) {
+    PARAMD_RETURN_IF_ERROR(AsDataLoss(CheckJobName(origin.job())));
+    if (!IsCheckpointId(origin.id())) return absl::DataLossError("its origin is no checkpoint");
+    PARAMD_RETURN_IF_ERROR(CheckRange("the number of files", origin.files_size(), 1, kMaxShards));
   }
   return CheckState(file.origin());
 }

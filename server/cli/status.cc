@@ -12,6 +12,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+constexpr double kNotableDiskWait = 0.1;
+
 std::string WithCommas(int64_t number) {
   std::string text = absl::StrCat(number);
   for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, 1, ',');
@@ -48,6 +50,8 @@ Json ToJson(const JobStatus& job) {
                {"tables", Json::array()},
                {"workers", Json::array()},
                {"metrics", job.metrics},
+               {"faults", job.faults},
+               {"disk_wait", job.disk_wait},
                {"config", Json::parse(job.config)}};
   for (const GroupRates& group : job.rates.groups) json["rates"][group.group] = group.rates.front();
   for (const TensorStatus& tensor : job.tensors) {
@@ -142,6 +146,11 @@ void PrintJob(const JobStatus& job) {
   if (mode["accumulate"] > 1) std::cout << ", accumulating " << mode["accumulate"];
   std::cout << ", " << WithCommas(totals.parameters) << " parameters, "
             << FormatBytes(totals.memory_bytes) << '\n';
+  for (const std::string& fault : job.faults) std::cout << "  FAULT: " << fault << '\n';
+  if (job.disk_wait >= kNotableDiskWait) {
+    std::cout << absl::StrFormat("  waits for the disk of its log %.0f%% of the time\n",
+                                 100 * job.disk_wait);
+  }
 
   TableRows turnover = {{"TABLE", "ROWS", "CANDIDATES", "EVICTED"}};
   for (const TableStatus& table : job.tables) {
@@ -178,7 +187,10 @@ absl::Status PrintStatus(const ClientFlags& flags) {
   for (const std::string& name : names) {
     absl::StatusOr<JobStatus> job = client.DescribeJob(name);
     if (!flags.job.empty() || !absl::IsNotFound(job.status())) first_failure.Update(job.status());
-    if (job.ok()) jobs.push_back(*std::move(job));
+    if (!job.ok()) continue;
+    if (!job->faults.empty())
+      first_failure.Update(Forbidden("job %s: %s", Quote(name), job->faults.front()));
+    jobs.push_back(*std::move(job));
   }
 
   if (flags.json) {

@@ -172,6 +172,11 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
   }
   json.update(SizeJson(job));
   json["checkpoint"] = CheckpointJson(vitals);
+  json["faults"] =
+      answers[0].ok()
+          ? Json(std::vector<std::string>(answers[0]->faults().begin(), answers[0]->faults().end()))
+          : Json();
+  json["disk_wait"] = answers[0].ok() ? Json(answers[0]->disk_wait()) : Json();
   json["workers"] = answers[0].ok() ? WorkersJson(*answers[0], vitals) : Json();
   json["metrics"] = std::map<std::string, double>(job.metrics().begin(), job.metrics().end());
   AddHoldingsJson(job, json);

@@ -172,6 +172,8 @@ void ExposeProgress(const std::string& name, const v1::DescribeJobResponse& job,
               counts.steps_called_off, labels);
   out.Counter("paramd_job_recoveries_total", "Recoveries since the job was created.",
               vitals.recoveries, labels);
+  out.Gauge("paramd_job_faults", "Above 0 while checkpoints fail or a log cannot be written.",
+            job.faults_size(), labels);
   out.Buckets("paramd_job_staleness_steps", "How many steps old the weights of each push were.",
               counts.staleness, 1, labels);
   for (int i = 0; i < std::min(job.rates().groups_size(), kMaxSeriesPerJob); ++i) {
@@ -200,7 +202,7 @@ void ExposeProgress(const std::string& name, const v1::DescribeJobResponse& job,
             labels);
 }
 
-void ExposeCheckpoints(const std::string& name, const JobVitals& vitals, Exposition& out) {
+void ExposeStorage(const std::string& name, const JobVitals& vitals, Exposition& out) {
   const Labels labels = {{kJobLabel, name}};
   out.Gauge("paramd_job_checkpoint_age_seconds",
             "Since the last checkpoint, or else since the job was created or recovered.",
@@ -209,6 +211,8 @@ void ExposeCheckpoints(const std::string& name, const JobVitals& vitals, Exposit
             labels);
   out.Counter("paramd_job_failed_checkpoints_total", "Checkpoints that failed.",
               vitals.counts.failed_checkpoints, labels);
+  out.Counter("paramd_job_disk_wait_seconds_total", "Time in which a write waited for a disk.",
+              absl::ToDoubleSeconds(vitals.waited_for_disk), labels);
 }
 
 }  // namespace
@@ -232,7 +236,7 @@ std::string RenderMetrics(Server& server, const Access& access) {
     }
     if (described) ExposeHoldings(name, job, out);
     if (described && vitals) ExposeProgress(name, job, *vitals, out);
-    if (vitals && node.shard().resources().folder != nullptr) ExposeCheckpoints(name, *vitals, out);
+    if (vitals && node.shard().resources().folder != nullptr) ExposeStorage(name, *vitals, out);
   }
   return std::move(out).Text();
 }

@@ -28,6 +28,7 @@ absl::Status ForgetBefore(int64_t position, const Catalog& catalog) {
   PARAMD_ASSIGN_OR_RETURN(store::JobFile file, catalog.ReadJob());
   const size_t bytes = file.ByteSizeLong();
   file.clear_origin();
+  file.clear_origin_checkpoint();
   auto& epochs = *file.mutable_epochs();
   while (epochs.size() > kEpochsRemembered && epochs[0].number() < EpochOf(position)) {
     epochs.erase(epochs.begin());
@@ -38,16 +39,39 @@ absl::Status ForgetBefore(int64_t position, const Catalog& catalog) {
 }  // namespace
 
 absl::StatusOr<v1::Checkpoint> Checkpointer::Create(const std::shared_ptr<Sequencer>& sequencer,
-                                                    const std::string& tag, const Call& call) {
+                                                    Purpose purpose, const std::string& tag,
+                                                    const Call& call) {
   if (folder_ == nullptr) return NoDataFolder();
   if (!tag.empty()) PARAMD_RETURN_IF_ERROR(CheckTag(tag));
-  PARAMD_ASSIGN_OR_RETURN(Sequencer::Cut cut, sequencer->BeginCut(tag, call));
+  PARAMD_ASSIGN_OR_RETURN(Sequencer::Cut cut, sequencer->BeginCut(purpose, tag, call));
   if (cut.poll == nullptr) return cut.manifest.checkpoint();
   const auto outcome = std::make_shared<Eventual<v1::Checkpoint>>();
   chores_.Run([this, sequencer, cut = std::move(cut), outcome](const Call& stopping) mutable {
     outcome->Set(Publish(*sequencer, std::move(cut), stopping));
   });
-  return outcome->Await(call, "the checkpoint, which is still being written");
+  return outcome->Await(broadcast_.feed().UnlessAway(call),
+                        "the checkpoint, which is still being written");
+}
+
+absl::StatusOr<std::shared_ptr<const store::Manifest>> Checkpointer::OpenSnapshot(
+    Sequencer& sequencer, const Call& call) {
+  PARAMD_ASSIGN_OR_RETURN(Sequencer::Cut cut, sequencer.BeginCut(Purpose::kSnapshot, "", call));
+  peer::Record release = RecordFor(sequencer.identity().name, sequencer.identity().id);
+  release.mutable_tidy()->add_snapshots(cut.manifest.checkpoint().id());
+  const std::shared_ptr<store::Manifest> snapshot(new store::Manifest(std::move(cut.manifest)),
+                                                  [this, release](const store::Manifest* over) {
+                                                    delete over;
+                                                    broadcast_.Publish(release);
+                                                  });
+  const auto verdicts = broadcast_.Await(
+      cut.poll, "copy the job",
+      broadcast_.feed().UnlessAway(call).Unless([&] { return sequencer.health(); }));
+  sequencer.EndCut(snapshot->checkpoint());
+  PARAMD_RETURN_IF_ERROR(verdicts.status());
+  for (const peer::Verdict& verdict : *verdicts) {
+    *snapshot->mutable_checkpoint()->add_files() = verdict.file();
+  }
+  return snapshot;
 }
 
 void Checkpointer::Complete(std::shared_ptr<Sequencer> sequencer, Sequencer::Cut cut) {
@@ -74,6 +98,11 @@ absl::StatusOr<v1::Checkpoint> Checkpointer::Publish(Sequencer& sequencer, Seque
       published = Catalog(*folder_, job.name).Publish(cut.manifest);
     }
     if (published.ok()) {
+      // Only a log leads on from the origin, and another job's checkpoint may go at any time.
+      if (sequencer.file().has_origin() &&
+          (!sequencer.has_log() || sequencer.file().has_origin_checkpoint())) {
+        ForgetBefore(0, Catalog(*folder_, job.name)).IgnoreError();
+      }
       Prune(job.name, job.id, sequencer.first_spec().checkpoints().keep());
     } else {
       RemoveUnfinished(job.name, job.id);
@@ -123,8 +152,8 @@ absl::Status Checkpointer::SaveAll(const Call& call) {
   absl::Status status;
   for (const std::shared_ptr<Sequencer>& sequencer : jobs_.Running()) {
     if (sequencer->IsStarting()) continue;
-    status.Update(
-        Within("job " + Quote(sequencer->identity().name), Create(sequencer, "", call).status()));
+    status.Update(Within("job " + Quote(sequencer->identity().name),
+                         Create(sequencer, Purpose::kUser, "", call).status()));
   }
   return status;
 }

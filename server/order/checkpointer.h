@@ -20,7 +20,10 @@ class Checkpointer {
 
   // The checkpoint goes on if the call ends first.
   absl::StatusOr<v1::Checkpoint> Create(const std::shared_ptr<Sequencer>& sequencer,
-                                        const std::string& tag, const Call& call);
+                                        Purpose purpose, const std::string& tag, const Call& call);
+  // A temporary checkpoint, which lasts as long as the pointer.
+  absl::StatusOr<std::shared_ptr<const store::Manifest>> OpenSnapshot(Sequencer& sequencer,
+                                                                      const Call& call);
   // For a cut that nobody waits for.
   void Complete(std::shared_ptr<Sequencer> sequencer, Sequencer::Cut cut);
   // Makes sure that each job has a checkpoint of its last change.

@@ -48,7 +48,7 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
   }
   *commit.mutable_id() = header.id();
   PublishInOrder(record);
-  if (commit.has_step()) CutIfDue();
+  if (commit.has_step() || commit.completes_start()) CutIfDue();
   return absl::OkStatus();
 }
 
@@ -220,8 +220,9 @@ absl::Status Sequencer::OrderPush(const v1::WriteHeader& header, const Model& mo
 absl::Status Sequencer::Acknowledge(uint64_t worker_id, const v1::Progress& seen, const Call& call,
                                     v1::WriteResult& result) {
   PARAMD_RETURN_IF_ERROR(AwaitDurable(result.cursor().position(), call));
-  if (!CountLosses(seen, result)) return absl::OkStatus();
   const absl::MutexLock lock(&mu_);
+  ListFaults(*result.mutable_faults());
+  if (!CountLosses(seen, result)) return absl::OkStatus();
   const Worker* worker = roster_.Lookup(worker_id);
   const auto& bookmarks = job_->opening_state().bookmarks();
   if (worker != nullptr && worker->rank && bookmarks.contains(*worker->rank)) {

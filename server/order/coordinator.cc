@@ -15,6 +15,7 @@ namespace {
 using NameLock = JobDirectory::NameLock;
 
 constexpr absl::Duration kTickInterval = absl::Milliseconds(20);
+constexpr absl::Duration kMarkInterval = absl::Seconds(1);
 
 }  // namespace
 
@@ -28,6 +29,8 @@ Coordinator::Coordinator(peer::Hello self, Shard& shard, Chores& chores)
 absl::Status Coordinator::Start() {
   PARAMD_RETURN_IF_ERROR(folders_.Open(resources_.folder));
   chores_.Run([this](const Call& call) { KeepTime(call); });
+  if (resources_.folder != nullptr)
+    chores_.Run([this](const Call& call) { KeepMarksSynced(call); });
   return recovery_.ResumeStored();
 }
 
@@ -41,6 +44,12 @@ void Coordinator::KeepTime(const Call& call) {
   }
 }
 
+void Coordinator::KeepMarksSynced(const Call& call) {
+  while (call.Sleep(kMarkInterval).ok()) {
+    for (const auto& sequencer : jobs_.Running()) sequencer->SyncMark();
+  }
+}
+
 absl::StatusOr<int64_t> Coordinator::Revise(Sequencer& sequencer, const Model& present,
                                             const JobConfig& config, bool awaits_values,
                                             const Call& call) {
@@ -48,6 +57,7 @@ absl::StatusOr<int64_t> Coordinator::Revise(Sequencer& sequencer, const Model& p
     PARAMD_ASSIGN_OR_RETURN(const v1::Rates rates, sequencer.job()->Rates({}));
     return rates.step();
   }
+  PARAMD_RETURN_IF_ERROR(sequencer.AwaitWritable(call));
   const JobIdentity& job = sequencer.identity();
   peer::Record record = RecordFor(job.name, job.id);
   peer::Revision& revision = *record.mutable_propose()->mutable_revision();
@@ -58,7 +68,7 @@ absl::StatusOr<int64_t> Coordinator::Revise(Sequencer& sequencer, const Model& p
   }
 
   Sequencer::Adoption adoption;
-  PARAMD_RETURN_IF_ERROR(broadcast_.Propose(record, call, [&]() -> absl::Status {
+  PARAMD_RETURN_IF_ERROR(broadcast_.Propose(record, feed().UnlessAway(call), [&]() -> absl::Status {
     PARAMD_ASSIGN_OR_RETURN(adoption, sequencer.Adopt(revision));
     return absl::OkStatus();
   }));
@@ -170,6 +180,7 @@ absl::StatusOr<RecordFeed::Admission> Coordinator::Connect(const peer::Hello& he
 void Coordinator::Receive(int shard, const peer::Notice& notice) {
   if (notice.has_verdict()) return broadcast_.Receive(shard, notice.verdict());
   if (notice.has_failed()) return recovery_.ReceiveFailure(shard, notice);
+  if (notice.has_progress()) return recovery_.ReceiveProgress(shard, notice);
   if (notice.has_stopping()) {
     // Here, so that it cannot land on a process that has since taken the shard's place.
     feed().NoteStopping(shard);
@@ -182,9 +193,13 @@ void Coordinator::Receive(int shard, const peer::Notice& notice) {
   }
   v1::Cursor cursor;
   cursor.set_job_id(notice.job_id());
-  if (const auto sequencer = jobs_.Find(notice.job(), cursor); sequencer.ok()) {
-    (*sequencer)->Receive(shard, notice);
+  absl::StatusOr<std::shared_ptr<Sequencer>> sequencer = jobs_.Find(notice.job(), cursor);
+  // A shard may open its log while the job is still being adopted here.
+  if (!sequencer.ok() && notice.has_durable()) {
+    const absl::MutexLock adopted(&broadcast_.membership());
+    sequencer = jobs_.Find(notice.job(), cursor);
   }
+  if (sequencer.ok()) (*sequencer)->Receive(shard, notice);
 }
 
 absl::Status Coordinator::SaveAll(const Call& call) {

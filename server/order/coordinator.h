@@ -26,6 +26,7 @@ class Coordinator {
   RecordFeed& feed() { return broadcast_.feed(); }
   const JobDirectory& jobs() const { return jobs_; }
   Checkpointer& checkpointer() { return checkpointer_; }
+  Recovery& recovery() { return recovery_; }
 
   absl::Status OpenJob(const v1::OpenJobRequest& request, const Call& call,
                        v1::OpenJobResponse& response);
@@ -43,8 +44,15 @@ class Coordinator {
   absl::Status PrepareForStop(const Call& call);
 
  private:
+  // In joining.cc.
+  absl::Status Join(const v1::OpenJobRequest& request, Sequencer& existing,
+                    JobDirectory::NameLock name_lock, const Call& call,
+                    v1::OpenJobResponse& response);
+
   // In opening.cc.
-  absl::Status CheckJoin(const v1::OpenJobRequest& request, const Sequencer& existing) const;
+  absl::StatusOr<std::shared_ptr<Sequencer>> CreateInPlaceOf(
+      const std::shared_ptr<Sequencer>& existing, v1::OpenJobRequest request,
+      JobDirectory::NameLock& name_lock, const Call& call);
   absl::StatusOr<std::shared_ptr<Sequencer>> Create(const v1::OpenJobRequest& request,
                                                     const Call& call);
   absl::StatusOr<peer::Start> PlanStart(const v1::OpenJobRequest& request) const;
@@ -56,6 +64,7 @@ class Coordinator {
   absl::StatusOr<int64_t> Remove(const std::string& name);
   absl::Status SaveAll(const Call& call);
   void KeepTime(const Call& call);
+  void KeepMarksSynced(const Call& call);
 
   const ShardResources& resources_;
   Chores& chores_;

@@ -36,9 +36,9 @@ absl::Status FolderCheck::Open(const DataFolder* folder) {
 
 absl::Status FolderCheck::Check(const peer::Hello& hello, bool has_jobs) const {
   if (hello.has_folder() != (folder_ != nullptr)) {
-    return Forbidden("shard %d has --data-dir, but shard %d has not; give it to all or to none",
-                     hello.has_folder() ? hello.shard() : 0,
-                     hello.has_folder() ? 0 : hello.shard());
+    return Forbidden(
+        "shard %d has a data folder, but shard %d has --in-memory; give that to all or to none",
+        hello.has_folder() ? hello.shard() : 0, hello.has_folder() ? 0 : hello.shard());
   }
   const peer::Folder& folder = hello.folder();
   for (const auto& [shard, mark] : folder.shards()) {

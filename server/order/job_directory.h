@@ -25,6 +25,10 @@ class JobDirectory {
     absl::Status absence = absl::OkStatus();
     // Tells the recovery that is in charge of it from earlier ones.
     uint64_t recovery = 0;
+    // Set while the recovery waits for a log: the last step that was acknowledged.
+    std::optional<int64_t> awaited_step = std::nullopt;
+    // When a shard's progress last became the `absence`.
+    absl::Time progress_told_at = absl::InfinitePast();
   };
 
   // Held while a job of some name is created, revised, recovered or deleted, or its files change.

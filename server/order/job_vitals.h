@@ -27,18 +27,18 @@ struct JobCounts {
   Histogram<kStalenessBounds, uint64_t> staleness;
 };
 
-// A job's pace over the last ten seconds. Not thread-safe.
-class StepMeter {
+// How fast a count has risen over the last ten seconds. Not thread-safe.
+class RateMeter {
  public:
-  void Note(absl::Time now, int64_t step) {
-    latest_ = {now, step};
+  void Note(absl::Time now, int64_t count) {
+    latest_ = {now, count};
     if (marks_.empty() || now >= marks_.back().time + absl::Seconds(1)) marks_.push_back(latest_);
     if (marks_.size() > kMarks) marks_.pop_front();
   }
 
-  double StepsPerSecond() const {
+  double PerSecond() const {
     if (marks_.empty() || latest_.time <= marks_.front().time) return 0;
-    return static_cast<double>(latest_.step - marks_.front().step) /
+    return static_cast<double>(latest_.count - marks_.front().count) /
            absl::ToDoubleSeconds(latest_.time - marks_.front().time);
   }
 
@@ -47,7 +47,7 @@ class StepMeter {
 
   struct Mark {
     absl::Time time;
-    int64_t step = 0;
+    int64_t count = 0;
   };
 
   Mark latest_;
@@ -74,6 +74,8 @@ struct JobVitals {
   std::optional<v1::Checkpoint> checkpoint;
   absl::Time loaded_at;
   int64_t loaded_step = 0;
+  // In this epoch.
+  absl::Duration waited_for_disk;
 };
 
 }  // namespace paramd::server

@@ -193,9 +193,15 @@ void Sequencer::Leave(uint64_t worker_id) {
   SettleStep();
 }
 
-void Sequencer::ListWorkers(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const {
-  const absl::MutexLock lock(&mu_);
-  roster_.List(list);
+// The launch before has ended, so nothing that its workers have pushed or staged may count.
+void Sequencer::Resize(const v1::Mode& mode) {
+  if (mode.SerializeAsString() == mode_.SerializeAsString()) return;
+  if (!open_step_.empty()) {
+    CancelStep(Forbidden("step %d of job %s was called off, because its number of workers changed",
+                         step_, Quote(identity().name)));
+  }
+  mode_ = mode;
+  roster_.Reseat(mode_.synchronous().max_workers());
 }
 
 }  // namespace paramd::server

@@ -33,7 +33,6 @@ Node::Node(const Options& options, Notify to_leader)
              options.shard != 0 ? std::move(to_leader) : Notify([this](const peer::Notice& notice) {
                coordinator_->Receive(0, notice);
              })),
-      checkpoint_reads_(shard_.resources()),
       coordinator_(options.shard == 0 ? std::make_unique<Coordinator>(hello_, shard_, chores_)
                                       : nullptr),
       learnt_addresses_(options.peers) {}
@@ -101,6 +100,8 @@ v1::GetClusterResponse Node::DescribeCluster() const {
   response.set_threads(threads_.threads());
   response.set_memory_used_bytes(memory_.used_bytes());
   response.set_memory_limit_bytes(memory_.limit_bytes());
+  if (coordinator_ == nullptr) return response;
+  for (const int shard : coordinator_->feed().AbsentShards()) response.add_absent_shards(shard);
   return response;
 }
 
@@ -119,7 +120,7 @@ absl::Status Node::DescribeJob(const v1::DescribeJobRequest& request, const Call
   if (coordinator_ == nullptr) return absl::OkStatus();
   if (const auto sequencer = coordinator_->jobs().Find(request.job(), response.cursor());
       sequencer.ok()) {
-    (*sequencer)->ListWorkers(*response.mutable_workers());
+    (*sequencer)->Describe(response);
   }
   return absl::OkStatus();
 }

@@ -46,7 +46,7 @@ class Node {
   // The same, or an error that says where shard 0 is.
   absl::StatusOr<Coordinator*> RequireCoordinator();
 
-  CheckpointReads& checkpoint_reads() { return checkpoint_reads_; }
+  CheckpointReads& checkpoint_reads() { return shard_.checkpoint_reads(); }
 
   const peer::Hello& hello() const { return hello_; }
   // How this process introduces itself to shard 0 now.
@@ -73,7 +73,6 @@ class Node {
   StagingGate staging_;
   Chores chores_;
   Shard shard_;
-  CheckpointReads checkpoint_reads_;
   std::unique_ptr<Coordinator> coordinator_;
 
   mutable absl::Mutex mu_;

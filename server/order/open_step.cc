@@ -51,6 +51,11 @@ void OpenStep::ExpireBy(absl::Time time, absl::Duration timeout) {
   timeout_ = timeout;
 }
 
+void OpenStep::Postpone(absl::Duration time, bool with_expiry) {
+  round_end_ += time;
+  if (with_expiry) expiry_ += time;
+}
+
 double OpenStep::Divisor() const {
   if (weighted_) return weight_;
   // A rank that was cut off while it accumulated counts for the share that it pushed.

@@ -31,6 +31,8 @@ class OpenStep {
   void AddHeir(uint64_t worker_id) { contributors_.insert(worker_id); }
   // Calls the step off at `time` at the latest, after a wait of `timeout`.
   void ExpireBy(absl::Time time, absl::Duration timeout);
+  // Ends its round so much later, and perhaps calls it off so much later.
+  void Postpone(absl::Duration time, bool with_expiry);
 
   absl::Time expiry() const { return expiry_; }
   absl::Duration timeout() const { return timeout_; }

@@ -1,10 +1,13 @@
 // The part of Coordinator that answers OpenJob.
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/checkpoint/sealed_json.h"
 #include "server/config/names.h"
 #include "server/config/spec_changes.h"
 #include "server/order/coordinator.h"
@@ -44,19 +47,23 @@ absl::Status CheckOpenRequest(const v1::OpenJobRequest& request) {
   return WorkerRoster::CheckMembership(MembershipFor(request), /*seats=*/0);
 }
 
-// A new job would remove them, and they may be all that is left of one whose job.json was lost.
-absl::Status CheckNoOrphans(const DataFolder& folder, const std::string& name) {
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests,
-                          Catalog(folder, name).List());
-  for (const store::Manifest& manifest : manifests) {
-    if (!manifest.checkpoint().tag().empty() || !manifest.checkpoint().damage().empty()) continue;
+// They may be a backup that is meant to be restored, or all that is left of a job whose job.json
+// was lost. A new job would start at step 0 beside them.
+absl::Status CheckNoStrangers(const DataFolder& folder, const std::string& name) {
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> strangers,
+                          Catalog(folder, name).Strangers(nullptr));
+  if (strangers.empty()) return absl::OkStatus();
+  const auto misnamed = std::find_if_not(strangers.begin(), strangers.end(), IsCheckpointId);
+  if (misnamed != strangers.end()) {
     return Forbidden(
-        "there is no job %s, but there are checkpoints of one; give from_checkpoint='latest' to go "
-        "on "
-        "from them, or if_exists='replace' to remove them",
-        Quote(name));
+        "there is no job %s, but %s holds a checkpoint; name that folder after the id in its "
+        "manifest.json, and give from_checkpoint='latest' to go on from it",
+        Quote(name), QuotePath(folder.CheckpointFolder(name, *misnamed)));
   }
-  return absl::OkStatus();
+  return Forbidden(
+      "there is no job %s, but there are checkpoints of one, such as %s; give "
+      "from_checkpoint='latest' to go on from them, or if_exists='replace' to start afresh",
+      Quote(name), strangers.back());
 }
 
 }  // namespace
@@ -64,13 +71,20 @@ absl::Status CheckNoOrphans(const DataFolder& folder, const std::string& name) {
 absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call& call,
                                   v1::OpenJobResponse& response) {
   PARAMD_RETURN_IF_ERROR(CheckOpenRequest(request));
-  PARAMD_ASSIGN_OR_RETURN(JobDirectory::NameLock name_lock, jobs_.LockName(request.job(), call));
+  // A recovery holds the name's lock, and the caller should hear how it gets on.
+  const Call unless_recovering = call.Unless([&] {
+    const absl::Status absence =
+        jobs_.Lookup(request.job()).value_or(JobDirectory::Entry()).absence;
+    return absl::IsUnavailable(absence) ? absence : absl::OkStatus();
+  });
+  PARAMD_ASSIGN_OR_RETURN(JobDirectory::NameLock name_lock,
+                          jobs_.LockName(request.job(), unless_recovering));
   const absl::StatusOr<JobDirectory::Entry> found = jobs_.FindEntry(request.job(), v1::Cursor());
   if (!found.ok() && !MayCreate(request)) return found.status();
 
   if (!found.ok() && resources_.folder != nullptr && !request.has_from_checkpoint() &&
       request.if_exists() != v1::IF_EXISTS_REPLACE) {
-    PARAMD_RETURN_IF_ERROR(CheckNoOrphans(*resources_.folder, request.job()));
+    PARAMD_RETURN_IF_ERROR(CheckNoStrangers(*resources_.folder, request.job()));
   }
 
   if (found.ok()) {
@@ -85,59 +99,68 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
     }
     if (is_own || request.if_exists() != v1::IF_EXISTS_REPLACE) {
       PARAMD_RETURN_IF_ERROR(found->absence);
-      PARAMD_RETURN_IF_ERROR(CheckJoin(request, *existing));
-      name_lock.reset();
-      PARAMD_RETURN_IF_ERROR(existing->Join(request, /*created=*/false, call, response));
-      // The worker builds on the step and the bookmark that it is told.
-      return existing->AwaitDurable(response.cursor().position(), call);
+      return Join(request, *existing, std::move(name_lock), call, response);
     }
   }
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<Sequencer> made, Create(request, call));
+  absl::StatusOr<std::shared_ptr<Sequencer>> made = Create(request, call);
+  if (absl::IsResourceExhausted(made.status()) && request.has_from_checkpoint() && found.ok() &&
+      found->sequencer != nullptr) {
+    made = CreateInPlaceOf(found->sequencer, request, name_lock, call);
+  }
+  PARAMD_RETURN_IF_ERROR(made.status());
   // Still under the name's lock, so that the creator is the one to send the initial values.
-  PARAMD_RETURN_IF_ERROR(made->Join(request, /*created=*/true, call, response));
+  PARAMD_RETURN_IF_ERROR((*made)->Join(request, /*created=*/true, call, response));
   name_lock.reset();
   if (!request.has_from_checkpoint()) return absl::OkStatus();
   // It needs one of its own, since the one that it came from may go.
-  if (const auto saved = checkpointer_.Create(made, "", call); !saved.ok()) {
-    response.add_warnings(
-        absl::StrCat("the job would not survive a restart yet: ", saved.status().message()));
+  if (const auto saved = checkpointer_.Create(*made, Purpose::kUser, "", call); !saved.ok()) {
+    response.add_warnings(absl::StrCat("the job acknowledges no change until it has a checkpoint: ",
+                                       saved.status().message()));
   }
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::CheckJoin(const v1::OpenJobRequest& request,
-                                    const Sequencer& existing) const {
-  if (!request.has_spec()) return absl::OkStatus();
-  PARAMD_ASSIGN_OR_RETURN(const JobConfig config,
-                          JobConfig::Read(request.has_from_checkpoint()
-                                              ? Inheriting(request.spec(), existing.first_spec())
-                                              : request.spec(),
-                                          resources_.backend));
-  const std::string differences = DescribeDifferences(existing.first_spec(), config.canonical);
-  if (differences.empty()) return absl::OkStatus();
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, existing.job()->model());
-  if (DescribeDifferences(model->config.canonical, config.canonical).empty()) {
-    return absl::OkStatus();
+// For a shard that has no room for the old job and the new one side by side. The old one leaves
+// memory as in a recovery, which brings it back unless the new one takes its name.
+absl::StatusOr<std::shared_ptr<Sequencer>> Coordinator::CreateInPlaceOf(
+    const std::shared_ptr<Sequencer>& existing, v1::OpenJobRequest request,
+    JobDirectory::NameLock& name_lock, const Call& call) {
+  // By its id, since a checkpoint may come in between.
+  PARAMD_ASSIGN_OR_RETURN(const store::Manifest source,
+                          checkpointer_.Find(request.from_checkpoint()));
+  request.mutable_from_checkpoint()->set_checkpoint(source.checkpoint().id());
+  if (!existing->has_log()) {
+    name_lock.reset();
+    PARAMD_RETURN_IF_ERROR(
+        Within("the job must be saved to make room for the one that replaces it",
+               checkpointer_.Create(existing, Purpose::kRecovery, "", call).status()));
+    PARAMD_ASSIGN_OR_RETURN(name_lock, jobs_.LockName(request.job(), call));
   }
-  return Forbidden(
-      "job %s was created with another configuration: %s. Give the same one or just the name to "
-      "join it, or if_exists='replace' to start again",
-      Quote(request.job()), differences);
+  {
+    const absl::MutexLock membership(&broadcast_.membership());
+    if (!existing->health().ok())
+      return absl::AbortedError("the job changed while it was being replaced");
+    recovery_.Begin(request.job(), "it has made room for one that is to replace it");
+  }
+  return Create(request, call);
 }
 
 absl::StatusOr<peer::Start> Coordinator::PlanStart(const v1::OpenJobRequest& request) const {
-  if (!request.has_from_checkpoint()) {
-    PARAMD_ASSIGN_OR_RETURN(const JobConfig config,
-                            JobConfig::Read(request.spec(), resources_.backend));
-    return FreshStart(request, config, resources_.shard_count);
+  v1::JobSpec spec = request.spec();
+  std::optional<store::Manifest> manifest;
+  if (request.has_from_checkpoint()) {
+    PARAMD_ASSIGN_OR_RETURN(manifest, checkpointer_.Find(request.from_checkpoint()));
+    spec = Inheriting(spec, manifest->state().layout().spec());
   }
-  PARAMD_ASSIGN_OR_RETURN(const store::Manifest manifest,
-                          checkpointer_.Find(request.from_checkpoint()));
-  PARAMD_ASSIGN_OR_RETURN(
-      const JobConfig config,
-      JobConfig::Read(Inheriting(request.spec(), manifest.state().layout().spec()),
-                      resources_.backend));
-  return StartFromCheckpoint(manifest, config, resources_);
+  // A job that is rolled back keeps its durability. Any other is new, and gets the default.
+  const bool is_rollback = manifest && manifest->job_id() == jobs_.IdOf(request.job());
+  if (request.spec().durability() == v1::DURABILITY_UNSPECIFIED && !is_rollback) {
+    spec.set_durability(resources_.folder != nullptr ? v1::DURABILITY_LOG
+                                                     : v1::DURABILITY_CHECKPOINT);
+  }
+  PARAMD_ASSIGN_OR_RETURN(const JobConfig config, JobConfig::Read(spec, resources_.backend));
+  if (!manifest) return FreshStart(request, config, resources_.shard_count);
+  return StartFromCheckpoint(*manifest, config, resources_);
 }
 
 absl::StatusOr<std::shared_ptr<Sequencer>> Coordinator::Create(const v1::OpenJobRequest& request,
@@ -163,15 +186,22 @@ absl::StatusOr<std::shared_ptr<Sequencer>> Coordinator::Create(const v1::OpenJob
   file.set_job_id(record.job_id());
   file.set_run_id(request.run_id());
   *file.mutable_first_spec() = spec;
-  if (has_log && !start.has_checkpoint()) *file.mutable_origin() = start.state();
+  *file.mutable_origin() = start.state();
+  if (start.has_checkpoint()) *file.mutable_origin_checkpoint() = start.checkpoint();
+  if (resources_.folder != nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(*file.mutable_predecessors(),
+                            Catalog(*resources_.folder, name).Predecessors(jobs_.IdOf(name)));
+  }
   store::Epoch& epoch = *file.add_epochs();
   epoch.set_step(start.state().step());
   epoch.set_shard_count(resources_.shard_count);
+  epoch.set_format(kStorageFormat);
+  const bool is_stored = !start.has_checkpoint() && (has_log || !start.state().starting());
 
   std::shared_ptr<Sequencer> made;
   int64_t records = 0;
-  PARAMD_RETURN_IF_ERROR(feed().AwaitWhole(call));
-  PARAMD_RETURN_IF_ERROR(broadcast_.Propose(record, call, [&]() -> absl::Status {
+  PARAMD_RETURN_IF_ERROR(feed().AwaitWhole(feed().UnlessAway(call)));
+  PARAMD_RETURN_IF_ERROR(broadcast_.Propose(record, feed().UnlessAway(call), [&]() -> absl::Status {
     const std::shared_ptr<ShardJob> job = broadcast_.shard().Proposed(name);
     if (job == nullptr || feed().AnyIsStopping())
       return absl::UnavailableError("a shard is stopping");
@@ -184,10 +214,8 @@ absl::StatusOr<std::shared_ptr<Sequencer>> Coordinator::Create(const v1::OpenJob
     peer::Record adopt = RecordFor(name, file.job_id());
     adopt.mutable_adopt();
     records = broadcast_.Publish(adopt);
-    // What it started from stays until it has a checkpoint of its own.
-    if (!start.has_checkpoint()) checkpointer_.Prune(name, file.job_id(), /*keep=*/1);
-    made =
-        std::make_shared<Sequencer>(job, file, !start.has_checkpoint(), std::nullopt, broadcast_);
+    checkpointer_.Prune(name, file.job_id(), /*keep=*/1);
+    made = std::make_shared<Sequencer>(job, file, is_stored, std::nullopt, broadcast_);
     jobs_.Set(name, {file.job_id(), made});
     return absl::OkStatus();
   }));

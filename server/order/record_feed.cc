@@ -163,6 +163,23 @@ absl::Status RecordFeed::CheckConnected() const {
       followers_[shard].connection == 0 ? " is not connected" : " has fallen too far behind"));
 }
 
+Call RecordFeed::UnlessAway(const Call& call) const {
+  // A broken connection is back within this.
+  constexpr absl::Duration kGrace = absl::Seconds(2);
+  return call.Unless([this, from = absl::Now() + kGrace] {
+    return absl::Now() < from ? absl::OkStatus() : CheckConnected();
+  });
+}
+
+std::vector<int> RecordFeed::AbsentShards() const {
+  const absl::MutexLock lock(&mu_);
+  std::vector<int> absent;
+  for (int shard = 1; shard < std::ssize(followers_); ++shard) {
+    if (followers_[shard].connection == 0) absent.push_back(shard);
+  }
+  return absent;
+}
+
 absl::Status RecordFeed::AwaitWhole(const Call& call) const {
   const auto is_there = [this](const Follower& follower) {
     return follower.connection != 0 &&

@@ -55,6 +55,9 @@ class RecordFeed {
   absl::Status CheckConnected() const;
   // The same, and none may be stopping.
   absl::Status CheckWhole() const;
+  // The same call, which soon fails as CheckConnected does, so that its caller hears the cause.
+  Call UnlessAway(const Call& call) const;
+  std::vector<int> AbsentShards() const;
   absl::Status AwaitWhole(const Call& call) const;
   // Waits until every follower has connected at least once.
   absl::Status AwaitFormed(const Call& call) const;

@@ -1,4 +1,4 @@
-// Sequencer's records, clock and checkpoints. The rest is in commit.cc, membership.cc and steps.cc.
+// Sequencer's records and clock. The rest is in commit.cc, membership.cc, saving.cc and steps.cc.
 
 #include "server/order/sequencer.h"
 
@@ -9,9 +9,8 @@
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
-#include "server/checkpoint/catalog.h"
+#include "server/checkpoint/data_folder.h"
 #include "server/config/names.h"
-#include "spdlog/spdlog.h"
 
 namespace paramd::server {
 namespace {
@@ -25,17 +24,21 @@ Sequencer::Sequencer(std::shared_ptr<ShardJob> job, store::JobFile file, bool is
                      std::optional<v1::Checkpoint> checkpoint, Broadcast& broadcast)
     : job_(std::move(job)),
       file_(std::move(file)),
-      mode_(first_spec().mode()),
-      sync_(mode_.has_synchronous()),
+      sync_(first_spec().mode().has_synchronous()),
       has_log_(first_spec().durability() == v1::DURABILITY_LOG),
       broadcast_(broadcast),
+      mark_(has_log_ ? std::make_unique<AcknowledgedMark>(
+                           broadcast.shard().resources().folder->AcknowledgedPath(identity().name),
+                           identity().id)
+                     : nullptr),
+      mode_(job_->opening_state().layout().spec().mode()),
       position_(StartOfEpoch(identity().epoch)),
       step_(job_->opening_state().step()),
       ledger_(job_->opening_state()),
       open_step_(mode_),
       roster_(identity().name, mode_.synchronous().max_workers()),
       last_ticket_(position_),
-      durable_(broadcast.shard().resources().shard_count, position_),
+      logs_(has_log_ ? broadcast.shard().resources().shard_count : 0, {position_, step_}),
       checkpoints_(first_spec().checkpoints(), step_, position_, is_stored, std::move(checkpoint)) {
   for (const auto& [name, value] : job_->opening_state().metrics()) metric_names_.insert(name);
 }
@@ -59,6 +62,7 @@ int64_t Sequencer::Publish(peer::Record& record) {
 int64_t Sequencer::PublishInOrder(peer::Record& record) {
   record.set_position(++position_);
   ledger_.Apply(record);
+  logs_.NoteRecord({position_, step_});
   return Publish(record);
 }
 
@@ -71,7 +75,8 @@ v1::Cursor Sequencer::NextCursor() const {
 
 absl::Status Sequencer::CheckOpenForChange() const {
   PARAMD_RETURN_IF_ERROR(ended_);
-  return broadcast_.feed().CheckWhole();
+  PARAMD_RETURN_IF_ERROR(broadcast_.feed().CheckWhole());
+  return StorageFault();
 }
 
 absl::Status Sequencer::CheckMayWrite(uint64_t worker_id) {
@@ -89,22 +94,6 @@ absl::Status Sequencer::CheckMayWriteLocked(uint64_t worker_id) {
 bool Sequencer::AwaitsValues(int tensor) const {
   const absl::MutexLock lock(&mu_);
   return ledger_.awaiting_values().contains(tensor);
-}
-
-absl::Status Sequencer::AwaitDurable(int64_t position, const Call& call) const {
-  if (!has_log_) return absl::OkStatus();
-  const absl::MutexLock lock(&mu_);
-  const auto laggard = [&] { return std::min_element(durable_.begin(), durable_.end()); };
-  const auto is_durable = [&] { return *laggard() >= position && checkpoints_.is_stored(); };
-  PARAMD_RETURN_IF_ERROR(call.Await(
-      mu_, [&] { return is_durable() || !ended_.ok(); },
-      [&]() -> std::string {
-        if (!checkpoints_.is_stored())
-          return "the job's first checkpoint; the change has been made";
-        return broadcast_.feed().Describe(static_cast<int>(laggard() - durable_.begin())) +
-               " to sync its log; the change has been made";
-      }));
-  return is_durable() ? absl::OkStatus() : ended_;
 }
 
 absl::StatusOr<v1::Rates> Sequencer::AdvanceTo(const v1::AdvanceToRequest& request) {
@@ -155,6 +144,7 @@ absl::StatusOr<v1::Rates> Sequencer::ReportMetric(const v1::ReportMetricRequest&
 absl::StatusOr<Sequencer::Adoption> Sequencer::Adopt(const peer::Revision& revision) {
   const absl::MutexLock lock(&mu_);
   PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
+  if (sync_) Resize(revision.layout().spec().mode());
   peer::Record record;
   *record.mutable_adopt()->mutable_revision() = revision;
   return Adoption{step_, PublishInOrder(record)};
@@ -165,7 +155,7 @@ void Sequencer::Receive(int shard, const peer::Notice& notice) {
   if (!ended_.ok() || notice.epoch() != identity().epoch) return;
   if (notice.has_sums()) return ReceiveSums(shard, notice.sums());
   if (notice.has_durable()) {
-    durable_[shard] = std::max(durable_[shard], notice.durable().position());
+    logs_.Receive(shard, notice.durable());
     if (notice.durable().wants_checkpoint()) checkpoints_.NoteLongLog(notice.durable().position());
     return;
   }
@@ -183,7 +173,7 @@ void Sequencer::Receive(int shard, const peer::Notice& notice) {
 void Sequencer::ReceiveSums(int shard, const peer::Sums& sums) {
   if (sums.exchange() != exchanges_done_ + 1) return;
   shares_[shard] = sums;
-  if (std::ssize(shares_) < std::ssize(durable_)) return;
+  if (std::ssize(shares_) < broadcast_.shard().resources().shard_count) return;
   peer::Record record;
   peer::Sums& totals = *record.mutable_totals();
   totals.set_exchange(++exchanges_done_);
@@ -204,85 +194,32 @@ std::optional<Sequencer::Cut> Sequencer::Tick() {
   const absl::Duration elapsed = now - std::exchange(last_tick_, now);
   roster_.ExpireLeases(elapsed > kLongestTick ? elapsed : absl::ZeroDuration());
   pace_.Note(now, step_);
+  disk_wait_.Note(now, absl::ToInt64Microseconds(logs_.Waited()));
+  PauseStepIfHeldUp(elapsed);
   SettleStep();
   if (now >= open_step_.expiry()) ExpireStep();
   CutIfDue();
   return std::exchange(unclaimed_cut_, std::nullopt);
 }
 
-absl::StatusOr<Sequencer::Cut> Sequencer::MakeCut(const std::string& tag) {
-  if (ledger_.starting()) {
-    return Forbidden("job %s has not received its initial values yet", Quote(identity().name));
-  }
-  PARAMD_RETURN_IF_ERROR(broadcast_.feed().CheckConnected());
-  Cut cut;
-  cut.manifest.set_job_id(identity().id);
-  PARAMD_ASSIGN_OR_RETURN(*cut.manifest.mutable_state(), job_->State(ledger_));
-  v1::Checkpoint& checkpoint = *cut.manifest.mutable_checkpoint();
-  checkpoint.set_job(identity().name);
-  checkpoint.set_tag(tag);
-  checkpoint.set_step(step_);
-  checkpoint.set_created_unix_micros(absl::ToUnixMicros(absl::Now()));
-  PARAMD_ASSIGN_OR_RETURN(*checkpoint.mutable_id(),
-                          Catalog(*broadcast_.shard().resources().folder, identity().name).Begin());
-
-  peer::Record record = RecordFor(identity().name, identity().id);
-  record.set_position(position_);
-  record.mutable_save()->set_checkpoint(checkpoint.id());
-  cut.poll = broadcast_.Ask(std::move(record));
-  checkpoints_.Begin(step_, position_);
-  return cut;
-}
-
-void Sequencer::CutIfDue() {
-  if (broadcast_.shard().resources().folder == nullptr || ledger_.starting() || cuts_waiting_ > 0 ||
-      !checkpoints_.IsDue(step_, position_) || !CheckOpenForChange().ok()) {
-    return;
-  }
-  absl::StatusOr<Cut> cut = MakeCut("");
-  if (cut.ok()) {
-    unclaimed_cut_ = *std::move(cut);
-    return;
-  }
-  spdlog::error("job {}: the checkpoint of step {} failed: {}", Quote(identity().name), step_,
-                std::string(cut.status().message()));
-  checkpoints_.End(cut.status());
-  ++counts_.failed_checkpoints;
-}
-
-absl::StatusOr<Sequencer::Cut> Sequencer::BeginCut(const std::string& tag, const Call& call) {
-  const absl::MutexLock lock(&mu_);
-  // While it waits the policy begins none, or a busy job's might never let it in.
-  ++cuts_waiting_;
-  const absl::Status status = call.Await(
-      mu_, [&] { return !checkpoints_.is_busy() || !ended_.ok(); },
-      [] { return "the checkpoint before this one"; });
-  --cuts_waiting_;
-  PARAMD_RETURN_IF_ERROR(status);
-  PARAMD_RETURN_IF_ERROR(ended_);
-  const v1::Checkpoint* last = checkpoints_.Holding(position_, tag);
-  if (last == nullptr) return MakeCut(tag);
-  Cut unchanged;
-  *unchanged.manifest.mutable_checkpoint() = *last;
-  return unchanged;
-}
-
-void Sequencer::EndCut(const absl::StatusOr<v1::Checkpoint>& published) {
-  const absl::MutexLock lock(&mu_);
-  checkpoints_.End(published);
-  if (!published.ok()) ++counts_.failed_checkpoints;
-}
-
 JobVitals Sequencer::Vitals() const {
   const absl::MutexLock lock(&mu_);
   return {.step = step_,
-          .steps_per_second = pace_.StepsPerSecond(),
+          .steps_per_second = pace_.PerSecond(),
           .recoveries = identity().epoch,
           .counts = counts_,
           .last_pushes = roster_.LastPushes(),
           .checkpoint = checkpoints_.last(),
           .loaded_at = began_,
-          .loaded_step = job_->opening_state().step()};
+          .loaded_step = job_->opening_state().step(),
+          .waited_for_disk = logs_.Waited()};
+}
+
+void Sequencer::Describe(v1::DescribeJobResponse& response) const {
+  const absl::MutexLock lock(&mu_);
+  roster_.List(*response.mutable_workers());
+  ListFaults(*response.mutable_faults());
+  response.set_disk_wait(std::min(disk_wait_.PerSecond() / 1e6, 1.0));
 }
 
 }  // namespace paramd::server

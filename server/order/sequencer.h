@@ -14,6 +14,7 @@
 #include "server/order/broadcast.h"
 #include "server/order/checkpoint_clock.h"
 #include "server/order/job_vitals.h"
+#include "server/order/log_tracker.h"
 #include "server/order/open_step.h"
 #include "server/order/worker_roster.h"
 
@@ -42,6 +43,9 @@ class Sequencer {
 
   const std::shared_ptr<ShardJob>& job() const { return job_; }
   const JobIdentity& identity() const { return job_->identity(); }
+  // As it was when the epoch began.
+  const store::JobFile& file() const { return file_; }
+  bool has_log() const { return has_log_; }
   const std::string& run_id() const { return file_.run_id(); }
   const v1::JobSpec& first_spec() const { return file_.first_spec(); }
   // An error once the job or its epoch has ended.
@@ -61,7 +65,8 @@ class Sequencer {
   bool IsStarting() const;
   // Whether the job never got its initial values, and nobody is left to send them.
   bool IsStillborn() const;
-  void ListWorkers(google::protobuf::RepeatedPtrField<v1::WorkerStatus>& list) const;
+  // Adds what only shard 0 knows.
+  void Describe(v1::DescribeJobResponse& response) const;
   JobVitals Vitals() const;
   // 0 stands for a caller without an id, who may write.
   absl::Status CheckMayWrite(uint64_t worker_id);
@@ -80,8 +85,15 @@ class Sequencer {
 
   absl::StatusOr<v1::Rates> AdvanceTo(const v1::AdvanceToRequest& request);
   absl::StatusOr<v1::Rates> ReportMetric(const v1::ReportMetricRequest& request);
-  // In a job with a log, waits until every shard has synced it that far.
-  absl::Status AwaitDurable(int64_t position, const Call& call) const;
+
+  // Waits until the logs are open. Fails with UNAVAILABLE while no change could commit.
+  absl::Status AwaitWritable(const Call& call) const;
+  // Waits until a recovery would find the job, and with a log would find it at `position`.
+  absl::Status AwaitDurable(int64_t position, const Call& call);
+  // While job.json does not have this epoch, the job can be read but not changed. OK clears that.
+  void NoteUnfiled(const absl::Status& fault);
+  // For one thread, now and then.
+  void SyncMark();
 
   struct Adoption {
     int64_t step = 0;
@@ -99,7 +111,7 @@ class Sequencer {
     Broadcast::Poll poll;
   };
   // Waits for the one that is under way.
-  absl::StatusOr<Cut> BeginCut(const std::string& tag, const Call& call);
+  absl::StatusOr<Cut> BeginCut(Purpose purpose, const std::string& tag, const Call& call);
   void EndCut(const absl::StatusOr<v1::Checkpoint>& published);
 
   void Receive(int shard, const peer::Notice& notice);
@@ -114,8 +126,12 @@ class Sequencer {
   absl::Status CheckOpenForChange() const;
   absl::Status CheckMayWriteLocked(uint64_t worker_id);
   void ReceiveSums(int shard, const peer::Sums& sums);
-  absl::StatusOr<Cut> MakeCut(const std::string& tag);
+
+  // In saving.cc.
+  absl::StatusOr<Cut> MakeCut(Purpose purpose, const std::string& tag);
   void CutIfDue();
+  absl::Status StorageFault() const;
+  void ListFaults(google::protobuf::RepeatedPtrField<std::string>& faults) const;
 
   // In membership.cc.
   absl::StatusOr<Worker*> FindWorker(uint64_t id);
@@ -123,6 +139,7 @@ class Sequencer {
   absl::Status AwaitInitialValues(const v1::OpenJobRequest& request, const Call& call);
   absl::Status AwaitSurvivors(const v1::OpenJobRequest& request, const Call& call);
   bool IsGathering() const;
+  void Resize(const v1::Mode& mode);
 
   // In commit.cc.
   bool HasTurn(const v1::WriteHeader& header);
@@ -141,21 +158,24 @@ class Sequencer {
   absl::StatusOr<v1::WriteResult> PlanResult(const v1::PushOptions& push, const Model& model) const;
   void CloseStep(v1::WriteResult result, const Model& model, peer::Commit& commit);
   void SettleStep();
+  void PauseStepIfHeldUp(absl::Duration elapsed);
   void ExpireStep();
   void CancelStep(const absl::Status& cause);
   void CancelStepIfDeserted();
 
   const std::shared_ptr<ShardJob> job_;
   const store::JobFile file_;
-  const v1::Mode& mode_;
   const bool sync_;
   const bool has_log_;
   const absl::Time began_ = absl::Now();
   Broadcast& broadcast_;
+  // Null without a log.
+  const std::unique_ptr<AcknowledgedMark> mark_;
 
   // Guards all below. Taken before the locks of the broadcast and the shard.
   mutable absl::Mutex mu_;
   absl::Status ended_;
+  v1::Mode mode_;
   int64_t position_;
   int64_t step_;
   Ledger ledger_;
@@ -173,14 +193,16 @@ class Sequencer {
   absl::Time initializer_until_ = absl::InfinitePast();
 
   JobCounts counts_;
-  StepMeter pace_;
+  RateMeter pace_;
+  // In microseconds.
+  RateMeter disk_wait_;
 
   // The shares of the exchange that is under way, by shard.
   int64_t exchanges_done_ = 0;
   std::map<int, peer::Sums> shares_;
 
-  // By shard: how far its log is synced.
-  std::vector<int64_t> durable_;
+  LogTracker logs_;
+  absl::Status unfiled_;
   CheckpointClock checkpoints_;
   int cuts_waiting_ = 0;
   std::optional<Cut> unclaimed_cut_;

@@ -79,6 +79,13 @@ void Sequencer::SettleStep() {
   CutIfDue();
 }
 
+// No rank is late while nobody can push. A step timeout that a worker has chosen runs on.
+void Sequencer::PauseStepIfHeldUp(absl::Duration elapsed) {
+  if (!sync_ || CheckOpenForChange().ok()) return;
+  if (IsGathering()) gathering_until_ += elapsed;
+  open_step_.Postpone(elapsed, open_step_.timeout() == absl::Seconds(kDefaultStepTimeoutSeconds));
+}
+
 void Sequencer::ExpireStep() {
   const v1::Mode::Sync& sync = mode_.synchronous();
   const bool lacks_workers = IsGathering() || open_step_.ranks_done() < sync.min_workers();
@@ -91,13 +98,14 @@ void Sequencer::ExpireStep() {
     ranks.push_back(absl::StrCat(rank, is_member ? "" : " (no worker)"));
   }
   if (ranks.size() > kMaxRanksListed) ranks.back() = "...";
-  const absl::Status shards = broadcast_.feed().CheckWhole();
+  const absl::Status shards = CheckOpenForChange();
   const std::string awaited =
       shards.ok()
           ? absl::StrCat(ranks.size() == 1 ? "for rank " : "for ranks ", absl::StrJoin(ranks, ", "))
           : absl::StrCat("while ", shards.message());
   CancelStep(absl::DeadlineExceededError(absl::StrFormat(
-      "step %d of job %s was called off after waiting %s (step_timeout) %s; none of its pushes was "
+      "step %d of job %s was called off after waiting %s "
+      "(step_timeout) %s; none of its pushes was "
       "applied",
       step_, Quote(identity().name), absl::FormatDuration(open_step_.timeout()), awaited)));
 }

@@ -33,7 +33,7 @@ absl::StatusOr<v1::WriteResult> Write(Node& node, const Request& request, v1::Wr
 
   PARAMD_RETURN_IF_ERROR(session.Begin(std::move(header), call, nullptr));
   if (session.weights()) PARAMD_RETURN_IF_ERROR(session.weights()->CheckFitsOneReply());
-  PARAMD_RETURN_IF_ERROR(session.Add(request.dense(), request.sparse()));
+  PARAMD_RETURN_IF_ERROR(session.Add(request.dense(), request.sparse(), patient));
   PARAMD_RETURN_IF_ERROR(session.Stage().status());
   PARAMD_RETURN_IF_ERROR(session.Commit(v1::Commit(), patient));
   return session.AwaitResult(patient);

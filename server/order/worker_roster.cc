@@ -127,6 +127,13 @@ void WorkerRoster::Remove(uint64_t id) {
   workers_.erase(id);
 }
 
+void WorkerRoster::Reseat(int seats) {
+  seats_ = seats;
+  for (auto& [id, worker] : workers_) worker.fenced |= worker.rank.has_value();
+  holders_.clear();
+  members_.clear();
+}
+
 void WorkerRoster::Renew(Worker& worker) {
   worker.lease_end = absl::Now() + worker.lease;
   if (!std::exchange(worker.absent, false) || !worker.rank || worker.fenced) return;

@@ -76,6 +76,8 @@ class WorkerRoster {
   // with the lower ticket is fenced.
   absl::StatusOr<Worker*> Admit(const v1::Membership& membership);
   void Remove(uint64_t id);
+  // Fences all that have a seat.
+  void Reseat(int seats);
 
   // Null if there is none. Pointers last until the next Admit or Remove.
   Worker* Lookup(uint64_t id);
@@ -97,7 +99,7 @@ class WorkerRoster {
   absl::Status MakeRoom();
 
   const std::string job_;
-  const int seats_;
+  int seats_;
   absl::node_hash_map<uint64_t, Worker> workers_;
   // By rank. An absent worker keeps its seat until another takes it.
   absl::flat_hash_map<int, uint64_t> holders_;

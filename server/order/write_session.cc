@@ -33,6 +33,7 @@ absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
   }
   PARAMD_RETURN_IF_ERROR(FindJob());
   const bool may_wait = is_alone || header_.wait_for_memory();
+  if (sequencer_ != nullptr) PARAMD_RETURN_IF_ERROR(sequencer_->AwaitWritable(call));
   if (may_wait && sequencer_ != nullptr) {
     PARAMD_RETURN_IF_ERROR(sequencer_->AwaitTurn(header_, call, on_wait));
   }
@@ -47,23 +48,28 @@ absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
   const StagingGate::Patience patience{call, on_wait};
   PARAMD_ASSIGN_OR_RETURN(part_, StagedPart::Begin(header_, view.model, shard_.resources(),
                                                    may_wait ? &patience : nullptr));
+  logged_part_ = job_->LogPart(header_);
   return absl::OkStatus();
 }
 
 absl::Status WriteSession::Add(const TensorList& dense,
                                const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
-                               const MessageReader& message) {
-  for (const v1::Tensor& piece : dense) PARAMD_RETURN_IF_ERROR(part_->Add(piece, message));
-  for (const v1::Rows& piece : sparse) PARAMD_RETURN_IF_ERROR(part_->Add(piece, message));
-  return absl::OkStatus();
+                               const Call& call, const MessageReader& message) {
+  const absl::Time began = absl::Now();
+  PARAMD_RETURN_IF_ERROR(part_->Add(dense, sparse, message));
+  if (logged_part_ == nullptr) return absl::OkStatus();
+  logged_part_->CountWork(absl::Now() - began);
+  return logged_part_->Add(dense, sparse, message, call);
 }
 
 absl::StatusOr<v1::Receipt> WriteSession::Stage() {
+  const absl::Time began = absl::Now();
   PARAMD_RETURN_IF_ERROR(part_->Finish());
+  if (logged_part_ != nullptr) logged_part_->CountWork(absl::Now() - began);
   digest_ = part_->digest();
   for (const StagedPart::Dense& dense : part_->dense()) tensors_.push_back(dense.tensor);
-  PARAMD_ASSIGN_OR_RETURN(part_number_,
-                          job_->Stage(std::move(part_), header_.id().worker_id(), outcome_));
+  PARAMD_ASSIGN_OR_RETURN(part_number_, job_->Stage(std::move(part_), std::move(logged_part_),
+                                                    header_.id().worker_id(), outcome_));
   v1::Receipt receipt;
   receipt.set_shard(shard_.resources().shard);
   receipt.set_part(part_number_);
@@ -79,14 +85,15 @@ absl::Status WriteSession::Commit(const v1::Commit& commit, const Call& call) {
 
 absl::StatusOr<v1::WriteResult> WriteSession::AwaitResult(const Call& call) const {
   const Call unless_in_the_way =
-      call.Unless([this, until = absl::Now() + StagingGate::kMaxPauseBeforeCommit] {
-        if (absl::Now() < until || !shard_.resources().staging.has_queue() ||
-            !job_->IsStaged(part_number_)) {
-          return absl::OkStatus();
-        }
-        return absl::UnavailableError(
-            "the write was not committed in time, and others need its memory");
-      });
+      (coordinator_ != nullptr ? coordinator_->feed().UnlessAway(call) : call)
+          .Unless([this, until = absl::Now() + StagingGate::kMaxPauseBeforeCommit] {
+            if (absl::Now() < until || !shard_.resources().staging.has_queue() ||
+                !job_->IsStaged(part_number_)) {
+              return absl::OkStatus();
+            }
+            return absl::UnavailableError(
+                "the write was not committed in time, and others need its memory");
+          });
   PARAMD_ASSIGN_OR_RETURN(
       v1::WriteResult result,
       outcome_->Await(unless_in_the_way, "the write to be applied; it may still be"));

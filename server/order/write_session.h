@@ -28,7 +28,7 @@ class WriteSession {
   absl::Status Begin(v1::WriteHeader header, const Call& call,
                      const std::function<void()>& on_wait);
   absl::Status Add(const TensorList& dense,
-                   const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                   const google::protobuf::RepeatedPtrField<v1::Rows>& sparse, const Call& call,
                    const MessageReader& message = {});
   absl::StatusOr<v1::Receipt> Stage();
   absl::Status Commit(const v1::Commit& commit, const Call& call);
@@ -52,6 +52,8 @@ class WriteSession {
   std::shared_ptr<Sequencer> sequencer_;
   std::shared_ptr<ShardJob> job_;
   std::unique_ptr<StagedPart> part_;
+  // Null in a job without a log.
+  std::unique_ptr<StepLog::Part> logged_part_;
   std::optional<WeightReader> weights_;
   bool waits_for_other_workers_ = false;
 

@@ -19,6 +19,14 @@ namespace {
 
 using grpc::ServerContext;
 
+v1::GetCheckpointResponse ForReaders(const store::Manifest& manifest) {
+  v1::GetCheckpointResponse response;
+  *response.mutable_checkpoint() = manifest.checkpoint();
+  *response.mutable_layout() = manifest.state().layout();
+  *response.mutable_awaiting_values() = manifest.state().awaiting_values();
+  return response;
+}
+
 class ParameterService final : public v1::ParameterService::Service {
  public:
   ParameterService(Node& node, CallGate& gate) : node_(node), gate_(gate) {
@@ -84,6 +92,13 @@ class ParameterService final : public v1::ParameterService::Service {
                          v1::DeleteJobResponse* /*response*/) override {
     return Coordinate(*context, Writes(__func__), [&](Coordinator& coordinator, const Call& call) {
       return coordinator.DeleteJob(*request, call);
+    });
+  }
+
+  grpc::Status AcceptLoss(ServerContext* context, const v1::AcceptLossRequest* request,
+                          v1::AcceptLossResponse* response) override {
+    return Coordinate(*context, Writes(__func__), [&](Coordinator& coordinator, const Call& call) {
+      return coordinator.recovery().AcceptLoss(request->job(), call, *response);
     });
   }
 
@@ -161,8 +176,9 @@ class ParameterService final : public v1::ParameterService::Service {
     return Coordinate(*context, Writes(__func__), [&](Coordinator& coordinator, const Call& call) {
       PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
                               coordinator.jobs().Find(request->job(), request->cursor()));
-      PARAMD_ASSIGN_OR_RETURN(*response->mutable_checkpoint(),
-                              coordinator.checkpointer().Create(sequencer, request->tag(), call));
+      PARAMD_ASSIGN_OR_RETURN(
+          *response->mutable_checkpoint(),
+          coordinator.checkpointer().Create(sequencer, Purpose::kUser, request->tag(), call));
       return absl::OkStatus();
     });
   }
@@ -181,9 +197,7 @@ class ParameterService final : public v1::ParameterService::Service {
                       [&](Coordinator& coordinator, const Call& /*call*/) {
                         PARAMD_ASSIGN_OR_RETURN(const store::Manifest manifest,
                                                 coordinator.checkpointer().Find(request->name()));
-                        *response->mutable_checkpoint() = manifest.checkpoint();
-                        *response->mutable_layout() = manifest.state().layout();
-                        *response->mutable_awaiting_values() = manifest.state().awaiting_values();
+                        *response = ForReaders(manifest);
                         return absl::OkStatus();
                       });
   }
@@ -201,6 +215,26 @@ class ParameterService final : public v1::ParameterService::Service {
     return Coordinate(*context, Writes(__func__), [&](Coordinator& coordinator, const Call& call) {
       return coordinator.checkpointer().Delete(request->name(), call);
     });
+  }
+
+  grpc::Status OpenSnapshot(ServerContext* context, const v1::OpenSnapshotRequest* request,
+                            grpc::ServerWriter<v1::OpenSnapshotResponse>* stream) override {
+    return Coordinate(
+        *context, Reads(__func__), [&](Coordinator& coordinator, const Call& /*call*/) {
+          PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
+                                  coordinator.jobs().Find(request->job(), request->cursor()));
+          if (request->average()) {
+            PARAMD_ASSIGN_OR_RETURN(const auto model, sequencer->job()->model());
+            PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
+          }
+          const Call patient = gate_.Unbounded(*context);
+          PARAMD_ASSIGN_OR_RETURN(const auto snapshot,
+                                  coordinator.checkpointer().OpenSnapshot(*sequencer, patient));
+          v1::OpenSnapshotResponse response;
+          *response.mutable_snapshot() = ForReaders(*snapshot);
+          PARAMD_RETURN_IF_ERROR(Send(gate_, *context, *stream, response));
+          return patient.Sleep(patient.deadline() - absl::Now());
+        });
   }
 
   grpc::Status GetLearningRate(ServerContext* context, const v1::GetLearningRateRequest* request,
@@ -251,6 +285,7 @@ class ParameterService final : public v1::ParameterService::Service {
                          v1::AdvanceToResponse* response) override {
     return Sequence(
         *context, Writes(__func__), *request, [&](Sequencer& sequencer, const Call& call) {
+          PARAMD_RETURN_IF_ERROR(sequencer.AwaitWritable(call));
           PARAMD_ASSIGN_OR_RETURN(*response->mutable_rates(), sequencer.AdvanceTo(*request));
           return sequencer.AwaitDurable(response->rates().cursor().position(), call);
         });
@@ -260,6 +295,7 @@ class ParameterService final : public v1::ParameterService::Service {
                             v1::ReportMetricResponse* response) override {
     return Sequence(
         *context, Writes(__func__), *request, [&](Sequencer& sequencer, const Call& call) {
+          PARAMD_RETURN_IF_ERROR(sequencer.AwaitWritable(call));
           PARAMD_ASSIGN_OR_RETURN(*response->mutable_rates(), sequencer.ReportMetric(*request));
           return sequencer.AwaitDurable(response->rates().cursor().position(), call);
         });

@@ -156,7 +156,7 @@ class WriteCall {
     while (has_more) {
       if (request.has_header()) return Invalid("a write has only one header");
       const v1::Chunk& chunk = request.chunk();
-      PARAMD_RETURN_IF_ERROR(session_.Add(chunk.dense(), chunk.sparse(), message));
+      PARAMD_RETURN_IF_ERROR(session_.Add(chunk.dense(), chunk.sparse(), call, message));
       commits = request.has_commit();
       if (commits) break;
       const absl::Duration in_the_way = session_.expects_data()

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "proto/status.h"
-#include "server/checkpoint/data_folder.h"
 #include "server/step/update.h"
 
 namespace paramd::server {
@@ -20,11 +19,18 @@ Applier::~Applier() {
   thread_.join();
 }
 
+void Applier::BeginEpoch(int64_t position, std::shared_ptr<StepLog> log) {
+  const auto is_idle = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return !busy_ && queue_.empty(); };
+  const absl::MutexLock lock(&mu_, absl::Condition(&is_idle));
+  position_ = position;
+  log_ = std::move(log);
+}
+
 void Applier::Enqueue(Task task) {
   const absl::MutexLock lock(&mu_);
   if (stopped_.ok()) {
     is_left_ |= queue_.empty() && !busy_ && task.outcome != nullptr &&
-                resources_.shard_count == 1 && snapshot_ == nullptr && !task.model->HasLog();
+                resources_.shard_count == 1 && snapshot_ == nullptr;
     queue_.push_back(std::move(task));
   } else if (task.outcome != nullptr) {
     task.outcome->Set(stopped_);
@@ -118,7 +124,7 @@ void Applier::Run() {
     if (!stopped_.ok()) break;
     RunFirstTask();
   }
-  log_.reset();
+  if (log_ != nullptr) log_->Close();
   gradient_ = GradientSum();
   held_parts_.clear();
   mu_.Lock();
@@ -134,11 +140,13 @@ absl::Status Applier::Perform(Task& task) {
   if (task.record.has_save()) return Save(task);
   const int64_t position = task.record.position();
   totals_of_record_.clear();
-  if (log_ != nullptr)
-    PARAMD_RETURN_IF_ERROR(log_->Begin(task.record, task.part.get(), *task.model));
+  wait_for_totals_ = absl::ZeroDuration();
+  if (log_ != nullptr) log_->Begin(task.record, task.logged_part.get(), *task.model);
+  const absl::Time began = absl::Now();
   PARAMD_RETURN_IF_ERROR(Change(task));
-  if (log_ != nullptr) PARAMD_RETURN_IF_ERROR(log_->End(position, totals_of_record_, *task.model));
-  if (task.begins_log) PARAMD_RETURN_IF_ERROR(BeginLog(*task.begins_log, position));
+  if (log_ != nullptr) {
+    log_->End(position, totals_of_record_, absl::Now() - began - wait_for_totals_, *task.model);
+  }
 
   // Before the writer hears, so that its next call finds the memory free.
   if (task.record.commit().has_step() || task.record.has_cancel_step()) {
@@ -146,6 +154,7 @@ absl::Status Applier::Perform(Task& task) {
     held_parts_.clear();
   }
   task.part.reset();
+  task.logged_part.reset();
   task.model.reset();
   {
     const absl::MutexLock lock(&mu_);
@@ -156,26 +165,21 @@ absl::Status Applier::Perform(Task& task) {
   return absl::OkStatus();
 }
 
-absl::Status Applier::BeginLog(const LogPlace& place, int64_t position) {
-  PARAMD_RETURN_IF_ERROR(resources_.folder->Make(place.folder));
-  log_ = std::make_unique<StepLog>(place, resources_,
-                                   [this](const absl::StatusOr<peer::Notice::Durable>& durable) {
-                                     if (!durable.ok()) return Fail(durable.status());
-                                     peer::Notice notice;
-                                     *notice.mutable_durable() = *durable;
-                                     {
-                                       const absl::MutexLock lock(&mu_);
-                                       if (!stopped_.ok()) return;
-                                       if (!standing_notice_.has_failed())
-                                         standing_notice_ = notice;
-                                     }
-                                     hooks_.notify(notice);
-                                   });
-  return log_->BeginSegment(position);
+void Applier::ReportLog(const absl::StatusOr<peer::Notice::Durable>& durable) {
+  if (!durable.ok()) return Fail(Within("the log cannot be written", durable.status()));
+  peer::Notice notice;
+  *notice.mutable_durable() = *durable;
+  {
+    const absl::MutexLock lock(&mu_);
+    if (!stopped_.ok()) return;
+    if (!standing_notice_.has_failed()) standing_notice_ = notice;
+  }
+  hooks_.notify(notice);
 }
 
 absl::Status Applier::Save(const Task& task) {
-  if (log_ != nullptr) PARAMD_RETURN_IF_ERROR(log_->BeginSegment(task.record.position()));
+  if (log_ != nullptr && !task.record.save().temporary())
+    log_->BeginSegment(task.record.position());
   auto snapshot = std::make_shared<Snapshot>(task.model, resources_);
   {
     const absl::MutexLock lock(&mu_);
@@ -236,11 +240,13 @@ absl::Status Applier::TotalOverShards(Task& task, std::vector<double>& sums) {
       const absl::MutexLock lock(&mu_);
       pending_sums_ = share.sums();
     }
+    const absl::Time asked = absl::Now();
     hooks_.notify(share);
     const auto answered = [this] { return !pending_sums_ || !stopped_.ok(); };
     const absl::MutexLock lock(&mu_, absl::Condition(&answered));
     PARAMD_RETURN_IF_ERROR(stopped_);
     totals = std::move(totals_);
+    wait_for_totals_ += absl::Now() - asked;
   } else if (!task.known_totals->empty()) {
     totals = std::move(task.known_totals->front());
     task.known_totals->pop_front();

@@ -32,11 +32,11 @@ class Applier {
     int64_t step = 0;
     // Null unless the record consumes a part of this shard.
     std::unique_ptr<StagedPart> part;
+    // The same part, in a job with a log.
+    std::unique_ptr<StepLog::Part> logged_part;
     std::shared_ptr<Outcome> outcome;
     // For a record that is replayed: what its exchanges gave.
     std::optional<std::deque<peer::Sums>> known_totals;
-    // The records after this one are logged there.
-    std::optional<LogPlace> begins_log;
   };
 
   // Both are called on the applier's threads.
@@ -50,11 +50,16 @@ class Applier {
   Applier(int64_t position, int64_t step, const ShardResources& resources, Hooks hooks);
   ~Applier();
 
+  // The records after `position` go to `log`, if there is one, which it closes in the end. Waits
+  // until all that it has been given is applied.
+  void BeginEpoch(int64_t position, std::shared_ptr<StepLog> log);
   // A task that has an `outcome` may be left for RunLeftTask, which its writer must call next.
   void Enqueue(Task task);
   // Waking the thread, and being woken by it, takes longer than a small step. So a writer that
   // finds the applier idle applies its own record, if that cannot wait for a disk or another shard.
   void RunLeftTask();
+  // For the log's thread.
+  void ReportLog(const absl::StatusOr<peer::Notice::Durable>& durable);
   void ReceiveTotals(const peer::Sums& totals);
   // What shard 0 must hear again if it missed it.
   std::vector<peer::Notice> PendingNotices() const;
@@ -74,7 +79,6 @@ class Applier {
   // Needs `mu_`, and releases it meanwhile.
   void RunFirstTask();
   absl::Status Perform(Task& task);
-  absl::Status BeginLog(const LogPlace& place, int64_t position);
   absl::Status Save(const Task& task);
   absl::Status Change(Task& task);
   absl::Status CloseStep(Task& task);
@@ -104,11 +108,12 @@ class Applier {
   // Only whoever runs a task touches these.
   int64_t exchanges_ = 0;
   std::vector<peer::Sums> totals_of_record_;
+  absl::Duration wait_for_totals_;
   GradientSum gradient_;
   // By rank, in a deterministic job.
   std::multimap<int, std::unique_ptr<StagedPart>> held_parts_;
   std::vector<std::shared_ptr<Outcome>> waiting_for_step_;
-  std::unique_ptr<StepLog> log_;
+  std::shared_ptr<StepLog> log_;
 
   std::thread thread_;
 };

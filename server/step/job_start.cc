@@ -26,56 +26,53 @@ class Replay {
         resources_(resources),
         call_(call) {}
 
-  absl::Status Run(const LogPlace& place, const peer::LogRange& range) {
-    PARAMD_RETURN_IF_ERROR(ReadLog(place, range, [this](const peer::LogFrame& frame) {
-      if (frame.has_begin()) return Begin(frame.begin());
-      return frame.has_end() ? End(frame.end()) : Add(frame.chunk());
-    }));
+  absl::Status Run(const LogPlace& place, const peer::LogRange& range, const TellProgress& tell) {
+    const TellProgress with_step = [&](const std::string& line) {
+      if (tell) tell(absl::StrCat(line, ", at step ", step_));
+    };
+    PARAMD_RETURN_IF_ERROR(ReadLog(
+        place, range, [this](const LoggedRecord& logged) { return Take(logged); }, with_step));
     // The range ends with its epoch, and a step that was open then never closed.
-    task_ = {};
-    task_.record.set_position(std::max(range.through(), saved_through_));
-    *task_.record.mutable_cancel_step()->mutable_cause() =
+    Applier::Task task;
+    task.record.set_position(std::max(range.through(), saved_through_));
+    *task.record.mutable_cancel_step()->mutable_cause() =
         ToFailure(absl::AbortedError("recovered"));
-    return Submit(nullptr);
+    return Submit(std::move(task), nullptr);
   }
 
  private:
-  absl::Status Begin(const peer::LogFrame::Begin& begin) {
+  absl::Status Take(const LoggedRecord& logged) {
     PARAMD_RETURN_IF_ERROR(call_.interruption());
-    task_ = {begin.record()};
-    is_wanted_ = task_.record.position() > saved_through_ ||
-                 task_.record.commit().action() == peer::Commit::ACTION_FOLD;
-    if (!is_wanted_) return absl::OkStatus();
+    const peer::Record& record = logged.record;
+    if (record.position() <= saved_through_ &&
+        record.commit().action() != peer::Commit::ACTION_FOLD) {
+      return absl::OkStatus();
+    }
     PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view, job_.AwaitApplied(0, call_));
-    PARAMD_RETURN_IF_ERROR(
-        CheckStoredRecord(task_.record, view.step, *view.model, resources_.backend));
-    if (!begin.has_part()) return absl::OkStatus();
-    PARAMD_ASSIGN_OR_RETURN(task_.part, StagedPart::FromLog(begin.part(), view.model, resources_));
-    return absl::OkStatus();
-  }
-
-  absl::Status Add(const v1::Chunk& chunk) {
-    if (task_.part == nullptr) return absl::OkStatus();
-    for (const v1::Tensor& piece : chunk.dense()) PARAMD_RETURN_IF_ERROR(task_.part->Add(piece));
-    for (const v1::Rows& piece : chunk.sparse()) PARAMD_RETURN_IF_ERROR(task_.part->Add(piece));
-    return absl::OkStatus();
-  }
-
-  absl::Status End(const peer::LogFrame::End& end) {
-    if (!is_wanted_) return absl::OkStatus();
-    if (task_.part != nullptr) PARAMD_RETURN_IF_ERROR(task_.part->Finish());
-    task_.known_totals.emplace(end.totals().begin(), end.totals().end());
-    if (!task_.record.has_adopt()) return Submit(nullptr);
-    PARAMD_ASSIGN_OR_RETURN(std::shared_ptr<const Model> revised,
-                            job_.PrepareRevision(task_.record.adopt().revision()));
-    return Submit(std::move(revised));
+    step_ = view.step;
+    PARAMD_RETURN_IF_ERROR(CheckStoredRecord(record, view.step, *view.model, resources_.backend));
+    Applier::Task task{record};
+    task.known_totals.emplace(logged.totals.begin(), logged.totals.end());
+    if (logged.part) {
+      PARAMD_ASSIGN_OR_RETURN(task.part, StagedPart::FromLog(*logged.part, view.model, resources_));
+      PARAMD_RETURN_IF_ERROR(
+          logged.read_chunks([&](const v1::Chunk& chunk, const MessageReader& message) {
+            return task.part->Add(chunk.dense(), chunk.sparse(), message);
+          }));
+      PARAMD_RETURN_IF_ERROR(task.part->Finish());
+    }
+    std::shared_ptr<const Model> revised;
+    if (record.has_adopt()) {
+      PARAMD_ASSIGN_OR_RETURN(revised, job_.PrepareRevision(record.adopt().revision()));
+    }
+    return Submit(std::move(task), std::move(revised));
   }
 
   // Waits, so that only one part is in memory at a time.
-  absl::Status Submit(std::shared_ptr<const Model> revised) {
-    const int64_t position = task_.record.position();
-    ledger_.Apply(task_.record);
-    job_.Replay(std::move(task_), std::move(revised));
+  absl::Status Submit(Applier::Task task, std::shared_ptr<const Model> revised) {
+    const int64_t position = task.record.position();
+    ledger_.Apply(task.record);
+    job_.Replay(std::move(task), std::move(revised));
     return job_.AwaitApplied(position, call_).status();
   }
 
@@ -84,15 +81,15 @@ class Replay {
   const int64_t saved_through_;
   const ShardResources& resources_;
   const Call& call_;
-  Applier::Task task_;
-  bool is_wanted_ = false;
+  int64_t step_ = 0;
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<ShardJob>> StartJob(const peer::Record& record, int64_t credit_bytes,
                                                    const ShardResources& resources,
-                                                   const Applier::Hooks& hooks, const Call& call) {
+                                                   const Applier::Hooks& hooks,
+                                                   const TellProgress& tell, const Call& call) {
   const peer::Start& start = record.propose().start();
   const store::JobState& state = start.state();
   const std::vector<int> awaiting(state.awaiting_values().begin(), state.awaiting_values().end());
@@ -104,7 +101,7 @@ absl::StatusOr<std::shared_ptr<ShardJob>> StartJob(const peer::Record& record, i
     const v1::Checkpoint& checkpoint = start.checkpoint();
     PARAMD_RETURN_IF_ERROR(
         LoadCheckpoint(resources.folder->CheckpointFolder(checkpoint.job(), checkpoint.id()),
-                       checkpoint, *model, resources, [&] { return call.interruption(); }));
+                       checkpoint, *model, resources, tell, [&] { return call.interruption(); }));
   }
   PARAMD_ASSIGN_OR_RETURN(
       std::shared_ptr<ShardJob> job,
@@ -112,14 +109,15 @@ absl::StatusOr<std::shared_ptr<ShardJob>> StartJob(const peer::Record& record, i
                        std::move(model), resources, hooks));
 
   Ledger ledger(state);
+  const absl::Time began = absl::Now();
   for (const peer::LogRange& range : start.replay()) {
     const LogPlace place{resources.folder->LogFolder(record.job(), record.job_id()),
                          resources.shard, resources.shard_count};
     PARAMD_RETURN_IF_ERROR(
         Within("replaying the log",
-               Replay(*job, ledger, state.position(), resources, call).Run(place, range)));
+               Replay(*job, ledger, state.position(), resources, call).Run(place, range, tell)));
   }
-  PARAMD_RETURN_IF_ERROR(job->FinishStart(ledger));
+  PARAMD_RETURN_IF_ERROR(job->FinishStart(ledger, absl::Now() - began));
   return job;
 }
 

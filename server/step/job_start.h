@@ -13,6 +13,7 @@ namespace paramd::server {
 // what is stored will never do.
 absl::StatusOr<std::shared_ptr<ShardJob>> StartJob(const peer::Record& record, int64_t credit_bytes,
                                                    const ShardResources& resources,
-                                                   const Applier::Hooks& hooks, const Call& call);
+                                                   const Applier::Hooks& hooks,
+                                                   const TellProgress& tell, const Call& call);
 
 }  // namespace paramd::server

@@ -42,6 +42,7 @@ void Shard::Receive(const peer::Record& record) {
   if (record.has_delete_job()) return Delete(record);
   if (record.has_survey()) return chores_.Run([this, record](const Call&) { Survey(record); });
   if (record.has_tidy()) return chores_.Run([this, record](const Call&) { Tidy(record); });
+  if (record.save().temporary()) checkpoint_reads_.ExpectTemporary(record.save().checkpoint());
   if (record.has_withdraw()) {
     TakeProposal(record.job());
   } else if (const auto job = Lookup(record.job()); job && job->identity().id == record.job_id()) {
@@ -95,8 +96,8 @@ absl::Status Shard::Prepare(const peer::Record& record, const Call& call) {
       chores_.Run(
           [this, asking, snapshot = std::move(snapshot)](const Call&) { Save(asking, *snapshot); });
     };
-    PARAMD_ASSIGN_OR_RETURN(ready.job,
-                            StartJob(record, credit_bytes, resources_, {notify_, save}, call));
+    PARAMD_ASSIGN_OR_RETURN(ready.job, StartJob(record, credit_bytes, resources_, {notify_, save},
+                                                ProgressOf(record), call));
   }
   const absl::MutexLock lock(&mu_);
   const auto open = proposals_.find(record.job());
@@ -142,37 +143,84 @@ void Shard::Adopt(const peer::Record& record) {
 
 void Shard::Delete(const peer::Record& record) {
   const absl::Status cause = FromFailure(record.delete_job().cause());
-  spdlog::log(absl::IsDataLoss(cause) ? spdlog::level::err : spdlog::level::info, "{}",
-              std::string(cause.message()));
+  // Shard 0 logs how a recovery gets on.
+  if (!absl::IsUnavailable(cause) || Lookup(record.job()) != nullptr) {
+    spdlog::log(absl::IsDataLoss(cause) ? spdlog::level::err : spdlog::level::info, "{}",
+                std::string(cause.message()));
+  }
   Install(record.job(), nullptr, cause);
 }
 
 void Shard::Save(const peer::Record& record, Snapshot& snapshot) {
-  const Path folder = resources_.folder->CheckpointFolder(record.job(), record.save().checkpoint());
   peer::Verdict verdict;
   const absl::Status status = Contained([&] {
-    PARAMD_RETURN_IF_ERROR(resources_.folder->Make(folder));
-    PARAMD_ASSIGN_OR_RETURN(*verdict.mutable_file(), snapshot.Write(folder));
+    PARAMD_ASSIGN_OR_RETURN(*verdict.mutable_file(), record.save().temporary()
+                                                         ? SaveTemporary(record, snapshot)
+                                                         : SaveToFolder(record, snapshot));
     return absl::OkStatus();
   });
   snapshot.End();
   Answer(record.poll(), status, std::move(verdict));
 }
 
-void Shard::Survey(const peer::Record& record) {
-  const absl::StatusOr<int64_t> reach =
-      SurveyLog({resources_.folder->LogFolder(record.job(), record.job_id()), resources_.shard,
-                 resources_.shard_count},
-                record.survey().ranges());
-  peer::Verdict verdict;
-  verdict.set_reach(reach.value_or(0));
-  Answer(record.poll(), reach.status(), std::move(verdict));
+absl::StatusOr<v1::CheckpointFile> Shard::SaveToFolder(const peer::Record& record,
+                                                       Snapshot& snapshot) const {
+  const Path folder = resources_.folder->CheckpointFolder(record.job(), record.save().checkpoint());
+  PARAMD_RETURN_IF_ERROR(resources_.folder->Make(folder));
+  PARAMD_ASSIGN_OR_RETURN(
+      Draft draft, Draft::Begin(ShardFilePath(folder, resources_.shard, resources_.shard_count)));
+  PARAMD_ASSIGN_OR_RETURN(v1::CheckpointFile written, snapshot.Write(draft.file()));
+  PARAMD_RETURN_IF_ERROR(draft.Publish());
+  return written;
 }
 
-void Shard::Tidy(const peer::Record& record) const {
+absl::StatusOr<v1::CheckpointFile> Shard::SaveTemporary(const peer::Record& record,
+                                                        Snapshot& snapshot) {
+  std::optional<Path> disk;
+  std::optional<MemoryPool::Reservation> memory;
+  if (resources_.folder != nullptr) {
+    disk = resources_.folder->root();
+  } else if (!(memory = resources_.memory.TryCopy(snapshot.model_bytes()))) {
+    return Exhausted("a copy of the job takes %s, which the memory limit of %s cannot spare",
+                     FormatBytes(snapshot.model_bytes()),
+                     FormatBytes(resources_.memory.limit_bytes()));
+  }
+  PARAMD_ASSIGN_OR_RETURN(File file, File::Temporary(disk));
+  PARAMD_ASSIGN_OR_RETURN(v1::CheckpointFile written, snapshot.Write(file));
+  checkpoint_reads_.KeepTemporary(
+      record.save().checkpoint(),
+      std::make_shared<CheckpointReads::Temporary>(
+          CheckpointReads::Temporary{std::move(memory), std::move(file)}));
+  return written;
+}
+
+void Shard::Survey(const peer::Record& record) {
+  peer::Verdict verdict;
+  const absl::Status status = Contained([&] {
+    const LogPlace place{resources_.folder->LogFolder(record.job(), record.job_id()),
+                         resources_.shard, resources_.shard_count};
+    PARAMD_ASSIGN_OR_RETURN(verdict,
+                            SurveyLog(place, record.survey().ranges(), ProgressOf(record)));
+    return absl::OkStatus();
+  });
+  Answer(record.poll(), status, std::move(verdict));
+}
+
+void Shard::Tidy(const peer::Record& record) {
+  for (const std::string& id : record.tidy().snapshots()) checkpoint_reads_.DropTemporary(id);
+  if (!record.tidy().snapshots().empty()) return;
   const absl::Status status =
       resources_.folder->Tidy(record.job(), record.job_id(), record.tidy(), resources_.shard_count);
   if (!status.ok()) spdlog::warn("{}", std::string(status.message()));
+}
+
+TellProgress Shard::ProgressOf(const peer::Record& record) const {
+  return [this, job = record.job()](const std::string& line) {
+    peer::Notice notice;
+    notice.set_job(job);
+    notice.mutable_progress()->set_text(line);
+    notify_(notice);
+  };
 }
 
 void Shard::Install(const std::string& name, std::shared_ptr<ShardJob> job,
@@ -254,6 +302,7 @@ void Shard::DropAll(const absl::Status& cause) {
     absent_.clear();
     recent_verdicts_.clear();
   }
+  checkpoint_reads_.DropTemporaries();
   for (const auto& job : jobs) job->Close(cause);
   for (const auto& job : jobs) {
     while (!job->finished()) absl::SleepFor(absl::Milliseconds(1));

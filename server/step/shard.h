@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/checkpoint/checkpoint_reads.h"
 #include "server/step/chores.h"
 #include "server/step/records.h"
 #include "server/step/shard_job.h"
@@ -21,6 +22,7 @@ class Shard {
   Shard(const ShardResources& resources, Chores& chores, Notify notify);
 
   const ShardResources& resources() const { return resources_; }
+  CheckpointReads& checkpoint_reads() { return checkpoint_reads_; }
 
   // Does not wait for the disk, so one job's files hold up no other job's records.
   void Receive(const peer::Record& record);
@@ -53,8 +55,12 @@ class Shard {
   void Adopt(const peer::Record& record);
   void Delete(const peer::Record& record);
   void Save(const peer::Record& record, Snapshot& snapshot);
+  absl::StatusOr<v1::CheckpointFile> SaveToFolder(const peer::Record& record,
+                                                  Snapshot& snapshot) const;
+  absl::StatusOr<v1::CheckpointFile> SaveTemporary(const peer::Record& record, Snapshot& snapshot);
   void Survey(const peer::Record& record);
-  void Tidy(const peer::Record& record) const;
+  void Tidy(const peer::Record& record);
+  TellProgress ProgressOf(const peer::Record& record) const;
 
   std::shared_ptr<ShardJob> Lookup(const std::string& name) const;
   // Puts `job`, which may be null, under the name, and closes the one that was there.
@@ -65,6 +71,7 @@ class Shard {
   const ShardResources resources_;
   Chores& chores_;
   const Notify notify_;
+  CheckpointReads checkpoint_reads_{resources_};
 
   mutable absl::Mutex mu_;
   // Until it has heard from shard 0, it cannot say that a job does not exist.

@@ -50,7 +50,8 @@ void ShardJob::Replay(Applier::Task task, std::shared_ptr<const Model> revised) 
   TakeInOrder(std::move(task), std::move(revised));
 }
 
-absl::Status ShardJob::FinishStart(const Ledger& ledger) {
+absl::Status ShardJob::FinishStart(const Ledger& ledger, absl::Duration replay_time) {
+  replay_time_ = replay_time;
   // A recovery may have undone revisions, and clients take only one that is higher than theirs.
   if (identity_.epoch > 0) {
     PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> restored, model());
@@ -67,13 +68,15 @@ absl::Status ShardJob::FinishStart(const Ledger& ledger) {
 
 void ShardJob::BeginEpoch() {
   const absl::MutexLock lock(&mu_);
-  Applier::Task task;
-  task.record.set_position(StartOfEpoch(identity_.epoch));
+  position_ = StartOfEpoch(identity_.epoch);
   if (model_->HasLog()) {
-    task.begins_log = {resources_.folder->LogFolder(identity_.name, identity_.id), resources_.shard,
-                       resources_.shard_count};
+    log_ = std::make_shared<StepLog>(
+        LogPlace{resources_.folder->LogFolder(identity_.name, identity_.id), resources_.shard,
+                 resources_.shard_count},
+        position_, replay_time_, resources_,
+        [this](const auto& durable) { applier_.ReportLog(durable); });
   }
-  TakeInOrder(std::move(task), nullptr);
+  applier_.BeginEpoch(position_, log_);
 }
 
 absl::StatusOr<store::JobState> ShardJob::State(const Ledger& ledger) const {
@@ -121,6 +124,7 @@ absl::Status ShardJob::TakePart(Applier::Task& task) {
   auto staged = staged_.extract(mine->second);
   if (staged.empty()) return absl::DataLossError("it lacks its part of a committed write");
   task.part = std::move(staged.mapped().part);
+  task.logged_part = std::move(staged.mapped().logged_part);
   task.outcome = std::move(staged.mapped().outcome);
   return absl::OkStatus();
 }
@@ -243,11 +247,16 @@ std::map<std::string, double> ShardJob::metrics() const {
   return metrics_;
 }
 
-absl::StatusOr<int64_t> ShardJob::Stage(std::unique_ptr<StagedPart> part, uint64_t worker_id,
-                                        std::shared_ptr<Outcome> outcome) {
+std::unique_ptr<StepLog::Part> ShardJob::LogPart(const v1::WriteHeader& header) const {
+  return log_ == nullptr ? nullptr : std::make_unique<StepLog::Part>(log_, header);
+}
+
+absl::StatusOr<int64_t> ShardJob::Stage(std::unique_ptr<StagedPart> part,
+                                        std::unique_ptr<StepLog::Part> logged_part,
+                                        uint64_t worker_id, std::shared_ptr<Outcome> outcome) {
   const absl::MutexLock lock(&mu_);
   PARAMD_RETURN_IF_ERROR(closed_);
-  staged_[++last_part_] = {std::move(part), std::move(outcome), worker_id};
+  staged_[++last_part_] = {std::move(part), std::move(logged_part), std::move(outcome), worker_id};
   return last_part_;
 }
 

@@ -54,7 +54,7 @@ class ShardJob {
                                                           const ShardResources& resources,
                                                           const Applier::Hooks& hooks);
   void Replay(Applier::Task task, std::shared_ptr<const Model> revised);
-  absl::Status FinishStart(const Ledger& ledger);
+  absl::Status FinishStart(const Ledger& ledger, absl::Duration replay_time);
   void BeginEpoch();
 
   const JobIdentity& identity() const { return identity_; }
@@ -81,8 +81,11 @@ class ShardJob {
   absl::StatusOr<int64_t> AwaitNewRates(int64_t version, int64_t from_step, const Call& call) const;
   std::map<std::string, double> metrics() const;
 
+  // Null unless the job has a log.
+  std::unique_ptr<StepLog::Part> LogPart(const v1::WriteHeader& header) const;
   // Keeps a part until a record consumes or drops it. Returns its number.
-  absl::StatusOr<int64_t> Stage(std::unique_ptr<StagedPart> part, uint64_t worker_id,
+  absl::StatusOr<int64_t> Stage(std::unique_ptr<StagedPart> part,
+                                std::unique_ptr<StepLog::Part> logged_part, uint64_t worker_id,
                                 std::shared_ptr<Outcome> outcome);
   // Whether no record has consumed or dropped it.
   bool IsStaged(int64_t part) const;
@@ -96,6 +99,7 @@ class ShardJob {
  private:
   struct Staged {
     std::unique_ptr<StagedPart> part;
+    std::unique_ptr<StepLog::Part> logged_part;
     std::shared_ptr<Outcome> outcome;
     uint64_t worker_id = 0;
     bool abandoned = false;
@@ -117,6 +121,9 @@ class ShardJob {
   const ShardResources& resources_;
   const Notify notify_;
   store::JobState opening_state_;
+  absl::Duration replay_time_;
+  // Set before any writer can find the job.
+  std::shared_ptr<StepLog> log_;
 
   // Taken before the applier's lock.
   mutable absl::Mutex mu_;

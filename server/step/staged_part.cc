@@ -159,7 +159,8 @@ absl::Status StagedPart::TakeMemory() {
   row_memory_ = std::make_shared<RowMemory>();
   if (rows_ == 0) return absl::OkStatus();
   const std::string purpose = "staging " + Count(rows_, "row");
-  PARAMD_ASSIGN_OR_RETURN(row_memory_->ids, memory.Stage(IdBytes(), purpose));
+  PARAMD_ASSIGN_OR_RETURN(row_memory_->ids,
+                          memory.Stage(IdBytes(), purpose, /*frees_more=*/deletes_rows_));
   for (Sparse& sparse : sparse_) sparse.ids.reserve(sparse.declared);
   if (deletes_rows_) return absl::OkStatus();
   PARAMD_ASSIGN_OR_RETURN(
@@ -237,7 +238,7 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
   // A buffer may be a mask of infinities, and no rule computes with it.
   Intake intake = layout.spec().tensors(tensor).buffer() ? Intake::kUnchecked : Intake::kWiden;
   void* to = dense.values + dense.filled;
-  if (is_push_ && type != ElementType::kFloat32 && !model_->SumsPushes() && !model_->HasLog() &&
+  if (is_push_ && type != ElementType::kFloat32 && !model_->SumsPushes() &&
       resources_.backend.traits().reads_narrow_gradients) {
     intake = Intake::kKeepNarrow;
     dense.format =
@@ -285,6 +286,14 @@ absl::Status StagedPart::Add(const v1::Rows& piece, const MessageReader& message
     return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
                            IdAt(piece.ids(), index / dim), index % dim);
   });
+}
+
+absl::Status StagedPart::Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& dense,
+                             const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                             const MessageReader& message) {
+  for (const v1::Tensor& piece : dense) PARAMD_RETURN_IF_ERROR(Add(piece, message));
+  for (const v1::Rows& piece : sparse) PARAMD_RETURN_IF_ERROR(Add(piece, message));
+  return absl::OkStatus();
 }
 
 absl::Status StagedPart::Finish() {

@@ -56,7 +56,7 @@ class StagedPart {
                                                            std::shared_ptr<const Model> model,
                                                            const ShardResources& resources,
                                                            const StagingGate::Patience* patience);
-  // The same for a part that was staged before, whose values are checked and scaled already.
+  // The same for a part that was staged before, whose values have been checked.
   static absl::StatusOr<std::unique_ptr<StagedPart>> FromLog(const v1::WriteHeader& header,
                                                              std::shared_ptr<const Model> model,
                                                              const ShardResources& resources);
@@ -64,6 +64,9 @@ class StagedPart {
   // `message` is what parsed the piece, unless the stock parser did.
   absl::Status Add(const v1::Tensor& piece, const MessageReader& message = {});
   absl::Status Add(const v1::Rows& piece, const MessageReader& message = {});
+  absl::Status Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& dense,
+                   const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                   const MessageReader& message);
   // Checks that all has arrived, and reserves memory for new rows.
   absl::Status Finish();
   // Says that it stays until its step closes, so that no write waits for it to go.

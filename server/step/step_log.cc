@@ -1,115 +1,215 @@
 #include "server/step/step_log.h"
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
-#include "proto/chunk_codec.h"
+#include "google/protobuf/io/coded_stream.h"
 #include "proto/limits.h"
 #include "proto/status.h"
-#include "server/storage/host_copies.h"
+#include "server/checkpoint/data_folder.h"
 
 namespace paramd::server {
 namespace {
 
-constexpr int64_t kLongSegmentBytes = int64_t{1} << 30;
-constexpr int64_t kLongSegmentModels = 4;
+constexpr size_t kMaxHeldBytes = kChunkBytes / 2;
 
-v1::WriteHeader HeaderOf(const StagedPart& part, const v1::JobSpec& spec, bool is_push) {
-  v1::WriteHeader header;
-  if (!is_push) {
-    header.mutable_assign()->set_initial(part.initial());
-    header.mutable_assign()->set_more(true);
-    header.mutable_assign()->set_delete_rows(part.deletes_rows());
+// A replay should take no longer than this, or than two loads of a checkpoint. A checkpoint begins
+// at half of that, since the log grows on while it is written.
+constexpr absl::Duration kLongestReplay = absl::Seconds(10);
+// Loading is no faster than this, which errs towards more checkpoints.
+constexpr double kLoadBytesPerSecond = 1e9;
+// A replay reads each byte twice and checks it, and hands each record to another thread.
+constexpr double kCheckBytesPerSecond = 1e9;
+constexpr absl::Duration kReplayTimePerRecord = absl::Microseconds(50);
+
+// Steps that are quick to replay must not fill the disk either.
+constexpr int64_t kLongSegmentBytes = int64_t{2} << 30;
+constexpr int64_t kLongSegmentModels = 4;
+constexpr int64_t kSegmentsPerDisk = 4;
+
+std::string FieldPrefix(int field, size_t length) {
+  using google::protobuf::io::CodedOutputStream;
+  constexpr int kLengthDelimited = 2;
+  std::array<uint8_t, 16> bytes{};
+  uint8_t* end = CodedOutputStream::WriteTagToArray(field << 3 | kLengthDelimited, bytes.data());
+  return {bytes.data(), CodedOutputStream::WriteVarint64ToArray(length, end)};
+}
+
+// A LogFrame with a chunk, as runs of bytes. The pieces' data stay where they are.
+class ChunkEncoder {
+ public:
+  template <class Piece>
+  void Add(int field, const Piece& without_data, ScatteredBytes data) {
+    const std::string fields =
+        without_data.SerializeAsString() + FieldPrefix(Piece::kDataFieldNumber, data.size());
+    runs_.push_back(owned_.emplace_back(FieldPrefix(field, fields.size() + data.size()) + fields));
+    bytes_ += runs_.back().size() + data.size();
+    data.Read(data.size(), [&](std::string_view run) { runs_.push_back(run); });
   }
-  for (const StagedPart::Dense& dense : part.dense()) {
-    header.add_tensors(spec.tensors(dense.tensor).name());
+
+  size_t bytes() const { return bytes_; }
+  std::vector<std::string_view> Finish() {
+    runs_[0] = owned_.emplace_back(FieldPrefix(peer::LogFrame::kChunkFieldNumber, bytes_));
+    return std::move(runs_);
   }
-  for (const StagedPart::Sparse& sparse : part.sparse()) {
-    (*header.mutable_row_counts())[spec.tables(sparse.table).name()] = sparse.declared;
-  }
-  return header;
+
+ private:
+  std::deque<std::string> owned_;
+  std::vector<std::string_view> runs_{1};
+  size_t bytes_ = 0;
+};
+
+// What staging the part again needs of its header.
+std::string EncodeHeader(const v1::WriteHeader& header) {
+  peer::LogFrame frame;
+  v1::WriteHeader& kept = *frame.mutable_header();
+  *kept.mutable_tensors() = header.tensors();
+  *kept.mutable_row_counts() = header.row_counts();
+  if (header.has_assign()) *kept.mutable_assign() = header.assign();
+  const v1::PushOptions& push = header.push();
+  if (push.has_weight()) kept.mutable_push()->set_weight(push.weight());
+  if (push.has_loss_scale()) kept.mutable_push()->set_loss_scale(push.loss_scale());
+  return frame.SerializeAsString();
+}
+
+std::string EncodeEnd(const std::vector<peer::Sums>& totals) {
+  peer::LogFrame frame;
+  frame.mutable_end()->mutable_totals()->Add(totals.begin(), totals.end());
+  return frame.SerializeAsString();
+}
+
+bool MayExchangeSums(const Model& model) {
+  const auto has_norms = [](const GroupConfig& group) {
+    const auto& optimizer = group.optimizer.optimizer;
+    return optimizer != nullptr && (optimizer->traits().clipping.needs_norm() ||
+                                    optimizer->traits().norm_scope != kernels::NormScope::kNone);
+  };
+  return std::any_of(model.config.groups.begin(), model.config.groups.end(), has_norms);
 }
 
 }  // namespace
 
-StepLog::StepLog(const LogPlace& place, const ShardResources& resources, Report report)
-    : resources_(resources),
-      writer_(place, [this, report = std::move(report)](const absl::StatusOr<int64_t>& synced) {
-        if (!synced.ok()) return report(synced.status());
-        peer::Notice::Durable durable;
-        durable.set_position(*synced);
-        durable.set_wants_checkpoint(is_long_);
-        report(durable);
-      }) {}
+StepLog::Part::Part(std::shared_ptr<StepLog> log, const v1::WriteHeader& header)
+    : log_(std::move(log)), number_(++log_->last_part_), held_{EncodeHeader(header)} {}
 
-absl::Status StepLog::Begin(const peer::Record& record, const StagedPart* part,
-                            const Model& model) {
-  const peer::Commit::Action action = record.commit().action();
+StepLog::Part::~Part() {
+  if (is_streaming_) log_->writer_.Release(number_);
+}
+
+std::vector<LogWriter::Frame> StepLog::Part::HeldFrames() const {
+  std::vector<LogWriter::Frame> frames;
+  frames.reserve(held_.size() + 2);
+  for (const std::string& bytes : held_) {
+    frames.push_back(
+        {frames.empty() ? FramePrefix::kMessage : FramePrefix::kChunk, number_, {bytes}});
+  }
+  return frames;
+}
+
+absl::Status StepLog::Part::Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& dense,
+                                const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                                const MessageReader& message, const Call& call) {
+  ChunkEncoder chunk;
+  for (v1::Tensor kept; const v1::Tensor& piece : dense) {
+    kept.set_name(piece.name());
+    kept.set_offset(piece.offset());
+    kept.set_type(piece.type());
+    const ScatteredBytes data = message.DataOf(piece);
+    if (!data.empty()) chunk.Add(v1::Chunk::kDenseFieldNumber, kept, data);
+  }
+  for (v1::Rows kept; const v1::Rows& piece : sparse) {
+    kept.set_table(piece.table());
+    kept.set_ids(piece.ids());
+    kept.set_type(piece.type());
+    if (!piece.ids().empty()) chunk.Add(v1::Chunk::kSparseFieldNumber, kept, message.DataOf(piece));
+  }
+  if (chunk.bytes() == 0) return absl::OkStatus();
+  PARAMD_RETURN_IF_ERROR(log_->writer_.AwaitRoom(static_cast<int64_t>(chunk.bytes()), call));
+  ++chunks_;
+  held_bytes_ += chunk.bytes();
+  if (held_bytes_ <= kMaxHeldBytes) {
+    std::string& bytes = held_.emplace_back();
+    for (const std::string_view run : chunk.Finish()) bytes += run;
+    return absl::OkStatus();
+  }
+  if (!std::exchange(is_streaming_, true)) log_->writer_.Pin(number_);
+  std::vector<LogWriter::Frame> frames = HeldFrames();
+  frames.push_back({FramePrefix::kChunk, number_, chunk.Finish()});
+  log_->writer_.Append(frames);
+  held_.clear();
+  return absl::OkStatus();
+}
+
+StepLog::StepLog(const LogPlace& place, int64_t position, absl::Duration replay_time,
+                 const ShardResources& resources, LogWriter::Report report)
+    : resources_(resources),
+      work_(replay_time),
+      writer_(
+          place, position,
+          [folder = resources.folder, place] { return folder->Make(place.folder); },
+          [this, report = std::move(report)](absl::StatusOr<peer::Notice::Durable> durable) {
+            if (durable.ok()) durable->set_wants_checkpoint(is_long_);
+            report(durable);
+          }) {}
+
+void StepLog::BeginSegment(int64_t position) {
+  work_ = absl::ZeroDuration();
+  model_bytes_ = 0;
+  is_long_ = false;
+  writer_.BeginSegment(position);
+}
+
+void StepLog::Begin(const peer::Record& record, const Part* part, const Model& model) {
+  if (record.commit().action() == peer::Commit::ACTION_UNSPECIFIED) part = nullptr;
   peer::LogFrame frame;
   *frame.mutable_begin()->mutable_record() = record;
-  if (part == nullptr || action == peer::Commit::ACTION_UNSPECIFIED) return writer_.Append(frame);
-  *frame.mutable_begin()->mutable_part() =
-      HeaderOf(*part, model.layout.spec(), action == peer::Commit::ACTION_FOLD);
-  PARAMD_RETURN_IF_ERROR(writer_.Append(frame));
-  return AppendValues(*part, model);
+  std::vector<LogWriter::Frame> frames;
+  if (part != nullptr) {
+    frames = part->HeldFrames();
+    frame.mutable_begin()->set_chunks(part->chunks_);
+    work_ += part->work_;
+  }
+  const std::string begin = frame.SerializeAsString();
+  frames.push_back({FramePrefix::kMessage, part != nullptr ? part->number_ : 0, {begin}});
+  awaits_totals_ =
+      resources_.shard_count > 1 && record.commit().has_step() && MayExchangeSums(model);
+  if (awaits_totals_) return writer_.Append(frames);
+  const std::string end = EncodeEnd({});
+  frames.push_back({FramePrefix::kMessage, 0, {end}});
+  writer_.Append(frames, record.position());
 }
 
-absl::Status StepLog::AppendValues(const StagedPart& part, const Model& model) {
-  const v1::JobSpec& spec = model.layout.spec();
-  v1::Chunk& chunk = *values_.mutable_chunk();
-  size_t bytes = 0;
-  const auto flush = [&] {
-    absl::Status status = std::exchange(bytes, 0) > 0 ? writer_.Append(values_) : absl::OkStatus();
-    chunk.Clear();
-    return status;
-  };
-  const auto fill = [&](std::string& data, const float* from, size_t floats,
-                        const std::string& name) {
-    data.resize(floats * sizeof(float));
-    CopyToHost(resources_.backend, {from, floats}, data.data());
-    bytes += data.size() + name.size() + kPieceOverheadBytes;
-    return bytes < kChunkBytes ? absl::OkStatus() : flush();
-  };
-
-  for (const StagedPart::Dense& dense : part.dense()) {
-    const DenseTensor& tensor = *model.tensors[dense.tensor];
-    for (int64_t block = 0; block < tensor.block_count(); ++block) {
-      const int64_t start = tensor.BlockStart(block);
-      v1::Tensor& piece = *chunk.add_dense();
-      piece.set_name(spec.tensors(dense.tensor).name());
-      piece.set_offset(tensor.geometry().blocks.GlobalOffset(resources_.shard, start));
-      PARAMD_RETURN_IF_ERROR(
-          fill(*piece.mutable_data(), dense.values + start, tensor.BlockSize(block), piece.name()));
-    }
+void StepLog::End(int64_t position, const std::vector<peer::Sums>& totals, absl::Duration work,
+                  const Model& model) {
+  if (awaits_totals_) {
+    const std::string end = EncodeEnd(totals);
+    const LogWriter::Frame frame{FramePrefix::kMessage, 0, {end}};
+    writer_.Append({&frame, 1}, position);
   }
-  for (const StagedPart::Sparse& sparse : part.sparse()) {
-    const size_t dim = part.deletes_rows() ? 0 : model.tables[sparse.table]->dim();
-    const size_t most = kChunkBytes / (dim * sizeof(float) + sizeof(int64_t)) + 1;
-    for (size_t first = 0; first < sparse.ids.size(); first += most) {
-      const size_t count = std::min(most, sparse.ids.size() - first);
-      v1::Rows& piece = *chunk.add_sparse();
-      piece.set_table(spec.tables(sparse.table).name());
-      piece.set_ids(&sparse.ids[first], count * sizeof(int64_t));
-      bytes += piece.ids().size();
-      PARAMD_RETURN_IF_ERROR(
-          fill(*piece.mutable_data(), sparse.values + first * dim, count * dim, piece.table()));
-    }
-  }
-  return flush();
+  work_ += work + kReplayTimePerRecord;
+  if (is_long_ || !IsLong(model)) return;
+  is_long_ = true;
+  writer_.RequestReport();
 }
 
-absl::Status StepLog::End(int64_t position, const std::vector<peer::Sums>& totals,
-                          const Model& model) {
-  peer::LogFrame frame;
-  frame.mutable_end()->mutable_totals()->Add(totals.begin(), totals.end());
-  PARAMD_RETURN_IF_ERROR(writer_.Append(frame));
+bool StepLog::IsLong(const Model& model) {
+  const LogWriter::Usage usage = writer_.usage();
+  const absl::Duration replay =
+      work_ + usage.write_time +
+      absl::Seconds(static_cast<double>(usage.bytes) / kCheckBytesPerSecond);
+  const auto is_long = [&] {
+    const absl::Duration load =
+        absl::Seconds(static_cast<double>(model_bytes_) / kLoadBytesPerSecond);
+    const int64_t most_bytes =
+        std::min(std::max(kLongSegmentBytes, kLongSegmentModels * model_bytes_),
+                 std::max(usage.disk_bytes / kSegmentsPerDisk, model_bytes_));
+    return replay > std::max(kLongestReplay / 2, load) || usage.bytes > most_bytes;
+  };
   // The model is measured only when that could matter.
-  if (writer_.segment_bytes() > std::max(long_bytes_, kLongSegmentBytes)) {
-    long_bytes_ = kLongSegmentModels * model.MemoryBytes();
-  }
-  is_long_ = writer_.segment_bytes() > std::max(long_bytes_, kLongSegmentBytes);
-  writer_.Complete(position);
-  return absl::OkStatus();
+  if (!is_long()) return false;
+  model_bytes_ = model.MemoryBytes();
+  return is_long();
 }
 
 }  // namespace paramd::server

@@ -2,38 +2,76 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "proto/wire_message.h"
 #include "server/checkpoint/log_writer.h"
-#include "server/step/staged_part.h"
+#include "server/storage/model.h"
 
 namespace paramd::server {
 
-// Writes a job's records to its log, each with this shard's part. For the applier's thread.
-class StepLog {
+// A job's log on one shard, for one epoch. A part goes into it as it came over the wire, while it
+// is being staged, and its record only names it.
+class StepLog : public std::enable_shared_from_this<StepLog> {
  public:
-  // Called on another thread.
-  using Report = std::function<void(const absl::StatusOr<peer::Notice::Durable>&)>;
+  // One write's part on its way into the log. Not thread-safe.
+  class Part {
+   public:
+    Part(std::shared_ptr<StepLog> log, const v1::WriteHeader& header);
+    ~Part();
+    Part(const Part&) = delete;
+    Part& operator=(const Part&) = delete;
 
-  StepLog(const LogPlace& place, const ShardResources& resources, Report report);
+    // For pieces that have been checked. Fails as LogWriter::AwaitRoom.
+    absl::Status Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& dense,
+                     const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                     const MessageReader& message, const Call& call);
+    // Staging it took so long, and so would staging it again.
+    void CountWork(absl::Duration time) { work_ += time; }
 
-  absl::Status BeginSegment(int64_t position) { return writer_.BeginSegment(position); }
-  // Before the record is applied, which changes the part. `part` may be null.
-  absl::Status Begin(const peer::Record& record, const StagedPart* part, const Model& model);
-  // After it, with the totals that its exchanges gave.
-  absl::Status End(int64_t position, const std::vector<peer::Sums>& totals, const Model& model);
+   private:
+    friend class StepLog;
+    // The frames that have been held back.
+    std::vector<LogWriter::Frame> HeldFrames() const;
+
+    const std::shared_ptr<StepLog> log_;
+    const int64_t number_;
+    int64_t chunks_ = 0;
+    absl::Duration work_;
+    // A small part waits for its record, so that writes that are refused again and again, as while
+    // a shard is away, take no room. Its header comes first.
+    std::vector<std::string> held_;
+    size_t held_bytes_ = 0;
+    bool is_streaming_ = false;
+  };
+
+  // `replay_time` is how long it took to replay the log that comes before this one.
+  StepLog(const LogPlace& place, int64_t position, absl::Duration replay_time,
+          const ShardResources& resources, LogWriter::Report report);
+
+  // The rest is for whoever applies the job's records.
+  void Close() { writer_.Close(); }
+  void BeginSegment(int64_t position);
+  // Before the record is applied, so that the disk works meanwhile. `part` may be null.
+  void Begin(const peer::Record& record, const Part* part, const Model& model);
+  // After it, with the totals that its exchanges gave and the time that this shard worked on it.
+  void End(int64_t position, const std::vector<peer::Sums>& totals, absl::Duration work,
+           const Model& model);
 
  private:
-  absl::Status AppendValues(const StagedPart& part, const Model& model);
+  bool IsLong(const Model& model);
 
   const ShardResources& resources_;
-  // Replaying the segment would take much longer than loading a checkpoint.
-  int64_t long_bytes_ = 0;
+  std::atomic<int64_t> last_part_ = 0;
+  // Whether the record's `end` has to wait for its exchanges.
+  bool awaits_totals_ = false;
+  // Staging and applying what has been logged since the last checkpoint began.
+  absl::Duration work_;
+  int64_t model_bytes_ = 0;
   std::atomic<bool> is_long_ = false;
-  // Kept for its buffers.
-  peer::LogFrame values_;
   LogWriter writer_;
 };
 

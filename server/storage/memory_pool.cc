@@ -15,6 +15,10 @@ constexpr int64_t kProcessBytes = int64_t{128} << 20;
 // Copies take at most this fraction of the limit.
 constexpr int64_t kCopyShare = 4;
 
+// Well within what the default limit leaves of the machine.
+constexpr int64_t kOverdraftShare = 16;
+constexpr int64_t kLeastOverdraftBytes = int64_t{32} << 20;
+
 // Rounds up by at most an eighth, so that pushes of about the same size share buffers.
 int64_t SizeClass(int64_t bytes) {
   const auto grain = std::max<int64_t>(
@@ -44,10 +48,12 @@ MemoryPool::Reservation MemoryPool::Claim(int64_t bytes) {
   return {this, claimed_, bytes};
 }
 
-absl::StatusOr<MemoryPool::Reservation> MemoryPool::Stage(int64_t bytes,
-                                                          const std::string& purpose) {
+absl::StatusOr<MemoryPool::Reservation> MemoryPool::Stage(int64_t bytes, const std::string& purpose,
+                                                          bool frees_more) {
+  const int64_t overdraft =
+      frees_more ? std::max(kLeastOverdraftBytes, limit_bytes_ / kOverdraftShare) : 0;
   const absl::MutexLock lock(&mu_);
-  PARAMD_RETURN_IF_ERROR(MakeRoom(bytes, Used(), purpose));
+  PARAMD_RETURN_IF_ERROR(MakeRoom(bytes - overdraft, Used(), purpose));
   return Reservation(this, staged_, bytes);
 }
 

@@ -55,8 +55,10 @@ class MemoryPool {
                                       int64_t spare_bytes = 0);
   // Keeps so much free for staging, which Reserve then leaves alone.
   Reservation Claim(int64_t bytes);
-  // For staging that is not in a buffer of the pool.
-  absl::StatusOr<Reservation> Stage(int64_t bytes, const std::string& purpose);
+  // For staging that is not in a buffer of the pool. A write that `frees_more` may pass the limit a
+  // little, since it is the way out for a full shard.
+  absl::StatusOr<Reservation> Stage(int64_t bytes, const std::string& purpose,
+                                    bool frees_more = false);
   // For a snapshot's copies, which get only what nothing else needs.
   std::optional<Reservation> TryCopy(int64_t bytes);
   // A buffer of at least `bytes`, with any content. It goes back to the pool with its last owner.

@@ -29,6 +29,11 @@ int64_t StagingBytesFor(int64_t gradient_bytes, const Model& model) {
   return std::min(gradient_bytes, kAbsurdBytes / gradients) * gradients;
 }
 
+void Claim(int64_t bytes, const ShardResources& resources, Model& model) {
+  model.claims.push_back(std::make_shared<MemoryPool::Reservation>(resources.memory.Claim(bytes)));
+  model.claimed_bytes += bytes;
+}
+
 absl::Status AddTensors(const Model::Options& options, const ShardResources& resources,
                         Model& model) {
   const v1::JobSpec& spec = model.layout.spec();
@@ -52,8 +57,7 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
   PARAMD_ASSIGN_OR_RETURN(
       MemoryPool::Reservation reservation,
       resources.memory.Reserve(state_bytes, purpose, staging_bytes - options.credit_bytes));
-  model.claims.push_back(
-      std::make_shared<MemoryPool::Reservation>(resources.memory.Claim(staging_bytes)));
+  Claim(staging_bytes, resources, model);
   const std::set<int> awaiting(options.awaiting_values.begin(), options.awaiting_values.end());
   // Tensors are never removed from a job, so the first may as well hold it for all.
   for (const DenseTensor::Geometry& geometry : added) {
@@ -80,6 +84,11 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
     model->tensors = options.previous->tensors;
     model->tables = options.previous->tables;
     model->claims = options.previous->claims;
+    model->claimed_bytes = options.previous->claimed_bytes;
+  }
+  if (const int64_t more = model->StagingBytes() - model->claimed_bytes; more > 0) {
+    PARAMD_RETURN_IF_ERROR(resources.memory.Reserve(0, "a step of more workers", more).status());
+    Claim(more, resources, *model);
   }
   PARAMD_RETURN_IF_ERROR(AddTensors(options, resources, *model));
   const v1::JobSpec& spec = model->layout.spec();

@@ -47,8 +47,9 @@ struct Model {
   JobConfig config;
   std::vector<std::shared_ptr<DenseTensor>> tensors;
   std::vector<std::shared_ptr<RowTable>> tables;
-  // One for each revision that added tensors.
+  // One for each revision that needed more to stage a step, and their sum.
   std::vector<std::shared_ptr<const MemoryPool::Reservation>> claims;
+  int64_t claimed_bytes = 0;
 };
 
 }  // namespace paramd::server

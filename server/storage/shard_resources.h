@@ -32,7 +32,7 @@ struct ShardResources {
   kernels::ThreadPool& threads;
   MemoryPool& memory;
   StagingGate& staging;
-  // Null without --data-dir.
+  // Null with --in-memory.
   const DataFolder* folder;
 };
 

@@ -3,19 +3,22 @@
 Usage: durability.py [FOLDER]. Each figure is the median of rounds in which the rivals take turns.
 """
 
+import itertools
+import mmap
 import os
 import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import paramd
 
-ROUNDS = 7
+ROUNDS = 9
 MIB = 2**20
 
 
@@ -40,37 +43,80 @@ def append_and_sync(path, size, count):
     path.unlink()
 
 
-def measure_log(client, folder, size, workers, count):
-    gradient = {"w": np.ones(size // 4, np.float32)}
+def write_direct(path, size, count):
+    """Overwrites the file if it exists, as a log does with a spent segment."""
+    size = max(size, mmap.PAGESIZE)
+    data = mmap.mmap(-1, size)
+    data.write(os.urandom(size))
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+
+    def run():
+        for _ in range(count):
+            os.write(file, data)
+            os.fdatasync(file)
+
+    return file, run
+
+
+def dense(size, **options):
+    gradient = {"w": np.random.default_rng(0).standard_normal(size // 4, np.float32)}
+    wire_bytes = size // 2 if options else size
+    return {"dense": gradient, **options}, lambda job: job.push(gradient), wire_bytes
+
+
+def sparse(rows, dim=64):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((rows, dim), np.float32)
+    batches = itertools.cycle(np.split(rng.permutation(16 * rows), 16))
+
+    def push(job):
+        job.push(sparse={"t": (next(batches), values)})
+
+    return {"tables": {"t": {"dim": dim}}}, push, values.nbytes + 8 * rows
+
+
+def measure_log(client, folder, title, workload, workers, count):
+    recipe, push, size = workload
+    jobs = {
+        durability: [
+            client.open_job(durability, optimizer="adan", durability=durability, **recipe)
+            for _ in range(workers)
+        ]
+        for durability in ("checkpoint", "log")
+    }
 
     def pushing(durability):
-        recipe = {"optimizer": "adan", "dense": gradient, "durability": durability}
-        jobs = [client.open_job(durability, **recipe) for _ in range(workers)]
-
         def work(job):
             for _ in range(count // workers):
-                job.push(gradient)
+                push(job)
 
-        def run():
-            with ThreadPoolExecutor(workers) as pool:
-                list(pool.map(work, jobs))
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(work, jobs[durability]))
 
-        return run
-
-    rivals = (pushing("checkpoint"), pushing("log"))
-    times = medians(*rivals, lambda: append_and_sync(folder / "plain", size, count))
-    without, logged, plain = (1e3 * taken / count for taken in times)
-    print(
-        f"{size // 1024:6} KiB, {workers} workers: {without:6.2f} ms a step without the log, "
-        f"{logged:6.2f} with it ({logged / without:.1f} times); a plain synced write {plain:6.2f}"
-    )
+    pushing("checkpoint")
+    # The fourth segment is the first to overwrite a spent one.
+    for phase in ("new files", None, None, "spent files"):
+        file, direct = write_direct(folder / "direct", size, count)
+        times = medians(partial(pushing, "checkpoint"), partial(pushing, "log"), direct)
+        os.close(file)
+        jobs["log"][0].checkpoint()
+        without, logged, written = (1e3 * taken / count for taken in times)
+        if phase:
+            print(
+                f"{title}, {workers} workers, {phase}: {without:.2f} ms a step without the log, "
+                f"{written:.2f} a direct synced write, {logged:.2f} with the log: "
+                f"{logged / max(without, written):.2f} times the larger"
+            )
+    (folder / "direct").unlink()
     for name in client.list_jobs():
         client.delete_job(name)
 
 
 def measure_checkpoint(cluster, client, folder):
     gradient = {"w": np.ones(16 * MIB, np.float32)}
-    job = client.open_job("j", optimizer="adan", dense=gradient, checkpoints={"keep": 1})
+    job = client.open_job(
+        "j", optimizer="adan", dense=gradient, checkpoints={"keep": 1}, durability="checkpoint"
+    )
     job.push(gradient)
     size = job.checkpoint().bytes
     step_times = []
@@ -107,8 +153,13 @@ def main():
         paramd.LocalCluster(1, name) as cluster,
     ):
         client, folder = paramd.connect(cluster.address), Path(name)
-        for size, workers, count in [(1024, 1, 400), (1024, 8, 400), (16 * MIB, 1, 8)]:
-            measure_log(client, folder, size, workers, count)
+        measure_log(client, folder, "16 MiB", dense(16 * MIB), 1, 8)
+        measure_log(client, folder, "16,384 rows", sparse(16_384), 1, 16)
+        measure_log(
+            client, folder, "8 MiB of bfloat16", dense(16 * MIB, push_dtype="bfloat16"), 1, 8
+        )
+        for workers in (1, 8):
+            measure_log(client, folder, "1 KiB", dense(1024), workers, 400)
         measure_checkpoint(cluster, client, folder)
 
 

@@ -136,7 +136,7 @@ def test_a_full_disk_fails_the_checkpoint_and_not_the_training(disk, stored):
         with disk.full(paths), pytest.raises(paramd.ResourceExhaustedError, match="No space left"):
             job.checkpoint()
     assert train(job, range(1, 3)).step == 3
-    eventually(lambda: [path.name for path in disk.path.glob("jobs/j/*/*")] == [first.id])
+    eventually(lambda: [path.name for path in disk.path.glob("jobs/j/checkpoints/*")] == [first.id])
     assert job.checkpoint().step == 3
 
 
@@ -242,7 +242,7 @@ def test_the_files_are_plain_safetensors_and_json(stored, tmp_path):
     job.push(sparse={"pushes": ([-5], [[2]])})
     folder = tmp_path / "data/jobs/j/checkpoints" / job.checkpoint().id
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format"], manifest["content"]["checkpoint"]["step"]) == (1, "1")
+    assert (manifest["format"], manifest["content"]["checkpoint"]["step"]) == (2, "1")
     arrays = load_file(folder / "shard-0-of-1.safetensors")
     assert (arrays["ids/pushes"], arrays["values/pushes"], arrays["updates/pushes"]) == (-5, -2, 1)
 

@@ -88,7 +88,7 @@ def test_a_restarted_shard_loses_the_job_loudly():
         client = paramd.connect(cluster.address, timeout=2)
         job = client.open_job("j", **RECIPE)
         os.kill(cluster.pids[1], signal.SIGKILL)
-        with pytest.raises(paramd.UnavailableError, match=r"^shard 1 "):
+        with pytest.raises(paramd.UnavailableError, match=r"shard 1 \("):
             job.push(ONES)
 
         with serving("--shard=1", f"--peers={','.join(cluster.addresses)}") as restarted:

@@ -1,11 +1,12 @@
-"""Stored files that are torn, corrupt or missing, and a log that cannot be written."""
+"""Stored files that are torn, corrupt or missing."""
 
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
-from support.common import SPANNING, eventually
+from support.common import ROOT, SPANNING, eventually, run_paramd
 from support.crew import COUNTING
 
 import paramd
@@ -64,7 +65,7 @@ def test_damage_is_named_and_kept_and_the_checkpoint_before_is_used(
 
 def test_with_no_whole_checkpoint_the_job_is_lost_until_one_is_repaired(stored, tmp_path):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING)
+    job = client.open_job("j", **COUNTING, checkpoints={"keep": 1})
     job.push(ONES)
     job.checkpoint()
     [path] = tmp_path.rglob("shard-1-of-2.safetensors")
@@ -80,28 +81,111 @@ def test_with_no_whole_checkpoint_the_job_is_lost_until_one_is_repaired(stored, 
     assert client.list_checkpoints("j")[0].damage is None
 
 
-def test_a_corrupt_log_is_kept_and_its_loss_is_told(stored, tmp_path, caplog):
-    cluster, client = stored()
-    job = client.open_job("j", **COUNTING, durability="log")
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+LOG_DAMAGE = {
+    # The initial values and five pushes take a sixth of it each.
+    "corrupt": (lambda path: flip_a_bit(path, path.stat().st_size * 7 // 12), 2),
+    "without its last block": (lambda path: os.truncate(path, path.stat().st_size - 4096), 4),
+    "cut": (lambda path: os.truncate(path, path.stat().st_size * 7 // 12), 2),
+}
+
+
+@pytest.mark.parametrize("damage", LOG_DAMAGE)
+@pytest.mark.parametrize(("shards", "harmed"), [(1, 0), (2, 0), (2, 1)])
+def test_a_job_waits_for_a_damaged_log_until_the_loss_is_accepted(
+    stored, tmp_path, caplog, damage, shards, harmed
+):
+    cluster, client = stored(shards)
+    job = client.open_job("j", **COUNTING)
     for _ in range(5):
         job.push(ONES)
     cluster.kill()
-    [path] = tmp_path.rglob("shard-1-*.log")
-    # The initial values and five pushes take a sixth of it each.
-    flip_a_bit(path, path.stat().st_size * 7 // 12)
+    [path] = tmp_path.rglob(f"shard-{harmed}-*.log")
+    spoil, left = LOG_DAMAGE[damage]
+    spoil(path)
+    before = files_in(tmp_path / "data/jobs")
+    cluster.restart()
+    words = rf"step 5 were acknowledged, but on shard {harmed} .*{path.name}.*accept-loss"
+    eventually(lambda: re.search(words, caplog.text))
+    with pytest.raises(paramd.UnavailableError, match=words):
+        paramd.connect(cluster.address, timeout=0.3).open_job("j")
+    assert files_in(tmp_path / "data/jobs") == before
+
+    accepted = client.accept_loss("j")
+    assert (accepted.step, accepted.steps_lost) == (left, 5 - left)
     cluster.restart()
     result = job.push_pull(ONES)
-    assert (result.step, result.steps_lost) == (3, 3)
-    assert (result.weights["w"] == -3).all()
-    assert f"{path.name}' is corrupt" in caplog.text
-    assert path.with_suffix(".log.damaged").exists()
+    assert (result.step, result.steps_lost) == (left + 1, 5 - left)
+    assert (result.weights["w"] == -left - 1).all()
+    with pytest.raises(paramd.FailedPreconditionError, match="no loss to accept"):
+        client.accept_loss("j")
+
+
+@pytest.mark.parametrize("missing", ["shard-1-*.log", "shard-0-*.log", "log-*"])
+@pytest.mark.parametrize("earlier_restart", [False, True])
+def test_a_log_that_is_put_back_loses_nothing(stored, tmp_path, caplog, missing, earlier_restart):
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING)
+    job.checkpoint()
+    for _ in range(4):
+        job.push(ONES)
+    if earlier_restart:
+        cluster.restart()
+        assert job.step == 4
+    cluster.kill()
+    moved = {path: tmp_path / path.name for path in (tmp_path / "data").rglob(missing)}
+    for path, aside in moved.items():
+        path.rename(aside)
     cluster.restart()
-    assert (job.pull()["w"] == -3).all()
+    eventually(lambda: "is missing" in caplog.text)
+    cluster.restart(1)
+    for path, aside in moved.items():
+        aside.rename(path)
+    result = job.push(ONES)
+    assert (result.step, result.steps_lost) == (5, 0)
+
+
+@pytest.mark.parametrize("spoil", [os.remove, lambda path: flip_a_bit(path, 100)])
+def test_a_damaged_log_of_format_1_is_waited_for_too(stored, tmp_path, caplog, spoil):
+    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "data")
+    spoil(max(tmp_path.rglob("shard-1-*.log")))
+    cluster, _ = stored()
+    eventually(lambda: "paramd accept-loss" in caplog.text)
+    assert run_paramd("accept-loss", "j", "--address", cluster.address).returncode == 0
+    assert paramd.connect(cluster.address).open_job("j").step == 4
+
+
+@pytest.mark.parametrize("read", ["pull", "lookup", "export", "fork"])
+def test_a_file_that_is_damaged_after_its_first_read_is_not_served(stored, tmp_path, read):
+    _, client = stored(1)
+    job = client.open_job("j", **COUNTING)
+    job.push(ONES, {"pushes": (range(10_000), np.full((10_000, 1), 2))})
+    job.checkpoint()
+    reads = {
+        "pull": lambda: client.open_checkpoint("j").pull(),
+        "lookup": lambda: client.open_checkpoint("j").lookup("pushes", range(10_000)),
+        "export": lambda: client.export(
+            "j", tmp_path / "export", checkpoint="latest", overwrite=True
+        ),
+        "fork": lambda: client.open_job("k", from_checkpoint=("j", 1), if_exists="replace"),
+    }
+    [path] = (tmp_path / "data").rglob("*.safetensors")
+    reads[read]()
+    weights = np.full(5000, -2 if read == "lookup" else -1, np.float32).tobytes()
+    at = path.read_bytes().index(weights) + len(weights) - 1
+    flip_a_bit(path, at)
+    with pytest.raises(paramd.DataLossError, match="is corrupt"):
+        reads[read]()
+    flip_a_bit(path, at)
+    reads[read]()
 
 
 def test_a_log_that_was_lost_once_does_not_cost_later_steps(stored, tmp_path):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING, mode={"accumulate": 2}, durability="log")
+    job = client.open_job("j", **COUNTING, mode={"accumulate": 2})
     for _ in range(3):
         job.push(ONES)
     job.checkpoint()
@@ -124,15 +208,3 @@ def test_the_checkpoints_outlive_their_job_file(stored, tmp_path, spoil):
         client.open_job("j", **COUNTING)
     job = client.open_job("j", from_checkpoint="latest", if_exists="replace")
     assert (job.pull()["w"] == -1).all()
-
-
-def test_a_log_on_a_full_disk_acknowledges_nothing_until_there_is_room(disk, stored):
-    _, client = stored(timeout=3)
-    job = client.open_job("j", **COUNTING, durability="log")
-    job.push(ONES)
-    with disk.full("shard-1-of-2-"), pytest.raises(paramd.Error, match="No space left"):
-        job.push(ONES)
-    assert job.resolve() is None
-    result = job.push_pull(ONES)
-    assert (result.step, result.steps_lost) == (2, 0)
-    assert (result.weights["w"] == -2).all()

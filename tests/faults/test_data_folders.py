@@ -97,7 +97,7 @@ def test_a_shard_on_the_wrong_folder_is_refused_with_the_reason(shards, tmp_path
     cluster.stop(1, 2)
     assert "its data folder is that of shard 2" in refusal(*cluster.flags(1, disk=2))
     assert "is empty, but the cluster has jobs" in refusal(*cluster.flags(1, disk=9))
-    assert "give it to all or to none" in refusal(*cluster.flags(1)[:2])
+    assert "give that to all or to none" in refusal(*cluster.flags(1)[:2])
     paramd.LocalCluster(2, tmp_path / "disk-8").close()
     assert "belongs to another cluster" in refusal(*cluster.flags(1, disk=8))
     cluster.stop(0)

@@ -265,3 +265,34 @@ def test_a_new_worker_goes_on_after_its_predecessors_push_that_is_still_waiting(
 
     pushes = [partial(job.push, full(1), bookmark=b"batch 1") for job in (a, b)]
     assert together(replace_b_then_close_the_step, *pushes)[0] == b"batch 1"
+
+
+def test_a_resized_job_waits_for_its_new_workers_and_drops_what_the_old_ones_began(stored):
+    cluster, client = stored()
+    ones = np.ones(4, np.float32)
+    recipe = {"optimizer": {"type": "sgd", "lr": 1}, "dense": {"w": 0 * ones}}
+    old = [
+        client.open_job("j", **recipe, mode={"type": "sync", "workers": 2, "accumulate": 2})
+        for _ in range(2)
+    ]
+    old[0].push({"w": 100 * ones})
+    spec = StockWorker(cluster.address, "j", role="ROLE_OBSERVER").opened.layout.spec
+
+    def launch(size):
+        spec.mode.synchronous.workers = spec.mode.synchronous.max_workers = size
+        return [
+            StockWorker(cluster.address, "j", spec=spec, rank=rank, resize=True)
+            for rank in range(size)
+        ]
+
+    for step, size in enumerate([3, 1, 2], start=1):
+        workers = launch(size)
+        for _ in range(2):
+            results = together(*(partial(one.write, "w", ones) for one in workers))
+        assert {(result.step, result.workers) for result in results} == {(step, size)}
+        with pytest.raises(paramd.Error):
+            old[1].push({"w": ones})
+        cluster.restart(1)
+        observer = client.open_job("j", role="observer")
+        assert observer.describe().config["mode"]["workers"] == size
+        assert (observer.pull()["w"] == -2 * step).all()

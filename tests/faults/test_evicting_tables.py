@@ -75,8 +75,9 @@ def test_a_checkpoint_is_one_step_while_rows_are_evicted(stored, tmp_path):
         assert (saved["t.rows"] == -1).all()
 
 
-def test_the_stored_fixture_goes_on_as_if_it_had_never_stopped(stored, tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/evicting-format-1", tmp_path / "data")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_fixture_goes_on_as_if_it_had_never_stopped(stored, tmp_path, version):
+    shutil.copytree(ROOT / f"tests/fixtures/evicting-format-{version}", tmp_path / "data")
     _, client = stored(2)
     job = client.open_job("j")
     evolve(job, range(6, 9))

@@ -1,4 +1,4 @@
-"""Shards and workers die at random, and the power fails, under durability="log"."""
+"""Shards and workers die at random, and the power fails."""
 
 import random
 import time
@@ -18,7 +18,7 @@ SHARDS = WORKERS = 3
 def test_no_acknowledged_step_is_lost_or_doubled(disk, stored, tmp_path, soak, mode):
     draw = random.Random(str(mode))
     cluster, client = stored(SHARDS, timeout=60)
-    options = {"mode": mode, "durability": "log", "checkpoints": {"every_steps": 25, "keep": 2}}
+    options = {"mode": mode, "checkpoints": {"every_steps": 25, "keep": 2}}
     client.open_job("j", **COUNTING, **options).close()
     observer = client.open_job("j", role="observer")
 

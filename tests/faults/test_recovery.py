@@ -1,7 +1,7 @@
 """Shards that stop or crash, and what comes back."""
 
 import os
-import shutil
+import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +16,14 @@ from support.recipes import assert_same_weights, gradient, rich_job, train, weig
 import paramd
 
 ONES = {"w": np.ones(SPANNING, np.float32)}
+UNLOGGED = COUNTING | {"durability": "checkpoint"}
 WHO_DIES = pytest.mark.parametrize("dying", [(0,), (1,), (0, 1)], ids=["0", "1", "both"])
 
 
 @WHO_DIES
 def test_a_worker_carries_on_and_is_told_what_was_lost(stored, dying, caplog):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING, rank=0)
+    job = client.open_job("j", **UNLOGGED, rank=0)
     for step in range(1, 11):
         job.push(ONES, bookmark=b"batch %d" % step)
         if step == 6:
@@ -41,7 +42,7 @@ def test_a_worker_carries_on_and_is_told_what_was_lost(stored, dying, caplog):
 
 def test_a_loss_is_told_even_after_reads_and_a_second_recovery(stored):
     cluster, client = stored()
-    job, other = client.open_job("j", **COUNTING), client.open_job("j")
+    job, other = client.open_job("j", **UNLOGGED), client.open_job("j")
     job.checkpoint()
     for _ in range(3):
         job.push(ONES)
@@ -56,7 +57,7 @@ def test_a_loss_is_told_even_after_reads_and_a_second_recovery(stored):
 
 def test_accumulated_pushes_that_are_lost_are_told_too(stored):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING, mode={"accumulate": 3}, durability="log")
+    job = client.open_job("j", **COUNTING, mode={"accumulate": 3})
     results = [job.push(ONES) for _ in range(5)]
     cluster.restart(1)
     results += [job.push(ONES) for _ in range(3)]
@@ -67,7 +68,9 @@ def test_accumulated_pushes_that_are_lost_are_told_too(stored):
 @pytest.mark.parametrize("saved_by", ["log", "checkpoint", "nothing"])
 def test_a_push_whose_reply_is_lost_across_a_restart_is_applied_once(stored, saved_by):
     cluster, client = stored(1)
-    direct = client.open_job("j", **COUNTING, durability="log" if saved_by == "log" else None)
+    direct = client.open_job(
+        "j", **COUNTING, durability=None if saved_by == "log" else "checkpoint"
+    )
     direct.checkpoint()
     with Proxy(cluster.address) as proxy:
         job = paramd.connect(proxy.address).open_job("j")
@@ -108,7 +111,7 @@ def test_the_log_replays_every_kind_of_change(stored, dying, recipe):
     cluster, client = stored()
     expected, rates = run(client.open_job("calm", **recipe()), lambda: None)
     client.delete_job("calm")
-    job = client.open_job("j", **recipe(durability="log"))
+    job = client.open_job("j", **recipe())
     actual, actual_rates = run(job, lambda: (cluster.restart(*dying), job.step))
     assert_same_weights(actual, expected)
     assert actual_rates == rates
@@ -116,7 +119,7 @@ def test_the_log_replays_every_kind_of_change(stored, dying, recipe):
 
 def test_a_checkpoint_in_the_middle_of_a_step_loses_none_of_its_pushes(stored):
     cluster, client = stored()
-    options = {"mode": {"accumulate": 3}, "durability": "log", "checkpoints": {"keep": 1}}
+    options = {"mode": {"accumulate": 3}, "checkpoints": {"keep": 1}}
     job = client.open_job("j", **COUNTING, **options)
     for value in (1, 2, 4, 8, 16, 32):
         job.push({"w": ONES["w"] * value})
@@ -127,25 +130,10 @@ def test_a_checkpoint_in_the_middle_of_a_step_loses_none_of_its_pushes(stored):
     assert (job.pull()["w"] == -63).all()
 
 
-def test_checkpoints_trim_the_log(stored, tmp_path):
-    _, client = stored()
-    job = client.open_job("j", **COUNTING, durability="log")
-    for _ in range(4):
-        for _ in range(5):
-            job.push(ONES)
-        job.checkpoint()
-
-    def steps_in_log():
-        return sum(path.stat().st_size for path in tmp_path.rglob("*.log")) // ONES["w"].nbytes
-
-    eventually(lambda: len(list(tmp_path.rglob("*.log"))) == 4)
-    assert steps_in_log() == 5
-
-
 def test_a_schedule_only_job_keeps_its_step(stored):
     cluster, client = stored()
     schedule = {"type": "step", "step_size": 10}
-    job = client.open_job("j", optimizer={"lr": 1}, schedule=schedule, durability="log")
+    job = client.open_job("j", optimizer={"lr": 1}, schedule=schedule)
     job.advance_to(15)
     watching = job.watch_learning_rate(timeout=30)
     assert next(watching).step == 15
@@ -156,7 +144,7 @@ def test_a_schedule_only_job_keeps_its_step(stored):
 
 def test_a_change_that_was_undone_can_be_made_again(stored):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING)
+    job = client.open_job("j", **UNLOGGED)
     job.checkpoint()
     job.extend(dense={"a": [1], "b": [2]})
     cluster.restart(1)
@@ -169,7 +157,7 @@ def test_a_change_that_was_undone_can_be_made_again(stored):
 def test_sync_workers_all_come_back_into_the_same_step(stored):
     cluster, client = stored()
     mode = {"type": "sync", "workers": 2}
-    a, b = (client.open_job("j", **COUNTING, mode=mode, durability="log") for _ in range(2))
+    a, b = (client.open_job("j", **COUNTING, mode=mode) for _ in range(2))
 
     def crash_then_push():
         eventually(lambda: b.describe().workers[0].pushes == 1)
@@ -183,7 +171,7 @@ def test_sync_workers_all_come_back_into_the_same_step(stored):
 
 def test_a_fenced_worker_stays_fenced_after_a_recovery(stored):
     cluster, client = stored()
-    old = client.open_job("j", **COUNTING, rank=0, durability="log")
+    old = client.open_job("j", **COUNTING, rank=0)
     new = client.open_job("j", rank=0)
     cluster.restart()
     new.push(ONES)
@@ -194,7 +182,7 @@ def test_a_fenced_worker_stays_fenced_after_a_recovery(stored):
 @pytest.mark.parametrize("stopping", [(0,), (1,), (0, 1, 2)], ids=["0", "1", "all"])
 def test_sigterm_under_load_loses_no_step(stored, tmp_path, stopping):
     cluster, client = stored(3)
-    job = client.open_job("j", **COUNTING)
+    job = client.open_job("j", **UNLOGGED)
     with Crew(cluster.address, tmp_path) as crew:
         crew.start(0)
         job.wait_for_step(10)
@@ -218,18 +206,61 @@ def test_a_stop_waits_no_longer_than_its_timeout_for_a_frozen_shard(stored, capl
     eventually(lambda: "stopped without a last checkpoint" in caplog.text)
 
 
-def test_without_a_checkpoint_the_job_is_lost_loudly(stored):
+@pytest.mark.parametrize("durability", ["log", "checkpoint"])
+@pytest.mark.parametrize("start", ["values", "no values", "checkpoint"])
+def test_a_job_outlives_a_loss_of_power_from_the_moment_that_it_is_open(
+    disk, stored, durability, start
+):
+    cluster, client = stored()
+    recipe = {"optimizer": "sgd", "tables": {"t": {"dim": 1, "init": "zeros"}}}
+    if start != "no values":
+        recipe |= {"dense": ONES, "rows": {"t": ([1, 2], [[3], [4]])}}
+    if start == "checkpoint":
+        recipe = {"from_checkpoint": client.open_job("source", **recipe).checkpoint()}
+    job = client.open_job("j", **recipe, durability=durability)
+    cluster.kill()
+    disk.lose_power(random.Random(0))
+    cluster.restart()
+    expected = [0, 0] if start == "no values" else [3, 4]
+    assert job.lookup("t", [1, 2])[:, 0].tolist() == expected
+    assert all((values == 1).all() for values in job.pull().values())
+    assert job.push(sparse={"t": ([1], [[1]])}).step == 1
+
+
+def test_a_rollback_that_is_killed_before_its_own_checkpoint_is_recovered(disk, stored):
     cluster, client = stored()
     job = client.open_job("j", **COUNTING)
-    cluster.restart()
-    with pytest.raises(paramd.DataLossError, match="before its first checkpoint"):
-        job.push(ONES)
-    assert client.open_job("j", **COUNTING, if_exists="replace").push(ONES).step == 1
+    job.push(ONES)
+    first = job.checkpoint()
+    job.push(ONES)
+    job.checkpoint()
+    with ThreadPoolExecutor() as pool:
+        with disk.held(".safetensors.tmp"):
+            opening = pool.submit(
+                client.open_job, "j", from_checkpoint=first, if_exists="replace", run_id="back"
+            )
+            eventually(lambda: list(disk.path.rglob("*.safetensors.tmp")))
+            cluster.kill()
+        cluster.restart()
+        assert (opening.result().push_pull(ONES).weights["w"] == -2).all()
+
+
+def test_a_job_that_is_killed_before_its_initial_values_are_saved_leaves_nothing(disk, stored):
+    cluster, client = stored()
+    with ThreadPoolExecutor() as pool:
+        with disk.held(".safetensors.tmp"):
+            opening = pool.submit(client.open_job, "j", **UNLOGGED)
+            eventually(lambda: list(disk.path.rglob("*.safetensors.tmp")))
+            cluster.kill()
+        cluster.restart()
+        with pytest.raises(paramd.NotFoundError):
+            opening.result()
+    assert client.open_job("j", **UNLOGGED).created
 
 
 def test_a_deleted_job_stays_deleted(stored):
     cluster, client = stored()
-    client.open_job("j", **COUNTING, durability="log").checkpoint("kept")
+    client.open_job("j", **COUNTING).checkpoint("kept")
     client.delete_job("j")
     cluster.restart()
     assert client.list_jobs() == []
@@ -237,7 +268,7 @@ def test_a_deleted_job_stays_deleted(stored):
 
 def test_a_log_keeps_its_shard_count_until_a_checkpoint_covers_it(stored):
     cluster, client = stored(2)
-    client.open_job("j", **COUNTING, durability="log").push(ONES)
+    client.open_job("j", **COUNTING).push(ONES)
     cluster.kill()
     cluster, client = stored(3, timeout=1)
     with pytest.raises(paramd.UnavailableError, match="only 2 shards can replay"):
@@ -265,20 +296,9 @@ def test_too_little_memory_does_not_cost_a_checkpoint(stored):
     assert stored(1)[1].open_job("j").step == 0
 
 
-def test_a_checkpoint_copied_from_elsewhere_starts_a_job(stored, tmp_path):
-    _, client = stored(2)
-    job = client.open_job("j", **COUNTING)
-    job.push(ONES)
-    taken = job.checkpoint()
-    source = tmp_path / "data/jobs/j/checkpoints" / taken.id
-    shutil.copytree(source, tmp_path / "other/jobs/imported/checkpoints" / taken.id)
-    _, client = stored(1, tmp_path / "other")
-    assert (client.open_job("k", from_checkpoint=("imported", 1)).pull()["w"] == -1).all()
-
-
 def test_a_sync_worker_goes_back_to_its_bookmark_and_repeats_the_run_exactly(stored):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING, mode={"type": "sync", "workers": 1})
+    job = client.open_job("j", **UNLOGGED, mode={"type": "sync", "workers": 1})
     batch, crashed = 0, False
     while batch < 8:
         batch += 1
@@ -296,7 +316,7 @@ def test_a_sync_worker_goes_back_to_its_bookmark_and_repeats_the_run_exactly(sto
 
 def test_a_push_from_undone_weights_stores_no_bookmark(stored):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING, rank=0)
+    job = client.open_job("j", **UNLOGGED, rank=0)
     job.push(ONES, bookmark=b"1")
     job.checkpoint()
     job.push(ONES, bookmark=b"2")
@@ -308,7 +328,7 @@ def test_a_push_from_undone_weights_stores_no_bookmark(stored):
 @pytest.mark.parametrize("last_call", ["checkpoint", "pull"])
 def test_a_script_that_only_saves_or_reads_after_a_loss_is_told(stored, caplog, last_call):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING)
+    job = client.open_job("j", **UNLOGGED)
     job.checkpoint()
     job.push(ONES)
     cluster.restart()
@@ -329,7 +349,7 @@ def test_a_state_larger_than_a_request_is_recovered(stored):
 
 def test_a_new_worker_is_not_told_of_a_step_that_is_not_in_the_log(disk, stored):
     cluster, client = stored()
-    job = client.open_job("j", **COUNTING, durability="log")
+    job = client.open_job("j", **COUNTING)
     with ThreadPoolExecutor() as pool:
         with disk.held("shard-1-of-2-"):
             pushing = pool.submit(job.push, ONES)

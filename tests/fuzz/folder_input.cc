@@ -4,7 +4,7 @@
 
 #include "server/checkpoint/catalog.h"
 #include "server/checkpoint/checksum.h"
-#include "server/checkpoint/log_segments.h"
+#include "server/checkpoint/log_frames.h"
 #include "server/checkpoint/sealed_json.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/thread_worker.h"
@@ -86,8 +86,12 @@ absl::Status ReadFolder(const server::DataFolder& folder, int shards, FolderInpu
     if (stored.shard != 0) continue;
     FolderInput::Segment& segment = *input.add_segments();
     segment.set_start(stored.start);
-    PARAMD_ASSIGN_OR_RETURN(auto reader, server::FrameReader::Open(stored.path));
-    for (server::peer::LogFrame frame; reader.Next(frame).value();) *segment.add_frames() = frame;
+    PARAMD_ASSIGN_OR_RETURN(auto reader, server::FrameReader::Open(stored));
+    for (server::FrameReader::Frame frame; reader.Next(/*checks_chunks=*/true, frame).value();) {
+      FolderInput::Segment::Frame& kept = *segment.add_frames();
+      kept.set_part(frame.part);
+      kept.mutable_message()->ParseFromString(std::string(reader.PayloadAt(frame.offset).value()));
+    }
   }
   return absl::OkStatus();
 }
@@ -96,6 +100,30 @@ absl::Status Put(const Path& path, const std::string& bytes) {
   PARAMD_RETURN_IF_ERROR(MakeFolders(path.parent_path()));
   PARAMD_ASSIGN_OR_RETURN(const File file, File::Create(path));
   return file.WriteAt(0, bytes.data(), bytes.size());
+}
+
+std::string Encode(const FolderInput::Segment& segment) {
+  using server::FramePrefix;
+  std::string bytes;
+  if (!segment.in_format_1()) {
+    bytes = server::EncodeSegmentHeader(segment.start(), {segment.start(), kDiskBlockBytes});
+  }
+  for (const FolderInput::Segment::Frame& frame : segment.frames()) {
+    const std::string payload = frame.message().SerializeAsString();
+    const std::string_view run = payload;
+    if (segment.in_format_1()) {
+      const auto length = static_cast<uint32_t>(payload.size());
+      const uint64_t checksum = server::Checksum(payload, length);
+      bytes.append(reinterpret_cast<const char*>(&length), sizeof(length));
+      bytes.append(reinterpret_cast<const char*>(&checksum), sizeof(checksum));
+    } else {
+      const auto kind = frame.message().has_chunk() ? FramePrefix::kChunk : FramePrefix::kMessage;
+      bytes += FramePrefix::For(kind, frame.part(), {&run, 1}, {segment.start(), std::ssize(bytes)})
+                   .bytes();
+    }
+    bytes += payload;
+  }
+  return bytes;
 }
 
 absl::Status Harm(const FolderInput::Harm& harm, const std::vector<Path>& paths) {
@@ -147,13 +175,8 @@ absl::Status WriteFolder(const FolderInput& input, const server::DataFolder& fol
   const server::LogPlace place{folder.LogFolder(ThreadWorker::kJob, input.job().job_id()), 0,
                                input.sharded() ? 2 : 1};
   for (const FolderInput::Segment& segment : input.segments()) {
-    std::string bytes;
-    for (std::string one; const server::peer::LogFrame& frame : segment.frames()) {
-      server::EncodeFrame(frame, one);
-      bytes += one;
-    }
     paths.push_back(SegmentPath(place, segment.start()));
-    PARAMD_RETURN_IF_ERROR(Put(paths.back(), bytes));
+    PARAMD_RETURN_IF_ERROR(Put(paths.back(), Encode(segment)));
   }
   for (const FolderInput::Harm& harm : input.harms()) PARAMD_RETURN_IF_ERROR(Harm(harm, paths));
   return absl::OkStatus();

@@ -65,7 +65,7 @@ absl::Status Start(peer::Start start, uint64_t job_id, Scene& scene) {
       [](const peer::Notice& /*notice*/) {},
       [](const peer::Record&, const auto&) { Require(false, "a replay writes no checkpoint"); }};
   PARAMD_ASSIGN_OR_RETURN(const auto job,
-                          StartJob(record, 0, scene.shard.resources, hooks, Patience()));
+                          StartJob(record, 0, scene.shard.resources, hooks, nullptr, Patience()));
   return Use(*job);
 }
 
@@ -85,8 +85,9 @@ absl::Status Resume(const store::JobFile& file, const store::Manifest& manifest,
   for (const server::Stretch& stretch : server::Lineage(file, stored))
     *ranges.Add() = stretch.range;
   PARAMD_ASSIGN_OR_RETURN(
-      const int64_t reach,
+      const peer::Verdict log,
       server::SurveyLog({scene.folder->LogFolder(kJob, file.job_id()), 0, shards}, ranges));
+  const int64_t reach = log.reach();
   for (peer::LogRange& range : ranges) {
     range.set_through(std::min(range.through(), reach));
     if (reach > stored.position() && range.after() < range.through()) *start.add_replay() = range;

@@ -36,7 +36,9 @@ server::peer::Record& LastRecordWith(FolderInput& input,
                                      bool (server::peer::Record::*has_kind)() const) {
   server::peer::Record* last = nullptr;
   for (auto& frame : *input.mutable_segments()->rbegin()->mutable_frames()) {
-    if ((frame.begin().record().*has_kind)()) last = frame.mutable_begin()->mutable_record();
+    if ((frame.message().begin().record().*has_kind)()) {
+      last = frame.mutable_message()->mutable_begin()->mutable_record();
+    }
   }
   return *last;
 }

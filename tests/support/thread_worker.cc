@@ -132,7 +132,7 @@ absl::StatusOr<v1::WriteResult> ThreadWorker::Send(const Values& values, v1::Wri
       CutPart(values, model->layout, node->hello().shard(), own, chunk);
       WriteSession& session = sessions.emplace_back(node->shard(), node->coordinator());
       PARAMD_RETURN_IF_ERROR(session.Begin(std::move(own), call, nullptr));
-      PARAMD_RETURN_IF_ERROR(session.Add(chunk.dense(), chunk.sparse()));
+      PARAMD_RETURN_IF_ERROR(session.Add(chunk.dense(), chunk.sparse(), call));
       PARAMD_ASSIGN_OR_RETURN(const v1::Receipt receipt, session.Stage());
       if (node != nodes[0]) *commit.add_receipts() = receipt;
     }
@@ -163,7 +163,8 @@ absl::StatusOr<v1::Checkpoint> ThreadWorker::Checkpoint(const std::string& tag) 
   PARAMD_RETURN_IF_ERROR(cluster_->Retry([&](const std::vector<Node*>& nodes, const Call& call) {
     Coordinator& coordinator = *nodes[0]->coordinator();
     PARAMD_ASSIGN_OR_RETURN(const auto sequencer, coordinator.jobs().Find(kJob, opened_.cursor()));
-    PARAMD_ASSIGN_OR_RETURN(checkpoint, coordinator.checkpointer().Create(sequencer, tag, call));
+    PARAMD_ASSIGN_OR_RETURN(
+        checkpoint, coordinator.checkpointer().Create(sequencer, Purpose::kUser, tag, call));
     return absl::OkStatus();
   }));
   return checkpoint;

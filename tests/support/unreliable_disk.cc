@@ -3,6 +3,7 @@
 //
 //   full      While it exists, writes to paths that contain its text fail with ENOSPC.
 //   held      While it exists, writes to paths that contain its text wait.
+//   free      While it exists, the disk says that it has so many bytes left.
 //   journal   Gets a line for each sync: a file's size, or a folder's entries.
 //   KEY       Is a link to each file that the journal names, which keeps it after its removal.
 
@@ -10,6 +11,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -32,6 +34,10 @@ bool Applies(const char* rule, int fd) {
          fs::read_symlink(PathOf(fd), ignored).string().find(text) != std::string::npos;
 }
 
+// A log may overwrite a longer file, of which a sync vouches only for what has been written.
+thread_local int last_written_fd = -1;
+thread_local off_t last_written_end = 0;
+
 // Inode numbers are used again, so the time of birth is part of it. Empty if the file has gone.
 std::string Keep(const fs::path& path, struct statx& info) {
   const int fd = open(path.c_str(), O_PATH | O_CLOEXEC);
@@ -50,9 +56,22 @@ std::string Keep(const fs::path& path, struct statx& info) {
 extern "C" ssize_t pwrite(int fd, const void* data, size_t bytes, off_t offset) {
   static const auto real = reinterpret_cast<decltype(&pwrite)>(dlsym(RTLD_NEXT, "pwrite"));
   while (Applies("held", fd)) usleep(1000);
-  if (!Applies("full", fd)) return real(fd, data, bytes, offset);
-  errno = ENOSPC;
-  return -1;
+  if (Applies("full", fd)) {
+    errno = ENOSPC;
+    return -1;
+  }
+  last_written_fd = fd;
+  last_written_end = offset + static_cast<off_t>(bytes);
+  return real(fd, data, bytes, offset);
+}
+
+extern "C" int fstatvfs(int fd, struct statvfs* info) noexcept {
+  static const auto real = reinterpret_cast<decltype(&fstatvfs)>(dlsym(RTLD_NEXT, "fstatvfs"));
+  const int result = real(fd, info);
+  if (size_t bytes = 0; result == 0 && std::ifstream(Control("free")) >> bytes) {
+    info->f_bavail = bytes / info->f_frsize;
+  }
+  return result;
 }
 
 extern "C" int fsync(int fd) {
@@ -69,10 +88,15 @@ extern "C" int fsync(int fd) {
       if (!key.empty()) line += "/" + key + "/" + entry.path().filename().string();
     }
   } else {
-    line += "/" + std::to_string(info.stx_size);
+    std::error_code ignored;
+    const bool is_log =
+        fd == last_written_fd && fs::read_symlink(PathOf(fd), ignored).extension() == ".log";
+    line += "/" + std::to_string(is_log ? last_written_end : static_cast<off_t>(info.stx_size));
   }
   line += "\n";
   const bool noted = write(journal, line.data(), line.size()) == std::ssize(line);
   close(journal);
   return noted ? 0 : -1;
 }
+
+extern "C" int fdatasync(int fd) { return fsync(fd); }

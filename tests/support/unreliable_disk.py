@@ -27,6 +27,9 @@ class UnreliableDisk:
     def held(self, paths):
         return self._rule("held", paths)
 
+    def free(self, size):
+        return self._rule("free", str(size))
+
     def lose_power(self, draw):
         """Leaves what was synced, and some of what was appended since. No server may be running."""
         synced = {}

@@ -77,7 +77,9 @@ class JobsView {
       this.showShards(cluster, job);
     }
     const curves = job && (await this.loadRates(job));
-    byId("job-fault").hidden = true;
+    const faults = job?.faults ?? [];
+    update(byId("job-fault"), faults.map((fault) => html("div", {}, fault)));
+    byId("job-fault").hidden = faults.length === 0;
     byId("job").hidden = !job;
     if (!job) return;
     this.remember(job);
@@ -139,6 +141,8 @@ class JobsView {
       byId("tiles"),
       tile("Step", formatCount(job.step), end == null ? "" : `the schedule ends at ${formatCount(end)}`),
       tile("Steps a second", pace == null ? "–" : formatNumber(pace, 3), pace > 0 && end > job.step ? `${formatSeconds((end - job.step) / pace)} to go` : ""),
+      job.config.durability === "log" && job.disk_wait != null &&
+        tile("Waits for the disk", `${Math.round(100 * job.disk_wait)}%`, job.disk_wait >= 0.5 ? "the log's disk sets the pace" : "of the last 10 s"),
       tile("Learning rate", formatNumber(job.rates.default), [optimizer.type, schedule?.type].filter(Boolean).join(", ")),
       tile("Workers", formatCount(job.workers?.filter((one) => one.role === "worker").length), mode.workers ? `sync, of ${mode.workers}` : mode.type),
       tile("Memory", formatBytes(job.memory_bytes), isWhole ? `${formatCount(job.parameters)} parameters` : "without the shards that are down"),

@@ -1,0 +1,86 @@
+// The part of Coordinator that lets OpenJob join a job that is running.
+
+#include <utility>
+
+#include "proto/status.h"
+#include "proto/text.h"
+#include "server/config/spec_changes.h"
+#include "server/order/coordinator.h"
+
+namespace paramd::server {
+namespace {
+
+// `spec` with the numbers of workers that `other` has.
+v1::JobSpec SizedLike(v1::JobSpec spec, const v1::JobSpec& other) {
+  if (!spec.mode().has_synchronous() || !other.mode().has_synchronous()) return spec;
+  const v1::Mode::Sync& from = other.mode().synchronous();
+  v1::Mode::Sync& to = *spec.mutable_mode()->mutable_synchronous();
+  to.set_workers(from.workers());
+  to.set_min_workers(from.min_workers());
+  to.set_max_workers(from.max_workers());
+  to.set_quorum(from.quorum());
+  return spec;
+}
+
+absl::StatusOr<JobConfig> ReadGiven(const v1::OpenJobRequest& request, const v1::JobSpec& first,
+                                    const kernels::Backend& backend) {
+  v1::JobSpec spec =
+      request.has_from_checkpoint() ? Inheriting(request.spec(), first) : request.spec();
+  if (spec.durability() == v1::DURABILITY_UNSPECIFIED) spec.set_durability(first.durability());
+  return JobConfig::Read(spec, backend);
+}
+
+absl::Status CheckSameJob(const v1::OpenJobRequest& request, const v1::JobSpec& given,
+                          const v1::JobSpec& first, const v1::JobSpec& present) {
+  const auto compare = [&](const v1::JobSpec& job) {
+    return DescribeDifferences(job, request.resize() ? SizedLike(given, job) : given);
+  };
+  const std::string differences = compare(first);
+  if (differences.empty() || compare(present).empty()) return absl::OkStatus();
+  return Forbidden(
+      "job %s was created with another configuration: %s. Give the same one or just the name to "
+      "join it, or if_exists='replace' to start again",
+      Quote(request.job()), differences);
+}
+
+void WarnOfStrangers(const Catalog& catalog, const store::JobFile& job,
+                     v1::OpenJobResponse& response) {
+  for (const std::string& name : catalog.Strangers(&job).value_or(std::vector<std::string>())) {
+    response.add_warnings(absl::StrFormat(
+        "the job does not come from checkpoint %s, which has been copied into its folder; to go on "
+        "from that one, give its id as from_checkpoint, with if_exists='replace'",
+        Quote(name)));
+  }
+}
+
+}  // namespace
+
+absl::Status Coordinator::Join(const v1::OpenJobRequest& request, Sequencer& existing,
+                               JobDirectory::NameLock name_lock, const Call& call,
+                               v1::OpenJobResponse& response) {
+  if (request.has_spec()) {
+    PARAMD_ASSIGN_OR_RETURN(const JobConfig given,
+                            ReadGiven(request, existing.first_spec(), resources_.backend));
+    PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, existing.job()->model());
+    const v1::JobSpec& present = model->config.canonical;
+    PARAMD_RETURN_IF_ERROR(CheckSameJob(request, given.canonical, existing.first_spec(), present));
+    if (request.resize() && request.role() != v1::ROLE_OBSERVER) {
+      PARAMD_RETURN_IF_ERROR(WorkerRoster::CheckMembership(
+          MembershipFor(request), given.canonical.mode().synchronous().max_workers()));
+      PARAMD_ASSIGN_OR_RETURN(
+          const JobConfig resized,
+          JobConfig::Read(SizedLike(present, given.canonical), resources_.backend));
+      PARAMD_RETURN_IF_ERROR(
+          Revise(existing, *model, resized, /*awaits_values=*/false, call).status());
+    }
+  }
+  name_lock.reset();
+  PARAMD_RETURN_IF_ERROR(existing.Join(request, /*created=*/false, call, response));
+  if (resources_.folder != nullptr) {
+    WarnOfStrangers(Catalog(*resources_.folder, request.job()), existing.file(), response);
+  }
+  // The worker builds on the step and the bookmark that it is told.
+  return existing.AwaitDurable(response.cursor().position(), call);
+}
+
+}  // namespace paramd::server

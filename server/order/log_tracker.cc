@@ -1,0 +1,67 @@
+#include "server/order/log_tracker.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+
+namespace paramd::server {
+namespace {
+
+const peer::Notice::Durable& OrNothing(const std::optional<peer::Notice::Durable>& news) {
+  return news ? *news : peer::Notice::Durable::default_instance();
+}
+
+}  // namespace
+
+void LogTracker::NoteRecord(Point point) {
+  if (!shards_.empty()) pending_.push_back(point);
+}
+
+void LogTracker::Receive(int shard, const peer::Notice::Durable& news) {
+  if (shard >= std::ssize(shards_)) return;
+  const peer::Notice::Durable& before = OrNothing(shards_[shard]);
+  // What is repeated after a reconnection may have been overtaken.
+  if (news.position() < before.position()) return;
+  heard_from_ += shards_[shard] ? 0 : 1;
+  faults_ += (news.fault().empty() ? 0 : 1) - (before.fault().empty() ? 0 : 1);
+  shards_[shard] = news;
+  const int64_t synced = OrNothing(shards_[Laggard()]).position();
+  for (; !pending_.empty() && pending_.front().position <= synced; pending_.pop_front()) {
+    durable_ = pending_.front();
+  }
+}
+
+int LogTracker::Laggard() const {
+  const auto is_behind = [](const auto& a, const auto& b) {
+    return OrNothing(a).position() < OrNothing(b).position();
+  };
+  return static_cast<int>(std::min_element(shards_.begin(), shards_.end(), is_behind) -
+                          shards_.begin());
+}
+
+std::optional<std::pair<int, std::string>> LogTracker::Fault() const {
+  for (int shard = 0; faults_ > 0 && shard < std::ssize(shards_); ++shard) {
+    const std::string& fault = OrNothing(shards_[shard]).fault();
+    if (!fault.empty()) return std::pair(shard, fault);
+  }
+  return std::nullopt;
+}
+
+void LogTracker::BeginWait() {
+  if (waiters_++ == 0) wait_began_ = absl::Now();
+}
+
+void LogTracker::EndWait() {
+  if (--waiters_ == 0) waited_ += absl::Now() - wait_began_;
+}
+
+absl::Duration LogTracker::Waited() const {
+  double before_commit = 0;
+  for (const auto& news : shards_) {
+    before_commit = std::max(before_commit, OrNothing(news).waited_seconds());
+  }
+  return absl::Seconds(before_commit) + waited_ +
+         (waiters_ > 0 ? absl::Now() - wait_began_ : absl::ZeroDuration());
+}
+
+}  // namespace paramd::server
