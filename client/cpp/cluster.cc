@@ -171,7 +171,7 @@ absl::StatusOr<bool> Cluster::IsOfWrongAddress(const absl::Status& failure) cons
       AskOnce("GetCluster", {{0, &request, &view}}, {absl::Now() + kSuspectSilence});
   if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) return false;
   PARAMD_RETURN_IF_ERROR(status);
-  return true;
+  return std::count(view.absent_shards().begin(), view.absent_shards().end(), shard) == 0;
 }
 
 absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& questions,

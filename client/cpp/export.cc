@@ -210,9 +210,14 @@ absl::StatusOr<Exported> ExportPresentStep(const std::shared_ptr<const Cluster>&
   }
   if (event.kind == Event::kTimedOut) return cluster->NoAnswer(cluster->link(0));
   if (event.kind == Event::kReceived) {
-    return ExportStored(client::StoredJob::Of(cluster, response.snapshot()), path, options);
+    absl::StatusOr<Exported> exported =
+        ExportStored(client::StoredJob::Of(cluster, response.snapshot()), path, options);
+    // A shard that has restarted has lost its part, but can make another.
+    const bool is_lost =
+        absl::IsNotFound(exported.status()) && client::IsFromServer(exported.status());
+    return is_lost ? absl::UnavailableError(exported.status().message()) : exported;
   }
-  if (absl::IsResourceExhausted(event.status) || absl::IsUnimplemented(event.status)) {
+  if (absl::IsResourceExhausted(event.status)) {
     return ExportIfStill(*cluster, job, path, options, event.status);
   }
   return event.status.ok() ? absl::InternalError("shard 0 gave no snapshot") : event.status;

@@ -1,12 +1,13 @@
 """Weights to safetensors files and back."""
 
 import json
+import threading
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.common import assert_same_bits, run_paramd, together
+from support.common import SPANNING, assert_same_bits, run_paramd, together
 from support.recipes import IDS, assert_same_weights, rich_job, train, weights
 
 import paramd
@@ -51,6 +52,55 @@ def test_a_job_starts_from_an_export(clients, tmp_path, max_file_bytes):
     copies[0].push(sparse={"users": (IDS, np.ones((IDS.size, 5)))})
     trained = copies[0].lookup("users", IDS)
     assert_same_bits(clients[1].open_job("copy", **options).lookup("users", IDS), trained)
+
+
+def export_while_training(client, path, size):
+    """Each step takes 1 from all weights, and from one more row than the last."""
+    tables = {"t": {"dim": 1, "init": "zeros"}}
+    recipe = {
+        "optimizer": {"type": "sgd", "lr": 1},
+        "dense": {"w": np.zeros(size)},
+        "tables": tables,
+    }
+    job, done = client.open_job("j", **recipe), threading.Event()
+
+    def train_on():
+        ones, step = np.ones(size, np.float32), 0
+        while not done.is_set():
+            step = job.push({"w": ones}, {"t": (range(step + 1), np.ones((step + 1, 1)))}).step
+
+    def export_often():
+        try:
+            job.wait_for_step(1)
+            return [client.export("j", path / str(number)) for number in range(10)]
+        finally:
+            done.set()
+
+    return together(train_on, export_often)[1]
+
+
+def assert_is_one_step(exported):
+    state = load_file(exported.files[0])
+    assert (state["w"] == -exported.step).all()
+    assert sorted(state["t.ids"]) == list(range(exported.step))
+    assert (state["t.rows"].ravel() == state["t.ids"] - exported.step).all()
+
+
+def test_an_export_of_a_job_that_trains_is_of_one_step(client, tmp_path):
+    exports = export_while_training(client, tmp_path, 10 * SPANNING)
+    assert exports[0].step < exports[-1].step
+    for exported in exports:
+        assert_is_one_step(exported)
+
+
+def test_without_room_for_a_copy_only_a_job_that_is_still_is_exported(disk, stored, tmp_path):
+    _, client = stored()
+    with disk.full("(deleted)"):  # How a file without a name shows.
+        with pytest.raises(paramd.ResourceExhaustedError, match=r"changed .* No space left"):
+            export_while_training(client, tmp_path / "moving", 10 * SPANNING)
+        assert_is_one_step(client.export("j", tmp_path / "still"))
+    last = sorted((tmp_path / "moving").iterdir())[-1]
+    assert list(last.iterdir()) == []
 
 
 def test_a_seed_or_init_that_is_given_wins_over_the_exports_with_a_warning(clients, tmp_path):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.common import SPANNING, eventually, frozen
+from support.common import SPANNING, eventually, frozen, reserved_address, serving
 
 import paramd
 
@@ -41,6 +41,57 @@ def pool():
 
 def lines(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "paramd"]
+
+
+def test_every_call_outlasts_the_time_to_connect_but_a_wrong_address_does_not(
+    stored, tmp_path, pool, caplog
+):
+    cluster, _ = stored(2)
+    client = paramd.connect(cluster.address)
+    job = client.open_job("j", **RECIPE, step_timeout=5)
+    job.push(ONES)
+    saved = client.open_checkpoint("j", job.checkpoint())
+    watch = job.watch_learning_rate()
+    next(watch)
+    # It has never reached shard 1 when that goes away.
+    half_absent, _ = stored(2, tmp_path / "other")
+    paramd.connect(half_absent.address).open_job("j", **RECIPE)
+    newcomer = paramd.connect(half_absent.address).open_job("j")
+    half_absent.kill(1)
+    cluster.kill()
+    calls = [
+        lambda: job.push(ONES).step == 2,
+        lambda: job.pull()["w"].all(),
+        lambda: not job.lookup("t", range(9)).any(),
+        lambda: list(job.scan_rows("t")) == [],
+        lambda: job.wait_for_step(2).step == 2,
+        lambda: next(watch).step >= 1,
+        lambda: job.checkpoint().step >= 1,
+        lambda: job.report_metric(1).step >= 1,
+        lambda: (saved.pull()["w"] == -1).all(),
+        lambda: not client.open_job("j").created,
+        lambda: client.export("j", tmp_path / "out").step >= 1,
+        lambda: newcomer.push(ONES).step == 1,
+    ]
+    with job, newcomer, reserved_address() as first, reserved_address() as second:
+        waiting = [pool.submit(call) for call in calls]
+        with reserved_address() as nowhere:
+            to_nowhere = pool.submit(paramd.connect, nowhere)
+            peers = f"--peers={first},{second}"
+            with serving(peers), serving(peers, "--shard=1", "--advertise", nowhere):
+                misled = paramd.connect(first).open_job(
+                    "j", optimizer="sgd", tables={"t": {"dim": 1}}
+                )
+                with pytest.raises(paramd.UnavailableError, match="the address that it advertises"):
+                    misled.lookup("t", range(99))
+            assert "retried for 30s" in str(to_nowhere.exception(10))
+        time.sleep(2)
+        early = [call.exception() for call in waiting if call.done()]
+        cluster.restart()
+        half_absent.restart(1)
+        assert early == []
+        assert [bool(call.result(60)) for call in waiting] == [True] * len(calls)
+    assert "the timeout is 15m" in caplog.text
 
 
 def test_the_log_has_the_latest_cause_and_the_end(stored, pool, caplog):
@@ -124,3 +175,19 @@ def test_ctrl_c_ends_a_wait_for_a_shard_and_the_process_exits():
                 assert process.returncode == 0
             finally:
                 process.kill()
+
+
+def test_failing_checkpoints_reach_the_worker(disk, stored, caplog):
+    _, client = stored()
+    job = client.open_job("j", **RECIPE, checkpoints={"every_steps": 1})
+    with disk.full("manifest"):
+        eventually(lambda: job.push(ONES).faults)
+        for _ in range(20):
+            assert "No space left" in job.push(ONES).faults[0]
+        assert "No space left" in job.describe().faults[0]
+    [warning] = lines(caplog)
+    assert "job 'j' has trouble being saved" in warning
+    assert "No space left" in warning
+    job.checkpoint()
+    eventually(lambda: not job.push(ONES).faults)
+    assert lines(caplog)[-1] == "paramd: job 'j' is being saved again"

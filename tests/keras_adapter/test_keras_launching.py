@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.common import eventually
+from support.common import eventually, reserved_address
+from support.torchrun import Launch
 
 import paramd
 
@@ -81,3 +82,25 @@ def test_a_timeout_bounds_a_step_and_is_saved(remote, model):
         with pytest.raises(paramd.UnavailableError, match="retried for 500ms"):
             optimizer.apply([np.ones(weight.shape, "f") for weight in model.trainable_weights])
     assert optimizer.get_config()["timeout"] == 0.5
+
+
+def test_an_agent_that_joins_torchrun_late_resizes_the_job_and_does_not_replace_it(
+    client, tmp_path
+):
+    options = {"address": client.address, "job": "j", "if_exists": "replace"}
+    with (
+        reserved_address() as store,
+        Launch(tmp_path / "run", PROGRAM, options, ["--nnodes=1:2"], store) as run,
+    ):
+        run.add_agent()
+        step = run.await_steps(workers=1)
+        run.add_agent()
+        run.await_steps(workers=2)
+        run.finish()
+    assert [(one["size"], one["created"]) for one in run.openings()] == [
+        (1, True),
+        *[(2, False)] * 2,
+    ]
+    assert run.openings()[1]["step"] >= step
+    job = client.open_job("j", role="observer")
+    assert job.pull()["w"] == -job.step

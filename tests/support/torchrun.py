@@ -63,7 +63,10 @@ class Launch:
     def remove_agent(self):
         agent = self._agents.pop()
         agent.send_signal(signal.SIGTERM)
-        agent.wait(60)
+        try:
+            agent.wait(60)
+        finally:
+            agent.kill()
 
     def fail_rank(self, rank):
         (self._folder / f"fail-{rank}").touch()

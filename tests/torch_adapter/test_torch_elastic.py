@@ -53,6 +53,35 @@ def test_a_restart_rejoins_though_one_agent_does_not_count_it(place, launch):
     assert job.pull()["param.0"] == -job.step
 
 
+def test_a_launch_grows_from_one_worker_and_shrinks_to_one(place, launch):
+    client = old_job(place)
+    with (
+        reserved_address() as store,
+        launch("replace", "--nnodes=1:2", "--max-restarts=1", store=store) as run,
+    ):
+        run.add_agent()
+        steps = [run.await_steps(workers=1)]
+        run.add_agent()
+        steps.append(run.await_steps(workers=2))
+        run.remove_agent()
+        # A worker that trains with paramd does not fail for lack of a peer.
+        run.fail_rank(run.rank_of_agent(0))
+        eventually(lambda: len(run.openings()) == 4, seconds=120)
+        run.await_steps(workers=1)
+        run.finish()
+    openings = run.openings()
+    assert [(one["size"], one["created"]) for one in openings] == [
+        (1, True),
+        *[(2, False)] * 2,
+        (1, False),
+    ]
+    assert openings[1]["step"] >= steps[0]
+    assert openings[3]["step"] >= steps[1]
+    job = client.open_job(place["job"], role="observer")
+    assert job.pull()["param.0"] == -job.step
+    assert job.describe().config["mode"]["workers"] == 1
+
+
 def test_a_new_launch_replaces_though_torchrun_gives_it_the_same_run_id(launch):
     with reserved_address() as store:
         for _ in range(2):

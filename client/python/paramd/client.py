@@ -189,8 +189,8 @@ class Client:
             role: An observer reads and reports metrics, and takes no seat.
             rank: The seat to take, which fences its last worker. In a sync job the default is the
                 lowest free one.
-            resize: A sync job that is joined takes "workers" and "max_workers" from `mode`, as
-                when an elastic launch has grown or shrunk.
+            resize: A sync job that is joined takes its numbers of workers from `mode`, as when an
+                elastic launch has grown or shrunk. A change fences its present workers.
             start_step: Where a new job's schedule starts.
             from_checkpoint: A new job takes its step, weights and optimizer state from there, and
                 the arguments above that are left out. One of another job is (job, checkpoint).

@@ -100,8 +100,8 @@ struct JobOptions {
   std::string from_weights = {};
   // Initial values of rows, for the tables in `config`. The first worker's win.
   std::vector<RowsIn> rows = {};
-  // A sync job that is joined takes "workers" and "max_workers" from `config`, as when an elastic
-  // launch has grown or shrunk.
+  // A sync job that is joined takes "workers", "min_workers", "max_workers" and "quorum" from
+  // `config`, as when an elastic launch has grown or shrunk. A change fences its present workers.
   bool resize = false;
   // Other names for tensors of `from_weights`. An empty one leaves its tensor out. Tensors that get
   // the same name must be equal.
