@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from typing import Any
@@ -68,14 +69,14 @@ def main() -> int:
     # The matrices are small, so more threads would only take cores from the other processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with (
-        paramd.LocalCluster(flags.shards) as cluster,
+        tempfile.TemporaryDirectory(prefix="paramd-demo-") as data_dir,
+        paramd.LocalCluster(flags.shards, data_dir) as cluster,
         ProcessPoolExecutor(flags.workers, multiprocessing.get_context("spawn")) as pool,
     ):
         client = paramd.connect(cluster.address)
         print(f"{flags.shards} shards; try: build/bin/paramd status --address {cluster.address}")
         instruction_set = client.describe_shards()[0].instruction_set
         for name, optimizer in OPTIMIZERS.items():
-            print(f"{name}, {flags.workers} workers in sync")
             client.open_job(
                 name,
                 optimizer=optimizer,
@@ -85,6 +86,8 @@ def main() -> int:
                 mode={"type": "sync", "workers": flags.workers},
             ).close()
             evaluator = client.open_job(name, role="observer")
+            durability = evaluator.describe().config["durability"]
+            print(f"{name}, {flags.workers} workers in sync, durability {durability!r}")
             workers = [
                 pool.submit(work, cluster.address, name, rank, train, flags.steps)
                 for rank in range(flags.workers)

@@ -14,6 +14,7 @@ def run(*command):
 
 def test_the_demo_beats_its_baseline_with_all_three_optimizers():
     output = run(sys.executable, ROOT / "examples/ratings/train.py")
+    assert output.count("durability 'log'") == 3
     errors = dict(re.findall(r"^(\w[\w ]*?) +(\d\.\d{4})", output, re.MULTILINE))
     baseline = float(errors.pop("predict the mean"))
     assert list(errors) == ["Adan", "AdaBound", "QHM"]
