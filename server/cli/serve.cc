@@ -34,11 +34,15 @@ constexpr double kDefaultHostShare = 0.8;
 // The rest is for the driver, which rounds allocations up.
 constexpr double kDefaultDeviceShare = 0.9;
 
-int64_t DefaultMemoryLimit(const kernels::Backend& backend) {
-  const std::optional<size_t> device_bytes = backend.traits().device_bytes;
-  return static_cast<int64_t>(device_bytes
-                                  ? kDefaultDeviceShare * static_cast<double>(*device_bytes)
-                                  : kDefaultHostShare * static_cast<double>(UsableMemoryBytes()));
+void SetMemoryLimits(const ServeFlags& flags, server::Node::Options& node) {
+  const auto share_of = [](double share, auto bytes) {
+    return static_cast<int64_t>(share * static_cast<double>(bytes));
+  };
+  const int64_t on_host = share_of(kDefaultHostShare, UsableMemoryBytes());
+  const std::optional<size_t> device_bytes = node.backend->traits().device_bytes;
+  node.memory_limit_bytes = flags.memory_limit_bytes.value_or(
+      device_bytes ? share_of(kDefaultDeviceShare, *device_bytes) : on_host);
+  if (device_bytes) node.host_limit_bytes = on_host;
 }
 
 absl::StatusOr<Address> ParseAddress(const char* flag, const std::string& text) {
@@ -185,7 +189,7 @@ absl::Status Serve(const ServeFlags& flags) {
     gpu.emplace(*std::move(probe));
   }
   node.backend = backend.get();
-  node.memory_limit_bytes = flags.memory_limit_bytes.value_or(DefaultMemoryLimit(*backend));
+  SetMemoryLimits(flags, node);
 
   PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::DataFolder> folder, OpenDataFolder(flags));
   node.folder = folder.get();
@@ -197,7 +201,8 @@ absl::Status Serve(const ServeFlags& flags) {
   spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}, {}",
                PARAMD_VERSION, options.listen.ToString(), Count(std::ssize(node.peers), "shard"),
                node.backend->name(), Count(node.threads, "thread"),
-               FormatBytes(node.memory_limit_bytes),
+               FormatBytes(node.memory_limit_bytes) +
+                   (gpu ? " (" + FormatBytes(node.host_limit_bytes) + " on the host)" : ""),
                folder != nullptr ? "data in " + QuotePath(folder->root())
                                  : "--in-memory, so jobs end with the process");
   std::unique_ptr<server::HttpServer> site;

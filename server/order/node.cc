@@ -24,7 +24,7 @@ peer::Hello MakeHello(const Node::Options& options) {
 
 Node::Node(const Options& options, Notify to_leader)
     : hello_(MakeHello(options)),
-      memory_(*options.backend, options.memory_limit_bytes),
+      memory_(*options.backend, options.memory_limit_bytes, options.host_limit_bytes),
       threads_(options.threads),
       staging_(memory_),
       shard_({options.shard, hello_.peers_size(), *options.backend, threads_, memory_, staging_,

@@ -30,6 +30,8 @@ class Node {
     const kernels::Backend* backend = nullptr;
     int threads = 1;
     int64_t memory_limit_bytes = 0;
+    // As for MemoryPool.
+    int64_t host_limit_bytes = MemoryPool::kNoHostLimit;
     // Null if nothing is stored.
     const DataFolder* folder = nullptr;
   };

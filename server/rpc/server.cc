@@ -1,5 +1,6 @@
 #include "server/rpc/server.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 
@@ -124,7 +125,7 @@ class GrpcServer final : public Server {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     credentials_ = ListenerCredentials(*options.access);
     grpc::ServerBuilder builder;
-    Configure(builder, options.node.memory_limit_bytes);
+    Configure(builder, std::min(options.node.memory_limit_bytes, options.node.host_limit_bytes));
     if (options.access->authenticates()) builder.SetOption(std::make_unique<WithoutReflection>());
     builder.AddListeningPort(options.listen.ToString(), credentials_);
     builder.RegisterService(parameter_service_.get());

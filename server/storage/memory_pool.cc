@@ -14,6 +14,8 @@ constexpr size_t kMaxIdleBuffers = 64;
 constexpr int64_t kProcessBytes = int64_t{128} << 20;
 // Copies take at most this fraction of the limit.
 constexpr int64_t kCopyShare = 4;
+// The index leaves this fraction of the host's limit to staging, so that rows can still be written.
+constexpr int64_t kHostStagingShare = 8;
 
 // Well within what the default limit leaves of the machine.
 constexpr int64_t kOverdraftShare = 16;
@@ -30,17 +32,23 @@ int64_t SizeOf(const kernels::Memory& memory) { return static_cast<int64_t>(memo
 
 }  // namespace
 
-MemoryPool::MemoryPool(const kernels::Backend& backend, int64_t limit_bytes)
+MemoryPool::MemoryPool(const kernels::Backend& backend, int64_t limit_bytes,
+                       int64_t host_limit_bytes)
     : backend_(backend),
       limit_bytes_(limit_bytes),
+      host_limit_bytes_(host_limit_bytes),
       comfort_bytes_(limit_bytes - std::min(limit_bytes / 2, kProcessBytes + limit_bytes / 16)) {}
 
 absl::StatusOr<MemoryPool::Reservation> MemoryPool::Reserve(int64_t bytes,
                                                             const std::string& purpose,
-                                                            int64_t spare_bytes) {
+                                                            int64_t spare_bytes,
+                                                            int64_t index_bytes) {
+  const int64_t most_index =
+      host_limit_bytes_ - host_limit_bytes_ / kCopyShare - host_limit_bytes_ / kHostStagingShare;
   const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(CheckHost(index_bytes, most_index, purpose));
   PARAMD_RETURN_IF_ERROR(MakeRoom(bytes + spare_bytes, UsedOrClaimed(), purpose));
-  return Reservation(this, lasting_, bytes);
+  return Reservation(this, lasting_, bytes, index_bytes);
 }
 
 MemoryPool::Reservation MemoryPool::Claim(int64_t bytes) {
@@ -53,14 +61,16 @@ absl::StatusOr<MemoryPool::Reservation> MemoryPool::Stage(int64_t bytes, const s
   const int64_t overdraft =
       frees_more ? std::max(kLeastOverdraftBytes, limit_bytes_ / kOverdraftShare) : 0;
   const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(
+      CheckHost(bytes, host_limit_bytes_ - host_limit_bytes_ / kCopyShare, purpose));
   PARAMD_RETURN_IF_ERROR(MakeRoom(bytes - overdraft, Used(), purpose));
-  return Reservation(this, staged_, bytes);
+  return Reservation(this, staged_, bytes, bytes);
 }
 
 std::optional<MemoryPool::Reservation> MemoryPool::TryCopy(int64_t bytes) {
   const absl::MutexLock lock(&mu_);
-  if (copied_ + bytes > limit_bytes_ / kCopyShare || UsedOrClaimed() + bytes > comfort_bytes_ ||
-      !MakeRoom(bytes, Used(), "").ok()) {
+  if (copied_ + bytes > std::min(limit_bytes_, host_limit_bytes_) / kCopyShare ||
+      UsedOrClaimed() + bytes > comfort_bytes_ || !MakeRoom(bytes, Used(), "").ok()) {
     return std::nullopt;
   }
   return Reservation(this, copied_, bytes);
@@ -119,9 +129,10 @@ void MemoryPool::GiveBack(kernels::Memory memory) {
   if (idle_.size() > kMaxIdleBuffers) FreeOldestIdle();
 }
 
-void MemoryPool::Release(int64_t& account, int64_t bytes) {
+void MemoryPool::Release(int64_t& account, int64_t bytes, int64_t host_bytes) {
   const absl::MutexLock lock(&mu_);
   account -= bytes;
+  on_host_ -= host_bytes;
 }
 
 void MemoryPool::Trim() {
@@ -152,6 +163,14 @@ absl::Status MemoryPool::MakeRoom(int64_t bytes, int64_t taken, const std::strin
   }
   while (!idle_.empty() && Used() + idle_bytes_ + bytes > comfort_bytes_) FreeOldestIdle();
   return absl::OkStatus();
+}
+
+absl::Status MemoryPool::CheckHost(int64_t bytes, int64_t most, const std::string& purpose) const {
+  if (bytes <= 0 || bytes <= most - on_host_) return absl::OkStatus();
+  return Exhausted(
+      "%s needs %s more host memory for the ids of rows, but %s is in use, and they may take %s of "
+      "the machine's or cgroup's memory",
+      purpose, FormatBytes(bytes), FormatBytes(on_host_), FormatBytes(most));
 }
 
 void MemoryPool::FreeOldestIdle() {

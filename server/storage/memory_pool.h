@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -28,31 +29,43 @@ class MemoryPool {
       std::swap(pool_, other.pool_);
       std::swap(account_, other.account_);
       std::swap(bytes_, other.bytes_);
+      std::swap(host_bytes_, other.host_bytes_);
       return *this;
     }
     ~Reservation() {
-      if (pool_ != nullptr) pool_->Release(*account_, bytes_);
+      if (pool_ != nullptr) pool_->Release(*account_, bytes_, host_bytes_);
     }
 
    private:
     friend class MemoryPool;
     // The pool must be locked.
-    Reservation(MemoryPool* pool, int64_t& account, int64_t bytes)
-        : pool_(pool), account_(&account), bytes_(bytes) {
+    Reservation(MemoryPool* pool, int64_t& account, int64_t bytes,
+                int64_t host_bytes = 0) ABSL_NO_THREAD_SAFETY_ANALYSIS : pool_(pool),
+                                                                         account_(&account),
+                                                                         bytes_(bytes),
+                                                                         host_bytes_(host_bytes) {
       account += bytes;
+      pool->on_host_ += host_bytes;
     }
 
     MemoryPool* pool_ = nullptr;
     int64_t* account_ = nullptr;
     int64_t bytes_ = 0;
+    int64_t host_bytes_ = 0;
   };
 
-  MemoryPool(const kernels::Backend& backend, int64_t limit_bytes);
+  static constexpr int64_t kNoHostLimit = std::numeric_limits<int64_t>::max();
+
+  // `host_limit_bytes` is for a back end with memory of its own. It bounds the part of the limit
+  // that stays on the host: the index of rows, Stage and TryCopy.
+  MemoryPool(const kernels::Backend& backend, int64_t limit_bytes,
+             int64_t host_limit_bytes = kNoHostLimit);
 
   // For weights and state. Fails with RESOURCE_EXHAUSTED and the numbers. `spare_bytes` more must
   // be free as well; a negative amount stands for memory that is about to be freed.
+  // `index_bytes` of it are on the host.
   absl::StatusOr<Reservation> Reserve(int64_t bytes, const std::string& purpose,
-                                      int64_t spare_bytes = 0);
+                                      int64_t spare_bytes = 0, int64_t index_bytes = 0);
   // Keeps so much free for staging, which Reserve then leaves alone.
   Reservation Claim(int64_t bytes);
   // For staging that is not in a buffer of the pool. A write that `frees_more` may pass the limit a
@@ -86,12 +99,15 @@ class MemoryPool {
   // Frees idle buffers as needed. Counts nothing.
   absl::Status MakeRoom(int64_t bytes, int64_t taken, const std::string& purpose)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status CheckHost(int64_t bytes, int64_t most, const std::string& purpose) const
+      ABSL_SHARED_LOCKS_REQUIRED(mu_);
   void FreeOldestIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void GiveBack(kernels::Memory memory);
-  void Release(int64_t& account, int64_t bytes);
+  void Release(int64_t& account, int64_t bytes, int64_t host_bytes);
 
   const kernels::Backend& backend_;
   const int64_t limit_bytes_;
+  const int64_t host_limit_bytes_;
   // What is only a convenience stays under this, which leaves room for the process itself.
   const int64_t comfort_bytes_;
   mutable absl::Mutex mu_;
@@ -99,6 +115,8 @@ class MemoryPool {
   int64_t claimed_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t staged_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t copied_ ABSL_GUARDED_BY(mu_) = 0;
+  // Without the copies, which have a share of their own.
+  int64_t on_host_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t idle_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   std::deque<kernels::Memory> idle_ ABSL_GUARDED_BY(mu_);
 };

@@ -91,8 +91,9 @@ absl::Status RowSlots::Grow(const std::string& purpose) {
   while (SlotsIn(count) < needed) ++count;
   if (count == slabs_.size()) return absl::OkStatus();
   // All at once first, so that a refusal says how much the write needs.
-  const int64_t more_bytes = (SlotsIn(count) - SlotsIn(slabs_.size())) * row_bytes();
-  PARAMD_RETURN_IF_ERROR(memory_.Reserve(0, purpose, more_bytes).status());
+  const int64_t more = SlotsIn(count) - SlotsIn(slabs_.size());
+  PARAMD_RETURN_IF_ERROR(
+      memory_.Reserve(0, purpose, more * row_bytes(), more * kOverheadBytes).status());
   while (slabs_.size() < count) PARAMD_RETURN_IF_ERROR(AddSlab(purpose));
   return absl::OkStatus();
 }
@@ -100,7 +101,9 @@ absl::Status RowSlots::Grow(const std::string& purpose) {
 absl::Status RowSlots::AddSlab(const std::string& purpose) {
   const int64_t slots = SlotsIn(slabs_.size() + 1) - SlotsIn(slabs_.size());
   Slab slab;
-  PARAMD_ASSIGN_OR_RETURN(slab.reservation, memory_.Reserve(slots * row_bytes(), purpose));
+  PARAMD_ASSIGN_OR_RETURN(
+      slab.reservation,
+      memory_.Reserve(slots * row_bytes(), purpose, /*spare_bytes=*/0, slots * kOverheadBytes));
   const size_t number = slabs_.size();
   if (number > 0 && slabs_.back().followers > 0) {
     const Starts& last = starts_[number - 1];

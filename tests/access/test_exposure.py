@@ -7,7 +7,7 @@ import socket
 import numpy as np
 import pytest
 from support.common import SPANNING, run_paramd, serving
-from support.own_network import HOST, in_own_network, replace_hosts_file
+from support.own_network import HOST, cover, in_own_network
 from support.secrets_folder import WRITE, SecretsFolder
 
 import paramd
@@ -96,7 +96,7 @@ def test_a_token_does_not_follow_an_advertised_address(far_shard):
 @in_own_network
 def test_neither_a_name_nor_a_proxy_leads_a_token_off_the_machine(tmp_path, monkeypatch):
     (tmp_path / "hosts").write_text(f"{HOST} localhost\n")
-    replace_hosts_file(tmp_path / "hosts")
+    cover("/etc/hosts", tmp_path / "hosts")
     for variable in ("http_proxy", "https_proxy", "grpc_proxy"):
         monkeypatch.setenv(variable, f"http://{HOST}:7070")
     monkeypatch.delenv("no_proxy", raising=False)

@@ -18,6 +18,7 @@ from support.common import (
     run_paramd,
     serving,
 )
+from support.own_network import cover, in_own_network
 from support.recipes import assert_same_weights, gradient, rich_job, train, weights
 from support.stock_client import Stub
 from support.web import Site
@@ -144,6 +145,41 @@ def test_a_full_gpu_refuses_with_the_numbers_and_loses_nothing(clients, shards):
         # The optimizer's state is whole too: it goes on as on a GPU that refused nothing.
         untroubled, _ = begin(clients[1])
         assert_same_bits(push(job, 200, -2), push(untroubled, 200, -2))
+
+
+@in_own_network
+def test_rows_stop_at_the_cgroups_limit_on_host_memory(tmp_path):
+    # Versions 2 and 1.
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        (tmp_path / "cgroup" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "cgroup" / name).write_text(f"{16 * MIB}\n")
+    cover("/sys/fs/cgroup", tmp_path / "cgroup")
+    batch = 10_000
+
+    def add_rows(job, first):
+        job.push(sparse={"t": (np.arange(first, first + batch), np.ones((batch, 1)))})
+
+    def fill(client):
+        job = client.open_job(
+            "j", optimizer={"type": "sgd", "lr": 1}, tables={"t": {"dim": 1, "init": "zeros"}}
+        )
+        with pytest.raises(paramd.ResourceExhaustedError, match="more host memory"):  # noqa: PT012
+            for first in range(0, 100 * batch, batch):
+                add_rows(job, first)
+        return job, job.describe().tables["t"].rows
+
+    with gpu_cluster(1, data_dir=tmp_path / "data") as cluster:
+        client = paramd.connect(cluster.address)
+        job, rows = fill(client)
+        [shard] = client.describe_shards()
+        assert shard.memory_limit_bytes > 1024 * MIB
+        assert 4 * MIB < shard.memory_used_bytes < 16 * MIB
+        assert rows == job.step * batch
+        add_rows(job, 0)
+        assert job.lookup("t", [0, rows - 1, rows]).ravel().tolist() == [-2, -1, 0]
+        job.checkpoint()
+        client.delete_job("j")
+        assert fill(client)[1] == rows
 
 
 def serve(*flags):

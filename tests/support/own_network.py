@@ -19,9 +19,10 @@ def ip(*commands):
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
-def replace_hosts_file(path):
+def cover(place, path):
+    """Puts `path` in the place of a file or folder of the system, for this test alone."""
     assert os.environ.get(_INSIDE)
-    subprocess.run(["mount", "--bind", path, "/etc/hosts"], check=True)
+    subprocess.run(["mount", "--bind", path, place], check=True)
 
 
 def in_own_network(test):
