@@ -171,10 +171,10 @@ def test_training_outlasts_shards_that_return_under_new_addresses(release):
 
 
 def test_credentials_outlast_a_release_and_a_change_of_its_domain(release):
-    release.install()
+    release.install("--set", "persistence.size=1Gi")
     credentials = release.credentials()
     finish(release.python(WORKER, "j", 5))
-    release.upgrade("clusterDomain=elsewhere.test")
+    release.helm("upgrade", "paramd", CHART, "--set", "clusterDomain=elsewhere.test")
     assert release.credentials() == credentials
     release.helm("uninstall", "paramd")
     eventually(lambda: not release.kubectl("get", "pods", "--output=name"), 60)

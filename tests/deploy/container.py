@@ -106,15 +106,18 @@ class Container:
         fixed |= dict(read_only)
 
         mounts = ["--proc", "/proc", "--dev", "/dev"]
-        for kind, places in [("--ro-bind", fixed), ("--bind", dict(volumes))]:
-            for place, path in places.items():
-                # bubblewrap would make these for root alone.
-                for parent in reversed(Path(place).parents[:-1]):
-                    mounts += ["--dir", parent]
-                is_link = path.is_symlink()
-                mounts += ["--symlink", path.readlink(), place] if is_link else [kind, path, place]
-        for place in ["/dev/shm", *temporary]:
-            mounts += ["--perms", "1777", "--tmpfs", place]
+        places = {place: ["--ro-bind", path] for place, path in fixed.items()}
+        places |= {
+            place: ["--symlink", to.readlink()] for place, to in fixed.items() if to.is_symlink()
+        }
+        places |= {place: ["--bind", path] for place, path in dict(volumes).items()}
+        places |= {place: ["--perms", "1777", "--tmpfs"] for place in ["/dev/shm", *temporary]}
+        # Outer ones first, since the checkout may lie in /tmp.
+        for place in sorted(places):
+            # bubblewrap would make these for root alone.
+            for parent in reversed(Path(place).parents[:-1]):
+                mounts += ["--dir", parent]
+            mounts += [*places[place], place]
         reading, writing = os.pipe()
         alone = ["--unshare-pid", "--as-pid-1", "--unshare-uts", "--hostname", hostname]
         wrapping = ["bwrap", *alone, *mounts, "--remount-ro", "/", "--info-fd", str(writing)]

@@ -60,7 +60,7 @@ def test_the_default_secrets_secure_any_number_of_shards(tmp_path):
             assert len(client.describe_shards()) == 2
     assert "PARAMD_INSECURE" not in manifests
     assert "path: ca.key" not in manifests
-    assert "volumeClaimTemplates" in manifests
+    assert 'storage: "50Gi"' in manifests
     # Without a cluster to look in, each rendering draws others.
     assert manifests.count("\nkind: Secret\n") == manifests.count("\nimmutable: true\n") == 2
 

@@ -19,7 +19,7 @@ gpu:
   resource: nvidia.com/gpu
 
 persistence:
-  size: 20Gi # For each shard.
+  size: "" # For each shard: 50Gi, or in an upgrade what it is. Give it 15 times a shard's jobs.
   storageClass: "" # The cluster's default.
   sharedClaim: "" # A ReadWriteMany claim for all shards, in place of a volume for each.
 

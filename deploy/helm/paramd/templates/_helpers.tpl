@@ -42,6 +42,16 @@ app.kubernetes.io/component: worker
 {{ .Values.auth.existingSecret | default (include "paramd.name" .) }}
 {{- end }}
 
+{{/* A StatefulSet's claims cannot be changed. */}}
+{{- define "paramd.volumeSize" -}}
+{{- $old := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "paramd.name" .) }}
+{{- range dig "spec" "volumeClaimTemplates" list $old }}
+{{- .spec.resources.requests.storage }}
+{{- else -}}
+50Gi
+{{- end }}
+{{- end }}
+
 {{/* Empty without TLS. */}}
 {{- define "paramd.tlsSecret" -}}
 {{- if not .Values.insecure }}

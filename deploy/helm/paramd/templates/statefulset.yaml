@@ -127,5 +127,5 @@ spec:
         {{- end }}
         resources:
           requests:
-            storage: {{ .Values.persistence.size | quote }}
+            storage: {{ .Values.persistence.size | default (include "paramd.volumeSize" .) | quote }}
   {{- end }}
