@@ -79,5 +79,20 @@ TEST_F(ClientTest, AnInterruptEndsAWaitAndTheLastCopyOfAJobClosesIt) {
   EXPECT_EQ(job_.Describe().value().workers.size(), 1U);
 }
 
+TEST(WaitingClientTest, ItsHookHearsWhatItWaitsFor) {
+  std::vector<std::string> lines;
+  std::optional<ServerProcess> server(std::in_place);
+  const std::string address = server->address();
+  const Client client =
+      Client::Connect(
+          address,
+          {.interrupt = [&] { return lines.empty() ? absl::OkStatus() : absl::CancelledError(); },
+           .log = [&](const std::string& line) { lines.push_back(line); }})
+          .value();
+  server.reset();
+  EXPECT_TRUE(absl::IsCancelled(client.ListJobs().status()));
+  EXPECT_THAT(lines, ElementsAre(HasSubstr("the timeout is 15m): shard 0 (" + address + ")")));
+}
+
 }  // namespace
 }  // namespace paramd
