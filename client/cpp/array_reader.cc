@@ -42,7 +42,7 @@ absl::Status ReadIntegers(const StoredRun& run, std::vector<float>* digits) {
     return Invalid("the integer %d would be rounded to float32; only a buffer can keep it",
                    Wide{*rounded});
   }
-  for (const Wide item : items) AppendDigits(item, *digits);
+  for (const Integer item : items) AppendDigits<Wide>(item, *digits);
   return absl::OkStatus();
 }
 

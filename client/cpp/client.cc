@@ -67,10 +67,11 @@ absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const Jo
 // Digits are added to a job once it exists, so that whether it may be joined does not depend on
 // anyone's values.
 std::vector<NewTensor> TakeDigits(std::vector<NewTensor>& dense) {
-  const auto found = std::ranges::stable_partition(
-      dense, [](const NewTensor& tensor) { return !tensor.name.ends_with(client::kDigitsSuffix); });
-  std::vector<NewTensor> digits(found.begin(), found.end());
-  dense.erase(found.begin(), found.end());
+  const auto first = std::stable_partition(dense.begin(), dense.end(), [](const NewTensor& tensor) {
+    return !tensor.name.ends_with(client::kDigitsSuffix);
+  });
+  std::vector<NewTensor> digits(first, dense.end());
+  dense.erase(first, dense.end());
   return digits;
 }
 
