@@ -217,6 +217,30 @@ def test_delete(client, ask, job):
 
 
 @pytest.mark.parametrize(
+    ("flags", "output"),
+    [
+        ([], "job 'j' goes on from step 1, and has lost 2 acknowledged steps\n"),
+        (["--json"], '{"step": 1, "steps_lost": 2}\n'),
+    ],
+)
+def test_accept_loss(stored, tmp_path, flags, output):
+    cluster, client = stored(2)
+    job = client.open_job("j", optimizer="sgd", dense={"w": [0.0]})
+    job.push({"w": [1]})
+    job.checkpoint()
+    job.push({"w": [1]})
+    job.push({"w": [1]})
+    cluster.kill()
+    for path in tmp_path.rglob("shard-1-*.log"):
+        path.unlink()
+    cluster.restart()
+    command = ["accept-loss", "j", "--address", cluster.address, *flags]
+    done = run_paramd(*command)
+    assert (done.returncode, done.stdout) == (0, output), done.stderr
+    assert "no loss to accept" in run_paramd(*command).stderr
+
+
+@pytest.mark.parametrize(
     "command", ["serve", "health", "credentials", "status", "lr", "delete", "accept-loss"]
 )
 def test_help(command):
