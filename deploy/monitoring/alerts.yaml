@@ -61,6 +61,14 @@ groups:
           summary: "A checkpoint of job {{ $labels.job_name }} has failed."
           description: Shard 0's log gives the cause, which is often a full disk.
 
+      - alert: ParamdJobNotSaved
+        expr: paramd_job_faults > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} cannot write its log or its checkpoints."
+          description: paramd status gives the cause, which is often a full disk.
+
       - alert: ParamdCheckpointOld
         # Six times the default interval. Raise it for jobs that save less often.
         expr: paramd_job_checkpoint_age_seconds > 3600 and paramd_job_steps_since_checkpoint > 0

@@ -211,6 +211,7 @@ TROUBLES = {
         'paramd_job_workers{role="worker"}': ("2x60", "2x60"),
     },
     "CheckpointsFail": {"paramd_job_failed_checkpoints_total": ("3x60", "0x55 1x5")},
+    "JobNotSaved": {"paramd_job_faults": ("0x59 1", "0x30 1x30")},
     "CheckpointOld": {
         "paramd_job_checkpoint_age_seconds": ("0+120x60", "0+120x60"),
         "paramd_job_steps_since_checkpoint": ("0x60", "0+9x60"),

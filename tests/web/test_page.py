@@ -2,6 +2,8 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -135,6 +137,21 @@ def test_workers_are_unknown_while_shard_0_is_silent(page):
         with frozen(cluster.pids[0]):
             eventually(lambda: "Unknown" in "".join(page.texts("#workers")))
             assert page.texts("#tiles .value")[3] == "\N{EN DASH}"
+
+
+def test_a_slow_or_full_disk_shows(page, disk, stored):
+    cluster, client = stored(1, http=True)
+    job = client.open_job("j", optimizer="sgd", dense={"w": [0.0]})
+    page.get(f"http://{cluster.http_addresses[0]}/#jobs/j")
+    with ThreadPoolExecutor() as pool, disk.held(".log"):
+        pool.submit(job.push, {"w": [1]})
+        eventually(lambda: "the log's disk sets the pace" in page.texts("#tiles dd"))
+    with disk.full("safetensors"), pytest.raises(paramd.ResourceExhaustedError):
+        job.checkpoint()
+    eventually(lambda: "the last checkpoint failed" in page.by_id("job-fault").text)
+    metrics = urlopen(f"http://{cluster.http_addresses[0]}/metrics").read().decode()
+    assert 'paramd_job_faults{job_name="j"} 1' in metrics
+    assert float(re.search(r'disk_wait_seconds_total{job_name="j"} (.*)', metrics)[1]) > 0
 
 
 def test_signing_in_and_losing_shards(page, tmp_path):
