@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -101,6 +102,23 @@ absl::Status File::WriteAt(int64_t offset, const void* from, size_t bytes) const
         pwrite(fd_, static_cast<const char*>(from) + done, bytes - done, offset + done);
     if (count < 0 && errno != EINTR) return Failed("write", path_);
     done += std::max<ssize_t>(count, 0);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status File::WriteAt(int64_t offset, std::span<const std::string_view> runs) const {
+  std::vector<iovec> pieces;
+  for (const std::string_view run : runs)
+    pieces.push_back({const_cast<char*>(run.data()), run.size()});
+  // What a failed or short write leaves is written run by run, which also names the cause.
+  size_t done =
+      std::max<ssize_t>(pwritev(fd_, pieces.data(), static_cast<int>(pieces.size()), offset), 0);
+  for (const std::string_view run : runs) {
+    const size_t skipped = std::min(done, run.size());
+    PARAMD_RETURN_IF_ERROR(WriteAt(offset + static_cast<int64_t>(skipped), run.data() + skipped,
+                                   run.size() - skipped));
+    done -= skipped;
+    offset += std::ssize(run);
   }
   return absl::OkStatus();
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -37,6 +38,8 @@ class File {
   absl::StatusOr<int64_t> Size() const;
   absl::Status ReadAt(int64_t offset, void* to, size_t bytes) const;
   absl::Status WriteAt(int64_t offset, const void* from, size_t bytes) const;
+  // The runs end to end, in one request to the disk.
+  absl::Status WriteAt(int64_t offset, std::span<const std::string_view> runs) const;
   absl::Status Sync() const;
   // Leaves out what reading the file does not need, such as its time of change.
   absl::Status SyncData() const;

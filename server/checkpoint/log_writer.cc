@@ -1,5 +1,8 @@
 #include "server/checkpoint/log_writer.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -31,6 +34,21 @@ std::atomic<int> buffers_in_process = 0;
 
 // Small enough to add to.
 int64_t FreeBytes(const File& file) { return std::min(file.FreeDiskBytes(), int64_t{1} << 60); }
+
+// The writer's thread runs for microseconds, and the disk idles while it waits for a core. Linux
+// 6.12 and later let a thread with a shorter time slice go first. Its share stays the same.
+void AskForShortTimeSlices() {
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime_nanos, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) != 0) return;
+  attributes.runtime_nanos = 100'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 }  // namespace
 
@@ -210,11 +228,29 @@ absl::Status LogWriter::OpenSegment(int64_t start) {
   return absl::OkStatus();
 }
 
-absl::Status LogWriter::Write(const Buffer& buffer) {
-  if (buffer.place.byte == 0) PARAMD_RETURN_IF_ERROR(OpenSegment(buffer.place.segment));
-  PARAMD_RETURN_IF_ERROR(file_->WriteAt(buffer.place.byte, buffer.data.get(), buffer.size));
-  written_ = buffer.place.byte + static_cast<int64_t>(buffer.size);
-  unsynced_ += static_cast<int64_t>(buffer.size);
+absl::Status LogWriter::Write(std::span<const Buffer> buffers) {
+  const LogOffset place = buffers.front().place;
+  if (place.byte == 0) PARAMD_RETURN_IF_ERROR(OpenSegment(place.segment));
+  std::vector<std::string_view> runs;
+  for (const Buffer& buffer : buffers) runs.emplace_back(buffer.data.get(), buffer.size);
+  PARAMD_RETURN_IF_ERROR(file_->WriteAt(place.byte, runs));
+  written_ = buffers.back().place.byte + static_cast<int64_t>(buffers.back().size);
+  unsynced_ += written_ - place.byte;
+  return absl::OkStatus();
+}
+
+absl::Status LogWriter::WriteAndFree(std::span<Buffer> buffers) {
+  const absl::Time began = absl::Now();
+  PARAMD_RETURN_IF_ERROR(Write(buffers));
+  const absl::MutexLock lock(&mu_);
+  if (buffers.front().size == kBufferBytes) usage_.write_time += absl::Now() - began;
+  for (Buffer& buffer : buffers) {
+    backlog_ -= static_cast<int64_t>(buffer.size);
+    if (buffers_in_process <= kManyBuffers || idle_.size() < kFewBuffers) {
+      idle_.push_back(std::move(buffer.data));
+    }
+    buffer.data.reset();
+  }
   return absl::OkStatus();
 }
 
@@ -224,7 +260,7 @@ bool LogWriter::HasWork() const {
 
 absl::StatusOr<bool> LogWriter::WriteQueued() {
   int64_t complete = 0;
-  size_t buffers = 0;
+  std::vector<Buffer> buffers;
   {
     const absl::MutexLock lock(&mu_);
     const absl::Duration patience = lacking_bytes_ > 0 ? kRetryInterval : kIdleTime;
@@ -236,21 +272,15 @@ absl::StatusOr<bool> LogWriter::WriteQueued() {
     }
     complete = complete_;
     if (complete > synced_) Seal();
-    buffers = queue_.size() - (tail_is_open_ ? 1 : 0);
-  }
-  for (; buffers > 0; --buffers) {
-    mu_.Lock();
-    Buffer buffer = std::move(queue_.front());
-    queue_.pop_front();
-    mu_.Unlock();
-    const absl::Time began = absl::Now();
-    PARAMD_RETURN_IF_ERROR(Write(buffer));
-    const absl::MutexLock lock(&mu_);
-    if (buffer.size == kBufferBytes) usage_.write_time += absl::Now() - began;
-    backlog_ -= static_cast<int64_t>(buffer.size);
-    if (buffers_in_process <= kManyBuffers || idle_.size() < kFewBuffers) {
-      idle_.push_back(std::move(buffer.data));
+    for (; queue_.size() > (tail_is_open_ ? 1 : 0); queue_.pop_front()) {
+      buffers.push_back(std::move(queue_.front()));
     }
+  }
+  // Many at once, since this thread may have to wait for a core after each write.
+  for (auto first = buffers.begin(); first != buffers.end();) {
+    const auto end = std::find_if(first + 1, buffers.end(),
+                                  [](const Buffer& one) { return one.place.byte == 0; });
+    PARAMD_RETURN_IF_ERROR(WriteAndFree({std::exchange(first, end), end}));
   }
   mu_.Lock();
   const bool is_ahead_of_callers = !HasWork();
@@ -280,6 +310,7 @@ void LogWriter::Tell() {
 }
 
 void LogWriter::Run() {
+  AskForShortTimeSlices();
   mu_.Lock();
   const Buffer header = std::move(queue_.front());
   queue_.pop_front();
@@ -289,7 +320,7 @@ void LogWriter::Run() {
   while (!is_open_) {
     const absl::Status status = Contained([&] {
       PARAMD_RETURN_IF_ERROR(make_folder_());
-      PARAMD_RETURN_IF_ERROR(Write(header));
+      PARAMD_RETURN_IF_ERROR(Write({&header, 1}));
       return file_->SyncData();
     });
     mu_.Lock();

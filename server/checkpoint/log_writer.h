@@ -86,7 +86,9 @@ class LogWriter {
 
   void Run();
   absl::Status OpenSegment(int64_t start);
-  absl::Status Write(const Buffer& buffer);
+  // Of one segment.
+  absl::Status Write(std::span<const Buffer> buffers);
+  absl::Status WriteAndFree(std::span<Buffer> buffers);
   // Returns false once the log is closed.
   absl::StatusOr<bool> WriteQueued();
   void Tell();

@@ -148,8 +148,9 @@ absl::Status RunLog(const FolderInput& input) {
 }
 
 std::vector<FolderInput> CheckpointSeeds() {
-  std::vector<FolderInput> seeds = {RecordJob(kWithNorms, 2, true),
-                                    RecordJob(kWithOpenStep, 1, true)};
+  const std::string unlogged = R"("durability": "checkpoint", )";
+  std::vector<FolderInput> seeds = {RecordJob(unlogged + kWithNorms, 2, true),
+                                    RecordJob(unlogged + kWithOpenStep, 1, true)};
   for (FolderInput seed : std::vector(seeds)) {
     seed.set_sharded(!seed.sharded());
     seeds.push_back(std::move(seed));
@@ -160,9 +161,8 @@ std::vector<FolderInput> CheckpointSeeds() {
 std::vector<FolderInput> LogSeeds() {
   std::vector<FolderInput> seeds;
   for (const bool takes_checkpoint : {false, true}) {
-    const std::string logged = R"("durability": "log", )";
-    seeds.push_back(RecordJob(logged + kWithNorms, 2, takes_checkpoint));
-    seeds.push_back(RecordJob(logged + kWithOpenStep, 1, takes_checkpoint));
+    seeds.push_back(RecordJob(kWithNorms, 2, takes_checkpoint));
+    seeds.push_back(RecordJob(kWithOpenStep, 1, takes_checkpoint));
   }
   return seeds;
 }

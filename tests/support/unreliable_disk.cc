@@ -12,6 +12,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -63,6 +64,11 @@ extern "C" ssize_t pwrite(int fd, const void* data, size_t bytes, off_t offset) 
   last_written_fd = fd;
   last_written_end = offset + static_cast<off_t>(bytes);
   return real(fd, data, bytes, offset);
+}
+
+// As a short write, which leaves the rest to pwrite.
+extern "C" ssize_t pwritev(int fd, const iovec* pieces, int /*count*/, off_t offset) {
+  return pwrite(fd, pieces->iov_base, pieces->iov_len, offset);
 }
 
 extern "C" int fstatvfs(int fd, struct statvfs* info) noexcept {
