@@ -50,8 +50,9 @@ void ChunkCutter::SkipSpent() {
 
 void ChunkCutter::Fill(MessageWriter& chunk) {
   const size_t dense_count = payload_.dense.size();
-  for (; chunk.size() < kChunkBytes && !done(); SkipSpent()) {
-    const size_t room = kChunkBytes - chunk.size();
+  const size_t most = std::exchange(chunk_bytes_, std::min(2 * chunk_bytes_, kChunkBytes));
+  for (; chunk.size() < most && !done(); SkipSpent()) {
+    const size_t room = most - chunk.size();
     if (array_ < dense_count) {
       AddDense(payload_.dense[array_], room, chunk);
     } else {

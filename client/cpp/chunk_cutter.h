@@ -54,6 +54,8 @@ class ChunkCutter {
   size_t array_ = 0;
   // How many of its elements or rows have been cut.
   int64_t taken_ = 0;
+  // The first chunks are small, so that the shard and its disk start sooner.
+  size_t chunk_bytes_ = size_t{256} << 10;
 };
 
 }  // namespace paramd::client

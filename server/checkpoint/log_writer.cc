@@ -21,6 +21,7 @@ constexpr int64_t kMaxBacklogBytes = int64_t{16} << 20;
 // When the logs of all jobs together have more buffers than this, each makes do with a few.
 constexpr int kManyBuffers = 32;
 constexpr size_t kFewBuffers = 2;
+constexpr int64_t kEarlyWriteBytes = int64_t{64} << 10;
 // Syncing while a large part still arrives leaves little for the sync that its writer waits for.
 constexpr int64_t kEarlySyncBytes = int64_t{4} << 20;
 // Left to the records of what has been staged, and to the small files that a recovery writes.
@@ -243,7 +244,7 @@ absl::Status LogWriter::WriteAndFree(std::span<Buffer> buffers) {
   const absl::Time began = absl::Now();
   PARAMD_RETURN_IF_ERROR(Write(buffers));
   const absl::MutexLock lock(&mu_);
-  if (buffers.front().size == kBufferBytes) usage_.write_time += absl::Now() - began;
+  if (buffers.front().size >= kBufferBytes / 2) usage_.write_time += absl::Now() - began;
   for (Buffer& buffer : buffers) {
     backlog_ -= static_cast<int64_t>(buffer.size);
     if (buffers_in_process <= kManyBuffers || idle_.size() < kFewBuffers) {
@@ -255,7 +256,7 @@ absl::Status LogWriter::WriteAndFree(std::span<Buffer> buffers) {
 }
 
 bool LogWriter::HasWork() const {
-  return closed_ || must_report_ || complete_ > synced_ || queue_.size() > (tail_is_open_ ? 1 : 0);
+  return closed_ || must_report_ || complete_ > synced_ || backlog_ >= kEarlyWriteBytes;
 }
 
 absl::StatusOr<bool> LogWriter::WriteQueued() {
@@ -271,10 +272,8 @@ absl::StatusOr<bool> LogWriter::WriteQueued() {
       must_report_ = true;
     }
     complete = complete_;
-    if (complete > synced_) Seal();
-    for (; queue_.size() > (tail_is_open_ ? 1 : 0); queue_.pop_front()) {
-      buffers.push_back(std::move(queue_.front()));
-    }
+    Seal();
+    buffers = std::exchange(queue_, {});
   }
   // Many at once, since this thread may have to wait for a core after each write.
   for (auto first = buffers.begin(); first != buffers.end();) {
@@ -313,7 +312,7 @@ void LogWriter::Run() {
   AskForShortTimeSlices();
   mu_.Lock();
   const Buffer header = std::move(queue_.front());
-  queue_.pop_front();
+  queue_.erase(queue_.begin());
   backlog_ -= static_cast<int64_t>(header.size);
   mu_.Unlock();
   // Nothing is committed before the log is open, so the job can wait for its disk and be read.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -102,7 +101,7 @@ class LogWriter {
   // Why the first segment could not be opened yet, or why writing has stopped.
   absl::Status fault_;
   bool is_open_ = false;
-  std::deque<Buffer> queue_;
+  std::vector<Buffer> queue_;
   // Whether the last in the queue takes more bytes.
   bool tail_is_open_ = false;
   std::vector<Memory> idle_;

@@ -91,7 +91,7 @@ bool MayExchangeSums(const Model& model) {
 }  // namespace
 
 StepLog::Part::Part(std::shared_ptr<StepLog> log, const v1::WriteHeader& header)
-    : log_(std::move(log)), number_(++log_->last_part_), held_{EncodeHeader(header)} {}
+    : log_(std::move(log)), number_(++log_->last_part_), held_{EncodeHeader(header)}, is_large_(header.confirm()) {}
 
 StepLog::Part::~Part() {
   if (is_streaming_) log_->writer_.Release(number_);
@@ -128,7 +128,7 @@ absl::Status StepLog::Part::Add(const google::protobuf::RepeatedPtrField<v1::Ten
   PARAMD_RETURN_IF_ERROR(log_->writer_.AwaitRoom(static_cast<int64_t>(chunk.bytes()), call));
   ++chunks_;
   held_bytes_ += chunk.bytes();
-  if (held_bytes_ <= kMaxHeldBytes) {
+  if (held_bytes_ <= kMaxHeldBytes && !is_large_) {
     std::string& bytes = held_.emplace_back();
     for (const std::string_view run : chunk.Finish()) bytes += run;
     return absl::OkStatus();

@@ -45,6 +45,8 @@ class StepLog : public std::enable_shared_from_this<StepLog> {
     // a shard is away, take no room. Its header comes first.
     std::vector<std::string> held_;
     size_t held_bytes_ = 0;
+    // Its writer asked for a reservation, as it does for a large write.
+    const bool is_large_;
     bool is_streaming_ = false;
   };
 
