@@ -37,6 +37,14 @@ void Payload::Declare(int shard, v1::WriteHeader& header) const {
   }
 }
 
+// A large write begins with small chunks, so that the shard and its disk start sooner.
+ChunkCutter::ChunkCutter(const Payload& payload, int shard)
+    : payload_(payload),
+      shard_(shard),
+      chunk_bytes_(payload.bytes() > 2 * kChunkBytes ? kChunkBytes / 4 : kChunkBytes) {
+  SkipSpent();
+}
+
 void ChunkCutter::SkipSpent() {
   const size_t dense_count = payload_.dense.size();
   for (; !done(); ++array_, taken_ = 0) {

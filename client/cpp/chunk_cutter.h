@@ -37,10 +37,10 @@ struct Payload {
 // Cuts one shard's part of a payload into chunks.
 class ChunkCutter {
  public:
-  ChunkCutter(const Payload& payload, int shard) : payload_(payload), shard_(shard) { SkipSpent(); }
+  ChunkCutter(const Payload& payload, int shard);
 
   bool done() const { return array_ == payload_.dense.size() + payload_.sparse.size(); }
-  // Adds about kChunkBytes to the fields of a Chunk.
+  // Adds up to about kChunkBytes to the fields of a Chunk.
   void Fill(MessageWriter& chunk);
 
  private:
@@ -54,8 +54,8 @@ class ChunkCutter {
   size_t array_ = 0;
   // How many of its elements or rows have been cut.
   int64_t taken_ = 0;
-  // The first chunks are small, so that the shard and its disk start sooner.
-  size_t chunk_bytes_ = size_t{256} << 10;
+  // Of the next chunk.
+  size_t chunk_bytes_;
 };
 
 }  // namespace paramd::client

@@ -239,7 +239,7 @@ absl::StatusOr<std::optional<v1::WriteResult>> Sequencer::Resolve(const v1::Writ
     return !ended_.ok() || worker == nullptr || !worker->waits_for_step ||
            worker->committed_sequence != id.sequence();
   };
-  PARAMD_RETURN_IF_ERROR(call.Await(mu_, is_decided, [&] {
+  PARAMD_RETURN_IF_ERROR(broadcast_.feed().UnlessAway(call).Await(mu_, is_decided, [&] {
     return absl::StrCat("step ", step_, ", which holds the push, to close");
   }));
   PARAMD_RETURN_IF_ERROR(ended_);

@@ -35,7 +35,8 @@ absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
   const bool may_wait = is_alone || header_.wait_for_memory();
   if (sequencer_ != nullptr) PARAMD_RETURN_IF_ERROR(sequencer_->AwaitWritable(call));
   if (may_wait && sequencer_ != nullptr) {
-    PARAMD_RETURN_IF_ERROR(sequencer_->AwaitTurn(header_, call, on_wait));
+    PARAMD_RETURN_IF_ERROR(
+        sequencer_->AwaitTurn(header_, coordinator_->feed().UnlessAway(call), on_wait));
   }
   PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view,
                           job_->AwaitApplied(header_.cursor().position(), call));

@@ -91,7 +91,10 @@ bool MayExchangeSums(const Model& model) {
 }  // namespace
 
 StepLog::Part::Part(std::shared_ptr<StepLog> log, const v1::WriteHeader& header)
-    : log_(std::move(log)), number_(++log_->last_part_), held_{EncodeHeader(header)}, is_large_(header.confirm()) {}
+    : log_(std::move(log)),
+      number_(++log_->last_part_),
+      held_{EncodeHeader(header)},
+      is_large_(header.confirm()) {}
 
 StepLog::Part::~Part() {
   if (is_streaming_) log_->writer_.Release(number_);

@@ -19,7 +19,7 @@ constexpr int64_t kHostStagingShare = 8;
 
 // Well within what the default limit leaves of the machine.
 constexpr int64_t kOverdraftShare = 16;
-constexpr int64_t kLeastOverdraftBytes = int64_t{32} << 20;
+constexpr int64_t kLeastOverdraftBytes = int64_t{8} << 20;
 
 // Rounds up by at most an eighth, so that pushes of about the same size share buffers.
 int64_t SizeClass(int64_t bytes) {
@@ -58,12 +58,14 @@ MemoryPool::Reservation MemoryPool::Claim(int64_t bytes) {
 
 absl::StatusOr<MemoryPool::Reservation> MemoryPool::Stage(int64_t bytes, const std::string& purpose,
                                                           bool frees_more) {
-  const int64_t overdraft =
-      frees_more ? std::max(kLeastOverdraftBytes, limit_bytes_ / kOverdraftShare) : 0;
   const absl::MutexLock lock(&mu_);
+  const int64_t least_limit = std::min(limit_bytes_, host_limit_bytes_);
+  if (frees_more && bytes <= std::max(kLeastOverdraftBytes, least_limit / kOverdraftShare)) {
+    return Reservation(this, staged_, bytes, bytes);
+  }
   PARAMD_RETURN_IF_ERROR(
       CheckHost(bytes, host_limit_bytes_ - host_limit_bytes_ / kCopyShare, purpose));
-  PARAMD_RETURN_IF_ERROR(MakeRoom(bytes - overdraft, Used(), purpose));
+  PARAMD_RETURN_IF_ERROR(MakeRoom(bytes, Used(), purpose));
   return Reservation(this, staged_, bytes, bytes);
 }
 

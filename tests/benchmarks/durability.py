@@ -3,6 +3,7 @@
 Usage: durability.py [FOLDER]. Each figure is the median of rounds in which the rivals take turns.
 """
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -20,6 +21,7 @@ import paramd
 
 ROUNDS = 9
 MIB = 2**20
+CORES = sorted(os.sched_getaffinity(0))
 
 
 def seconds(work):
@@ -147,20 +149,50 @@ def measure_checkpoint(cluster, client, folder):
     )
 
 
+def measure_replay(cluster, client):
+    """Kills the shard at random moments while it trains a large table of narrow rows."""
+    client.delete_job("j")
+    rng = np.random.default_rng(0)
+    job = client.open_job("j", optimizer="adagrad", tables={"t": {"dim": 4}})
+    values, restarts = np.ones((4096, 4), np.float32), []
+    for _ in range(ROUNDS):
+        until = time.monotonic() + rng.uniform(10, 25)
+        while time.monotonic() < until:
+            job.push(sparse={"t": (rng.integers(0, 5_000_000, len(values)), values)})
+        restarts.append(seconds(lambda: (cluster.restart(), job.learning_rate())))
+    print(
+        f"{job.describe().tables['t'].rows} narrow rows, {job.step} steps: a restart takes "
+        f"{statistics.median(restarts):.1f} s, and {max(restarts):.1f} at worst"
+    )
+
+
+@contextlib.contextmanager
+def lone_shard(parent, cores_apart):
+    """With `cores_apart` the shard and the worker do not take each other's cores."""
+    half = len(CORES) // 2
+    with tempfile.TemporaryDirectory(dir=parent) as name:
+        os.sched_setaffinity(0, CORES[:half] if cores_apart else CORES)
+        with paramd.LocalCluster(1, name) as cluster:
+            for thread in Path("/proc/self/task").iterdir():
+                os.sched_setaffinity(int(thread.name), CORES[half:] if cores_apart else CORES)
+            yield cluster, paramd.connect(cluster.address), Path(name)
+
+
 def main():
-    with (
-        tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as name,
-        paramd.LocalCluster(1, name) as cluster,
-    ):
-        client, folder = paramd.connect(cluster.address), Path(name)
-        measure_log(client, folder, "16 MiB", dense(16 * MIB), 1, 8)
-        measure_log(client, folder, "16,384 rows", sparse(16_384), 1, 16)
-        measure_log(
-            client, folder, "8 MiB of bfloat16", dense(16 * MIB, push_dtype="bfloat16"), 1, 8
-        )
-        for workers in (1, 8):
-            measure_log(client, folder, "1 KiB", dense(1024), workers, 400)
-        measure_checkpoint(cluster, client, folder)
+    parent = sys.argv[1] if sys.argv[1:] else None
+    for cores_apart in (True, False):
+        print("On cores of their own:" if cores_apart else "On the same cores:")
+        with lone_shard(parent, cores_apart) as (cluster, client, folder):
+            measure_log(client, folder, "16 MiB", dense(16 * MIB), 1, 8)
+            measure_log(client, folder, "16,384 rows", sparse(16_384), 1, 16)
+            if cores_apart:
+                continue
+            narrow = dense(16 * MIB, push_dtype="bfloat16")
+            measure_log(client, folder, "8 MiB of bfloat16", narrow, 1, 8)
+            for workers in (1, 8):
+                measure_log(client, folder, "1 KiB", dense(1024), workers, 400)
+            measure_checkpoint(cluster, client, folder)
+            measure_replay(cluster, client)
 
 
 if __name__ == "__main__":
