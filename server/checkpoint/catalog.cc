@@ -40,6 +40,16 @@ bool Has(const store::Predecessors& predecessors, const std::string& id) {
   return std::find(ids.begin(), ids.end(), id) != ids.end();
 }
 
+// An unreadable one may be the job's own, and format 1 did not note what a job found.
+bool IsCopy(const store::Manifest& manifest, const std::string& id, const store::JobFile& job) {
+  if (!manifest.has_state()) return false;
+  if (manifest.job_id() != job.job_id())
+    return job.has_predecessors() && !Has(job.predecessors(), id);
+  return manifest.checkpoint().tag().empty() &&
+         manifest.state().position() <
+             (manifest.only_for_recovery() ? job.recovery_pruned_before() : job.pruned_before());
+}
+
 // For a checkpoint that another job has written under the job's name.
 bool IsSuperseded(const std::string& id, const store::JobFile& job) {
   if (!job.has_predecessors()) return true;
@@ -101,11 +111,14 @@ absl::Status Catalog::RemoveJob() const {
   return SyncFolder(folder_.JobFolder(job_));
 }
 
-absl::StatusOr<store::Predecessors> Catalog::Predecessors(uint64_t job_id) const {
+absl::StatusOr<store::Predecessors> Catalog::Predecessors(uint64_t job_id,
+                                                          const v1::Checkpoint& source) const {
   PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
+  const absl::StatusOr<store::JobFile> job = ReadJob();
   store::Predecessors found;
   for (const store::Manifest& manifest : manifests) {
     const v1::Checkpoint& one = manifest.checkpoint();
+    if (job.ok() && one.id() != source.id() && IsCopy(manifest, one.id(), *job)) continue;
     found.add_checkpoints(one.id());
     if (one.damage().empty() && (job_id == 0 || manifest.job_id() == job_id)) {
       found.set_kept(one.id());
@@ -125,11 +138,9 @@ absl::StatusOr<std::vector<std::string>> Catalog::Strangers(const store::JobFile
   std::erase_if(names, [&](const std::string& name) {
     if (!IsCheckpointId(name)) return name.starts_with('.') || !Exists(In(name, kManifest));
     if (Has(known, name) || IsUnfinished(name)) return true;
-    // A damaged one may be the job's own, and format 1 did not note what a job found.
     store::Manifest manifest;
     return job != nullptr &&
-           (!job->has_predecessors() || !ReadSealed(In(name, kManifest), manifest).ok() ||
-            manifest.job_id() == job->job_id());
+           (!ReadSealed(In(name, kManifest), manifest).ok() || !IsCopy(manifest, name, *job));
   });
   return names;
 }
@@ -245,31 +256,53 @@ absl::StatusOr<peer::Tidy> Catalog::DiscardUnfinished() const {
   return tidy;
 }
 
-absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep) const {
+absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_fallback) const {
   PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, DiscardUnfinished());
   PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
   store::JobFile job;
   if (job_id != 0) {
     PARAMD_ASSIGN_OR_RETURN(job, ReadJob());
   }
-  // A recovery falls back on the one before the newest, and replays the log from there.
-  const int needed = std::min(keep, 2);
+  store::JobFile pruned = job;
+  const int needed = std::min(keep, keeps_fallback ? 2 : 1);
+  // Of the oldest that stays of each kind.
+  std::map<bool, int64_t> oldest_kept;
   int kept = 0;
   int untagged = 0;
   for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
     const v1::Checkpoint& one = manifest->checkpoint();
-    if (!one.damage().empty()) continue;
+    if (!one.damage().empty() || (job_id != 0 && IsCopy(*manifest, one.id(), job))) continue;
     const bool is_own = manifest->job_id() == job_id;
     if (is_own && ++kept == needed) tidy.set_log_spent_through(manifest->state().open_since());
     if (!one.tag().empty()) continue;
     if (!is_own && !IsSuperseded(one.id(), job)) continue;
-    if (is_own && (manifest->only_for_recovery() ? kept <= needed : ++untagged <= keep)) continue;
+    const bool kind = manifest->only_for_recovery();
+    if (is_own && (kind ? kept <= needed : ++untagged <= keep)) {
+      oldest_kept[kind] = manifest->state().position();
+      continue;
+    }
+    if (is_own) {
+      int64_t before = manifest->state().position() + 1;
+      if (oldest_kept.contains(kind)) before = std::min(before, oldest_kept[kind]);
+      if (kind) {
+        pruned.set_recovery_pruned_before(std::max(pruned.recovery_pruned_before(), before));
+      } else {
+        pruned.set_pruned_before(std::max(pruned.pruned_before(), before));
+      }
+    }
     PARAMD_RETURN_IF_ERROR(folder_.Discard(job_, one.id()));
     tidy.add_checkpoints(one.id());
   }
   PARAMD_ASSIGN_OR_RETURN(const std::vector<uint64_t> logs, folder_.LogsOf(job_));
   for (const uint64_t log : logs) {
-    if (log != job_id) tidy.add_logs(log);
+    if (log == job_id) continue;
+    folder_.DiscardLog(job_, log);
+    tidy.add_logs(log);
+  }
+  // A full disk must not keep them from being freed.
+  if (pruned.pruned_before() != job.pruned_before() ||
+      pruned.recovery_pruned_before() != job.recovery_pruned_before()) {
+    WriteJob(pruned).IgnoreError();
   }
   return tidy;
 }

@@ -23,9 +23,12 @@ class Catalog {
   absl::Status WriteJob(const store::JobFile& file) const;
   absl::Status RemoveJob() const;
   // What a job that takes the name finds under it. `job_id` is that of the one that has it, or 0.
-  absl::StatusOr<store::Predecessors> Predecessors(uint64_t job_id) const;
-  // Names the checkpoints that have been copied here, or whose job.json is lost: those that are not
-  // the job's, and that neither it nor a deletion has found here. `job` is null if there is none.
+  // Copies beside that one are left out, unless the new job has one as its `source`.
+  absl::StatusOr<store::Predecessors> Predecessors(uint64_t job_id,
+                                                   const v1::Checkpoint& source) const;
+  // Names the checkpoints that have been copied here, or whose job.json is lost: those that the job
+  // does not keep, and that neither it nor a deletion has found here. `job` is null if there is
+  // none.
   absl::StatusOr<std::vector<std::string>> Strangers(const store::JobFile* job) const;
 
   // Makes the folder of a new checkpoint, marked as unfinished, and returns its id.
@@ -43,8 +46,9 @@ class Catalog {
   absl::StatusOr<peer::Tidy> DiscardUnfinished() const;
   // Discards what is no longer wanted, and says what each shard must remove: unfinished
   // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of the
-  // jobs before it. None may be under way. Checkpoints that have a tag or damage stay.
-  absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep) const;
+  // jobs before it. None may be under way. Checkpoints that have a tag or damage stay, and so do
+  // copies. With `keeps_fallback` a recovery can also start from the one before the newest.
+  absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep, bool keeps_fallback) const;
 
  private:
   Path JobPath() const { return folder_.JobFolder(job_) / "job.json"; }

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/status.h"
 #include "re2/re2.h"
+#include "server/checkpoint/catalog.h"
 #include "server/checkpoint/checksum.h"
 #include "server/checkpoint/log_segments.h"
 #include "server/checkpoint/sealed_json.h"
@@ -15,6 +16,7 @@ namespace {
 
 constexpr char kLogPrefix[] = "log-";
 constexpr char kDiscardedPrefix[] = ".discarded-";
+constexpr char kNotePrefix[] = ".freeing-";
 
 }  // namespace
 
@@ -83,7 +85,36 @@ absl::Status DataFolder::Mark(const store::ShardFile& mark) const {
   return WriteSealed(path, mark);
 }
 
+Path DataFolder::NoteOf(const std::string& job, const std::string& name) const {
+  return JobFolder(job) / (kNotePrefix + name);
+}
+
+// Notes are not synced, and discarding goes on without one: only room on a disk depends on them.
+void DataFolder::DiscardLog(const std::string& job, uint64_t job_id) const {
+  File::Create(NoteOf(job, ToHex(job_id))).IgnoreError();
+}
+
+absl::StatusOr<peer::Tidy> DataFolder::Discarded(const std::string& job) const {
+  static const RE2& log = *new RE2("([0-9a-f]{16})");
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(JobFolder(job)));
+  peer::Tidy tidy;
+  for (const std::string& name : names) {
+    if (!name.starts_with(kNotePrefix)) continue;
+    const std::string noted = name.substr(sizeof(kNotePrefix) - 1);
+    if (uint64_t id = 0; RE2::FullMatch(noted, log, RE2::Hex(&id))) tidy.add_logs(id);
+    // One that is in sight has been copied back.
+    if (IsCheckpointId(noted) && !Exists(CheckpointFolder(job, noted))) tidy.add_checkpoints(noted);
+  }
+  return tidy;
+}
+
+void DataFolder::ForgetDiscarded(const std::string& job, const peer::Tidy& freed) const {
+  for (const std::string& id : freed.checkpoints()) RemoveFile(NoteOf(job, id)).IgnoreError();
+  for (const uint64_t id : freed.logs()) RemoveFile(NoteOf(job, ToHex(id))).IgnoreError();
+}
+
 absl::Status DataFolder::Discard(const std::string& job, const std::string& id) const {
+  File::Create(NoteOf(job, id)).IgnoreError();
   const absl::Status status =
       Rename(CheckpointFolder(job, id), CheckpointFolder(job, kDiscardedPrefix + id));
   if (status.ok()) return SyncFolder(CheckpointsOf(job));

@@ -39,6 +39,11 @@ class DataFolder {
 
   // Takes a checkpoint out of sight at once. Tidy then frees its files.
   absl::Status Discard(const std::string& job, const std::string& id) const;
+  // The same for the log of a job that no longer has the name.
+  void DiscardLog(const std::string& job, uint64_t job_id) const;
+  // Shard 0 notes what has been discarded until every shard has freed it, since one may be away.
+  absl::StatusOr<peer::Tidy> Discarded(const std::string& job) const;
+  void ForgetDiscarded(const std::string& job, const peer::Tidy& freed) const;
   // `job_id` is 0 if the job has been deleted.
   absl::Status Tidy(const std::string& job, uint64_t job_id, const peer::Tidy& tidy,
                     int shard_count) const;
@@ -46,6 +51,8 @@ class DataFolder {
  private:
   DataFolder(Path root, int shard, File lock)
       : root_(std::move(root)), shard_(shard), lock_(std::move(lock)) {}
+
+  Path NoteOf(const std::string& job, const std::string& name) const;
 
   const Path root_;
   const int shard_;

@@ -59,6 +59,9 @@ absl::Status TrimLog(const LogPlace& place, int64_t position) {
       continue;
     }
     PARAMD_RETURN_IF_ERROR(RemoveAll(segment.path));
+    if (segment.shard >= place.shard_count) {
+      PARAMD_RETURN_IF_ERROR(RemoveFile(SparePath({place.folder, segment.shard})));
+    }
   }
   return absl::OkStatus();
 }

@@ -29,6 +29,10 @@ constexpr int64_t kDiskMarginBytes = int64_t{256} << 10;
 constexpr absl::Duration kRoomLifetime = absl::Milliseconds(100);
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(250);
 constexpr absl::Duration kIdleTime = absl::Seconds(2);
+// A job that has had no write for so long may be finished. It takes two checkpoints to trim all of
+// its log, and the last trimming leaves a spare.
+constexpr absl::Duration kFinishedTime = absl::Seconds(60);
+constexpr int kMaxTimesIdle = 3;
 constexpr std::array<char, kDiskBlockBytes> kZeros{};
 
 std::atomic<int> buffers_in_process = 0;
@@ -63,7 +67,8 @@ LogWriter::LogWriter(LogPlace place, int64_t position, MakeFolder make_folder, R
       make_folder_(std::move(make_folder)),
       report_(std::move(report)),
       complete_(position),
-      synced_(position) {
+      synced_(position),
+      idle_at_(absl::Now() + kFinishedTime) {
   StartSegment(position);
   thread_ = std::thread([this] { Run(); });
 }
@@ -82,6 +87,8 @@ void LogWriter::Close() {
 
 absl::Status LogWriter::AwaitRoom(int64_t bytes, const Call& call) {
   const absl::MutexLock lock(&mu_);
+  idle_at_ = absl::Now() + kFinishedTime;
+  times_idle_ = 0;
   const auto is_ready = [this] {
     const int64_t most =
         buffers_in_process > kManyBuffers ? int64_t{kFewBuffers * kBufferBytes} : kMaxBacklogBytes;
@@ -99,6 +106,7 @@ absl::Status LogWriter::AwaitRoom(int64_t bytes, const Call& call) {
   // A write that is refused here changes nothing, while one that fails later costs a recovery.
   if (fault_.ok() && DiskHasRoom(bytes)) {
     room_ -= bytes + int64_t{kDiskBlockBytes};
+    usage_.free_bytes -= bytes;
     return absl::OkStatus();
   }
   if (fault_.ok()) must_report_ |= std::exchange(lacking_bytes_, bytes) == 0;
@@ -109,7 +117,10 @@ bool LogWriter::DiskHasRoom(int64_t bytes) {
   if (bytes <= room_ && absl::Now() < room_until_) return true;
   const auto measure = [&] {
     const int64_t unused = file_start_ == end_.segment ? recycled_bytes_ - end_.byte : 0;
-    return FreeBytes(*file_) + std::max<int64_t>(unused, 0) - backlog_ - kDiskMarginBytes;
+    usage_.free_bytes = FreeBytes(*file_);
+    const int64_t kept_free =
+        kDiskMarginBytes + (end_.byte > checkpoint_bytes_ ? checkpoint_bytes_ : 0);
+    return usage_.free_bytes + std::max<int64_t>(unused, 0) - backlog_ - kept_free;
   };
   room_ = measure();
   if (bytes > room_ && RemoveFile(SparePath(place_)).ok()) room_ = measure();
@@ -204,9 +215,14 @@ void LogWriter::RequestReport() {
   must_report_ = true;
 }
 
+void LogWriter::SetCheckpointBytes(int64_t bytes) {
+  const absl::MutexLock lock(&mu_);
+  checkpoint_bytes_ = bytes;
+}
+
 LogWriter::Usage LogWriter::usage() const {
   const absl::MutexLock lock(&mu_);
-  return {end_.byte, usage_.write_time, usage_.disk_bytes};
+  return {end_.byte, usage_.write_time, usage_.free_bytes, usage_.idle_bytes};
 }
 
 absl::Status LogWriter::OpenSegment(int64_t start) {
@@ -219,13 +235,13 @@ absl::Status LogWriter::OpenSegment(int64_t start) {
   PARAMD_ASSIGN_OR_RETURN(File file, is_recycled ? File::Overwrite(path) : File::Create(path));
   PARAMD_RETURN_IF_ERROR(SyncFolder(place_.folder));
   PARAMD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
-  const int64_t disk_bytes = FreeBytes(file) + size;
+  const int64_t free_bytes = FreeBytes(file);
   file.BypassCache();
   const absl::MutexLock lock(&mu_);
   file_ = std::move(file);
   file_start_ = start;
   recycled_bytes_ = size;
-  usage_.disk_bytes = disk_bytes;
+  usage_.free_bytes = free_bytes;
   return absl::OkStatus();
 }
 
@@ -292,15 +308,38 @@ absl::StatusOr<bool> LogWriter::WriteQueued() {
   mu_.Lock();
   const bool has_news = std::exchange(must_report_, false) || complete > synced_;
   synced_ = complete;
+  const bool is_idle = times_idle_ < kMaxTimesIdle && absl::Now() > idle_at_;
   mu_.Unlock();
   if (has_news) Tell();
+  if (is_idle) PARAMD_RETURN_IF_ERROR(ShrinkWhileIdle());
   return true;
+}
+
+absl::Status LogWriter::ShrinkWhileIdle() {
+  RemoveFile(SparePath(place_)).IgnoreError();
+  if (recycled_bytes_ > written_) PARAMD_RETURN_IF_ERROR(file_->Truncate(written_));
+  int64_t bytes = 0;
+  for (const Segment& segment : ListSegments(place_.folder).value_or(std::vector<Segment>())) {
+    std::error_code gone;
+    if (segment.shard != place_.shard) continue;
+    bytes += static_cast<int64_t>(std::filesystem::file_size(segment.path, gone));
+  }
+  mu_.Lock();
+  recycled_bytes_ = 0;
+  idle_at_ = absl::Now() + kFinishedTime;
+  usage_.idle_bytes = ++times_idle_ < kMaxTimesIdle ? bytes : 0;
+  mu_.Unlock();
+  Tell();
+  const absl::MutexLock lock(&mu_);
+  usage_.idle_bytes = 0;
+  return absl::OkStatus();
 }
 
 void LogWriter::Tell() {
   peer::Notice::Durable durable;
   {
     const absl::MutexLock lock(&mu_);
+    durable.set_number(++reports_);
     durable.set_position(synced_);
     durable.set_fault(std::string(Fault().message()));
     durable.set_waited_seconds(absl::ToDoubleSeconds(waited_));

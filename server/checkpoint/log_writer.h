@@ -49,14 +49,18 @@ class LogWriter {
   // For the records after `position`.
   void BeginSegment(int64_t position);
   void RequestReport();
+  // Leaves room for a checkpoint of this size, once the segment is as large.
+  void SetCheckpointBytes(int64_t bytes);
 
   struct Usage {
     // Of the present segment.
     int64_t bytes = 0;
     // How long the disk has taken for its large writes, which tells how long it takes to read them.
     absl::Duration write_time;
-    // What the segment could have grown to when it began.
-    int64_t disk_bytes = 0;
+    // What its disk had left when it last looked.
+    int64_t free_bytes = 0;
+    // Of all of its segments, if the log has just been found idle. Otherwise 0.
+    int64_t idle_bytes = 0;
   };
   Usage usage() const;
 
@@ -90,6 +94,7 @@ class LogWriter {
   absl::Status WriteAndFree(std::span<Buffer> buffers);
   // Returns false once the log is closed.
   absl::StatusOr<bool> WriteQueued();
+  absl::Status ShrinkWhileIdle();
   void Tell();
 
   const LogPlace place_;
@@ -113,6 +118,11 @@ class LogWriter {
   int64_t synced_;
   bool must_report_ = false;
   Usage usage_;
+  int64_t checkpoint_bytes_ = 0;
+  int64_t reports_ = 0;
+  // When it is next found idle, and how often it has been since the last part.
+  absl::Time idle_at_;
+  int times_idle_ = 0;
   absl::Duration waited_;
   absl::Time waited_until_;
 

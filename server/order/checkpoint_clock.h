@@ -32,6 +32,7 @@ class CheckpointClock {
   void NoteLongLog(int64_t position) { has_long_log_ |= position > begun_position_; }
   // The last checkpoint, if it holds the job at `position` and will do for `purpose` and `tag`.
   const v1::Checkpoint* Holding(int64_t position, Purpose purpose, const std::string& tag) const;
+  int64_t begun_position() const { return begun_position_; }
   bool is_stored() const { return is_stored_; }
   bool is_busy() const { return is_busy_; }
   // The last that this epoch has published or began from.

@@ -98,12 +98,12 @@ absl::StatusOr<v1::Checkpoint> Checkpointer::Publish(Sequencer& sequencer, Seque
       published = Catalog(*folder_, job.name).Publish(cut.manifest);
     }
     if (published.ok()) {
-      // Only a log leads on from the origin, and another job's checkpoint may go at any time.
-      if (sequencer.file().has_origin() &&
-          (!sequencer.has_log() || sequencer.file().has_origin_checkpoint())) {
+      // Only a log leads on from the origin.
+      if (sequencer.file().has_origin() && !sequencer.has_log()) {
         ForgetBefore(0, Catalog(*folder_, job.name)).IgnoreError();
       }
-      Prune(job.name, job.id, sequencer.first_spec().checkpoints().keep());
+      Prune(job.name, job.id, sequencer.first_spec().checkpoints().keep(),
+            !sequencer.IsShortOfRoom());
     } else {
       RemoveUnfinished(job.name, job.id);
     }
@@ -123,18 +123,18 @@ absl::StatusOr<v1::Checkpoint> Checkpointer::Publish(Sequencer& sequencer, Seque
   return checkpoint;
 }
 
-void Checkpointer::Prune(const std::string& job, uint64_t job_id, int keep) {
+void Checkpointer::Prune(const std::string& job, uint64_t job_id, int keep, bool keeps_fallback) {
   if (folder_ == nullptr) return;
   const Catalog catalog(*folder_, job);
   const absl::Status status = Contained([&] {
-    peer::Record record = RecordFor(job, job_id);
-    PARAMD_ASSIGN_OR_RETURN(*record.mutable_tidy(), catalog.Prune(job_id, keep));
+    PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, catalog.Prune(job_id, keep, keeps_fallback));
     absl::Status forgotten;
-    if (const int64_t spent = record.tidy().log_spent_through(); spent > 0) {
+    if (const int64_t spent = tidy.log_spent_through(); spent > 0) {
       forgotten = ForgetBefore(spent, catalog);
     }
-    if (!forgotten.ok()) record.mutable_tidy()->clear_log_spent_through();
-    broadcast_.Publish(record);
+    // On a full disk, trimming the log is the way out. A recovery then finds the origin unusable.
+    if (!forgotten.ok() && !absl::IsResourceExhausted(forgotten)) tidy.clear_log_spent_through();
+    Free(job, job_id, tidy);
     return forgotten;
   });
   if (status.ok()) return;
@@ -142,10 +142,31 @@ void Checkpointer::Prune(const std::string& job, uint64_t job_id, int keep) {
 }
 
 void Checkpointer::RemoveUnfinished(const std::string& job, uint64_t job_id) {
-  peer::Record record = RecordFor(job, job_id);
   // What is left goes with the next checkpoint's pruning, which reports a failure.
-  *record.mutable_tidy() = Catalog(*folder_, job).DiscardUnfinished().value_or(peer::Tidy());
-  broadcast_.Publish(record);
+  Free(job, job_id, Catalog(*folder_, job).DiscardUnfinished().value_or(peer::Tidy()));
+}
+
+void Checkpointer::Free(const std::string& job, uint64_t job_id, const peer::Tidy& tidy) {
+  peer::Record record = RecordFor(job, job_id);
+  *record.mutable_tidy() = folder_->Discarded(job).value_or(peer::Tidy());
+  record.mutable_tidy()->MergeFrom(tidy);
+  chores_.Run([this, record, poll = broadcast_.Ask(record)](const Call& call) {
+    if (broadcast_.Await(poll, "free old files", broadcast_.feed().UnlessAway(call)).ok()) {
+      folder_->ForgetDiscarded(record.job(), record.tidy());
+    }
+  });
+}
+
+void Checkpointer::FreeAll() {
+  if (folder_ == nullptr) return;
+  chores_.Run([this](const Call& call) {
+    if (!broadcast_.feed().CheckWhole().ok()) return;
+    for (const std::string& job : folder_->JobNames().value_or(std::vector<std::string>())) {
+      const absl::StatusOr<peer::Tidy> missed = folder_->Discarded(job);
+      if (!call.interruption().ok()) return;
+      if (CheckJobName(job).ok() && missed.ok() && missed->ByteSizeLong() > 0) Free(job, 0);
+    }
+  });
 }
 
 absl::Status Checkpointer::SaveAll(const Call& call) {
@@ -211,9 +232,9 @@ absl::Status Checkpointer::Delete(const v1::CheckpointName& name, const Call& ca
                      Quote(name.job()), id);
   }
   PARAMD_RETURN_IF_ERROR(folder_->Discard(name.job(), id));
-  peer::Record record = RecordFor(name.job(), job_id);
-  record.mutable_tidy()->add_checkpoints(id);
-  broadcast_.Publish(record);
+  peer::Tidy tidy;
+  tidy.add_checkpoints(id);
+  Free(name.job(), job_id, tidy);
   return absl::OkStatus();
 }
 

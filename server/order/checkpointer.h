@@ -35,8 +35,12 @@ class Checkpointer {
 
   // Removes the files under a name that are no longer needed. Needs the name's lock, and no
   // checkpoint may be under way. `job_id` is 0 for a job that has been deleted.
-  void Prune(const std::string& job, uint64_t job_id, int keep);
+  void Prune(const std::string& job, uint64_t job_id, int keep, bool keeps_fallback = true);
   void RemoveUnfinished(const std::string& job, uint64_t job_id);
+  // Has all shards free what `tidy` names, and whatever some shard has missed before.
+  void Free(const std::string& job, uint64_t job_id, const peer::Tidy& tidy = {});
+  // The same under every name, for a shard that has been away.
+  void FreeAll();
 
  private:
   absl::Status CheckName(const std::string& job) const;

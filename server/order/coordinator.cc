@@ -31,6 +31,7 @@ absl::Status Coordinator::Start() {
   chores_.Run([this](const Call& call) { KeepTime(call); });
   if (resources_.folder != nullptr)
     chores_.Run([this](const Call& call) { KeepMarksSynced(call); });
+  checkpointer_.FreeAll();
   return recovery_.ResumeStored();
 }
 
@@ -83,9 +84,11 @@ absl::Status Coordinator::CloseWorker(const v1::CloseWorkerRequest& request, con
   if (!sequencer.ok()) return absl::OkStatus();
   (*sequencer)->Leave(request.worker_id());
   if (!(*sequencer)->IsStillborn()) return absl::OkStatus();
-  // So that an open whose initial values were refused leaves nothing behind.
+  // So that an open whose initial values were refused leaves no job behind. The checkpoint of one
+  // that it has replaced stays.
   PARAMD_ASSIGN_OR_RETURN(const NameLock name_lock, jobs_.LockName(request.job(), call));
-  return (*sequencer)->IsStillborn() ? Remove(request.job()).status() : absl::OkStatus();
+  return (*sequencer)->IsStillborn() ? Remove(request.job(), /*with_checkpoints=*/false).status()
+                                     : absl::OkStatus();
 }
 
 absl::Status Coordinator::ExtendJob(const v1::ExtendJobRequest& request, const Call& call,
@@ -139,13 +142,14 @@ absl::Status Coordinator::ConfigureGroup(const v1::ConfigureGroupRequest& reques
 absl::Status Coordinator::DeleteJob(const v1::DeleteJobRequest& request, const Call& call) {
   PARAMD_ASSIGN_OR_RETURN(const NameLock name_lock, jobs_.LockName(request.job(), call));
   PARAMD_RETURN_IF_ERROR(jobs_.FindEntry(request.job(), request.cursor()).status());
-  PARAMD_ASSIGN_OR_RETURN(const int64_t records, Remove(request.job()));
+  PARAMD_ASSIGN_OR_RETURN(const int64_t records, Remove(request.job(), /*with_checkpoints=*/true));
   return feed().AwaitReceived(records, /*only_connected=*/true, call);
 }
 
-absl::StatusOr<int64_t> Coordinator::Remove(const std::string& name) {
+absl::StatusOr<int64_t> Coordinator::Remove(const std::string& name, bool with_checkpoints) {
   if (resources_.folder != nullptr) {
     PARAMD_RETURN_IF_ERROR(Catalog(*resources_.folder, name).RemoveJob());
+    resources_.folder->DiscardLog(name, jobs_.IdOf(name));
   }
   const absl::Status cause = absl::NotFoundError(absl::StrCat("job ", Quote(name), " was deleted"));
   peer::Record record = RecordFor(name, 0);
@@ -157,7 +161,11 @@ absl::StatusOr<int64_t> Coordinator::Remove(const std::string& name) {
     jobs_.Erase(name);
     records = broadcast_.Publish(record);
   }
-  checkpointer_.Prune(name, /*job_id=*/0, /*keep=*/0);
+  if (with_checkpoints) {
+    checkpointer_.Prune(name, /*job_id=*/0, /*keep=*/0);
+  } else if (resources_.folder != nullptr) {
+    checkpointer_.RemoveUnfinished(name, /*job_id=*/0);
+  }
   return records;
 }
 
@@ -171,6 +179,7 @@ absl::StatusOr<RecordFeed::Admission> Coordinator::Connect(const peer::Hello& he
   for (const std::string& name : names) admission.welcome.add_jobs(name);
   if (!admission.is_new) return admission;
   broadcast_.VoidPolls();
+  checkpointer_.FreeAll();
   for (const std::string& name : names) {
     recovery_.Begin(name, feed().Describe(hello.shard()) + " restarted");
   }

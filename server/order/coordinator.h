@@ -45,11 +45,13 @@ class Coordinator {
 
  private:
   // In joining.cc.
+  void WarnOfCopies(const std::string& job, v1::OpenJobResponse& response) const;
   absl::Status Join(const v1::OpenJobRequest& request, Sequencer& existing,
                     JobDirectory::NameLock name_lock, const Call& call,
                     v1::OpenJobResponse& response);
 
   // In opening.cc.
+  void SaveBeforeReplacing(const v1::OpenJobRequest& request, const Call& call);
   absl::StatusOr<std::shared_ptr<Sequencer>> CreateInPlaceOf(
       const std::shared_ptr<Sequencer>& existing, v1::OpenJobRequest request,
       JobDirectory::NameLock& name_lock, const Call& call);
@@ -61,7 +63,7 @@ class Coordinator {
   absl::StatusOr<int64_t> Revise(Sequencer& sequencer, const Model& present,
                                  const JobConfig& config, bool awaits_values, const Call& call);
   // Returns the feed's length with the record. Needs the name's lock.
-  absl::StatusOr<int64_t> Remove(const std::string& name);
+  absl::StatusOr<int64_t> Remove(const std::string& name, bool with_checkpoints);
   absl::Status SaveAll(const Call& call);
   void KeepTime(const Call& call);
   void KeepMarksSynced(const Call& call);

@@ -43,17 +43,20 @@ absl::Status CheckSameJob(const v1::OpenJobRequest& request, const v1::JobSpec& 
       Quote(request.job()), differences);
 }
 
-void WarnOfStrangers(const Catalog& catalog, const store::JobFile& job,
-                     v1::OpenJobResponse& response) {
-  for (const std::string& name : catalog.Strangers(&job).value_or(std::vector<std::string>())) {
+}  // namespace
+
+void Coordinator::WarnOfCopies(const std::string& job, v1::OpenJobResponse& response) const {
+  if (resources_.folder == nullptr) return;
+  const Catalog catalog(*resources_.folder, job);
+  const absl::StatusOr<store::JobFile> file = catalog.ReadJob();
+  if (!file.ok()) return;
+  for (const std::string& name : catalog.Strangers(&*file).value_or(std::vector<std::string>())) {
     response.add_warnings(absl::StrFormat(
         "the job does not come from checkpoint %s, which has been copied into its folder; to go on "
         "from that one, give its id as from_checkpoint, with if_exists='replace'",
         Quote(name)));
   }
 }
-
-}  // namespace
 
 absl::Status Coordinator::Join(const v1::OpenJobRequest& request, Sequencer& existing,
                                JobDirectory::NameLock name_lock, const Call& call,
@@ -76,9 +79,7 @@ absl::Status Coordinator::Join(const v1::OpenJobRequest& request, Sequencer& exi
   }
   name_lock.reset();
   PARAMD_RETURN_IF_ERROR(existing.Join(request, /*created=*/false, call, response));
-  if (resources_.folder != nullptr) {
-    WarnOfStrangers(Catalog(*resources_.folder, request.job()), existing.file(), response);
-  }
+  WarnOfCopies(request.job(), response);
   // The worker builds on the step and the bookmark that it is told.
   return existing.AwaitDurable(response.cursor().position(), call);
 }

@@ -20,8 +20,7 @@ void LogTracker::NoteRecord(Point point) {
 void LogTracker::Receive(int shard, const peer::Notice::Durable& news) {
   if (shard >= std::ssize(shards_)) return;
   const peer::Notice::Durable& before = OrNothing(shards_[shard]);
-  // What is repeated after a reconnection may have been overtaken.
-  if (news.position() < before.position()) return;
+  if (news.number() <= before.number()) return;
   heard_from_ += shards_[shard] ? 0 : 1;
   faults_ += (news.fault().empty() ? 0 : 1) - (before.fault().empty() ? 0 : 1);
   shards_[shard] = news;
@@ -45,6 +44,11 @@ std::optional<std::pair<int, std::string>> LogTracker::Fault() const {
     if (!fault.empty()) return std::pair(shard, fault);
   }
   return std::nullopt;
+}
+
+bool LogTracker::AnyIsShortOfRoom() const {
+  return std::any_of(shards_.begin(), shards_.end(),
+                     [](const auto& news) { return OrNothing(news).is_short_of_room(); });
 }
 
 void LogTracker::BeginWait() {

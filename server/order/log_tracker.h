@@ -32,6 +32,7 @@ class LogTracker {
   bool HasHeardFromAll() const { return heard_from_ == std::ssize(shards_); }
   // A shard whose log cannot be written, and why.
   std::optional<std::pair<int, std::string>> Fault() const;
+  bool AnyIsShortOfRoom() const;
 
   // Around a writer's wait for a sync.
   void BeginWait();

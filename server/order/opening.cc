@@ -22,6 +22,11 @@ bool MayCreate(const v1::OpenJobRequest& request) {
          request.role() != v1::ROLE_OBSERVER;
 }
 
+bool IsOwn(const v1::OpenJobRequest& request, Sequencer& job) {
+  return job.HasAdmitted(request) ||
+         (!request.run_id().empty() && request.run_id() == job.run_id());
+}
+
 absl::Status CheckOpenRequest(const v1::OpenJobRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckJobName(request.job()));
   if (!request.run_id().empty()) PARAMD_RETURN_IF_ERROR(CheckLabel("run", request.run_id()));
@@ -71,6 +76,7 @@ absl::Status CheckNoStrangers(const DataFolder& folder, const std::string& name)
 absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call& call,
                                   v1::OpenJobResponse& response) {
   PARAMD_RETURN_IF_ERROR(CheckOpenRequest(request));
+  if (request.if_exists() == v1::IF_EXISTS_REPLACE) SaveBeforeReplacing(request, call);
   // A recovery holds the name's lock, and the caller should hear how it gets on.
   const Call unless_recovering = call.Unless([&] {
     const absl::Status absence =
@@ -91,9 +97,7 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
     // Not even a replacement may go ahead: the job could be that of the caller's own run.
     if (absl::IsUnavailable(found->absence)) return found->absence;
     const std::shared_ptr<Sequencer>& existing = found->sequencer;
-    const bool is_own = existing != nullptr &&
-                        (existing->HasAdmitted(request) ||
-                         (!request.run_id().empty() && request.run_id() == existing->run_id()));
+    const bool is_own = existing != nullptr && IsOwn(request, *existing);
     if (!is_own && request.if_exists() == v1::IF_EXISTS_ERROR) {
       return absl::AlreadyExistsError(absl::StrCat("job ", Quote(request.job()), " exists"));
     }
@@ -111,6 +115,7 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
   // Still under the name's lock, so that the creator is the one to send the initial values.
   PARAMD_RETURN_IF_ERROR((*made)->Join(request, /*created=*/true, call, response));
   name_lock.reset();
+  WarnOfCopies(request.job(), response);
   if (!request.has_from_checkpoint()) return absl::OkStatus();
   // It needs one of its own, since the one that it came from may go.
   if (const auto saved = checkpointer_.Create(*made, Purpose::kUser, "", call); !saved.ok()) {
@@ -118,6 +123,20 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
                                        saved.status().message()));
   }
   return absl::OkStatus();
+}
+
+// A replacement keeps the job's newest checkpoint, so a job that has been trained should have one.
+void Coordinator::SaveBeforeReplacing(const v1::OpenJobRequest& request, const Call& call) {
+  const auto existing = jobs_.Find(request.job(), v1::Cursor());
+  if (resources_.folder == nullptr || !existing.ok() || IsOwn(request, **existing) ||
+      (*existing)->Vitals().step == (*existing)->file().origin().step()) {
+    return;
+  }
+  v1::CheckpointName latest;
+  latest.set_job(request.job());
+  if (!absl::IsNotFound(checkpointer_.Find(latest).status())) return;
+  // The caller has asked for the job to go, which may be what frees a full disk.
+  checkpointer_.Create(*existing, Purpose::kRecovery, "", call).IgnoreError();
 }
 
 // For a shard that has no room for the old job and the new one side by side. The old one leaves
@@ -188,9 +207,14 @@ absl::StatusOr<std::shared_ptr<Sequencer>> Coordinator::Create(const v1::OpenJob
   *file.mutable_first_spec() = spec;
   *file.mutable_origin() = start.state();
   if (start.has_checkpoint()) *file.mutable_origin_checkpoint() = start.checkpoint();
+  const uint64_t replaced_id = jobs_.IdOf(name);
   if (resources_.folder != nullptr) {
+    // A job that never got its initial values does not count, so the one before it is kept.
+    const auto replaced = jobs_.Find(name, v1::Cursor());
+    const bool counts = !replaced.ok() || !(*replaced)->IsStarting();
     PARAMD_ASSIGN_OR_RETURN(*file.mutable_predecessors(),
-                            Catalog(*resources_.folder, name).Predecessors(jobs_.IdOf(name)));
+                            Catalog(*resources_.folder, name)
+                                .Predecessors(counts ? replaced_id : 0, start.checkpoint()));
   }
   store::Epoch& epoch = *file.add_epochs();
   epoch.set_step(start.state().step());
@@ -207,6 +231,7 @@ absl::StatusOr<std::shared_ptr<Sequencer>> Coordinator::Create(const v1::OpenJob
       return absl::UnavailableError("a shard is stopping");
     if (resources_.folder != nullptr) {
       PARAMD_RETURN_IF_ERROR(Catalog(*resources_.folder, name).WriteJob(file));
+      if (replaced_id != 0) resources_.folder->DiscardLog(name, replaced_id);
     }
     if (const auto replaced = jobs_.Find(name, v1::Cursor()); replaced.ok()) {
       (*replaced)->End(absl::NotFoundError(absl::StrCat("job ", Quote(name), " was replaced")));

@@ -227,6 +227,7 @@ absl::Status Recovery::StartFromOrigin(Case& of, const store::JobFile& file,
                "job %s is gone, because a shard restarted before its initial values were saved",
                Quote(of.name))));
   jobs_.Erase(of.name);
+  checkpointer_.RemoveUnfinished(of.name, /*job_id=*/0);
   return absl::OkStatus();
 }
 

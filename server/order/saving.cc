@@ -32,6 +32,25 @@ void Sequencer::ListFaults(google::protobuf::RepeatedPtrField<std::string>& faul
   }
 }
 
+void Sequencer::ReceiveDurable(int shard, const peer::Notice::Durable& news) {
+  logs_.Receive(shard, news);
+  if (!news.wants_checkpoint()) return;
+  // A log is trimmed by position, so one that has grown without a change needs an empty one.
+  if (position_ == checkpoints_.begun_position() && !checkpoints_.is_busy() && unfiled_.ok() &&
+      logs_.HasHeardFromAll() && broadcast_.feed().CheckWhole().ok()) {
+    peer::Record empty;
+    empty.mutable_commit();
+    PublishInOrder(empty);
+    checkpoints_.NoteLongLog(position_);
+  }
+  checkpoints_.NoteLongLog(news.position());
+}
+
+bool Sequencer::IsShortOfRoom() const {
+  const absl::MutexLock lock(&mu_);
+  return logs_.AnyIsShortOfRoom();
+}
+
 void Sequencer::NoteUnfiled(const absl::Status& fault) {
   const absl::MutexLock lock(&mu_);
   unfiled_ = fault;

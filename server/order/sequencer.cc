@@ -154,11 +154,7 @@ void Sequencer::Receive(int shard, const peer::Notice& notice) {
   const absl::MutexLock lock(&mu_);
   if (!ended_.ok() || notice.epoch() != identity().epoch) return;
   if (notice.has_sums()) return ReceiveSums(shard, notice.sums());
-  if (notice.has_durable()) {
-    logs_.Receive(shard, notice.durable());
-    if (notice.durable().wants_checkpoint()) checkpoints_.NoteLongLog(notice.durable().position());
-    return;
-  }
+  if (notice.has_durable()) return ReceiveDurable(shard, notice.durable());
   // If the part has been committed, that record comes first and this one does nothing.
   if (Worker* worker = roster_.Lookup(notice.abandoned().worker_id())) {
     int64_t& spent = worker->spent_parts[shard];

@@ -94,6 +94,7 @@ class Sequencer {
   void NoteUnfiled(const absl::Status& fault);
   // For one thread, now and then.
   void SyncMark();
+  bool IsShortOfRoom() const;
 
   struct Adoption {
     int64_t step = 0;
@@ -128,6 +129,7 @@ class Sequencer {
   void ReceiveSums(int shard, const peer::Sums& sums);
 
   // In saving.cc.
+  void ReceiveDurable(int shard, const peer::Notice::Durable& news);
   absl::StatusOr<Cut> MakeCut(Purpose purpose, const std::string& tag);
   void CutIfDue();
   absl::Status StorageFault() const;

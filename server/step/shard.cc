@@ -212,6 +212,7 @@ void Shard::Tidy(const peer::Record& record) {
   const absl::Status status =
       resources_.folder->Tidy(record.job(), record.job_id(), record.tidy(), resources_.shard_count);
   if (!status.ok()) spdlog::warn("{}", std::string(status.message()));
+  Answer(record.poll(), status);
 }
 
 TellProgress Shard::ProgressOf(const peer::Record& record) const {

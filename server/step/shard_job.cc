@@ -73,7 +73,7 @@ void ShardJob::BeginEpoch() {
     log_ = std::make_shared<StepLog>(
         LogPlace{resources_.folder->LogFolder(identity_.name, identity_.id), resources_.shard,
                  resources_.shard_count},
-        position_, replay_time_, resources_,
+        position_, replay_time_, *model_, resources_,
         [this](const auto& durable) { applier_.ReportLog(durable); });
   }
   applier_.BeginEpoch(position_, log_);

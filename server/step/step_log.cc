@@ -27,6 +27,8 @@ constexpr absl::Duration kReplayTimePerRecord = absl::Microseconds(50);
 constexpr int64_t kLongSegmentBytes = int64_t{2} << 30;
 constexpr int64_t kLongSegmentModels = 4;
 constexpr int64_t kSegmentsPerDisk = 4;
+constexpr int64_t kShortSegmentBytes = int64_t{1} << 20;
+constexpr absl::Duration kMeasureInterval = absl::Milliseconds(100);
 
 std::string FieldPrefix(int field, size_t length) {
   using google::protobuf::io::CodedOutputStream;
@@ -97,7 +99,10 @@ StepLog::Part::Part(std::shared_ptr<StepLog> log, const v1::WriteHeader& header)
       is_large_(header.confirm()) {}
 
 StepLog::Part::~Part() {
-  if (is_streaming_) log_->writer_.Release(number_);
+  if (!is_streaming_) return;
+  log_->writer_.Release(number_);
+  // It may have been refused, and so may all that follow it.
+  log_->CheckLength(absl::ZeroDuration());
 }
 
 std::vector<LogWriter::Frame> StepLog::Part::HeldFrames() const {
@@ -145,22 +150,24 @@ absl::Status StepLog::Part::Add(const google::protobuf::RepeatedPtrField<v1::Ten
 }
 
 StepLog::StepLog(const LogPlace& place, int64_t position, absl::Duration replay_time,
-                 const ShardResources& resources, LogWriter::Report report)
+                 const Model& model, const ShardResources& resources, LogWriter::Report report)
     : resources_(resources),
       work_(replay_time),
+      model_bytes_(model.MemoryBytes()),
       writer_(
           place, position,
           [folder = resources.folder, place] { return folder->Make(place.folder); },
           [this, report = std::move(report)](absl::StatusOr<peer::Notice::Durable> durable) {
-            if (durable.ok()) durable->set_wants_checkpoint(is_long_);
+            if (durable.ok()) AddWishes(*durable);
             report(durable);
-          }) {}
+          }) {
+  Measure(model);
+}
 
 void StepLog::BeginSegment(int64_t position) {
-  work_ = absl::ZeroDuration();
-  model_bytes_ = 0;
-  is_long_ = false;
   writer_.BeginSegment(position);
+  work_ = absl::ZeroDuration();
+  is_long_ = false;
 }
 
 void StepLog::Begin(const peer::Record& record, const Part* part, const Model& model) {
@@ -191,28 +198,38 @@ void StepLog::End(int64_t position, const std::vector<peer::Sums>& totals, absl:
     writer_.Append({&frame, 1}, position);
   }
   work_ += work + kReplayTimePerRecord;
-  if (is_long_ || !IsLong(model)) return;
+  if (absl::Now() > measured_at_ + kMeasureInterval) Measure(model);
+  CheckLength(work_);
+}
+
+void StepLog::Measure(const Model& model) {
+  measured_at_ = absl::Now();
+  model_bytes_ = model.MemoryBytes();
+  writer_.SetCheckpointBytes(model_bytes_);
+}
+
+void StepLog::CheckLength(absl::Duration work) {
+  if (is_long_) return;
+  const LogWriter::Usage usage = writer_.usage();
+  const int64_t model_bytes = model_bytes_;
+  const absl::Duration replay =
+      work + usage.write_time +
+      absl::Seconds(static_cast<double>(usage.bytes) / kCheckBytesPerSecond);
+  const absl::Duration load = absl::Seconds(static_cast<double>(model_bytes) / kLoadBytesPerSecond);
+  // By what is free now, so that logs that share a disk all grow less as it fills.
+  const int64_t most_bytes =
+      std::min(std::max(kLongSegmentBytes, kLongSegmentModels * model_bytes),
+               std::max({usage.free_bytes / kSegmentsPerDisk, model_bytes, kShortSegmentBytes}));
+  if (replay <= std::max(kLongestReplay / 2, load) && usage.bytes <= most_bytes) return;
   is_long_ = true;
   writer_.RequestReport();
 }
 
-bool StepLog::IsLong(const Model& model) {
+void StepLog::AddWishes(peer::Notice::Durable& durable) const {
   const LogWriter::Usage usage = writer_.usage();
-  const absl::Duration replay =
-      work_ + usage.write_time +
-      absl::Seconds(static_cast<double>(usage.bytes) / kCheckBytesPerSecond);
-  const auto is_long = [&] {
-    const absl::Duration load =
-        absl::Seconds(static_cast<double>(model_bytes_) / kLoadBytesPerSecond);
-    const int64_t most_bytes =
-        std::min(std::max(kLongSegmentBytes, kLongSegmentModels * model_bytes_),
-                 std::max(usage.disk_bytes / kSegmentsPerDisk, model_bytes_));
-    return replay > std::max(kLongestReplay / 2, load) || usage.bytes > most_bytes;
-  };
-  // The model is measured only when that could matter.
-  if (!is_long()) return false;
-  model_bytes_ = model.MemoryBytes();
-  return is_long();
+  const int64_t model_bytes = model_bytes_;
+  durable.set_wants_checkpoint(is_long_ || usage.idle_bytes > 2 * model_bytes + kShortSegmentBytes);
+  durable.set_is_short_of_room(usage.free_bytes < kSegmentsPerDisk * model_bytes);
 }
 
 }  // namespace paramd::server

@@ -51,7 +51,7 @@ class StepLog : public std::enable_shared_from_this<StepLog> {
   };
 
   // `replay_time` is how long it took to replay the log that comes before this one.
-  StepLog(const LogPlace& place, int64_t position, absl::Duration replay_time,
+  StepLog(const LogPlace& place, int64_t position, absl::Duration replay_time, const Model& model,
           const ShardResources& resources, LogWriter::Report report);
 
   // The rest is for whoever applies the job's records.
@@ -64,7 +64,10 @@ class StepLog : public std::enable_shared_from_this<StepLog> {
            const Model& model);
 
  private:
-  bool IsLong(const Model& model);
+  void Measure(const Model& model);
+  // Asks for a checkpoint if the log takes too long to replay after so much work, or too much room.
+  void CheckLength(absl::Duration work);
+  void AddWishes(peer::Notice::Durable& durable) const;
 
   const ShardResources& resources_;
   std::atomic<int64_t> last_part_ = 0;
@@ -72,7 +75,8 @@ class StepLog : public std::enable_shared_from_this<StepLog> {
   bool awaits_totals_ = false;
   // Staging and applying what has been logged since the last checkpoint began.
   absl::Duration work_;
-  int64_t model_bytes_ = 0;
+  absl::Time measured_at_;
+  std::atomic<int64_t> model_bytes_;
   std::atomic<bool> is_long_ = false;
   LogWriter writer_;
 };

@@ -81,6 +81,16 @@ def test_with_no_whole_checkpoint_the_job_is_lost_until_one_is_repaired(stored, 
     assert client.list_checkpoints("j")[0].damage is None
 
 
+def test_a_job_from_a_checkpoint_outlives_damage_to_its_own_first(stored, tmp_path):
+    cluster, client = stored()
+    job = client.open_job("j", from_checkpoint=client.open_job("source", **COUNTING).checkpoint())
+    job.push(ONES)
+    cluster.kill()
+    flip_a_bit(next((tmp_path / "data/jobs/j").rglob("shard-1-*.safetensors")))
+    cluster.restart()
+    assert (job.push_pull(ONES).weights["w"] == -2).all()
+
+
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

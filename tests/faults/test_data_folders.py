@@ -6,7 +6,7 @@ import shutil
 import signal
 
 import pytest
-from support.common import ROOT, reserved_address, run_paramd, serving
+from support.common import ROOT, eventually, reserved_address, run_paramd, serving
 from support.recipes import assert_same_weights, rich_job, train, weights
 
 import paramd
@@ -88,6 +88,20 @@ def test_another_number_of_disks_needs_the_files_of_all(shards, tmp_path):
     three.stop(0, 1, 2)
     spread_checkpoints(tmp_path, 3, 2)
     assert_same_weights(weights(two.start(0, 1).connect().open_job("j")), expected)
+
+
+def test_a_shard_that_was_away_frees_the_files_of_a_deleted_job(shards, tmp_path):
+    cluster = shards(2).start(0, 1)
+    client = cluster.connect()
+    with client.open_job("j", **rich_job()) as job:
+        train(job, range(1))
+        job.checkpoint()
+    cluster.stop(1)
+    client.delete_job("j")
+    cluster.stop(0)
+    assert list(tmp_path.glob("disk-1/**/*.log"))
+    cluster.start(0, 1)
+    eventually(lambda: not any(path.is_file() for path in tmp_path.glob("disk-*/jobs/**/*")))
 
 
 def test_a_shard_on_the_wrong_folder_is_refused_with_the_reason(shards, tmp_path):

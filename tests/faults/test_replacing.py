@@ -2,9 +2,11 @@
 
 import contextlib
 import shutil
+import time
 
 import numpy as np
 import pytest
+from support.common import eventually
 
 import paramd
 
@@ -33,10 +35,48 @@ def test_the_newest_checkpoint_of_a_replaced_job_stays_until_the_next_replacemen
 
     back = client.open_job("j", from_checkpoint=newest, if_exists="replace")
     assert back.pull()["w"] == [-2]
-    assert listed(client) == [own[-1].id, back.checkpoint().id]
+    assert listed(client) == [newest.id, own[-1].id, back.checkpoint().id]
+    # Its source goes once the log no longer reaches back to there.
+    last = [push_and_save(back).id for _ in range(3)]
+    assert listed(client) == [own[-1].id, *last]
     client.delete_job("j")
     with pytest.raises(paramd.NotFoundError):
         listed(client)
+
+
+def test_a_job_without_a_checkpoint_gets_one_before_it_is_replaced(stored):
+    _, client = stored()
+    client.open_job("j", **SMALL).push({"w": [1]})
+    client.open_job("j", **SMALL, if_exists="replace")
+    [kept] = client.list_checkpoints("j")
+    assert client.open_job("j", from_checkpoint=kept, if_exists="replace").pull()["w"] == [-1]
+
+
+def test_a_replacement_whose_initial_values_are_refused_keeps_the_checkpoint(stored):
+    _, client = stored()
+    kept = push_and_save(client.open_job("j", **SMALL))
+    for _ in range(2):
+        with pytest.raises(paramd.InvalidArgumentError, match="finite"):
+            client.open_job("j", optimizer=SGD, dense={"w": [np.nan]}, if_exists="replace")
+        assert listed(client) == [kept.id]
+    with pytest.raises(paramd.FailedPreconditionError, match="give from_checkpoint"):
+        client.open_job("j", **SMALL)
+
+
+def test_a_backup_of_the_jobs_own_that_is_put_back_is_named_and_kept(stored, tmp_path):
+    _, client = stored(1)
+    job = client.open_job("j", **SMALL, checkpoints={"keep": 1})
+    first = push_and_save(job)
+    folder = tmp_path / "data/jobs/j/checkpoints" / first.id
+    shutil.copytree(folder, tmp_path / "backup")
+    push_and_save(job)
+    eventually(lambda: not list(tmp_path.rglob(".freeing-*")))
+    shutil.copytree(tmp_path / "backup", folder)
+    last = push_and_save(job)
+    assert listed(client) == [first.id, last.id]
+    with pytest.warns(UserWarning, match=f"does not come from checkpoint '{first.id}'"):
+        client.open_job("j")
+    assert client.open_job("j", from_checkpoint=first, if_exists="replace").step == 1
 
 
 def backup(stored, tmp_path, tag, name=None):
@@ -71,6 +111,9 @@ def test_a_copy_beside_a_running_job_is_named_and_kept(stored, tmp_path):
     assert taken.id in listed(client)
     with pytest.warns(UserWarning, match=f"does not come from checkpoint '{taken.id}'"):
         client.open_job("j")
+    with pytest.warns(UserWarning, match=taken.id):
+        client.open_job("j", **SMALL, if_exists="replace")
+    assert taken.id in listed(client)
 
 
 def test_the_tagged_checkpoints_of_a_deleted_job_leave_its_name_free(stored):
@@ -117,6 +160,17 @@ def test_a_full_shard_rolls_back_changes_its_cap_and_deletes(stored, durability,
     job = client.open_job("j", from_checkpoint="latest", if_exists="replace", tables=capped)
     job.push({"w": [1]})
     assert job.describe().tables["t"].rows == 1000
+
+
+def test_refused_pushes_do_not_fill_the_disk(disk, stored):
+    _, client = stored(1, flags=["--memory-limit=4MiB"])
+    job = client.open_job("j", optimizer="adan", tables={"t": {"dim": 64}})
+    with disk.free(16 * 2**20):
+        for _ in range(40):
+            with pytest.raises(paramd.ResourceExhaustedError, match="adding"):
+                job.push(sparse={"t": (range(5000), np.ones((5000, 64)))})
+            time.sleep(0.05)
+        eventually(lambda: sum(path.stat().st_size for path in disk.path.rglob("*.log")) < 2**25)
 
 
 @pytest.mark.parametrize("durability", ["log", "checkpoint"])

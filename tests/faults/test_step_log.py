@@ -132,6 +132,18 @@ def test_a_log_that_is_slow_to_replay_calls_for_a_checkpoint_and_callers_see_the
     assert re.search(r"shard 0 is replaying the log: .* of .*, at step \d+", causes)
 
 
+def test_a_finished_job_gives_up_its_log(stored, tmp_path, soak):
+    if not soak:
+        pytest.skip("it waits for three minutes")
+    cluster, client = stored()
+    job = client.open_job("j", **COUNTING)
+    for _ in range(50):
+        job.push(ONES)
+    eventually(lambda: log_bytes(tmp_path) < 2**20 and not list(tmp_path.rglob("*.spare")), 240)
+    cluster.restart()
+    assert (job.pull()["w"] == -50).all()
+
+
 def test_status_says_when_a_job_waits_for_its_disk(disk, stored):
     cluster, client = stored()
     job = client.open_job("j", **COUNTING)
