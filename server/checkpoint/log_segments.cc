@@ -8,6 +8,19 @@
 #include "server/checkpoint/log_frames.h"
 
 namespace paramd::server {
+namespace {
+
+// A second name may be a backup's, which must not be overwritten. A disk that is filling up needs
+// the room more than the next segment needs the speed.
+bool IsWorthKeeping(const Path& spent) {
+  constexpr int kSparesPerDisk = 8;
+  std::error_code gone;
+  return std::filesystem::hard_link_count(spent, gone) == 1 &&
+         std::filesystem::file_size(spent, gone) <
+             std::filesystem::space(spent, gone).available / kSparesPerDisk;
+}
+
+}  // namespace
 
 Path SegmentPath(const LogPlace& place, int64_t start) {
   return place.folder /
@@ -33,6 +46,17 @@ absl::StatusOr<std::vector<Segment>> ListSegments(const Path& folder) {
   return segments;
 }
 
+int64_t LogBytesBefore(const LogPlace& place, int64_t position) {
+  int64_t bytes = 0;
+  for (const Segment& segment : ListSegments(place.folder).value_or(std::vector<Segment>())) {
+    if (segment.shard != place.shard || segment.start >= position) continue;
+    std::error_code gone;
+    const auto size = static_cast<int64_t>(std::filesystem::file_size(segment.path, gone));
+    if (!gone) bytes += size;
+  }
+  return bytes;
+}
+
 absl::Status TrimLog(const LogPlace& place, int64_t position) {
   PARAMD_ASSIGN_OR_RETURN(const std::vector<Segment> segments, ListSegments(place.folder));
   const auto is_own = [&](const Segment& segment) {
@@ -52,9 +76,7 @@ absl::Status TrimLog(const LogPlace& place, int64_t position) {
     const bool is_spent = EpochOf(segment.start) < EpochOf(position) ||
                           (segment.shard == place.shard && segment.start < first_needed);
     if (!is_spent) continue;
-    // A second name may be a backup's, which must not be overwritten.
-    std::error_code gone;
-    if (is_own(segment) && std::filesystem::hard_link_count(segment.path, gone) == 1 &&
+    if (is_own(segment) && IsWorthKeeping(segment.path) &&
         Rename(segment.path, SparePath(place)).ok()) {
       continue;
     }

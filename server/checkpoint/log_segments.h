@@ -29,7 +29,9 @@ Path SegmentPath(const LogPlace& place, int64_t start);
 Path SparePath(const LogPlace& place);
 // Those of all shards, by ascending start.
 absl::StatusOr<std::vector<Segment>> ListSegments(const Path& folder);
-// Gives up the segments that no record after `position` needs. One becomes the spare.
+// The size of this shard's segments that start before `position`.
+int64_t LogBytesBefore(const LogPlace& place, int64_t position);
+// Gives up the segments that no record after `position` needs. One may become the spare.
 absl::Status TrimLog(const LogPlace& place, int64_t position);
 
 }  // namespace paramd::server

@@ -119,11 +119,15 @@ bool LogWriter::DiskHasRoom(int64_t bytes) {
     const int64_t unused = file_start_ == end_.segment ? recycled_bytes_ - end_.byte : 0;
     usage_.free_bytes = FreeBytes(*file_);
     const int64_t kept_free =
-        kDiskMarginBytes + (end_.byte > checkpoint_bytes_ ? checkpoint_bytes_ : 0);
+        kDiskMarginBytes + std::min(usage_.earlier_bytes + end_.byte, checkpoint_bytes_);
     return usage_.free_bytes + std::max<int64_t>(unused, 0) - backlog_ - kept_free;
   };
   room_ = measure();
-  if (bytes > room_ && RemoveFile(SparePath(place_)).ok()) room_ = measure();
+  if (bytes > room_) {
+    RemoveFile(SparePath(place_)).IgnoreError();
+    usage_.earlier_bytes = LogBytesBefore(place_, end_.segment);
+    room_ = measure();
+  }
   room_until_ = absl::Now() + kRoomLifetime;
   return bytes <= room_;
 }
@@ -222,7 +226,9 @@ void LogWriter::SetCheckpointBytes(int64_t bytes) {
 
 LogWriter::Usage LogWriter::usage() const {
   const absl::MutexLock lock(&mu_);
-  return {end_.byte, usage_.write_time, usage_.free_bytes, usage_.idle_bytes};
+  Usage usage = usage_;
+  usage.bytes = end_.byte;
+  return usage;
 }
 
 absl::Status LogWriter::OpenSegment(int64_t start) {
@@ -236,12 +242,15 @@ absl::Status LogWriter::OpenSegment(int64_t start) {
   PARAMD_RETURN_IF_ERROR(SyncFolder(place_.folder));
   PARAMD_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   const int64_t free_bytes = FreeBytes(file);
+  const int64_t earlier_bytes = LogBytesBefore(place_, start);
   file.BypassCache();
   const absl::MutexLock lock(&mu_);
   file_ = std::move(file);
   file_start_ = start;
   recycled_bytes_ = size;
   usage_.free_bytes = free_bytes;
+  usage_.earlier_bytes = earlier_bytes;
+  must_report_ |= is_open_;
   return absl::OkStatus();
 }
 
@@ -272,7 +281,8 @@ absl::Status LogWriter::WriteAndFree(std::span<Buffer> buffers) {
 }
 
 bool LogWriter::HasWork() const {
-  return closed_ || must_report_ || complete_ > synced_ || backlog_ >= kEarlyWriteBytes;
+  return closed_ || must_report_ || complete_ > synced_ || backlog_ >= kEarlyWriteBytes ||
+         end_.segment != file_start_;
 }
 
 absl::StatusOr<bool> LogWriter::WriteQueued() {
@@ -318,20 +328,16 @@ absl::StatusOr<bool> LogWriter::WriteQueued() {
 absl::Status LogWriter::ShrinkWhileIdle() {
   RemoveFile(SparePath(place_)).IgnoreError();
   if (recycled_bytes_ > written_) PARAMD_RETURN_IF_ERROR(file_->Truncate(written_));
-  int64_t bytes = 0;
-  for (const Segment& segment : ListSegments(place_.folder).value_or(std::vector<Segment>())) {
-    std::error_code gone;
-    if (segment.shard != place_.shard) continue;
-    bytes += static_cast<int64_t>(std::filesystem::file_size(segment.path, gone));
-  }
+  const int64_t earlier_bytes = LogBytesBefore(place_, file_start_);
   mu_.Lock();
   recycled_bytes_ = 0;
   idle_at_ = absl::Now() + kFinishedTime;
-  usage_.idle_bytes = ++times_idle_ < kMaxTimesIdle ? bytes : 0;
+  usage_.earlier_bytes = earlier_bytes;
+  usage_.is_idle = ++times_idle_ < kMaxTimesIdle;
   mu_.Unlock();
   Tell();
   const absl::MutexLock lock(&mu_);
-  usage_.idle_bytes = 0;
+  usage_.is_idle = false;
   return absl::OkStatus();
 }
 

@@ -49,7 +49,7 @@ class LogWriter {
   // For the records after `position`.
   void BeginSegment(int64_t position);
   void RequestReport();
-  // Leaves room for a checkpoint of this size, once the segment is as large.
+  // Leaves room for a checkpoint of this size, but no more room than the log takes.
   void SetCheckpointBytes(int64_t bytes);
 
   struct Usage {
@@ -59,8 +59,10 @@ class LogWriter {
     absl::Duration write_time;
     // What its disk had left when it last looked.
     int64_t free_bytes = 0;
-    // Of all of its segments, if the log has just been found idle. Otherwise 0.
-    int64_t idle_bytes = 0;
+    // Of the segments before the present one, when it last looked.
+    int64_t earlier_bytes = 0;
+    // Set during the report that says so.
+    bool is_idle = false;
   };
   Usage usage() const;
 

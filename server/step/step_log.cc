@@ -26,7 +26,9 @@ constexpr absl::Duration kReplayTimePerRecord = absl::Microseconds(50);
 // Steps that are quick to replay must not fill the disk either.
 constexpr int64_t kLongSegmentBytes = int64_t{2} << 30;
 constexpr int64_t kLongSegmentModels = 4;
-constexpr int64_t kSegmentsPerDisk = 4;
+constexpr int64_t kSegmentsPerDisk = 16;
+// The log and the checkpoint to fall back on are kept while the disk has room for so many more.
+constexpr int64_t kFallbacksPerDisk = 3;
 constexpr int64_t kShortSegmentBytes = int64_t{1} << 20;
 constexpr absl::Duration kMeasureInterval = absl::Milliseconds(100);
 
@@ -205,7 +207,8 @@ void StepLog::End(int64_t position, const std::vector<peer::Sums>& totals, absl:
 void StepLog::Measure(const Model& model) {
   measured_at_ = absl::Now();
   model_bytes_ = model.MemoryBytes();
-  writer_.SetCheckpointBytes(model_bytes_);
+  // The other shards may write theirs to the same disk.
+  writer_.SetCheckpointBytes(model_bytes_ * resources_.shard_count);
 }
 
 void StepLog::CheckLength(absl::Duration work) {
@@ -228,8 +231,10 @@ void StepLog::CheckLength(absl::Duration work) {
 void StepLog::AddWishes(peer::Notice::Durable& durable) const {
   const LogWriter::Usage usage = writer_.usage();
   const int64_t model_bytes = model_bytes_;
-  durable.set_wants_checkpoint(is_long_ || usage.idle_bytes > 2 * model_bytes + kShortSegmentBytes);
-  durable.set_is_short_of_room(usage.free_bytes < kSegmentsPerDisk * model_bytes);
+  const int64_t log_bytes = usage.earlier_bytes + usage.bytes;
+  durable.set_wants_checkpoint(is_long_ ||
+                               (usage.is_idle && log_bytes > 2 * model_bytes + kShortSegmentBytes));
+  durable.set_is_short_of_room(usage.free_bytes < kFallbacksPerDisk * (model_bytes + log_bytes));
 }
 
 }  // namespace paramd::server

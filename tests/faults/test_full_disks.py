@@ -77,6 +77,15 @@ def test_failing_checkpoints_reach_workers_and_status(disk, stored, caplog, dura
     assert status(cluster).returncode == 0
 
 
+def test_logs_that_share_a_small_disk_keep_training(disk, stored):
+    with disk.size(128 * 2**20):
+        _, client = stored(2)
+        jobs = [client.open_job(name, **COUNTING) for name in "abcd"]
+        # Twice what the disk holds.
+        for step in range(1, 86):
+            assert [job.push(ONES).step for job in jobs] == [step] * 4
+
+
 def test_a_checkpoint_that_would_fill_the_disk_is_not_begun(disk, stored):
     _, client = stored(1)
     job = client.open_job("j", **COUNTING)

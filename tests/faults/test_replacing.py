@@ -53,11 +53,12 @@ def test_a_job_without_a_checkpoint_gets_one_before_it_is_replaced(stored):
 
 
 def test_a_replacement_whose_initial_values_are_refused_keeps_the_checkpoint(stored):
-    _, client = stored()
+    _, client = stored(**FULL_SHARD)
     kept = push_and_save(client.open_job("j", **SMALL))
+    too_many = {"t": (np.arange(10**6), np.ones((10**6, 8)))}
     for _ in range(2):
-        with pytest.raises(paramd.InvalidArgumentError, match="finite"):
-            client.open_job("j", optimizer=SGD, dense={"w": [np.nan]}, if_exists="replace")
+        with pytest.raises(paramd.ResourceExhaustedError):
+            client.open_job("j", **TABLE, rows=too_many, if_exists="replace")
         assert listed(client) == [kept.id]
     with pytest.raises(paramd.FailedPreconditionError, match="give from_checkpoint"):
         client.open_job("j", **SMALL)

@@ -92,8 +92,8 @@ def test_a_part_that_was_staged_before_checkpoints_is_replayed_after_them(stored
 
 
 def test_a_long_log_calls_for_checkpoints_that_push_out_none_of_the_users(disk, stored):
-    # A segment may take a quarter of the disk.
-    with disk.free(16 * 2**20):
+    # A segment may take a sixteenth of the disk.
+    with disk.free(128 * 2**20):
         cluster, client = stored(1)
         job = client.open_job("j", **COUNTING, checkpoints={"keep": 2, "every_seconds": 0})
         own = job.checkpoint()

@@ -4,6 +4,7 @@
 //   full      While it exists, writes to paths that contain its text fail with ENOSPC.
 //   held      While it exists, writes to paths that contain its text wait.
 //   free      While it exists, the disk says that it has so many bytes left.
+//   size      The same, less what the files in the folder `data` beside this one take.
 //   journal   Gets a line for each sync: a file's size, or a folder's entries.
 //   KEY       Is a link to each file that the journal names, which keeps it after its removal.
 
@@ -15,6 +16,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -33,6 +35,17 @@ bool Applies(const char* rule, int fd) {
   std::error_code ignored;
   return std::getline(std::ifstream(Control(rule)), text) &&
          fs::read_symlink(PathOf(fd), ignored).string().find(text) != std::string::npos;
+}
+
+// Files come and go meanwhile.
+size_t BytesIn(const fs::path& path) {
+  std::error_code gone;
+  if (const size_t bytes = fs::file_size(path, gone); !gone) return bytes;
+  size_t bytes = 0;
+  for (fs::directory_iterator entry(path, gone), end; entry != end; entry.increment(gone)) {
+    bytes += BytesIn(entry->path());
+  }
+  return bytes;
 }
 
 // A log may overwrite a longer file, of which a sync vouches only for what has been written.
@@ -76,6 +89,9 @@ extern "C" int fstatvfs(int fd, struct statvfs* info) noexcept {
   const int result = real(fd, info);
   if (size_t bytes = 0; result == 0 && std::ifstream(Control("free")) >> bytes) {
     info->f_bavail = bytes / info->f_frsize;
+  }
+  if (size_t bytes = 0; result == 0 && std::ifstream(Control("size")) >> bytes) {
+    info->f_bavail = (bytes - std::min(bytes, BytesIn(Control("../data")))) / info->f_frsize;
   }
   return result;
 }

@@ -30,6 +30,9 @@ class UnreliableDisk:
     def free(self, size):
         return self._rule("free", str(size))
 
+    def size(self, size):
+        return self._rule("size", str(size))
+
     def lose_power(self, draw):
         """Leaves what was synced, and some of what was appended since. No server may be running."""
         synced = {}
