@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 
 import pytest
 from support.unreliable_disk import UnreliableDisk
@@ -10,6 +11,8 @@ import paramd
 _job_numbers = itertools.count()
 # Servers then abort on a lock order that could deadlock.
 os.environ["PARAMD_CHECK_LOCK_ORDER"] = "1"
+# A shell starts background jobs with SIGINT ignored, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

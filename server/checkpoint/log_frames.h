@@ -1,11 +1,11 @@
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "proto/file.h"
@@ -17,7 +17,9 @@ namespace paramd::server {
 
 // A place in the log of one epoch.
 struct LogOffset {
-  auto operator<=>(const LogOffset&) const = default;
+  bool operator<(const LogOffset& other) const {
+    return std::pair(segment, byte) < std::pair(other.segment, other.byte);
+  }
 
   // As Segment::start.
   int64_t segment = 0;

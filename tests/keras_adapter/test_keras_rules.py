@@ -151,7 +151,7 @@ def test_the_servers_schedule_shows_in_the_rate_and_cannot_be_overridden(keras, 
 
 def test_a_recovery_takes_the_count_back_but_not_an_assigned_attribute(models, remote, stored):
     cluster, client = stored(1)
-    optimizer, w = remote("SGD", 1.0, address=client), models.vector(0)
+    optimizer, w = remote("SGD", 1.0, address=client, durability="checkpoint"), models.vector(0)
     optimizer.apply([np.ones(1)], [w])
     optimizer.job.checkpoint()
     optimizer.clipvalue = 0.25
