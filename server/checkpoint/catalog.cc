@@ -127,7 +127,7 @@ absl::StatusOr<store::Predecessors> Catalog::Predecessors(uint64_t job_id,
   return found;
 }
 
-absl::StatusOr<std::vector<std::string>> Catalog::Strangers(const store::JobFile* job) const {
+absl::StatusOr<std::vector<std::string>> Catalog::Copies(const store::JobFile* job) const {
   store::Predecessors known;
   if (job != nullptr) {
     known = job->predecessors();

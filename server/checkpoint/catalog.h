@@ -29,7 +29,7 @@ class Catalog {
   // Names the checkpoints that have been copied here, or whose job.json is lost: those that the job
   // does not keep, and that neither it nor a deletion has found here. `job` is null if there is
   // none.
-  absl::StatusOr<std::vector<std::string>> Strangers(const store::JobFile* job) const;
+  absl::StatusOr<std::vector<std::string>> Copies(const store::JobFile* job) const;
 
   // Makes the folder of a new checkpoint, marked as unfinished, and returns its id.
   absl::StatusOr<std::string> Begin() const;

@@ -50,7 +50,7 @@ void Coordinator::WarnOfCopies(const std::string& job, v1::OpenJobResponse& resp
   const Catalog catalog(*resources_.folder, job);
   const absl::StatusOr<store::JobFile> file = catalog.ReadJob();
   if (!file.ok()) return;
-  for (const std::string& name : catalog.Strangers(&*file).value_or(std::vector<std::string>())) {
+  for (const std::string& name : catalog.Copies(&*file).value_or(std::vector<std::string>())) {
     response.add_warnings(absl::StrFormat(
         "the job does not come from checkpoint %s, which has been copied into its folder; to go on "
         "from that one, give its id as from_checkpoint, with if_exists='replace'",

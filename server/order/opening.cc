@@ -54,12 +54,12 @@ absl::Status CheckOpenRequest(const v1::OpenJobRequest& request) {
 
 // They may be a backup that is meant to be restored, or all that is left of a job whose job.json
 // was lost. A new job would start at step 0 beside them.
-absl::Status CheckNoStrangers(const DataFolder& folder, const std::string& name) {
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> strangers,
-                          Catalog(folder, name).Strangers(nullptr));
-  if (strangers.empty()) return absl::OkStatus();
-  const auto misnamed = std::find_if_not(strangers.begin(), strangers.end(), IsCheckpointId);
-  if (misnamed != strangers.end()) {
+absl::Status CheckNoCopies(const DataFolder& folder, const std::string& name) {
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> copies,
+                          Catalog(folder, name).Copies(nullptr));
+  if (copies.empty()) return absl::OkStatus();
+  const auto misnamed = std::find_if_not(copies.begin(), copies.end(), IsCheckpointId);
+  if (misnamed != copies.end()) {
     return Forbidden(
         "there is no job %s, but %s holds a checkpoint; name that folder after the id in its "
         "manifest.json, and give from_checkpoint='latest' to go on from it",
@@ -68,7 +68,7 @@ absl::Status CheckNoStrangers(const DataFolder& folder, const std::string& name)
   return Forbidden(
       "there is no job %s, but there are checkpoints of one, such as %s; give "
       "from_checkpoint='latest' to go on from them, or if_exists='replace' to start afresh",
-      Quote(name), strangers.back());
+      Quote(name), copies.back());
 }
 
 }  // namespace
@@ -90,7 +90,7 @@ absl::Status Coordinator::OpenJob(const v1::OpenJobRequest& request, const Call&
 
   if (!found.ok() && resources_.folder != nullptr && !request.has_from_checkpoint() &&
       request.if_exists() != v1::IF_EXISTS_REPLACE) {
-    PARAMD_RETURN_IF_ERROR(CheckNoStrangers(*resources_.folder, request.job()));
+    PARAMD_RETURN_IF_ERROR(CheckNoCopies(*resources_.folder, request.job()));
   }
 
   if (found.ok()) {

@@ -85,8 +85,7 @@ absl::Status Run(const WriteInput& input) {
   PARAMD_ASSIGN_OR_RETURN(const auto part,
                           StagedPart::Begin(input.header(), model, shard.resources, nullptr));
   for (const v1::Chunk& chunk : input.chunks()) {
-    for (const v1::Tensor& piece : chunk.dense()) PARAMD_RETURN_IF_ERROR(part->Add(piece));
-    for (const v1::Rows& piece : chunk.sparse()) PARAMD_RETURN_IF_ERROR(part->Add(piece));
+    PARAMD_RETURN_IF_ERROR(part->Add(chunk.dense(), chunk.sparse(), {}));
   }
   const bool is_complete = !part->expects_data();
   PARAMD_RETURN_IF_ERROR(part->Finish());
