@@ -132,6 +132,8 @@ void Coordinator::SaveBeforeReplacing(const v1::OpenJobRequest& request, const C
       (*existing)->Vitals().step == (*existing)->file().origin().step()) {
     return;
   }
+  // Or the checkpoint taken here could pass for the one that the caller wants to go back to.
+  if (request.has_from_checkpoint() && !checkpointer_.Find(request.from_checkpoint()).ok()) return;
   v1::CheckpointName latest;
   latest.set_job(request.job());
   if (!absl::IsNotFound(checkpointer_.Find(latest).status())) return;

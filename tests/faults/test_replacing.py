@@ -52,6 +52,15 @@ def test_a_job_without_a_checkpoint_gets_one_before_it_is_replaced(stored):
     assert client.open_job("j", from_checkpoint=kept, if_exists="replace").pull()["w"] == [-1]
 
 
+def test_a_job_without_a_checkpoint_cannot_be_rolled_back(stored):
+    _, client = stored()
+    job = client.open_job("j", **SMALL)
+    job.push({"w": [1]})
+    with pytest.raises(paramd.NotFoundError, match="has no checkpoints"):
+        client.open_job("j", from_checkpoint="latest", if_exists="replace")
+    assert job.push({"w": [1]}).step == 2
+
+
 def test_a_replacement_whose_initial_values_are_refused_keeps_the_checkpoint(stored):
     _, client = stored(**FULL_SHARD)
     kept = push_and_save(client.open_job("j", **SMALL))
