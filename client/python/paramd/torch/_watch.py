@@ -1,0 +1,148 @@
+"""Tells what a program has changed in a tensor since the job's values were put there.
+
+A write through `data` moves no version, so only a copy of the values can show it, and comparing
+would cost each step two passes over the model. PyTorch's copy-on-write storage makes that copy only
+when something is about to write. Until then the two share their memory, and a pull fills both.
+"""
+
+import ctypes
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paramd._arrays import Floats
+
+# A tensor that is written in every step is cheaper to compare than to copy anew.
+_QUIET_STEPS = 64
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """For comparisons in which NaN equals NaN."""
+    return tensor.detach().view(_BITS[tensor.element_size()])
+
+
+def _is_host_float(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.is_cpu
+
+
+def _address(tensor: Tensor) -> int:
+    """Unlike `data_ptr`, it does not count as a write."""
+    return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
+
+
+def _share(tensor: Tensor) -> Floats | None:
+    """The tensor's memory, which it leaves behind when it is next written."""
+    storage = tensor.untyped_storage()
+    # Another user, such as a NumPy view, could have the address, and would be left behind too.
+    is_only_user = torch._C._storage_Use_Count(storage._cdata) == 2
+    is_whole = tensor.is_contiguous() and 0 < tensor.nbytes == storage.nbytes()
+    if not (_is_host_float(tensor) and is_only_user and is_whole):
+        return None
+    if torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+        return None
+    try:
+        keeper = torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # The memory is a file's, or is shared between processes.
+        return None
+    memory = (ctypes.c_float * tensor.numel()).from_address(_address(keeper))
+    memory.keeper = keeper  # type: ignore[attr-defined]
+    return np.frombuffer(memory, np.float32).reshape(tensor.shape)
+
+
+class Watch:
+    """To load the job's values, write them into `values` and call `show`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.values: Floats
+        """The job's, as last read. While `is_shared`, this is the tensor's own memory."""
+        self._shared_address: int | None = None
+        # What the tensor made of the values, if it has another type or device.
+        self._shown: Tensor | None = None
+        self._quiet_steps = 0
+        if not self._try_sharing():
+            self._own(tensor.detach().to("cpu", torch.float32))
+            self._note_shown()
+
+    def is_shared(self) -> bool:
+        """If so, nothing has written the tensor. If not, something may have."""
+        if self._shared_address is None:
+            return False
+        tensor = self.tensor
+        is_in_place = _address(tensor) == self._shared_address and tensor.is_contiguous()
+        if is_in_place and tensor.shape == self.values.shape:
+            return True
+        # A copy, since the program may have kept the old storage.
+        self._own(torch.from_numpy(self.values))
+        self._shared_address, self._quiet_steps = None, 0
+        return False
+
+    def edited(self) -> Floats | None:
+        """`values` with the program's changes, if it has made any. The shape must be the same."""
+        if self.is_shared():
+            return None
+        present, shown = bits(self.tensor), bits(self.shown())
+        if torch.equal(present, shown):
+            self._quiet_steps += 1
+            return None
+        self._quiet_steps = 0
+        values = self.tensor.detach().to("cpu", torch.float32, copy=True)
+        if self._shown is not None:
+            # What it has not touched keeps the digits that the tensor's type lacks.
+            values = torch.where((present == shown).cpu(), torch.from_numpy(self.values), values)
+        return values.contiguous().numpy()
+
+    def shown(self) -> Tensor:
+        """What the tensor would hold if the program had not changed it."""
+        shown = torch.from_numpy(self.values) if self._shown is None else self._shown
+        return shown.to(self.tensor)
+
+    def show(self) -> None:
+        """Puts `values` into the tensor. Wait for a GPU before writing them again."""
+        if self.is_shared():
+            return
+        self.tensor.detach().copy_(self._host, non_blocking=self.tensor.is_cuda)
+        self._note_shown()
+        if self._quiet_steps >= _QUIET_STEPS:
+            self._quiet_steps = 0
+            self._try_sharing()
+
+    def expect(self, values: Floats) -> None:
+        """Notes that the job has these values, and leaves the tensor as it is."""
+        self._shared_address = None
+        self._own(torch.from_numpy(values))
+        if not _is_host_float(self.tensor):
+            with torch.inference_mode(False):
+                self._shown = self._host.to(self.tensor)
+
+    def abandon(self) -> None:
+        """After a pull that broke off: what it left in `values` is no edit of the tensor."""
+        if not self.is_shared() and self._shown is None:
+            self._host.copy_(self.tensor.detach())
+
+    def _try_sharing(self) -> bool:
+        if (shared := _share(self.tensor)) is None:
+            return False
+        self.values, self._shared_address = shared, _address(self.tensor)
+        self._host = torch.from_numpy(shared)
+        return True
+
+    def _own(self, values: Tensor) -> None:
+        # One made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            self._host = torch.empty(
+                values.shape, dtype=torch.float32, device="cpu", pin_memory=self.tensor.is_cuda
+            ).copy_(values)
+        self.values = self._host.numpy()
+
+    def _note_shown(self) -> None:
+        tensor = self.tensor.detach()
+        if _is_host_float(tensor):
+            self._shown = None
+        elif self._shown is not None and self._shown.type() == tensor.type():
+            self._shown.copy_(tensor)
+        else:
+            with torch.inference_mode(False):
+                self._shown = tensor.clone()
