@@ -236,7 +236,7 @@ class Client:
             bool(resize),
             from_weights.names if isinstance(from_weights, WeightFiles) else {},
         )
-        job = Job(core, name)
+        job = Job(core, name, self, pull_dtype)
         if buffers or from_weights is not None:
             job._tensor_shapes()  # So that it knows which buffers have digits.
         # A warning, so that it shows by default: the caller's initial values were not used.

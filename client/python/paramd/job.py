@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,6 +25,9 @@ from paramd.results import (
     status_from_core,
 )
 
+if TYPE_CHECKING:
+    from paramd.client import Client
+
 Sparse: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]]
 
 _log = logging.getLogger("paramd")
@@ -38,9 +41,10 @@ class Job(Weights):
     do not change them from another thread.
     """
 
-    def __init__(self, core: _core.Job, name: str) -> None:
+    def __init__(self, core: _core.Job, name: str, client: "Client", pull_dtype: str) -> None:
         super().__init__(core)
         self._core = core
+        self._client, self._pull_dtype = client, pull_dtype
         self._step_seen = core.opening_step
         self._finalizer = weakref.finalize(self, core.close)
         self.name = name

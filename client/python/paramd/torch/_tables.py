@@ -73,7 +73,7 @@ class Tables:
             copy.attach(self._source)
         self.pull()
 
-    def send_edits(self) -> None:
+    def send_edits(self, *, before_push: bool = False) -> None:
         for name, copy in self._copies.items():
             if copy.is_changed():
                 edits = copy.edits()
@@ -146,6 +146,8 @@ class Tables:
             if entry and "ids" not in entry:
                 raise InvalidArgumentError(f"the optimizer state of {name!r} is not a table's")
 
-    def load_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
+    def load_state(
+        self, entries: Mapping[str, Mapping[str, Any]], *, restore_rows: bool = True
+    ) -> None:
         for name, entry in entries.items():
             self._worker.job.load_table(name, state={k: v.numpy() for k, v in entry.items()})
