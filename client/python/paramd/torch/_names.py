@@ -1,14 +1,13 @@
 """Gives each parameter the name that it has on the server."""
 
-import gc
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from paramd.errors import ConfigWarning, InvalidArgumentError
+from paramd.errors import InvalidArgumentError
+from paramd.torch._models import Member, model_holding
 
 Params: TypeAlias = (
     nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -16,9 +15,11 @@ Params: TypeAlias = (
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """A compiled model has the names of the plain one."""
+    """A model that is compiled, or in DistributedDataParallel, has the names of the plain one."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
     plain: nn.Module = getattr(model, "_orig_mod", model)
-    return plain
+    return model if plain is model else unwrapped(plain)
 
 
 def _model_behind(params: Params) -> nn.Module | None:
@@ -33,34 +34,7 @@ def _model_behind(params: Params) -> nn.Module | None:
     return model if isinstance(model, nn.Module) and is_whole else None
 
 
-def _model_holding(members: list[tuple[str | None, Tensor]]) -> nn.Module | None:
-    """The smallest module that has all of the parameters, under the names that they were given.
-
-    A parameter does not know its module, and without it the buffers would silently stay behind.
-    """
-    wanted = {id(tensor) for _, tensor in members}
-    holders: list[tuple[int, int, int, nn.Module]] = []
-    with_buffers = False
-    for module in gc.get_objects():
-        if not issubclass(type(module), nn.Module) or "_modules" not in vars(module):
-            continue
-        own = [(name, id(p)) for name, p in module.named_parameters(remove_duplicate=False)]
-        held, named = {key for _, key in own}, set(own)
-        if wanted <= held and all(n is None or (n, id(t)) in named for n, t in members):
-            holders.append((len(held), len(list(module.modules())), len(holders), module))
-        elif held and held <= wanted:
-            with_buffers |= next(module.buffers(), None) is not None
-    if not holders and with_buffers:
-        warnings.warn(
-            "no one module has these parameters, so their modules' buffers, such as BatchNorm's, "
-            "will not reach the server; give model=, such as an nn.ModuleDict of them",
-            ConfigWarning,
-            stacklevel=5,
-        )
-    return min(holders)[-1] if holders else None
-
-
-def _members(group: Mapping[str, Any]) -> list[tuple[str | None, Tensor]]:
+def _members(group: Mapping[str, Any]) -> list[Member]:
     members = group["params"]
     if isinstance(members, set):
         raise InvalidArgumentError("parameters must come in an order, which a set lacks")
@@ -100,7 +74,7 @@ def named_groups(
     if not any(members):
         raise InvalidArgumentError("the optimizer got no parameters")
     if model is None:
-        model = _model_holding([member for listed in members for member in listed])
+        model = model_holding([member for listed in members for member in listed])
     if model is not None:
         model = unwrapped(model)
 
