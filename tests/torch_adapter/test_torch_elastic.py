@@ -8,6 +8,7 @@ import paramd
 
 PROGRAM = """
 import torch, paramd.torch
+unnamed = paramd.torch.SGD([torch.nn.Parameter(torch.zeros(1))], address=OPTIONS["address"])
 weight = torch.nn.Parameter(torch.zeros(1))
 optimizer = paramd.torch.SGD([weight], lr=1, **OPTIONS)
 
@@ -26,13 +27,23 @@ def launch(place, tmp_path):
     return make
 
 
+@pytest.fixture
+def new_unnamed_jobs(place):
+    def count():
+        return sum(name.startswith("unnamed-") for name in client.list_jobs())
+
+    client = paramd.connect(place["address"])
+    before = count()
+    return lambda: count() - before
+
+
 def old_job(place):
     client = paramd.connect(place["address"])
     client.open_job(place["job"], optimizer="sgd", dense={"old": [0.0]})
     return client
 
 
-def test_a_restart_rejoins_though_one_agent_does_not_count_it(place, launch):
+def test_a_restart_rejoins_though_one_agent_does_not_count_it(place, launch, new_unnamed_jobs):
     client = old_job(place)
     with (
         reserved_address() as store,
@@ -51,9 +62,10 @@ def test_a_restart_rejoins_though_one_agent_does_not_count_it(place, launch):
     assert all(not opening["created"] and opening["step"] >= step for opening in again)
     job = client.open_job(place["job"], role="observer")
     assert job.pull()["param.0"] == -job.step
+    assert new_unnamed_jobs() == 1
 
 
-def test_a_launch_grows_from_one_worker_and_shrinks_to_one(place, launch):
+def test_a_launch_grows_from_one_worker_and_shrinks_to_one(place, launch, new_unnamed_jobs):
     client = old_job(place)
     with (
         reserved_address() as store,
@@ -79,10 +91,11 @@ def test_a_launch_grows_from_one_worker_and_shrinks_to_one(place, launch):
     assert openings[3]["step"] >= steps[1]
     job = client.open_job(place["job"], role="observer")
     assert job.pull()["param.0"] == -job.step
+    assert new_unnamed_jobs() == 1
     assert job.describe().config["mode"]["workers"] == 1
 
 
-def test_a_new_launch_replaces_though_torchrun_gives_it_the_same_run_id(launch):
+def test_a_new_launch_replaces_though_torchrun_gives_it_the_same_run_id(launch, new_unnamed_jobs):
     with reserved_address() as store:
         for _ in range(2):
             with launch("replace", "--nnodes=1", "--rdzv-id=same", store=store) as run:
@@ -90,3 +103,4 @@ def test_a_new_launch_replaces_though_torchrun_gives_it_the_same_run_id(launch):
                 run.await_steps(workers=1)
                 run.finish()
             assert [(one["created"], one["step"]) for one in run.openings()] == [(True, 0)]
+    assert new_unnamed_jobs() == 2

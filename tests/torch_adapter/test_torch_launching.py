@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from support.common import reserved_address, run_paramd, together
+from support.common import run_paramd
 from support.torch_models import assert_models_match, images, loss_of, normed, seeded, small, train
 
 import paramd
@@ -32,15 +32,22 @@ with paramd.torch.SGD([torch.nn.Parameter(torch.zeros(1))], {options}) as optimi
     time.sleep(300)  # As in a collective that waits for rank 0.
 """
 SPAWNED_PROGRAM = """
-import sys, torch, paramd.torch
-rank, address, job = int(sys.argv[1]), *sys.argv[2:]
-torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
-weight = torch.nn.Parameter(torch.zeros(1))
-optimizer = paramd.torch.SGD([weight], lr=1, address=address, job=job, if_exists="replace")
-weight.grad = torch.tensor([1.0 + 2 * rank])
-optimizer.step()
-print(weight.item(), optimizer.job.step)
-torch.distributed.destroy_process_group()
+import os, sys, time, torch, paramd.torch
+address, job, store = sys.argv[1:]
+
+def work(rank):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    named = {"address": address, "job": job, "if_exists": "replace"}
+    for options in (named, {"address": address}, {"address": address}, {}):
+        weight = torch.nn.Parameter(torch.zeros(1))
+        optimizer = paramd.torch.SGD([weight], lr=1, **options)
+        weight.grad = torch.tensor([1.0 + 2 * rank])
+        optimizer.step()
+        time.sleep(0 if options else rank / 2)  # The server's owner is done first.
+        os.write(1, f"{weight.item()} {optimizer.job.step}\\n".encode())
+    torch.distributed.destroy_process_group()
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 """
 
 
@@ -89,7 +96,7 @@ def test_a_credentials_folder_reaches_a_server_and_is_not_used_for_a_local_one(
         with pytest.raises(paramd.UnauthenticatedError):
             paramd.torch.SGD(small(), address=cluster)
         with paramd.torch.SGD(small(), address=cluster, credentials=folder) as optimizer:
-            assert pickle.loads(pickle.dumps(optimizer.client)).list_jobs() == ["default"]
+            assert pickle.loads(pickle.dumps(optimizer.client)).list_jobs() == [optimizer.job.name]
     monkeypatch.setenv("PARAMD_CREDENTIALS", str(folder))
     with paramd.torch.SGD(small()) as optimizer:
         assert optimizer.job.created
@@ -157,23 +164,11 @@ def test_a_failure_of_the_rank_with_the_server_ends_the_launch(tmp_path, failure
     assert said in done.stderr
 
 
-def test_ranks_of_a_process_group_train_together_without_torchrun(place):
-    with reserved_address() as store:
-        host, port = store.split(":")
-        variables = {"MASTER_ADDR": host, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-
-        def run(rank):
-            command = [
-                sys.executable,
-                "-c",
-                SPAWNED_PROGRAM,
-                str(rank),
-                place["address"],
-                place["job"],
-            ]
-            return subprocess.check_output(command, env=os.environ | variables, timeout=200)
-
-        assert together(lambda: run(0), lambda: run(1)) == [b"-2.0 1\n"] * 2
+def test_ranks_of_a_process_group_train_together_without_torchrun(place, tmp_path):
+    command = [sys.executable, "-c", SPAWNED_PROGRAM, place["address"], place["job"]]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    said = subprocess.check_output([*command, tmp_path / "store"], env=variables, timeout=200)
+    assert said.splitlines() == [b"-2.0 1"] * 8
 
 
 class UsesTheClient(torch.utils.data.Dataset):
@@ -229,8 +224,8 @@ def test_a_script_that_is_run_again_resumes_exactly(stored):
     train(local, torch.optim.SGD(local.parameters(), lr=0.1, momentum=0.9), 8)
     for shards, steps in [(2, range(4)), (3, range(4, 8))]:
         cluster, _ = stored(shards)
-        model = seeded(normed, steps[0])
-        with cluster, paramd.torch.SGD(model, lr=0.1, momentum=0.9, address=cluster) as optimizer:
+        model, place = seeded(normed, steps[0]), {"address": cluster, "job": "again"}
+        with cluster, paramd.torch.SGD(model, lr=0.1, momentum=0.9, **place) as optimizer:
             assert optimizer.job.step == steps[0]
             train(model, optimizer, steps)
     assert_models_match(model, local)

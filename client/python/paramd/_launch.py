@@ -2,28 +2,25 @@
 
 import atexit
 import contextlib
-import gc
 import inspect
 import logging
+import multiprocessing.util
 import os
 import sys
 import time
 import uuid
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
-from paramd import _torchrun
-from paramd._arguments import Seconds, integer, seconds
+from paramd import _job_names, _torchrun
+from paramd._arguments import Seconds, choice, seconds
 from paramd._config import Typed
-from paramd.client import Client, connect
+from paramd._ranks import Place, from_environment
+from paramd.client import Client, IfExists, connect
 from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.local_cluster import LocalCluster
-
-if TYPE_CHECKING:
-    from paramd._rendezvous import Rendezvous
 
 Address: TypeAlias = str | Sequence[str] | Client | LocalCluster
 
@@ -33,13 +30,14 @@ _JOB_KEYS = inspect.signature(Client.open_job).parameters.keys() - {"self", "nam
 _CONNECTION_KEYS = ("timeout", "credentials", "insecure")
 _TLS_KEYS = ("credentials", "tls_ca", "tls_cert", "tls_key", "tls_server_name")
 LAUNCH_KEYS = frozenset({"address", "job", "world_size", *_CONNECTION_KEYS, *_JOB_KEYS})
-DEFAULT_JOB = "default"
+DEFAULT_JOB = None
 _POLL_SECONDS = 0.05
 _QUIET_WAIT_SECONDS = 5
 _DEFAULT_STEP_TIMEOUT = 600
 # A server that an adapter starts does not come back, so it is not waited for at length.
 _OWN_SERVER_TIMEOUT = 30
 _LAST_CALL_SECONDS = 2
+_DEFAULT_LEASE = 10
 
 _log = logging.getLogger("paramd")
 
@@ -57,7 +55,6 @@ class Worker:
     def close(self) -> None:
         if os.getpid() != self.pid:  # A forked child is exiting.
             return
-        _open_workers.discard(self)
         self.job.close()
         # A shared one stays until the exit, since the other ranks may wait for this one elsewhere.
         if self.own_server is not None and self.world_size == 1:
@@ -78,7 +75,7 @@ class Worker:
             return
         self.close()
         # After a crash, the launcher stops the other ranks.
-        if not hasattr(sys, "last_value"):
+        if not hasattr(sys, "last_value") and sys.exception() is None:
             with contextlib.suppress(Error):
                 self._await_peers()
         self.own_server.close()
@@ -102,35 +99,12 @@ class Worker:
             time.sleep(_POLL_SECONDS)
 
 
-_open_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
-
-
-def _check_not_taken(client: Client, job: str) -> None:
-    """Two models of one shape would silently become one."""
-
-    def is_taken() -> bool:
-        return any((w.client.address, w.job.name) == (client.address, job) for w in _open_workers)
-
-    if job == DEFAULT_JOB and is_taken():
-        gc.collect()
-        if is_taken():
-            raise FailedPreconditionError(
-                f"another optimizer of this process has the job {job!r} open; give each its own "
-                "job=, or close that one first"
-            )
-
-
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of `open_worker`, and the rest, which are keys of the optimizer."""
     return (
         {key: value for key, value in options.items() if key in LAUNCH_KEYS},
         {key: value for key, value in options.items() if key not in LAUNCH_KEYS},
     )
-
-
-def _from_environment(variable: str) -> int | None:
-    value = os.environ.get(variable)
-    return integer(f"${variable}", value, bits=32) if value else None
 
 
 def _connect(address: Address, timeout: Seconds | None = None, **security: Any) -> Client:
@@ -174,77 +148,97 @@ def _open_job(
     raise min(refusals, key=lambda error: len(str(error)))
 
 
-def _meet(rank: int | None, world_size: int, is_restart: bool) -> "Rendezvous":
-    # Only here, since Keras needs PyTorch for nothing else.
-    from paramd._rendezvous import Rendezvous
+def _check_alone(job: Job, lease: float) -> None:
+    """Gives a worker that has died, such as this program's last process, time to be dropped."""
 
-    return Rendezvous(rank, world_size, is_restart=is_restart)
+    def pushes() -> dict[int, int]:
+        return {one.id: one.pushes for one in job.describe().workers if not one.observer}
+
+    deadline = time.monotonic() + lease + 1
+    first = present = pushes()
+    while len(present) > 1:
+        if time.monotonic() > deadline or not present.items() <= first.items():
+            raise FailedPreconditionError(
+                f"another worker is training job {job.name!r}; give each world_size=, so that they "
+                "wait for each other, or mode='async' if they are not to"
+            )
+        time.sleep(_POLL_SECONDS)
+        present = pushes()
 
 
-def _is_restart(opening: _torchrun.Opening | None, arguments: Mapping[str, Any]) -> bool:
-    """Whether this worker knows that its launch has created the job already."""
-    if opening is not None:
-        return opening.has_succeeded
-    if "TORCHELASTIC_ERROR_FILE" in os.environ and not arguments.get("run_id"):
-        raise InvalidArgumentError(
-            f"with if_exists={arguments['if_exists']!r}, a restart cannot be told from a new "
-            "launch while torchrun keeps no log folder; leave out its --log-dir, or give a run_id"
+def _check_may_start_server(place: Place) -> None:
+    local_size = from_environment("LOCAL_WORLD_SIZE") or place.world_size
+    if place.world_size > 1 and (
+        local_size != place.world_size or place.ranks is None or not place.ranks.share_loopback()
+    ):
+        raise FailedPreconditionError(
+            f"{place.world_size} workers need a server in common: start `paramd serve`, and give "
+            "its address, or set PARAMD_ADDRESS"
         )
-    return bool(_from_environment("TORCHELASTIC_RESTART_COUNT"))
+
+
+def _create_once(job: str, place: Place, arguments: dict[str, Any]) -> _torchrun.Opening | None:
+    """Changes `arguments` so that one rank creates the job, and no restart does so again."""
+    if_exists, run_id = arguments["if_exists"], arguments.get("run_id")
+    if not run_id and _torchrun.hides_restarts():
+        raise InvalidArgumentError(
+            f"with if_exists={if_exists!r}, a restart cannot be told from a new launch while "
+            "torchrun keeps no log folder; leave out its --log-dir, or give a run_id"
+        )
+    opening = _torchrun.Opening.of(job)
+    if opening is None:
+        is_restart = bool(from_environment("TORCHELASTIC_RESTART_COUNT"))
+    else:
+        is_restart = opening.has_succeeded
+    if not run_id:
+        arguments["run_id"] = own = uuid.uuid4().hex if opening is None else opening.run_id
+        if place.ranks is not None:
+            is_restart = place.ranks.holds_for_any("restart", is_restart)
+            arguments["run_id"] = place.ranks.share("run_id", lambda: own)
+        elif place.world_size > 1 and not is_restart:
+            raise InvalidArgumentError(
+                f"with if_exists={if_exists!r}, the {place.world_size} workers need a run_id in "
+                "common, so that only the first of them creates the job"
+            )
+    if is_restart:
+        arguments["if_exists"] = "resume"
+    return opening
+
+
+def _at_exit(call: Callable[[], None]) -> None:
+    if multiprocessing.parent_process() is None:
+        atexit.register(call)
+    else:  # One that was forked does not run `atexit`.
+        multiprocessing.util.Finalize(None, call, exitpriority=0)
 
 
 def open_worker(
     *,
     address: Address | None = None,
-    job: str = DEFAULT_JOB,
+    job: str | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     mode: Typed | None = None,
     is_torch: bool = False,
+    needs_world_size: bool = False,
     **arguments: Any,
 ) -> Worker:
     """`arguments` go to `connect` and `Client.open_job`.
 
-    With `is_torch`, $MASTER_ADDR is taken for PyTorch's store even without torchrun.
+    Without `job`, each call makes a job of its own, which the other ranks of the launch join. With
+    `needs_world_size`, a worker that takes itself to be alone does not join others unless `mode`
+    says so.
     """
     given = {key: arguments.pop(key, None) for key in _CONNECTION_KEYS}
     connection = {key: value for key, value in given.items() if value is not None}
-    if rank is None:
-        rank = _from_environment("RANK")
-    launch_size = _from_environment("WORLD_SIZE") or 1
-    world_size = integer("world_size", launch_size if world_size is None else world_size, bits=32)
-    if world_size < 1:
-        raise InvalidArgumentError(f"world_size must be at least 1, but is {world_size}")
+    place = Place(rank, world_size, is_torch=is_torch)
+    modes = _modes(mode, place.world_size, place.is_elastic)
     if address is None:
         address = os.environ.get("PARAMD_ADDRESS") or None
-    is_elastic = _torchrun.is_launcher() and world_size == launch_size
-    can_meet = (is_torch or is_elastic) and world_size > 1 and "MASTER_ADDR" in os.environ
-
-    creates_anew = arguments.get("if_exists", "resume") != "resume"
-    opening = _torchrun.Opening.of(job) if creates_anew else None
-    is_restart = creates_anew and _is_restart(opening, arguments)
-    needs_run_id = creates_anew and not arguments.get("run_id")
-    if needs_run_id and world_size > 1 and not can_meet and not is_restart:
-        raise InvalidArgumentError(
-            f"with if_exists={arguments['if_exists']!r}, the {world_size} workers need a run_id in "
-            "common, so that only the first of them creates the job"
-        )
-    on_one_machine = can_meet and _from_environment("LOCAL_WORLD_SIZE") == world_size
-    if address is None and world_size > 1 and not on_one_machine:
-        raise FailedPreconditionError(
-            f"{world_size} workers need a server in common: start `paramd serve`, and give its "
-            "address, or set PARAMD_ADDRESS"
-        )
-    ranks = None
-    if can_meet and (address is None or needs_run_id):
-        ranks = _meet(rank, world_size, is_restart)
-        is_restart = ranks.is_restart
-    if needs_run_id:
-        run_id = uuid.uuid4().hex if opening is None else opening.run_id
-        arguments["run_id"] = run_id if ranks is None else ranks.share("run_id", lambda: run_id)
-    if is_restart:
-        arguments["if_exists"] = "resume"
-    arguments = {"rank": rank, "resize": is_elastic, **arguments}
+    if is_unnamed := job is None:
+        _job_names.check_needs_no_name(arguments)
+    if not (is_shared := address is not None):
+        _check_may_start_server(place)
 
     servers: list[LocalCluster] = []
 
@@ -252,32 +246,51 @@ def open_worker(
         servers.append(on_failure.enter_context(LocalCluster()))
         _log.warning(
             "paramd: no address was given and PARAMD_ADDRESS is not set, so a local server was "
-            "started at %s; it ends with this process, and keeps no checkpoints",
+            "started at %s for job %r; it ends with this process, and keeps no checkpoints",
             servers[0].address,
+            job,
         )
         return servers[0].address
 
-    with contextlib.ExitStack() as on_failure:
+    with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as while_opening:
+        opening = None
+        if job is None:
+            # Whatever it says, the job is joined: only this launch can have made it.
+            choice("if_exists", arguments.pop("if_exists", "resume"), get_args(IfExists))
+            if run_id := arguments.get("run_id"):
+                job = while_opening.enter_context(_job_names.of_run(run_id, place.rank))
+            else:
+                job = _job_names.of_launch(place, outlives_restarts=is_shared)
+        elif arguments.get("if_exists", "resume") != "resume":
+            opening = _create_once(job, place, arguments)
         if address is None:
+            ranks = place.ranks
             address = start_server() if ranks is None else ranks.share("address", start_server)
             # It has no TLS, whatever is set for other servers.
             connection |= dict.fromkeys(_TLS_KEYS, "")
             if not os.environ.get("PARAMD_TIMEOUT"):
                 connection.setdefault("timeout", _OWN_SERVER_TIMEOUT)
         client = _connect(address, **connection)
-        if not creates_anew:
-            _check_not_taken(client, job)
-        opened, is_sync = _open_job(client, job, _modes(mode, world_size, is_elastic), arguments)
+        while_opening.enter_context(_job_names.pointing_to_leftovers(client))
+        arguments = {"rank": place.rank, "resize": place.is_elastic, **arguments}
+        opened, is_sync = _open_job(client, job, modes, arguments)
+        on_failure.callback(opened.close)
         if opening is not None:
             opening.note_success()
-        if ranks is not None:
-            ranks.gather()
+        if needs_world_size and len(modes) > 1 and not (is_sync or opened.created):
+            _check_alone(opened, seconds("lease", arguments.get("lease", _DEFAULT_LEASE)))
+        place.gather()
         on_failure.pop_all()
+    if is_unnamed and opened.created and is_shared:
+        _log.warning(
+            "paramd: no job= was given, so this run has the new job %r, which stays on the server "
+            "until it is deleted",
+            job,
+        )
     step_timeout = seconds("step_timeout", arguments.get("step_timeout") or _DEFAULT_STEP_TIMEOUT)
     worker = Worker(
-        opened, client, world_size, is_sync, servers[0] if servers else None, step_timeout
+        opened, client, place.world_size, is_sync, servers[0] if servers else None, step_timeout
     )
-    _open_workers.add(worker)
-    if servers and world_size > 1:
-        atexit.register(worker.close_shared_server)
+    if servers and place.world_size > 1:
+        _at_exit(worker.close_shared_server)
     return worker

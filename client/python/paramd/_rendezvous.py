@@ -1,11 +1,14 @@
 """Lets the ranks of one launch agree on a few strings, through PyTorch's store."""
 
+import contextlib
 import itertools
 import os
+import socket
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch.distributed
 
@@ -17,33 +20,67 @@ _POLL_SECONDS = 0.02
 _meetings = itertools.count()
 
 
+def _group_place() -> tuple[int, int] | None:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
 def place_in_process_group() -> dict[str, Any]:
-    """`rank` and `world_size`, for a launch such as `mp.spawn` that sets no variables."""
-    is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not is_in_group or os.environ.get("WORLD_SIZE"):
+    """`rank` and `world_size`, where variables do not say both: `mp.spawn` sets neither, and
+    Lightning's launcher no $RANK."""
+    place, size = _group_place(), os.environ.get("WORLD_SIZE")
+    if place is None or (size and (os.environ.get("RANK") or size != str(place[1]))):
         return {}
-    return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
+    return {"rank": place[0], "world_size": place[1]}
+
+
+def has_group_of(world_size: int) -> bool:
+    return (place := _group_place()) is not None and place[1] == world_size
 
 
 class Rendezvous:
-    """Making it waits for all ranks. Each tells rank 0 whether it knows this to be a restart.
+    """Making it waits for all ranks.
 
     torchrun's store outlives restarts, and the ranks have no number for the round in common. So
     rank 0 calls a meeting under a random name, and the others follow the latest call until one
     answers to their own random name.
     """
 
-    def __init__(self, rank: int | None, world_size: int, *, is_restart: bool) -> None:
-        place = (
-            {} if rank is None or "RANK" in os.environ else {"rank": rank, "world_size": world_size}
-        )
-        found = torch.distributed.rendezvous("env://", **place)  # type: ignore[attr-defined]
-        self._store, self._rank, self._world_size = next(found)
+    def __init__(self, store: "torch.distributed.Store", rank: int, world_size: int) -> None:
+        self._store, self._rank, self.world_size = store, rank, world_size
         call = f"paramd/call-{next(_meetings)}"
-        self._prefix = self._lead(call) if self._rank == 0 else self._follow(call)
-        self._store.set(f"{self._prefix}restart-{self._rank}", "yes" if is_restart else "no")
-        self.is_restart = self.share("restart", self._count_votes) == "yes"
-        """Whether any rank knows it to be one."""
+        self._prefix = self._lead(call) if rank == 0 else self._follow(call)
+
+    @classmethod
+    def in_group(cls) -> Self:
+        store = torch.distributed.distributed_c10d._get_default_store()
+        return cls(store, torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+    @classmethod
+    def at_master(cls, rank: int, world_size: int) -> Self:
+        """The launcher's ranks, if it names them, though this job may have only some."""
+        is_named = os.environ.get("RANK") and os.environ.get("WORLD_SIZE")
+        place = {} if is_named else {"rank": rank, "world_size": world_size}
+        found = torch.distributed.rendezvous("env://", **place)  # type: ignore[attr-defined]
+        return cls(*next(found))
+
+    def agree(self, key: str, vote: str, decide: Callable[[list[str]], str]) -> str:
+        """Returns on every rank what `decide` makes of all votes, in the order of the ranks."""
+        votes = [f"{self._prefix}{key}-{rank}" for rank in range(self.world_size)]
+        self._store.set(votes[self._rank], vote)
+        return self.share(key, lambda: decide([self._get(name) for name in votes]))
+
+    def holds_for_any(self, key: str, holds: bool) -> bool:
+        return bool(self.agree(key, "yes" if holds else "", max))
+
+    def share_loopback(self) -> bool:
+        """Whether all ranks would reach a server at 127.0.0.1."""
+        own = socket.gethostname()
+        with contextlib.suppress(OSError):
+            own += Path("/proc/sys/kernel/random/boot_id").read_text()
+            own += os.readlink("/proc/self/ns/net")
+        return bool(self.agree("host", own, lambda hosts: "yes" if set(hosts) == {own} else ""))
 
     def share(self, key: str, make: Callable[[], str]) -> str:
         """Returns on every rank what `make` gives on rank 0."""
@@ -55,12 +92,12 @@ class Rendezvous:
         """Returns on rank 0 once all have called it."""
         self._store.set(f"{self._prefix}rank-{self._rank}", "here")
         if self._rank == 0:
-            self._store.wait([f"{self._prefix}rank-{rank}" for rank in range(self._world_size)])
+            self._store.wait([f"{self._prefix}rank-{rank}" for rank in range(self.world_size)])
 
     def _lead(self, call: str) -> str:
         prefix = f"paramd/{uuid.uuid4().hex}/"
         self._store.set(call, prefix)
-        for rank in range(1, self._world_size):
+        for rank in range(1, self.world_size):
             self._store.set(self._get(f"{prefix}name-{rank}"), prefix)
         return prefix
 
@@ -76,10 +113,6 @@ class Rendezvous:
                 raise DeadlineExceededError("not all ranks of the launch made their optimizers")
             time.sleep(_POLL_SECONDS)
         return self._get(name)
-
-    def _count_votes(self) -> str:
-        votes = [self._get(f"{self._prefix}restart-{rank}") for rank in range(self._world_size)]
-        return "yes" if "yes" in votes else "no"
 
     def _get(self, key: str) -> str:
         return bytes(self._store.get(key)).decode()

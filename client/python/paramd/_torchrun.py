@@ -7,7 +7,9 @@ folder says that the launch has opened a job. An agent that joins later hears of
 """
 
 import collections
+import contextlib
 import hashlib
+import itertools
 import os
 import socket
 from dataclasses import dataclass
@@ -21,13 +23,40 @@ def is_launcher() -> bool:
     return "TORCHELASTIC_RESTART_COUNT" in os.environ
 
 
-def _agent_folder() -> Path | None:
+def _worker_folder() -> Path | None:
     """The variable is FOLDER/attempt_N/LOCAL_RANK/error.json, unless torchrun keeps no logs."""
-    attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
-    return attempt.parent if attempt.name.startswith("attempt_") else None
+    worker = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
+    return worker if worker.parent.name.startswith("attempt_") else None
 
 
-def _digest(*parts: object) -> str:
+def hides_restarts() -> bool:
+    return "TORCHELASTIC_ERROR_FILE" in os.environ and _worker_folder() is None
+
+
+def _marks(worker: Path) -> Path:
+    marks = worker.parent.parent / "paramd"
+    marks.mkdir(parents=True, exist_ok=True)
+    return marks
+
+
+def next_note() -> Path | None:
+    """A file for this call of this worker, which the same call finds again after a restart.
+
+    Calls are counted in the worker's folder, which torchrun empties whenever it starts workers. So
+    the programs that a worker runs one after another count as one.
+    """
+    if (worker := _worker_folder()) is None:
+        return None
+    calls = worker / "paramd"
+    calls.mkdir(parents=True, exist_ok=True)
+    for call in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            (calls / str(call)).touch(exist_ok=False)
+            break
+    return _marks(worker) / f"job-{worker.name}-{call}"
+
+
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
@@ -41,13 +70,12 @@ class Opening:
     @classmethod
     def of(cls, job: str) -> "Opening | None":
         """The script's next one, if its agent has a folder."""
-        if (folder := _agent_folder()) is None:
+        if (worker := _worker_folder()) is None:
             return None
+        folder = _marks(worker)
         _openings[folder, job] += 1
         call = job, _openings[folder, job]
-        marks = folder / "paramd"
-        marks.mkdir(parents=True, exist_ok=True)
-        return cls(_digest(socket.gethostname(), str(folder), call), marks / _digest(call))
+        return cls(digest(socket.gethostname(), str(folder), call), folder / digest(call))
 
     @property
     def has_succeeded(self) -> bool:

@@ -82,7 +82,7 @@ worker:
   pods: 2
   processesPerPod: 1
   threadsPerProcess: 1
-  script: [/opt/paramd/examples/digits/train.py] # And its arguments.
+  script: [/opt/paramd/examples/digits/train.py] # And its arguments. It must name its job.
   timeout: 0 # Seconds for each call. With 0 a worker waits 15 minutes for an absent shard.
   tlsSecret: "" # With tls.mutual: a Secret with the workers' `tls.crt` and `tls.key`.
   backoffLimit: 6
