@@ -17,17 +17,21 @@ struct AdamFamily {
         eps(keys.Number("eps", 1e-8, Range::Above(0))),
         weight_decay(keys.Number("weight_decay", kDecoupled ? 0.01 : 0, Range::AtLeast(0))),
         amsgrad(keys.Flag("amsgrad", false)),
-        decoupled(keys.Flag("decoupled_weight_decay", kDecoupled)) {}
+        decoupled(keys.Flag("decoupled_weight_decay", kDecoupled)),
+        eps_hat(keys.Flag("eps_hat", false)),
+        count_steps(keys.Flag("count_steps", false)) {}
 
   int slots() const { return amsgrad ? kMaxSlots : kMinSlots; }
 
-  PARAMD_RULE_FN Scalars Prepare(const Step& step, double t) const {
+  PARAMD_RULE_FN Scalars Prepare(const Step& step, double updates) const {
+    const double t = CorrectionCount(count_steps, step, updates);
+    const double inverse_root_c2 = 1 / std::sqrt(BiasCorrection(beta2, t));
     return {.beta1 = BlendOf(beta1),
             .beta2 = BlendOf(beta2),
             .gradient_decay = Narrow(decoupled ? 0 : weight_decay),
             .shrink = Narrow(decoupled ? step.rate * weight_decay : 0),
-            .inverse_root_c2 = Narrow(1 / std::sqrt(BiasCorrection(beta2, t))),
-            .eps = NarrowEpsilon(eps),
+            .inverse_root_c2 = Narrow(inverse_root_c2),
+            .eps = NarrowEpsilon(eps_hat ? eps * inverse_root_c2 : eps),
             .rate = Narrow(step.rate / BiasCorrection(beta1, t))};
   }
 
@@ -39,7 +43,7 @@ struct AdamFamily {
   }
 
   double base_rate, beta1, beta2, eps, weight_decay;
-  bool amsgrad, decoupled;
+  bool amsgrad, decoupled, eps_hat, count_steps;
 };
 
 using Adam = AdamFamily<false>;

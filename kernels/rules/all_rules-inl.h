@@ -7,9 +7,11 @@
 #include "kernels/rules/adagrad-inl.h"
 #include "kernels/rules/adam-inl.h"
 #include "kernels/rules/adan-inl.h"
+#include "kernels/rules/keras_sgd-inl.h"
 #include "kernels/rules/lamb-inl.h"
 #include "kernels/rules/qhm-inl.h"
 #include "kernels/rules/rowwise_adagrad-inl.h"
 #include "kernels/rules/sgd-inl.h"
 
-using AllRules = RuleList<AdaBound, Adagrad, Adam, AdamW, Adan, Lamb, Qhm, RowwiseAdagrad, Sgd>;
+using AllRules =
+    RuleList<AdaBound, Adagrad, Adam, AdamW, Adan, KerasSgd, Lamb, Qhm, RowwiseAdagrad, Sgd>;

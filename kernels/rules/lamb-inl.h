@@ -7,7 +7,7 @@ struct Lamb {
 
   struct Scalars {
     Blend beta1, beta2;
-    float inverse_c1, inverse_root_c2, eps, weight_decay;
+    float inverse_c1, inverse_root_c2, eps, weight_decay, shrink;
   };
 
   explicit Lamb(KeyReader& keys)
@@ -17,18 +17,22 @@ struct Lamb {
         eps(keys.Number("eps", 1e-6, Range::Above(0))),
         weight_decay(keys.Number("weight_decay", 0, Range::AtLeast(0))),
         max_weight_norm(keys.Number("max_weight_norm", 10, Range::Closed(0, DBL_MAX))),
-        bias_correction(keys.Flag("bias_correction", true)) {}
+        bias_correction(keys.Flag("bias_correction", true)),
+        decoupled(keys.Flag("decoupled", false)),
+        count_steps(keys.Flag("count_steps", false)) {}
 
   int slots() const { return kMaxSlots; }
 
-  PARAMD_RULE_FN Scalars Prepare(const Step& /*step*/, double t) const {
+  PARAMD_RULE_FN Scalars Prepare(const Step& step, double updates) const {
+    const double t = CorrectionCount(count_steps, step, updates);
     return {
         .beta1 = BlendOf(beta1),
         .beta2 = BlendOf(beta2),
         .inverse_c1 = Narrow(bias_correction ? 1 / BiasCorrection(beta1, t) : 1),
         .inverse_root_c2 = Narrow(bias_correction ? 1 / std::sqrt(BiasCorrection(beta2, t)) : 1),
         .eps = NarrowEpsilon(eps),
-        .weight_decay = Narrow(weight_decay)};
+        .weight_decay = Narrow(decoupled ? 0 : weight_decay),
+        .shrink = Narrow(decoupled ? step.rate * weight_decay : 0)};
   }
 
   template <class V>
@@ -40,7 +44,7 @@ struct Lamb {
   template <class V>
   static PARAMD_RULE_FN void Measure(const Scalars& k, V g, V w, V* state, V& first, V& second) {
     UpdateMoments<kMaxSlots>(k.beta1, k.beta2, g, state);
-    first = w;
+    first = Fma(V(-k.shrink), w, w);
     second = Direction(k, w, state);
   }
 
@@ -55,9 +59,9 @@ struct Lamb {
   // Working the direction out again moves no more bytes than storing it would.
   template <class V>
   static PARAMD_RULE_FN void Finish(const Scalars& k, V factor, V /*g*/, V& w, const V* state) {
-    w = w - factor * Direction(k, w, state);
+    w = w - Fma(V(k.shrink), w, factor * Direction(k, w, state));
   }
 
   double base_rate, beta1, beta2, eps, weight_decay, max_weight_norm;
-  bool bias_correction;
+  bool bias_correction, decoupled, count_steps;
 };

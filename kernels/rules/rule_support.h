@@ -74,6 +74,11 @@ PARAMD_RULE_FN Blend BlendOf(double beta) { return {Narrow(beta), Narrow(1 - bet
 
 PARAMD_RULE_FN double BiasCorrection(double beta, double t) { return 1 - std::pow(beta, t); }
 
+// The t of a bias correction: the unit's own count of updates, or else the job's of steps.
+PARAMD_RULE_FN double CorrectionCount(bool count_steps, const Step& step, double t) {
+  return count_steps ? static_cast<double>(step.index + 1) : t;
+}
+
 template <class Rule>
 concept NeedsNorm = requires {
   Rule::kNormScope;

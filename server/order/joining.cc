@@ -66,7 +66,10 @@ absl::Status Coordinator::Join(const v1::OpenJobRequest& request, Sequencer& exi
                             ReadGiven(request, existing.first_spec(), resources_.backend));
     PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, existing.job()->model());
     const v1::JobSpec& present = model->config.canonical;
-    PARAMD_RETURN_IF_ERROR(CheckSameJob(request, given.canonical, existing.first_spec(), present));
+    // Read again, so that it has the defaults of keys that are newer than the job.
+    PARAMD_ASSIGN_OR_RETURN(const JobConfig first,
+                            JobConfig::Read(existing.first_spec(), resources_.backend));
+    PARAMD_RETURN_IF_ERROR(CheckSameJob(request, given.canonical, first.canonical, present));
     if (request.resize() && request.role() != v1::ROLE_OBSERVER) {
       PARAMD_RETURN_IF_ERROR(WorkerRoster::CheckMembership(
           MembershipFor(request), given.canonical.mode().synchronous().max_workers()));

@@ -22,22 +22,26 @@ def random_rule_keys(draw, kind):
     eps = {"eps": 10 ** draw.uniform(-2, -1)}
     moments = {"beta1": draw.uniform(0, 0.95), "beta2": draw.uniform(0.5, 0.999), **eps}
     momentum = draw.uniform(0.1, 0.95)
+    adam = {**moments, "amsgrad": flag(), "eps_hat": flag(), "count_steps": flag()}
     return {
         "sgd": draw.choice(
             [{}, {"momentum": momentum, "nesterov": True}, {"momentum": momentum, "dampening": 0.3}]
         ),
+        "keras_sgd": {"momentum": momentum, "nesterov": flag()},
         "qhm": {
             "momentum": momentum,
             "nu": draw.random(),
             "weight_decay_type": draw.choice(["grad", "direct"]),
         },
-        "adagrad": {**eps, "initial_accumulator_value": draw.choice([0, 0.1])},
+        "adagrad": {**eps, "initial_accumulator_value": draw.choice([0, 0.1]), "decoupled": flag()},
         "rowwise_adagrad": {**eps, "decoupled": flag()},
-        "adam": {**moments, "amsgrad": flag()},
-        "adamw": {**moments, "amsgrad": flag()},
+        "adam": adam,
+        "adamw": adam,
         "lamb": {
             **moments,
             "bias_correction": flag(),
+            "decoupled": flag(),
+            "count_steps": flag(),
             "max_weight_norm": draw.choice([0, 2, 1e30]),
         },
         "adan": {

@@ -20,6 +20,8 @@ std::vector<std::pair<std::string, Keys>> Recipes() {
       {"sgd", {{"momentum", 0.9}}},
       {"adam", {{"amsgrad", 1.0}, {"average", "ema"}}},
       {"adabound", {{"amsbound", 1.0}, {"clipvalue", 1.0}}},
+      {"adagrad", {{"decoupled", 1.0}, {"weight_decay", 0.1}}},
+      {"lamb", {{"decoupled", 1.0}, {"weight_decay", 0.1}}},
       {"lamb", {{"average", "thinc"}}}};
   for (const std::string_view type : CpuBackends().front()->OptimizerTypes()) {
     recipes.push_back({std::string(type), {{"weight_decay", 0.1}}});

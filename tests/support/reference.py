@@ -8,6 +8,7 @@ import numpy as np
 _MOMENTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 DEFAULTS = {
     "sgd": {"momentum": 0, "dampening": 0, "nesterov": False},
+    "keras_sgd": {"momentum": 0, "nesterov": False},
     "qhm": {"momentum": 0, "nu": 0.7, "weight_decay_type": "grad"},
     "adagrad": {"eps": 1e-10, "initial_accumulator_value": 0},
     "rowwise_adagrad": {"eps": 1e-8, "decoupled": False},
@@ -54,7 +55,8 @@ class Unit:
         self.m = mix(self.k["beta1"], self.m, g)
         self.v = mix(self.k["beta2"], self.v, g * g)
         self.q = np.maximum(self.q, self.v) if keep_largest else self.v
-        return 1 - self.k["beta1"] ** self.t, 1 - self.k["beta2"] ** self.t
+        t = self.step + 1 if self.k.get("count_steps") else self.t
+        return 1 - self.k["beta1"] ** t, 1 - self.k["beta2"] ** t
 
     def sgd(self, k, w, g, rate, decay):
         g = g + decay * w
@@ -62,6 +64,11 @@ class Unit:
             self.m = g if self.t == 1 else k["momentum"] * self.m + (1 - k["dampening"]) * g
             g = g + k["momentum"] * self.m if k["nesterov"] else self.m
         return w - rate * g
+
+    def keras_sgd(self, k, w, g, rate, decay):
+        self.m = k["momentum"] * self.m - rate * g
+        move = k["momentum"] * self.m - rate * g if k["nesterov"] else self.m
+        return (1 - rate * decay) * w + move
 
     def qhm(self, k, w, g, rate, decay):
         if k["weight_decay_type"] == "grad":
@@ -72,6 +79,8 @@ class Unit:
         return w - rate * mix(k["nu"], self.m, g)
 
     def adagrad(self, k, w, g, rate, decay):
+        if k.get("decoupled"):
+            w, decay = (1 - rate * decay) * w, 0
         g = g + decay * w
         self.h = self.h + g * g
         return w - rate * g / (np.sqrt(k["initial_accumulator_value"] + self.h) + k["eps"])
@@ -87,12 +96,16 @@ class Unit:
 
     def adam(self, k, w, g, rate, decay):
         c1, c2 = self.moments(g + decay * w, k["amsgrad"])
+        if k.get("eps_hat"):
+            return w - rate * np.sqrt(c2) / c1 * self.m / (np.sqrt(self.q) + k["eps"])
         return w - rate * (self.m / c1) / (np.sqrt(self.q / c2) + k["eps"])
 
     def adamw(self, k, w, g, rate, decay):
         return self.adam(k, (1 - rate * decay) * w, g, rate, 0)
 
     def lamb(self, k, w, g, rate, decay):
+        if k.get("decoupled"):
+            w, decay = (1 - rate * decay) * w, 0
         c1, c2 = self.moments(g)
         if not k["bias_correction"]:
             c1 = c2 = 1
