@@ -62,8 +62,9 @@ class Worker:
 
     def is_worth_a_last_read(self) -> bool:
         """False if an exception is ending the program, and the job does not answer at once."""
-        if sys.exception() is None:
-            return True
+        return sys.exception() is None or self.answers_at_once()
+
+    def answers_at_once(self) -> bool:
         try:
             self.client._with_timeout(_LAST_CALL_SECONDS).describe_job(self.job.name)
         except Error:
