@@ -12,6 +12,7 @@ from paramd._arrays import Floats, Ids
 from paramd._launch import Worker
 from paramd._model_weights import ModelNames, WeightFiles
 from paramd.errors import InvalidArgumentError
+from paramd.job import Job
 from paramd.results import PushResult
 from paramd.torch import _sparse
 from paramd.torch._rows import RowSource
@@ -73,6 +74,9 @@ class Tables:
             copy.attach(self._source)
         self.pull()
 
+    def has_edits(self) -> bool:
+        return any(copy.is_changed() for copy in self._copies.values())
+
     def send_edits(self, *, before_push: bool = False) -> None:
         for name, copy in self._copies.items():
             if copy.is_changed():
@@ -133,9 +137,9 @@ class Tables:
             copy.refresh()
 
     def optimizer_state(
-        self, dense_names: list[str]
+        self, dense_names: list[str], job: Job
     ) -> tuple["OptimizerState", dict[str, dict[str, Any]]]:
-        state = self._worker.job.optimizer_state([*dense_names, *self.parameters])
+        state = job.optimizer_state([*dense_names, *self.parameters])
         return state, {
             name: {key: torch.from_numpy(array) for key, array in arrays.items()}
             for name, arrays in state.tables.items()
