@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "paramd/v1/data.pb.h"
 #include "proto/element_codec.h"
+#include "proto/job_layout.h"
 #include "proto/scattered_bytes.h"
 #include "proto/status.h"
 
@@ -20,6 +21,7 @@ inline absl::StatusOr<ElementType> ElementTypeOf(v1::DataType type) {
   switch (type) {
     case v1::DATA_TYPE_UNSPECIFIED:
     case v1::DATA_TYPE_FLOAT32:
+    case v1::DATA_TYPE_WORDS:
       return ElementType::kFloat32;
     case v1::DATA_TYPE_BFLOAT16:
       return ElementType::kBfloat16;
@@ -33,6 +35,14 @@ inline absl::StatusOr<ElementType> ElementTypeOf(v1::DataType type) {
 inline v1::DataType DataTypeOf(ElementType type) {
   if (type == ElementType::kBfloat16) return v1::DATA_TYPE_BFLOAT16;
   return type == ElementType::kFloat16 ? v1::DATA_TYPE_FLOAT16 : v1::DATA_TYPE_FLOAT32;
+}
+
+// Says in a piece of an answer how its tensor is stored, if that is not as float32.
+inline void LabelWords(const v1::TensorSpec& tensor, v1::Tensor& piece) {
+  piece.clear_dtype();
+  if (DtypeOf(tensor).is_float32()) return;
+  piece.set_type(v1::DATA_TYPE_WORDS);
+  piece.set_dtype(tensor.dtype());
 }
 
 // How many items of `item_bytes` each are in `bytes`.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "proto/status.h"
 #include "proto/text.h"
 
@@ -16,6 +18,10 @@ std::vector<std::string> NamesOf(const Specs& specs) {
   return names;
 }
 
+std::string_view DtypeName(const v1::TensorSpec& tensor) {
+  return tensor.dtype().empty() ? Float32Dtype().name : std::string_view(tensor.dtype());
+}
+
 }  // namespace
 
 int64_t ElementCount(std::span<const int64_t> shape) {
@@ -24,10 +30,28 @@ int64_t ElementCount(std::span<const int64_t> shape) {
   return count;
 }
 
+const Dtype& DtypeOf(const v1::TensorSpec& tensor) {
+  return *FindDtype(tensor.dtype()).value_or(&Float32Dtype());
+}
+
+int64_t WordCount(const v1::TensorSpec& tensor) {
+  return WordsFor(ElementCount(ShapeOf(tensor)) * static_cast<int64_t>(DtypeOf(tensor).bytes));
+}
+
+bool HaveSameForm(const v1::TensorSpec& first, const v1::TensorSpec& second) {
+  return DtypeName(first) == DtypeName(second) &&
+         std::ranges::equal(ShapeOf(first), ShapeOf(second));
+}
+
+std::string DescribeForm(const v1::TensorSpec& tensor) {
+  const std::string shape = absl::StrCat("[", absl::StrJoin(tensor.shape(), ", "), "]");
+  return DtypeName(tensor) == Float32Dtype().name ? shape : shape + " " + tensor.dtype();
+}
+
 JobLayout::JobLayout(v1::JobLayout message) : message_(std::move(message)) {
   for (int i = 0; i < spec().tensors_size(); ++i) {
     const v1::TensorPlacement& placement = message_.placements(i);
-    blocks_.emplace_back(ElementCount(ShapeOf(spec().tensors(i))), placement.block_elements(),
+    blocks_.emplace_back(WordCount(spec().tensors(i)), placement.block_elements(),
                          placement.first_shard(), shard_count());
     tensors_[spec().tensors(i).name()] = i;
   }
@@ -60,6 +84,40 @@ absl::Status JobLayout::CheckId(int table, int64_t id) const {
   if (known.rows() == 0 || (id >= 0 && id < known.rows())) return absl::OkStatus();
   return Invalid("table %s takes ids in [0, %d), but got id %d", Quote(known.name()), known.rows(),
                  id);
+}
+
+absl::StatusOr<int> JobLayout::FindTrained(const std::string& name) const {
+  PARAMD_ASSIGN_OR_RETURN(const int index, FindTensor(name));
+  if (!spec().tensors(index).buffer()) return index;
+  return Invalid("%s is a buffer, which takes no gradient; assign it instead", Quote(name));
+}
+
+absl::StatusOr<int> JobLayout::FindBuffer(const std::string& name) const {
+  PARAMD_ASSIGN_OR_RETURN(const int index, FindTensor(name));
+  if (spec().tensors(index).buffer()) return index;
+  return Invalid("%s is a trained tensor, not a buffer", Quote(name));
+}
+
+absl::Status JobLayout::CheckBuffers(const TensorSpecs& expected) const {
+  for (const v1::TensorSpec& buffer : expected) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, FindBuffer(buffer.name()));
+    if (HaveSameForm(buffer, spec().tensors(index))) continue;
+    return Forbidden("buffer %s is %s in the job, but %s here", Quote(buffer.name()),
+                     Quote(DescribeForm(spec().tensors(index))), Quote(DescribeForm(buffer)));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::JobLayout> JobLayout::Redeclared(const TensorSpecs& buffers) const {
+  v1::JobLayout next = message_;
+  next.set_revision(message_.revision() + 1);
+  for (const v1::TensorSpec& buffer : buffers) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, FindBuffer(buffer.name()));
+    v1::TensorSpec& spec = *next.mutable_spec()->mutable_tensors(index);
+    *spec.mutable_shape() = buffer.shape();
+    spec.set_dtype(buffer.dtype());
+  }
+  return next;
 }
 
 }  // namespace paramd

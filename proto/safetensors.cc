@@ -53,13 +53,16 @@ std::optional<Array> ReadArray(const Json& entry, int64_t data_start, int64_t fi
 
 }  // namespace
 
+const Dtype* DtypeNamed(const std::string& dtype) {
+  for (const Dtype& type : AllDtypes()) {
+    if (!dtype.empty() && dtype == type.in_safetensors) return &type;
+  }
+  return nullptr;
+}
+
 int64_t BytesOf(const std::string& dtype) {
-  if (dtype == "BOOL" || dtype == "U8" || dtype == "I8") return 1;
-  if (dtype == "F8_E4M3" || dtype == "F8_E5M2" || dtype == "F8_E8M0") return 1;
-  if (dtype == "F8_E4M3FNUZ" || dtype == "F8_E5M2FNUZ") return 1;
-  if (dtype == "F16" || dtype == "BF16" || dtype == "I16" || dtype == "U16") return 2;
-  if (dtype == "F32" || dtype == "I32" || dtype == "U32") return 4;
-  return dtype == "F64" || dtype == "I64" || dtype == "U64" ? 8 : 0;
+  const Dtype* type = DtypeNamed(dtype);
+  return type == nullptr ? 0 : static_cast<int64_t>(type->bytes);
 }
 
 std::string Header::Lay() {

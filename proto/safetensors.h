@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/dtype.h"
 #include "proto/file.h"
 
 // The safetensors format: the length of a JSON header in 8 bytes, the header, then the arrays.
@@ -34,7 +35,8 @@ struct Header {
 // No array can have this name.
 inline constexpr char kMetadataKey[] = "__metadata__";
 
-// 0 for an unknown type.
+// Null, and 0, for an unknown type.
+const Dtype* DtypeNamed(const std::string& dtype);
 int64_t BytesOf(const std::string& dtype);
 
 }  // namespace paramd::safetensors

@@ -1,11 +1,11 @@
 #include "paramd/client.h"
 
-#include <algorithm>
 #include <random>
 #include <utility>
 
+#include "client/cpp/buffer_calls.h"
 #include "client/cpp/imported_weights.h"
-#include "client/cpp/integer_digits.h"
+#include "client/cpp/joining_buffers.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/session.h"
 #include "client/cpp/stored_job.h"
@@ -64,40 +64,6 @@ absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const Jo
   return request;
 }
 
-// Digits are added to a job once it exists, so that whether it may be joined does not depend on
-// anyone's values.
-std::vector<NewTensor> TakeDigits(std::vector<NewTensor>& dense) {
-  const auto first = std::stable_partition(dense.begin(), dense.end(), [](const NewTensor& tensor) {
-    return !tensor.name.ends_with(client::kDigitsSuffix);
-  });
-  std::vector<NewTensor> digits(first, dense.end());
-  dense.erase(first, dense.end());
-  return digits;
-}
-
-// A job from a checkpoint is an exception: it has the checkpoint's from its start.
-absl::Status DeclareInheritedDigits(const client::Cluster& cluster, v1::OpenJobRequest& request) {
-  if (!request.has_from_checkpoint() || request.spec().tensors().empty()) return absl::OkStatus();
-  v1::GetCheckpointRequest find;
-  *find.mutable_name() = request.from_checkpoint();
-  v1::GetCheckpointResponse stored;
-  absl::Status status = cluster.AskLeader("GetCheckpoint", find, stored);
-  // The checkpoint may have gone since the job was made from it.
-  if (absl::IsNotFound(status)) {
-    v1::DescribeJobRequest describe;
-    describe.set_job(request.job());
-    v1::DescribeJobResponse live;
-    status = cluster.AskLeader("DescribeJob", describe, live);
-    *stored.mutable_layout() = live.layout();
-  }
-  for (const v1::TensorSpec& tensor : stored.layout().spec().tensors()) {
-    if (tensor.name().ends_with(client::kDigitsSuffix))
-      *request.mutable_spec()->add_tensors() = tensor;
-  }
-  // Opening the job explains the others better.
-  return absl::IsNotFound(status) || absl::IsDataLoss(status) ? absl::OkStatus() : status;
-}
-
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const std::string& addresses, ClientOptions options) {
@@ -114,9 +80,7 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
     PARAMD_RETURN_IF_ERROR(imported.Open(options.from_weights, options.weight_names));
     PARAMD_RETURN_IF_ERROR(imported.AddTo(form, dense));
   }
-  const std::vector<NewTensor> digits = TakeDigits(dense);
   PARAMD_ASSIGN_OR_RETURN(v1::OpenJobRequest request, OpenRequest(name, options, form, dense));
-  PARAMD_RETURN_IF_ERROR(DeclareInheritedDigits(*cluster_, request));
   // A second pass over the rows, so that a bad one is found while the old job is still there.
   if (options.if_exists == IfExists::kReplace) {
     PARAMD_RETURN_IF_ERROR(imported.ForEachBatch(
@@ -139,13 +103,14 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
   const auto session = std::make_shared<client::Session>(cluster_, name, options, response);
   Job job(session);
   if (response.send_initial_values()) {
-    if (!digits.empty()) PARAMD_RETURN_IF_ERROR(job.Extend(digits));
     for (const RowsIn& rows : options.rows) {
       PARAMD_RETURN_IF_ERROR(client::SendInitialRows(*session, rows));
     }
     PARAMD_RETURN_IF_ERROR(imported.ForEachBatch(
         [&](const RowsIn& rows) { return client::SendInitialRows(*session, rows); }));
-    PARAMD_RETURN_IF_ERROR(client::SendInitialValues(*session, dense));
+    PARAMD_RETURN_IF_ERROR(client::AssignDeclared(*session, dense, /*initial=*/true));
+  } else if (options.role == Role::kWorker) {
+    PARAMD_RETURN_IF_ERROR(client::JoinBuffers(job, *session, dense));
   }
   return job;
 }

@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <deque>
-#include <functional>
 #include <optional>
 #include <utility>
 
 #include "client/cpp/export_files.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/stored_job.h"
-#include "client/cpp/weight_sink.h"
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
@@ -19,35 +17,6 @@ namespace {
 
 using client::Cluster;
 using client::ExportFiles;
-
-using TakeChunk = std::function<absl::Status(const v1::Chunk&)>;
-using TensorNames = google::protobuf::RepeatedPtrField<std::string>;
-using ReadTensors = std::function<absl::Status(const TensorNames&, const TakeChunk&)>;
-
-// A file's header needs each array's type, so the buffers that have digits are read first.
-absl::Status ReadIntegerBuffers(const ReadTensors& read, ExportFiles::Contents& contents) {
-  const JobLayout& layout = contents.layout;
-  for (const std::string& digits_name : std::vector(contents.tensors)) {
-    if (!digits_name.ends_with(client::kDigitsSuffix)) continue;
-    std::erase(contents.tensors, digits_name);
-    const std::string name = digits_name.substr(0, digits_name.rfind(client::kDigitsSuffix));
-    if (std::ranges::count(contents.tensors, name) == 0) continue;
-    std::vector<float> values(layout.blocks(*layout.FindTensor(name)).elements());
-    std::vector<float> digits(layout.blocks(*layout.FindTensor(digits_name)).elements());
-    PARAMD_ASSIGN_OR_RETURN(
-        client::WeightSink sink,
-        client::WeightSink::Open(layout, {{name, values}, {digits_name, digits}}, {},
-                                 ElementType::kFloat32));
-    PARAMD_RETURN_IF_ERROR(
-        read(sink.selection().names(), [&](const v1::Chunk& chunk) { return sink.Take(chunk); }));
-    PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
-    if (std::optional<client::Integers> integers = client::JoinDigits(values, digits)) {
-      contents.integers[name] = *std::move(integers);
-      std::erase(contents.tensors, name);
-    }
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<Exported> FinishAtStep(ExportFiles& files, int64_t step) {
   PARAMD_ASSIGN_OR_RETURN(Exported exported, files.Finish());
@@ -62,19 +31,15 @@ absl::StatusOr<Exported> ExportStored(const client::StoredJob& job, const std::s
                                  std::vector<int64_t>(spec.tables_size()), job.info.step};
   v1::ReadCheckpointRequest request;
   request.set_average(options.average);
-  const auto read = [&](const TensorNames& names, const TakeChunk& take) {
-    *request.mutable_tensors() = names;
-    return job.Read(request, take);
-  };
-  PARAMD_RETURN_IF_ERROR(ReadIntegerBuffers(read, contents));
+  request.mutable_tensors()->Add(contents.tensors.begin(), contents.tensors.end());
   for (int i = 0; i < spec.tables_size(); ++i) {
     request.add_tables(spec.tables(i).name());
     for (const v1::CheckpointFile& file : job.checkpoint.files())
       contents.rows[i] += file.rows().at(i);
   }
   PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
-  PARAMD_RETURN_IF_ERROR(read({contents.tensors.begin(), contents.tensors.end()},
-                              [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
+  PARAMD_RETURN_IF_ERROR(
+      job.Read(request, [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
   return FinishAtStep(files, job.info.step);
 }
 
@@ -154,17 +119,12 @@ absl::StatusOr<Exported> ExportIfStill(const Cluster& cluster, const std::string
   pull.set_job(job);
   *pull.mutable_cursor() = *describe.mutable_cursor() = before.cursor();
   pull.mutable_selection()->set_average(options.average);
-  const auto read = [&](const TensorNames& names, const TakeChunk& take) {
-    if (names.empty()) return absl::OkStatus();
-    *pull.mutable_selection()->mutable_names() = names;
-    return Stream<v1::PullStreamResponse>(
-        cluster, "PullStream", pull,
-        [&](int /*shard*/, const v1::Chunk& chunk) { return take(chunk); });
-  };
   for (int i = 0; i < spec.tensors_size(); ++i) {
-    if (!before.tensors(i).awaits_values()) contents.tensors.push_back(spec.tensors(i).name());
+    if (before.tensors(i).awaits_values()) continue;
+    contents.tensors.push_back(spec.tensors(i).name());
+    pull.mutable_selection()->add_names(spec.tensors(i).name());
+    if (spec.tensors(i).buffer()) *pull.mutable_selection()->add_buffers() = spec.tensors(i);
   }
-  PARAMD_RETURN_IF_ERROR(ReadIntegerBuffers(read, contents));
   std::vector<TableIds> ids;
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_ASSIGN_OR_RETURN(ids.emplace_back(), ListIds(cluster, pull, spec.tables(i).name()));
@@ -174,8 +134,11 @@ absl::StatusOr<Exported> ExportIfStill(const Cluster& cluster, const std::string
   }
 
   PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
-  PARAMD_RETURN_IF_ERROR(read({contents.tensors.begin(), contents.tensors.end()},
-                              [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
+  if (!contents.tensors.empty()) {
+    PARAMD_RETURN_IF_ERROR(Stream<v1::PullStreamResponse>(
+        cluster, "PullStream", pull,
+        [&](int /*shard*/, const v1::Chunk& chunk) { return files.Take(chunk); }));
+  }
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_RETURN_IF_ERROR(ExportRows(cluster, pull, spec.tables(i), ids[i], files));
   }

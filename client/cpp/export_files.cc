@@ -50,10 +50,6 @@ absl::StatusOr<ExportFiles> ExportFiles::Begin(const Path& path, const Contents&
   }
   PARAMD_RETURN_IF_ERROR(files.Plan(contents));
   PARAMD_RETURN_IF_ERROR(files.CreateFiles(contents.step));
-  for (const auto& [name, integers] : contents.integers) {
-    PARAMD_RETURN_IF_ERROR(files.Write(files.tensors_.at(name), 0, integers.bits.data(),
-                                       std::ssize(integers.bits) * kIdBytes));
-  }
   return files;
 }
 
@@ -82,14 +78,13 @@ absl::StatusOr<ExportFiles::Place> ExportFiles::Add(const std::string& key,
 absl::Status ExportFiles::Plan(const Contents& contents) {
   const v1::JobSpec& spec = contents.layout.spec();
   nlohmann::json buffers = nlohmann::json::array();
+  nlohmann::json dtypes = nlohmann::json::object();
   for (const std::string& name : contents.tensors) {
     PARAMD_ASSIGN_OR_RETURN(const int index, contents.layout.FindTensor(name));
-    PARAMD_RETURN_IF_ERROR(PlanTensor(spec.tensors(index), "F32"));
+    PARAMD_RETURN_IF_ERROR(PlanTensor(spec.tensors(index)));
     if (spec.tensors(index).buffer()) buffers.push_back(name);
-  }
-  for (const auto& [name, integers] : contents.integers) {
-    PARAMD_ASSIGN_OR_RETURN(const int index, contents.layout.FindTensor(name));
-    PARAMD_RETURN_IF_ERROR(PlanTensor(spec.tensors(index), integers.dtype));
+    const Dtype& type = DtypeOf(spec.tensors(index));
+    if (*type.in_safetensors == '\0') dtypes[name] = type.name;
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
     PARAMD_RETURN_IF_ERROR(PlanTable(spec.tables(i), contents.rows[i]));
@@ -97,16 +92,22 @@ absl::Status ExportFiles::Plan(const Contents& contents) {
   const std::string initial_rows = RecordInitialRows(spec);
   for (safetensors::Header& header : headers_) {
     header.metadata[kBuffersKey] = buffers.dump();
+    if (!dtypes.empty()) header.metadata[kDtypesKey] = dtypes.dump();
     header.metadata[kInitialRowsKey] = initial_rows;
   }
   return absl::OkStatus();
 }
 
-absl::Status ExportFiles::PlanTensor(const v1::TensorSpec& spec, const std::string& dtype) {
-  const std::span<const int64_t> shape = ShapeOf(spec);
-  MakeRoom(ElementCount(shape) * safetensors::BytesOf(dtype));
-  PARAMD_ASSIGN_OR_RETURN(tensors_[spec.name()],
-                          Add(spec.name(), {dtype, {shape.begin(), shape.end()}}));
+absl::Status ExportFiles::PlanTensor(const v1::TensorSpec& spec) {
+  const Dtype& type = DtypeOf(spec);
+  const auto element_bytes = static_cast<int64_t>(type.bytes);
+  safetensors::Array array{type.in_safetensors, {spec.shape().begin(), spec.shape().end()}};
+  MakeRoom(ElementCount(array.shape) * element_bytes);
+  if (array.dtype.empty()) {
+    array.dtype = "U8";
+    array.shape.push_back(element_bytes);
+  }
+  PARAMD_ASSIGN_OR_RETURN(tensors_[spec.name()], Add(spec.name(), std::move(array)));
   return absl::OkStatus();
 }
 
@@ -182,8 +183,13 @@ absl::Status ExportFiles::Take(const v1::Chunk& chunk) {
   for (const v1::Tensor& piece : chunk.dense()) {
     const auto tensor = tensors_.find(piece.name());
     if (tensor == tensors_.end()) return Unexpected(piece.name());
-    PARAMD_RETURN_IF_ERROR(Write(tensor->second, piece.offset() * kFloatBytes, piece.data().data(),
-                                 std::ssize(piece.data())));
+    const Place& place = tensor->second;
+    const int64_t size = headers_[place.file].arrays.at(place.key).bytes;
+    const int64_t offset = piece.offset() * kFloatBytes;
+    int64_t bytes = std::ssize(piece.data());
+    // A buffer's last word may be padded.
+    if (bytes > 0 && offset + bytes == WordsFor(size) * kFloatBytes) bytes = size - offset;
+    PARAMD_RETURN_IF_ERROR(Write(place, offset, piece.data().data(), bytes));
   }
   for (const v1::Rows& rows : chunk.sparse()) PARAMD_RETURN_IF_ERROR(TakeRows(rows));
   if (options_.progress) options_.progress(written_bytes_, total_bytes_);

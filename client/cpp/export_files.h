@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/integer_digits.h"
 #include "paramd/client.h"
 #include "paramd/v1/data.pb.h"
 #include "proto/job_layout.h"
@@ -25,8 +24,6 @@ class ExportFiles {
     // A count for each table.
     std::vector<int64_t> rows;
     int64_t step = 0;
-    // Buffers that are not among `tensors`, since they are at hand as integers.
-    std::map<std::string, Integers> integers = {};
   };
 
   static absl::StatusOr<ExportFiles> Begin(const Path& path, const Contents& contents,
@@ -58,7 +55,7 @@ class ExportFiles {
       : main_file_(std::move(main_file)), options_(options), headers_(1) {}
 
   absl::Status Plan(const Contents& contents);
-  absl::Status PlanTensor(const v1::TensorSpec& spec, const std::string& dtype);
+  absl::Status PlanTensor(const v1::TensorSpec& spec);
   absl::Status PlanTable(const v1::TableSpec& spec, int64_t rows);
   // Starts another file if the last has too little room left.
   void MakeRoom(int64_t bytes);

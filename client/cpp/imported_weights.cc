@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/cpp/array_reader.h"
-#include "client/cpp/integer_digits.h"
+#include "client/cpp/conversion.h"
 #include "nlohmann/json.hpp"
 #include "proto/config_json.h"
 #include "proto/job_form.h"
@@ -49,6 +49,17 @@ bool IsMask(std::span<const float> values) {
          std::ranges::all_of(values, [](float value) { return value <= kMaxMagnitude; });
 }
 
+// Gives an array that kDtypesKey lists the shape and the type's name that it stands for. Null if it
+// cannot be of that type.
+const Dtype* UnfoldBytes(const nlohmann::json& dtype, safetensors::Array& array) {
+  if (!dtype.is_string() || array.dtype != "U8" || array.shape.empty()) return nullptr;
+  array.dtype = dtype.get<std::string>();
+  const Dtype* type = FindDtype(array.dtype).value_or(nullptr);
+  if (type == nullptr || array.shape.back() != static_cast<int64_t>(type->bytes)) return nullptr;
+  array.shape.pop_back();
+  return type;
+}
+
 }  // namespace
 
 absl::Status ImportedWeights::Open(const Path& path,
@@ -65,12 +76,16 @@ absl::Status ImportedWeights::Open(const Path& path,
 
 absl::Status ImportedWeights::Take(WeightFile& file) {
   const std::string path = QuotePath(file.file.path());
+  const auto dtypes =
+      nlohmann::json::parse(file.header.metadata[kDtypesKey], nullptr, /*allow_exceptions=*/false);
   for (auto& [name, array] : file.header.arrays) {
-    if (safetensors::BytesOf(array.dtype) == 0) {
+    const Dtype* type = safetensors::DtypeNamed(array.dtype);
+    if (dtypes.contains(name)) type = UnfoldBytes(dtypes[name], array);
+    if (type == nullptr) {
       return Invalid("%s in %s has the type %s, which paramd cannot read", Quote(name), path,
                      Quote(array.dtype));
     }
-    if (!arrays_.emplace(name, Stored{&file.file, std::move(array)}).second) {
+    if (!arrays_.emplace(name, Stored{&file.file, std::move(array), type}).second) {
       return Invalid("%s is in %s and in another file too", Quote(name), path);
     }
   }
@@ -143,7 +158,9 @@ std::vector<StoredWeights> ImportedWeights::List() const {
   }
   std::vector<StoredWeights> list;
   list.reserve(arrays_.size() + tables.size());
-  for (const auto& [name, stored] : arrays_) list.push_back({name, stored.array.shape});
+  for (const auto& [name, stored] : arrays_) {
+    list.push_back({.name = name, .shape = stored.array.shape, .buffer = buffers_.contains(name)});
+  }
   for (const auto& [name, shape] : tables) {
     list.push_back({name, shape, /*table=*/true, Recorded(name) != nullptr});
   }
@@ -152,28 +169,44 @@ std::vector<StoredWeights> ImportedWeights::List() const {
 
 absl::Status ImportedWeights::AddTensor(const std::string& name, const Stored& stored,
                                         std::vector<NewTensor>& dense) {
-  const std::string digits_name = name + kDigitsSuffix;
-  std::erase_if(dense, [&](const NewTensor& one) { return one.name == digits_name; });
-  const auto given = std::ranges::find(dense, name, &NewTensor::name);
   const Shape& shape = stored.array.shape;
-  if (given != dense.end() && given->shape != shape) {
-    return Invalid("tensor %s has shape %s, but %s in %s", Quote(name), FormatShape(given->shape),
+  const auto given = std::ranges::find(dense, name, &NewTensor::name);
+  const bool is_declared = given != dense.end();
+  NewTensor& tensor = is_declared ? *given : dense.emplace_back(NewTensor{name, shape});
+  if (!is_declared) tensor.buffer = buffers_.contains(name) || stored.type->kind != Dtype::kReal;
+  // The exported job may have given it another shape since it was declared.
+  if (tensor.buffer && buffers_.contains(name)) tensor.shape = shape;
+  if (tensor.shape != shape) {
+    return Invalid("tensor %s has shape %s, but %s in %s", Quote(name), FormatShape(tensor.shape),
                    FormatShape(shape), QuotePath(stored.file->path()));
   }
-  std::vector<float>& values = values_.emplace_back(ElementCount(shape));
-  std::vector<float>& digits = values_.emplace_back();
-  const bool is_trained = given != dense.end() && !given->buffer;
-  PARAMD_RETURN_IF_ERROR(Within(Quote(name), ReadAsFloats(*stored.file, stored.array, 0, values,
-                                                          is_trained ? nullptr : &digits)));
-  if (given != dense.end()) {
-    given->values = values;
-  } else {
-    const bool is_real = stored.array.dtype.find('F') != std::string::npos;
-    dense.push_back({name, shape, values, buffers_.contains(name) || !is_real || IsMask(values)});
+  if (!tensor.buffer) {
+    std::vector<float>& values = values_.emplace_back(ElementCount(shape));
+    PARAMD_RETURN_IF_ERROR(
+        Within(Quote(name), ReadAsFloats(*stored.file, stored.array, 0, values)));
+    tensor.values = values;
+    if (is_declared || !IsMask(values)) return absl::OkStatus();
+    values_.pop_back();
+    tensor.buffer = true;
   }
-  if (digits.empty()) return absl::OkStatus();
-  dense.push_back({digits_name, shape, digits, /*buffer=*/true});
-  dense.back().shape.push_back(kDigitsPerInteger);
+  return Within(Quote(name), ReadBuffer(stored, is_declared, tensor));
+}
+
+absl::Status ImportedWeights::ReadBuffer(const Stored& stored, bool is_declared,
+                                         NewTensor& buffer) {
+  std::vector<std::byte>& bytes = buffer_bytes_.emplace_back(stored.array.bytes);
+  PARAMD_RETURN_IF_ERROR(stored.file->ReadAt(stored.array.offset, bytes.data(), bytes.size()));
+  PARAMD_ASSIGN_OR_RETURN(const Dtype* declared, FindDtype(buffer.typed.dtype));
+  const Dtype* type = stored.type;
+  if (is_declared && declared != type) {
+    std::vector<std::byte> converted(bytes.size() / type->bytes * declared->bytes);
+    if (Convert(*type, bytes, *declared, converted, Rounding::kOfFloats).ok()) {
+      bytes = std::move(converted);
+      type = declared;
+    }
+  }
+  buffer.values = {};
+  buffer.typed = {type->name, bytes};
   return absl::OkStatus();
 }
 

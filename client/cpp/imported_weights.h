@@ -35,7 +35,9 @@ class ImportedWeights {
  private:
   struct Stored {
     const File* file = nullptr;
+    // With the shape that it has in a job.
     safetensors::Array array;
+    const Dtype* type = nullptr;
   };
 
   struct TablePart {
@@ -50,6 +52,9 @@ class ImportedWeights {
   absl::Status AddTable(const TablePart& part, ConfigMap& tables) const;
   absl::Status AddTensor(const std::string& name, const Stored& stored,
                          std::vector<NewTensor>& dense);
+  // `buffer` takes the array's values, and its type too unless it `is_declared` with one that
+  // holds them.
+  absl::Status ReadBuffer(const Stored& stored, bool is_declared, NewTensor& buffer);
   // Null unless the files record the table's `init`.
   const v1::TableSpec* Recorded(const std::string& table) const;
 
@@ -61,6 +66,7 @@ class ImportedWeights {
   v1::JobSpec recorded_;
   std::vector<TablePart> parts_;
   std::deque<std::vector<float>> values_;
+  std::deque<std::vector<std::byte>> buffer_bytes_;
 };
 
 }  // namespace paramd::client

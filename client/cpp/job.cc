@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/buffer_calls.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/reads.h"
 #include "client/cpp/row_scan.h"
@@ -26,7 +27,7 @@ constexpr absl::Duration kAskingTime = absl::Seconds(5);
 
 absl::StatusOr<WriteResult> WriteInTurn(Session& session, const TurnQueue::Turn& turn,
                                         const client::WriteSpec& spec) {
-  PARAMD_ASSIGN_OR_RETURN(const v1::WriteResult result, client::Write(session, turn, spec));
+  PARAMD_ASSIGN_OR_RETURN(const v1::WriteResult result, client::WriteArrays(session, turn, spec));
   return FromMessage(result);
 }
 
@@ -84,6 +85,20 @@ absl::StatusOr<WriteResult> Job::Assign(const std::vector<DenseIn>& dense,
   return WriteInTurn(*session_, session_->writes.turns.Take(), {header, dense, sparse, {}});
 }
 
+absl::Status Job::ReplaceBuffers(const std::vector<NewTensor>& buffers) const {
+  TensorSpecs specs;
+  PARAMD_ASSIGN_OR_RETURN(const bool has_values, client::DeclareTensors(buffers, specs));
+  if (buffers.empty()) return absl::OkStatus();
+  if (!has_values || !std::ranges::all_of(buffers, &NewTensor::buffer)) {
+    return Invalid("each array must be a buffer, and have its values");
+  }
+  absl::Status status = client::AssignDeclared(*session_, buffers, /*initial=*/false);
+  if (!absl::IsInvalidArgument(status) && !absl::IsFailedPrecondition(status)) return status;
+  // Some may be new, or a recovery may have undone their addition.
+  PARAMD_RETURN_IF_ERROR(Extend(buffers));
+  return client::AssignDeclared(*session_, buffers, /*initial=*/false);
+}
+
 absl::StatusOr<WriteResult> Job::DeleteRows(const std::string& table,
                                             std::span<const int64_t> ids) const {
   v1::WriteHeader header;
@@ -99,7 +114,7 @@ absl::StatusOr<std::optional<WriteResult>> Job::Resolve() const {
 }
 
 absl::StatusOr<int64_t> Job::Pull(const std::vector<DenseOut>& out, ReadOptions options) const {
-  return client::Pull(*session_, out, options);
+  return client::PullArrays(*session_, out, options);
 }
 
 absl::StatusOr<int64_t> Job::Lookup(const std::vector<RowsOut>& out, ReadOptions options) const {
@@ -239,7 +254,7 @@ absl::Status Job::Extend(const std::vector<NewTensor>& dense, const std::string&
   session_->Reach(response.cursor());
   session_->LearnLayout(response.layout());
   if (!response.send_initial_values() || !has_values) return absl::OkStatus();
-  return client::SendInitialValues(*session_, dense);
+  return client::AssignDeclared(*session_, dense, /*initial=*/true);
 }
 
 absl::StatusOr<CheckpointInfo> Job::Checkpoint(const std::string& tag) const {
@@ -271,6 +286,12 @@ absl::StatusOr<Shape> Job::TensorShape(const std::string& name) const {
   PARAMD_ASSIGN_OR_RETURN(const int tensor, layout->FindTensor(name));
   const std::span<const int64_t> shape = ShapeOf(layout->spec().tensors(tensor));
   return Shape(shape.begin(), shape.end());
+}
+
+absl::StatusOr<std::string> Job::TensorDtype(const std::string& name) const {
+  PARAMD_ASSIGN_OR_RETURN(const auto layout, session_->LayoutWith({&name}));
+  PARAMD_ASSIGN_OR_RETURN(const int tensor, layout->FindTensor(name));
+  return DtypeOf(layout->spec().tensors(tensor)).name;
 }
 
 absl::StatusOr<int64_t> Job::TableDim(const std::string& name) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "client/cpp/buffer_words.h"
 #include "client/cpp/routing.h"
 #include "proto/config_json.h"
 #include "proto/job_form.h"
@@ -24,12 +25,18 @@ absl::Status CheckMagnitudes(const std::string& owner, std::span<const float> va
       owner, bad - values.begin(), FormatNumber(*bad), kMaxMagnitude);
 }
 
-absl::Status CheckInitialValues(const NewTensor& tensor) {
+// As a double, since nothing has checked the shape.
+double ElementsOf(const NewTensor& tensor) {
   double elements = 1;
   for (const int64_t extent : tensor.shape) elements *= static_cast<double>(extent);
-  if (elements != static_cast<double>(tensor.values.size())) {
+  return elements;
+}
+
+absl::Status CheckInitialValues(const NewTensor& tensor, const Dtype& type) {
+  const size_t bytes = BytesIn(tensor).size();
+  if (ElementsOf(tensor) * static_cast<double>(type.bytes) != static_cast<double>(bytes)) {
     return Invalid("tensor %s has shape %s, but %s", Quote(tensor.name), FormatShape(tensor.shape),
-                   Count(std::ssize(tensor.values), "initial value"));
+                   Count(static_cast<int64_t>(bytes / type.bytes), "initial value"));
   }
   if (tensor.buffer) return absl::OkStatus();
   return CheckMagnitudes("tensor " + Quote(tensor.name), tensor.values);
@@ -61,7 +68,8 @@ JobStatus WithoutHoldings(const std::string& name, const v1::DescribeJobResponse
                               .shape = {tensor.shape().begin(), tensor.shape().end()},
                               .buffer = tensor.buffer(),
                               .group = tensor.buffer() ? "" : group_of(leader.tensors(i)),
-                              .awaits_values = leader.tensors(i).awaits_values()});
+                              .awaits_values = leader.tensors(i).awaits_values(),
+                              .dtype = DtypeOf(tensor).name});
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
     status.tables.push_back({.name = spec.tables(i).name(),
@@ -128,16 +136,31 @@ v1::WriteHeader PushHeader(const Gradient& gradient) {
   return header;
 }
 
+v1::TensorSpec SpecOf(const NewTensor& tensor) {
+  v1::TensorSpec spec;
+  spec.set_name(tensor.name);
+  spec.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  spec.set_buffer(tensor.buffer);
+  if (tensor.buffer) {
+    spec.set_dtype(tensor.typed.dtype.empty() ? Float32Dtype().name : tensor.typed.dtype);
+  }
+  return spec;
+}
+
 absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
                                     google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs) {
-  const bool has_values = std::any_of(tensors.begin(), tensors.end(),
-                                      [](const NewTensor& one) { return !one.values.empty(); });
+  const auto is_given = [](const NewTensor& one) { return !BytesIn(one).empty(); };
+  const auto is_empty = [](const NewTensor& one) { return ElementsOf(one) == 0; };
+  const bool has_values = std::ranges::any_of(tensors, is_given) ||
+                          (!tensors.empty() && std::ranges::all_of(tensors, is_empty));
   for (const NewTensor& tensor : tensors) {
-    if (has_values) PARAMD_RETURN_IF_ERROR(CheckInitialValues(tensor));
-    v1::TensorSpec& spec = *specs.Add();
-    spec.set_name(tensor.name);
-    spec.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-    spec.set_buffer(tensor.buffer);
+    const absl::StatusOr<const Dtype*> type = FindDtype(tensor.typed.dtype);
+    if (!type.ok()) return Within(Quote(tensor.name), type.status());
+    if (!tensor.buffer && !tensor.typed.dtype.empty()) {
+      return Invalid("%s is no buffer, so it takes float32 `values`", Quote(tensor.name));
+    }
+    if (has_values) PARAMD_RETURN_IF_ERROR(CheckInitialValues(tensor, **type));
+    *specs.Add() = SpecOf(tensor);
   }
   return has_values;
 }

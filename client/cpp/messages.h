@@ -16,6 +16,7 @@ WriteResult FromMessage(const v1::WriteResult& message);
 CheckpointInfo FromMessage(const v1::Checkpoint& message);
 v1::WriteHeader PushHeader(const Gradient& gradient);
 
+v1::TensorSpec SpecOf(const NewTensor& tensor);
 // Checks the tensors and adds them to `specs`. Returns whether they come with values.
 absl::StatusOr<bool> DeclareTensors(const std::vector<NewTensor>& tensors,
                                     google::protobuf::RepeatedPtrField<v1::TensorSpec>& specs);

@@ -93,13 +93,12 @@ absl::StatusOr<int64_t> StepOrPresent(Session& session, int64_t step) {
 
 }  // namespace
 
-absl::StatusOr<int64_t> Pull(Session& session, const std::vector<DenseOut>& out,
-                             ReadOptions options) {
+absl::StatusOr<int64_t> Pull(Session& session, const JobLayout& layout,
+                             const std::vector<DenseOut>& out, ReadOptions options) {
   const Cluster& cluster = *session.cluster;
   const absl::Time deadline = cluster.Deadline();
-  PARAMD_ASSIGN_OR_RETURN(const auto layout, session.LayoutWith(NamesIn(out)));
   PARAMD_ASSIGN_OR_RETURN(WeightSink sink,
-                          WeightSink::Open(*layout, out, options, session.pull_type));
+                          WeightSink::Open(layout, out, options, session.pull_type));
   PARAMD_ASSIGN_OR_RETURN(auto request, session.NewRequest<v1::PullStreamRequest>());
   *request.mutable_selection() = sink.selection();
   std::deque<v1::PullStreamResponse> responses;

@@ -9,8 +9,8 @@
 // Reads weights from all shards into the caller's arrays.
 namespace paramd::client {
 
-absl::StatusOr<int64_t> Pull(Session& session, const std::vector<DenseOut>& out,
-                             ReadOptions options);
+absl::StatusOr<int64_t> Pull(Session& session, const JobLayout& layout,
+                             const std::vector<DenseOut>& out, ReadOptions options);
 absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out,
                                ReadOptions options);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "client/cpp/buffer_words.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/routing.h"
 #include "client/cpp/weight_sink.h"
@@ -99,15 +100,22 @@ absl::StatusOr<Shape> CheckpointReader::TensorShape(const std::string& name) con
   return Shape(shape.begin(), shape.end());
 }
 
+absl::StatusOr<std::string> CheckpointReader::TensorDtype(const std::string& name) const {
+  PARAMD_ASSIGN_OR_RETURN(const int tensor, job_->layout.FindTensor(name));
+  return DtypeOf(job_->layout.spec().tensors(tensor)).name;
+}
+
 absl::StatusOr<int64_t> CheckpointReader::TableDim(const std::string& name) const {
   PARAMD_ASSIGN_OR_RETURN(const int table, job_->layout.FindTable(name));
   return job_->layout.spec().tables(table).dim();
 }
 
 absl::Status CheckpointReader::Pull(const std::vector<DenseOut>& out, ReadOptions options) const {
+  const std::vector<DenseIn> none;
+  PARAMD_ASSIGN_OR_RETURN(const auto words, client::BufferWords::Of(job_->layout, none, out));
   PARAMD_ASSIGN_OR_RETURN(
       client::WeightSink sink,
-      client::WeightSink::Open(job_->layout, out, options, ElementType::kFloat32));
+      client::WeightSink::Open(job_->layout, words.out(), options, ElementType::kFloat32));
   v1::ReadCheckpointRequest request;
   *request.mutable_tensors() = sink.selection().names();
   request.set_average(options.average);
@@ -115,7 +123,8 @@ absl::Status CheckpointReader::Pull(const std::vector<DenseOut>& out, ReadOption
     sink.Restart();
     return job_->Read(request, [&](const v1::Chunk& chunk) { return sink.Take(chunk); });
   }));
-  return sink.CheckComplete();
+  PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
+  return words.Deliver();
 }
 
 absl::Status CheckpointReader::Lookup(const std::vector<RowsOut>& out, ReadOptions options) const {

@@ -16,6 +16,9 @@ inline constexpr char kIndexSuffix[] = ".index.json";
 // The keys of each exported file's metadata.
 // A JSON list of the tensors that take no gradient.
 inline constexpr char kBuffersKey[] = "paramd.buffers";
+// If safetensors lacks the types of some buffers, a JSON object with each one's type by its name.
+// Those are stored as U8, with one more axis for the bytes of an element.
+inline constexpr char kDtypesKey[] = "paramd.dtypes";
 // The job's "seed", and its "tables" with their "dim" and "init", as a configuration has them.
 inline constexpr char kInitialRowsKey[] = "paramd.initial_rows";
 // How many files the export has.

@@ -18,6 +18,12 @@ absl::StatusOr<WeightSink> WeightSink::Open(const JobLayout& layout,
       return Invalid("tensor %s is asked for twice", Quote(array.name));
     }
     sink.selection_.add_names(array.name);
+    const v1::TensorSpec& spec = layout.spec().tensors(*layout.FindTensor(array.name));
+    if (spec.buffer()) {
+      *sink.selection_.add_buffers() = spec;
+      // Some shard must say if it is no longer empty.
+      if (blocks->elements() == 0) sink.needed_[0] = true;
+    }
     sink.expected_ += blocks->elements();
     for (int shard = 0; shard < layout.shard_count(); ++shard) {
       if (blocks->LocalBlocks(shard) > 0) sink.needed_[shard] = true;

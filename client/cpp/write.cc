@@ -135,7 +135,9 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
   const bool is_push = !spec.header.has_assign();
   const ElementType type = is_push ? session.push_type : ElementType::kFloat32;
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const JobLayout> layout,
-                          session.LayoutWith(NamesIn(spec.dense, spec.sparse, spec.out)));
+                          spec.layout != nullptr
+                              ? spec.layout
+                              : session.LayoutWith(NamesIn(spec.dense, spec.sparse, spec.out)));
   PARAMD_ASSIGN_OR_RETURN(
       const Payload payload,
       Payload::Route(*layout, spec.dense, spec.sparse, type, spec.header.assign().delete_rows()));
@@ -165,13 +167,9 @@ absl::Status SendInitialRows(Session& session, const RowsIn& rows) {
   return Write(session, session.writes.turns.Take(), {header, {}, {rows}, {}}).status();
 }
 
-absl::Status SendInitialValues(Session& session, const std::vector<NewTensor>& tensors) {
-  std::vector<DenseIn> dense;
-  dense.reserve(tensors.size());
-  for (const NewTensor& tensor : tensors) dense.push_back({tensor.name, tensor.values});
-  v1::WriteHeader header;
-  header.mutable_assign()->set_initial(true);
-  return Write(session, session.writes.turns.Take(), {header, dense, {}, {}}).status();
+absl::StatusOr<bool> WasApplied(Session& session) {
+  PARAMD_RETURN_IF_ERROR(SettleDoubt(session));
+  return session.writes.result.has_value();
 }
 
 absl::StatusOr<std::optional<v1::WriteResult>> ResolveLatestWrite(Session& session) {

@@ -16,6 +16,8 @@ struct WriteSpec {
   const std::vector<RowsIn>& sparse;
   const std::vector<DenseOut>& out;
   ReadOptions read = {};
+  // What the arrays fit. By default the session's.
+  std::shared_ptr<const JobLayout> layout = nullptr;
 };
 
 // `turn` is from the session's `writes`.
@@ -23,7 +25,8 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
                                       const WriteSpec& spec);
 // Rows go first, since the job starts once it has the values of its tensors.
 absl::Status SendInitialRows(Session& session, const RowsIn& rows);
-absl::Status SendInitialValues(Session& session, const std::vector<NewTensor>& tensors);
+// Of the latest write, for the holder of the turn.
+absl::StatusOr<bool> WasApplied(Session& session);
 absl::StatusOr<std::optional<v1::WriteResult>> ResolveLatestWrite(Session& session);
 
 }  // namespace paramd::client

@@ -6,6 +6,7 @@
 #include <string>
 #include <tuple>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 #include "client/python/blocking.h"
@@ -15,6 +16,7 @@
 #include "nanobind/stl/pair.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/tuple.h"
+#include "nanobind/stl/variant.h"
 #include "nanobind/stl/vector.h"
 #include "paramd/client.h"
 #include "proto/lock_checks.h"
@@ -24,8 +26,14 @@ namespace {
 
 template <class Element>
 using Array = nb::ndarray<Element, nb::c_contig, nb::device::cpu>;
+// An array of any type: the type's name, the shape and the bytes.
 template <class Float>
-using DenseList = std::vector<std::pair<std::string, Array<Float>>>;
+using TypedArray =
+    std::tuple<std::string, Shape,
+               Array<std::conditional_t<std::is_const_v<Float>, const uint8_t, uint8_t>>>;
+template <class Float>
+using DenseList =
+    std::vector<std::pair<std::string, std::variant<Array<Float>, TypedArray<Float>>>>;
 template <class Float>
 using RowList = std::vector<std::tuple<std::string, Array<const int64_t>, Array<Float>>>;
 
@@ -57,7 +65,16 @@ Shape ShapeOf(const Array<Element>& array) {
 template <class Float>
 auto Spans(const DenseList<Float>& list) {
   std::vector<std::conditional_t<std::is_const_v<Float>, DenseIn, DenseOut>> spans;
-  for (const auto& [name, array] : list) spans.push_back({name, SpanOf(array), ShapeOf(array)});
+  for (const auto& [name, array] : list) {
+    if (const auto* floats = std::get_if<0>(&array)) {
+      spans.push_back({name, SpanOf(*floats), ShapeOf(*floats)});
+      continue;
+    }
+    using Byte = std::conditional_t<std::is_const_v<Float>, const std::byte, std::byte>;
+    const auto& [dtype, shape, bytes] = std::get<1>(array);
+    spans.push_back(
+        {name, {}, shape, {dtype, {reinterpret_cast<Byte*>(bytes.data()), bytes.size()}}});
+  }
   return spans;
 }
 
@@ -72,8 +89,8 @@ std::vector<NewTensor> NewTensors(const DenseList<const float>& dense,
                                   const DenseList<const float>& buffers) {
   std::vector<NewTensor> tensors;
   for (const auto* list : {&dense, &buffers}) {
-    for (const auto& [name, array] : *list) {
-      tensors.push_back({name, ShapeOf(array), SpanOf(array), list == &buffers});
+    for (const DenseIn& array : Spans(*list)) {
+      tensors.push_back({array.name, *array.shape, array.values, list == &buffers, array.typed});
     }
   }
   return tensors;
@@ -102,7 +119,7 @@ auto Plain(const GroupRates& group) {
 
 auto Plain(const TensorStatus& tensor) {
   return std::tuple(tensor.name, tensor.shape, tensor.buffer, tensor.group, tensor.parameters,
-                    tensor.memory_bytes, tensor.awaits_values);
+                    tensor.memory_bytes, tensor.awaits_values, tensor.dtype);
 }
 
 auto Plain(const TableStatus& table) {
@@ -120,7 +137,7 @@ auto Plain(const ShardStatus& shard) {
 }
 
 auto Plain(const StoredWeights& weights) {
-  return std::tuple(weights.name, weights.shape, weights.table, weights.has_init);
+  return std::tuple(weights.name, weights.shape, weights.table, weights.has_init, weights.buffer);
 }
 
 template <class Item>
@@ -260,20 +277,22 @@ void BindReads(nb::class_<Source>& source_class) {
              return StepOf(source, [&] { return source.Lookup(Spans(out), {average}); });
            })
       .def(
-          "tensor_shapes",
+          "tensor_forms",
           [](const Source& source, const std::optional<std::vector<std::string>>& wanted) {
-            using Shapes = std::vector<std::pair<std::string, Shape>>;
-            return Blocking([&]() -> absl::StatusOr<Shapes> {
+            using Forms = std::vector<std::tuple<std::string, Shape, std::string>>;
+            return Blocking([&]() -> absl::StatusOr<Forms> {
               const absl::StatusOr<std::vector<std::string>> names =
                   wanted ? *wanted : source.TensorNames();
               if (!names.ok()) return names.status();
-              Shapes shapes;
+              Forms forms;
               for (const std::string& name : *names) {
                 absl::StatusOr<Shape> shape = source.TensorShape(name);
                 if (!shape.ok()) return shape.status();
-                shapes.emplace_back(name, *std::move(shape));
+                absl::StatusOr<std::string> dtype = source.TensorDtype(name);
+                if (!dtype.ok()) return dtype.status();
+                forms.emplace_back(name, *std::move(shape), *std::move(dtype));
               }
-              return shapes;
+              return forms;
             });
           },
           nb::arg().none())
@@ -323,6 +342,10 @@ void BindWrites(nb::class_<Job>& job_class) {
            [](const Job& job, const DenseList<const float>& dense,
               const RowList<const float>& sparse) {
              Blocking([&] { return job.Assign(Spans(dense), Spans(sparse)); });
+           })
+      .def("replace_buffers",
+           [](const Job& job, const DenseList<const float>& buffers) {
+             Blocking([&] { return job.ReplaceBuffers(NewTensors({}, buffers)); });
            })
       .def("delete_rows",
            [](const Job& job, const std::string& table, const Array<const int64_t>& ids) {

@@ -34,6 +34,7 @@ class FileRead {
       const int64_t start = block * geometry.blocks.block_elements();
       v1::Tensor& piece = *response_.mutable_weights()->add_dense();
       piece.set_name(name);
+      LabelWords(from_.layout.spec().tensors(index), piece);
       piece.set_offset(geometry.blocks.GlobalOffset(from_.shard, start));
       std::string& data = *piece.mutable_data();
       data.resize(geometry.blocks.BlockSize(from_.shard, block) * sizeof(float));

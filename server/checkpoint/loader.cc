@@ -14,11 +14,14 @@
 namespace paramd::server {
 namespace {
 
-// Blocks depend on the shape alone, so each is whole in one file.
+// Blocks do not depend on the number of shards, so each is whole in one file.
 absl::Status LoadTensor(const ShardFile& from, const ShardFileMap::Tensor& stored,
                         DenseTensor& tensor, ProgressLog& progress) {
   const BlockMap& blocks = tensor.geometry().blocks;
   const BlockMap& stored_blocks = stored.geometry.blocks;
+  if (blocks.block_elements() != stored_blocks.block_elements()) {
+    return absl::DataLossError(QuotePath(from.file.path()) + " has other blocks than its manifest");
+  }
   int64_t updates = 0;
   PARAMD_RETURN_IF_ERROR(from.file.ReadAt(stored.updates, &updates, sizeof(updates)));
   if (updates < 0 || updates > kMaxStep) {

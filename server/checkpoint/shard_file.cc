@@ -115,8 +115,12 @@ absl::StatusOr<JobConfig> CheckStoredLayout(const v1::JobLayout& layout,
   const v1::JobLayout fresh = PlaceTensors(layout.spec(), v1::JobLayout(), 1);
   for (int i = 0; is_sound && i < layout.placements_size(); ++i) {
     const v1::TensorPlacement& placement = layout.placements(i);
-    is_sound = placement.block_elements() == fresh.placements(i).block_elements() &&
-               placement.first_shard() >= 0 && placement.first_shard() < shards;
+    const int64_t size = placement.block_elements();
+    // A buffer has the blocks of the shape that it was first declared with.
+    is_sound =
+        (layout.spec().tensors(i).buffer() ? size > kBlockElements / 2 && size <= kBlockElements
+                                           : size == fresh.placements(i).block_elements()) &&
+        placement.first_shard() >= 0 && placement.first_shard() < shards;
   }
   if (!is_sound) return absl::DataLossError("its tensors are not placed as a server places them");
   return config;

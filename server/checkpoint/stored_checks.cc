@@ -7,6 +7,7 @@
 #include "proto/status.h"
 #include "server/checkpoint/catalog.h"
 #include "server/checkpoint/shard_file.h"
+#include "server/config/buffer_changes.h"
 #include "server/config/names.h"
 #include "server/config/policies.h"
 #include "server/config/spec_changes.h"
@@ -65,7 +66,8 @@ bool KeepOnly(const Specs& before, Specs& specs) {
                     [](const auto& a, const auto& b) { return a.name() == b.name(); });
 }
 
-// A revision shares the storage of the model, so all that exists must keep its place and size.
+// A revision shares the storage of the model, so all that exists must keep its place, and all but
+// buffers their size.
 absl::Status CheckRevision(const peer::Revision& revision, const Model& model,
                            const kernels::Backend& backend) {
   const v1::JobLayout& before = model.layout.message();
@@ -74,7 +76,7 @@ absl::Status CheckRevision(const peer::Revision& revision, const Model& model,
   PARAMD_RETURN_IF_ERROR(CheckTensors(revision.awaiting_values(), after.spec()));
   v1::JobSpec kept = after.spec();
   const auto same_shard = [](const auto& a, const auto& b) {
-    return a.first_shard() == b.first_shard();
+    return a.first_shard() == b.first_shard() && a.block_elements() == b.block_elements();
   };
   if (after.shard_count() != before.shard_count() ||
       kept.groups_size() != before.spec().groups_size() ||
@@ -84,6 +86,7 @@ absl::Status CheckRevision(const peer::Revision& revision, const Model& model,
                   after.placements().begin(), same_shard)) {
     return absl::DataLossError("a revision drops or moves a part of the job");
   }
+  *kept.mutable_tensors() = KeepingBuffers(kept.tensors(), before.spec());
   const absl::StatusOr<JobConfig> config = JobConfig::Read(kept, backend);
   return AsDataLoss(
       Within("a revision does not fit the job",
@@ -131,6 +134,9 @@ absl::Status CheckStoredRecord(const peer::Record& record, int64_t step, const M
       if (record.commit().has_step()) {
         PARAMD_RETURN_IF_ERROR(CheckRange("a step's index", record.commit().step().index(), step,
                                           std::min(step, kMaxStep - 1)));
+      }
+      if (record.commit().has_revision()) {
+        PARAMD_RETURN_IF_ERROR(CheckRevision(record.commit().revision(), model, backend));
       }
       return CheckTensors(record.commit().initialized(), model.layout.spec());
     case peer::Record::kAdvance:

@@ -58,6 +58,7 @@ Json ToJson(const JobStatus& job) {
     json["tensors"].push_back({{"name", tensor.name},
                                {"shape", tensor.shape},
                                {"buffer", tensor.buffer},
+                               {"dtype", tensor.dtype},
                                {"group", tensor.group},
                                {"parameters", tensor.parameters},
                                {"memory_bytes", tensor.memory_bytes},
@@ -124,7 +125,7 @@ TableRows ParameterRows(const JobStatus& job) {
   TableRows rows = {{"NAME", "KIND", "SHAPE", "GROUP", "PARAMETERS", "MEMORY"}};
   for (const TensorStatus& tensor : job.tensors) {
     rows.push_back({tensor.name,
-                    absl::StrCat(tensor.buffer ? "buffer" : "tensor",
+                    absl::StrCat(tensor.buffer ? tensor.dtype + " buffer" : "tensor",
                                  tensor.awaits_values ? " (awaits values)" : ""),
                     FormatShape(tensor.shape), tensor.buffer ? "-" : tensor.group,
                     WithCommas(tensor.parameters), FormatBytes(tensor.memory_bytes)});

@@ -110,6 +110,10 @@ class Grouping {
 absl::Status CheckTensor(const v1::TensorSpec& tensor) {
   const std::span<const int64_t> shape = ShapeOf(tensor);
   if (shape.size() > kMaxRank) return Invalid("%d axes are more than %d", shape.size(), kMaxRank);
+  PARAMD_ASSIGN_OR_RETURN(const Dtype* type, FindDtype(tensor.dtype()));
+  if (!tensor.buffer() && !type->is_float32()) {
+    return Invalid("only a buffer can be %s; trained tensors are float32", type->name);
+  }
   // Empty axes are passed over, so that no partial product can overflow either.
   int64_t elements = 1;
   for (const int64_t extent : shape) {

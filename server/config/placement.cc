@@ -40,7 +40,7 @@ v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previou
       placement.set_first_shard(
           static_cast<int>(std::min_element(load.begin(), load.end()) - load.begin()));
     }
-    const BlockMap blocks(ElementCount(shape), layout.placements(i).block_elements(),
+    const BlockMap blocks(WordCount(spec.tensors(i)), layout.placements(i).block_elements(),
                           layout.placements(i).first_shard(), shard_count);
     for (int shard = 0; shard < shard_count; ++shard) load[shard] += blocks.LocalElements(shard);
   }
@@ -49,13 +49,15 @@ v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previou
 
 v1::JobLayout PlaceLike(const v1::JobSpec& spec, const v1::JobLayout& stored, int shard_count) {
   v1::JobLayout layout = PlaceTensors(spec, v1::JobLayout(), shard_count);
-  if (stored.shard_count() != shard_count) return layout;
   std::map<std::string, v1::TensorPlacement> placements;
   for (int i = 0; i < stored.placements_size(); ++i) {
     placements[stored.spec().tensors(i).name()] = stored.placements(i);
   }
   for (int i = 0; i < spec.tensors_size(); ++i) {
-    *layout.mutable_placements(i) = placements.at(spec.tensors(i).name());
+    v1::TensorPlacement& placement = *layout.mutable_placements(i);
+    const v1::TensorPlacement& before = placements.at(spec.tensors(i).name());
+    placement.set_block_elements(before.block_elements());
+    if (stored.shard_count() == shard_count) placement.set_first_shard(before.first_shard());
   }
   return layout;
 }

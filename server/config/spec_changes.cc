@@ -13,6 +13,7 @@
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/config/buffer_changes.h"
 
 namespace paramd::server {
 namespace {
@@ -48,8 +49,7 @@ Settings SettingsOf(const v1::JobSpec& spec) {
   Settings settings;
   Flatten(form, "", settings);
   for (const v1::TensorSpec& tensor : spec.tensors()) {
-    settings[(tensor.buffer() ? "buffers." : "dense.") + tensor.name()] =
-        absl::StrCat("[", absl::StrJoin(tensor.shape(), ", "), "]");
+    settings[(tensor.buffer() ? "buffers." : "dense.") + tensor.name()] = DescribeForm(tensor);
   }
   return settings;
 }
@@ -130,7 +130,9 @@ std::string DescribeDifferences(const v1::JobSpec& job, const v1::JobSpec& given
 absl::StatusOr<JobConfig> Extended(const JobConfig& config, const v1::ExtendJobRequest& request,
                                    const kernels::Backend& backend) {
   v1::JobSpec spec = config.canonical;
-  Overlay(request.tensors(), *spec.mutable_tensors());
+  Overlay(
+      request.has_initial_values() ? KeepingBuffers(request.tensors(), spec) : request.tensors(),
+      *spec.mutable_tensors());
   Overlay(request.tables(), *spec.mutable_tables());
   PARAMD_ASSIGN_OR_RETURN(JobConfig extended, JobConfig::Read(spec, backend));
 

@@ -5,6 +5,7 @@
 #include "nlohmann/json.hpp"
 #include "proto/config_json.h"
 #include "proto/job_form.h"
+#include "proto/job_layout.h"
 #include "proto/status.h"
 #include "server/http/json_api.h"
 
@@ -96,6 +97,7 @@ void AddHoldingsJson(const v1::DescribeJobResponse& job, Json& json) {
     Json& one = json["tensors"].emplace_back(common(tensor.name(), job.tensors(i)));
     one["shape"] = std::vector<int64_t>(tensor.shape().begin(), tensor.shape().end());
     one["buffer"] = tensor.buffer();
+    one["dtype"] = DtypeOf(tensor).name;
     one["awaits_values"] = job.tensors(i).awaits_values();
   }
   json["tables"] = Json::array();

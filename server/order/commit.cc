@@ -27,12 +27,17 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
 
   peer::Record record;
   peer::Commit& commit = *record.mutable_commit();
-  PARAMD_RETURN_IF_ERROR(CheckReceipts(write, *model, worker, commit));
+  std::optional<JobLayout> revised;
+  const JobLayout& layout =
+      write.revision != nullptr ? revised.emplace(write.revision->layout()) : model->layout;
+  PARAMD_RETURN_IF_ERROR(CheckReceipts(write, layout, worker, commit));
   if (worker != nullptr && IsRepeat(*worker, header.id())) {
     *commit.mutable_result() = *worker->result;
     commit.mutable_result()->set_repeated(true);
   } else {
     if (header.has_assign()) {
+      // Another write may have declared them anew since this one was staged.
+      PARAMD_RETURN_IF_ERROR(layout.CheckBuffers(header.assign().buffers()));
       OrderAssignment(write, commit);
     } else {
       PARAMD_RETURN_IF_ERROR(OrderPush(header, *model, worker, arrival, commit));
@@ -102,7 +107,7 @@ absl::StatusOr<Worker*> Sequencer::AwaitWriter(const v1::WriteHeader& header, co
 }
 
 // Without this, a faulty client could commit a write that some shard does not hold.
-absl::Status Sequencer::CheckReceipts(const StagedWrite& write, const Model& model,
+absl::Status Sequencer::CheckReceipts(const StagedWrite& write, const JobLayout& layout,
                                       const Worker* worker, peer::Commit& commit) const {
   const int shard_count = broadcast_.shard().resources().shard_count;
   auto& parts = *commit.mutable_parts();
@@ -130,9 +135,9 @@ absl::Status Sequencer::CheckReceipts(const StagedWrite& write, const Model& mod
   for (int shard = 1; shard < shard_count; ++shard) {
     if (parts.contains(shard)) continue;
     for (const int tensor : write.tensors) {
-      if (model.layout.blocks(tensor).LocalBlocks(shard) == 0) continue;
+      if (layout.blocks(tensor).LocalBlocks(shard) == 0) continue;
       return Invalid("the commit has no receipt from shard %d, which holds part of tensor %s",
-                     shard, Quote(model.layout.spec().tensors(tensor).name()));
+                     shard, Quote(layout.spec().tensors(tensor).name()));
     }
   }
   return absl::OkStatus();
@@ -142,8 +147,11 @@ void Sequencer::OrderAssignment(const StagedWrite& write, peer::Commit& commit) 
   const v1::AssignOptions& assign = write.header.assign();
   const bool is_partial = assign.initial() && assign.more();
   if (!is_partial || ledger_.starting()) commit.set_action(peer::Commit::ACTION_ASSIGN);
+  if (write.revision != nullptr) *commit.mutable_revision() = *write.revision;
   if (assign.initial() && commit.action() == peer::Commit::ACTION_ASSIGN) {
     std::set<int> awaiting = ledger_.awaiting_values();
+    awaiting.insert(commit.revision().awaiting_values().begin(),
+                    commit.revision().awaiting_values().end());
     for (const int tensor : write.tensors) {
       if (awaiting.erase(tensor) > 0) commit.add_initialized(tensor);
     }

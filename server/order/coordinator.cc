@@ -106,7 +106,10 @@ absl::Status Coordinator::ExtendJob(const v1::ExtendJobRequest& request, const C
   *response.mutable_layout() = model->layout.message();
   for (const v1::TensorSpec& tensor : request.tensors()) {
     PARAMD_ASSIGN_OR_RETURN(const int index, model->layout.FindTensor(tensor.name()));
-    if (sequencer->AwaitsValues(index)) response.set_send_initial_values(true);
+    if (sequencer->AwaitsValues(index) ||
+        !HaveSameForm(tensor, model->layout.spec().tensors(index))) {
+      response.set_send_initial_values(true);
+    }
   }
   // Last, so that it covers initial values that another worker has committed meanwhile.
   PARAMD_ASSIGN_OR_RETURN(const v1::Rates rates, sequencer->job()->Rates({}));

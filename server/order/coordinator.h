@@ -36,6 +36,8 @@ class Coordinator {
   absl::Status ConfigureGroup(const v1::ConfigureGroupRequest& request, const Call& call,
                               v1::ConfigureGroupResponse& response);
   absl::Status DeleteJob(const v1::DeleteJobRequest& request, const Call& call);
+  // Sequencer::Commit for an assignment with `declare`. In declaring.cc.
+  absl::Status CommitDeclaring(Sequencer& sequencer, StagedWrite write, const Call& call);
 
   // If the follower is a new process, every job has lost a part and is recovered.
   absl::StatusOr<RecordFeed::Admission> Connect(const peer::Hello& hello);

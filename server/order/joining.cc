@@ -4,6 +4,7 @@
 
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/config/buffer_changes.h"
 #include "server/config/spec_changes.h"
 #include "server/order/coordinator.h"
 
@@ -31,9 +32,11 @@ absl::StatusOr<JobConfig> ReadGiven(const v1::OpenJobRequest& request, const v1:
 }
 
 absl::Status CheckSameJob(const v1::OpenJobRequest& request, const v1::JobSpec& given,
-                          const v1::JobSpec& first, const v1::JobSpec& present) {
+                          const v1::JobSpec& first, const v1::JobSpec& present, bool is_starting) {
   const auto compare = [&](const v1::JobSpec& job) {
-    return DescribeDifferences(job, request.resize() ? SizedLike(given, job) : given);
+    // Until the job has started, this worker may be the one to send the values of all its buffers.
+    const v1::JobSpec own = is_starting ? given : WithBuffersOf(given, job);
+    return DescribeDifferences(job, request.resize() ? SizedLike(own, job) : own);
   };
   const std::string differences = compare(first);
   if (differences.empty() || compare(present).empty()) return absl::OkStatus();
@@ -69,7 +72,8 @@ absl::Status Coordinator::Join(const v1::OpenJobRequest& request, Sequencer& exi
     // Read again, so that it has the defaults of keys that are newer than the job.
     PARAMD_ASSIGN_OR_RETURN(const JobConfig first,
                             JobConfig::Read(existing.first_spec(), resources_.backend));
-    PARAMD_RETURN_IF_ERROR(CheckSameJob(request, given.canonical, first.canonical, present));
+    PARAMD_RETURN_IF_ERROR(
+        CheckSameJob(request, given.canonical, first.canonical, present, existing.IsStarting()));
     if (request.resize() && request.role() != v1::ROLE_OBSERVER) {
       PARAMD_RETURN_IF_ERROR(WorkerRoster::CheckMembership(
           MembershipFor(request), given.canonical.mode().synchronous().max_workers()));

@@ -8,6 +8,7 @@
 #include "proto/status.h"
 #include "proto/text.h"
 #include "server/checkpoint/sealed_json.h"
+#include "server/config/buffer_changes.h"
 #include "server/config/names.h"
 #include "server/config/spec_changes.h"
 #include "server/order/coordinator.h"
@@ -171,7 +172,8 @@ absl::StatusOr<peer::Start> Coordinator::PlanStart(const v1::OpenJobRequest& req
   std::optional<store::Manifest> manifest;
   if (request.has_from_checkpoint()) {
     PARAMD_ASSIGN_OR_RETURN(manifest, checkpointer_.Find(request.from_checkpoint()));
-    spec = Inheriting(spec, manifest->state().layout().spec());
+    const v1::JobSpec& stored = manifest->state().layout().spec();
+    spec = WithBuffersOf(Inheriting(spec, stored), stored);
   }
   // A job that is rolled back keeps its durability. Any other is new, and gets the default.
   const bool is_rollback = manifest && manifest->job_id() == jobs_.IdOf(request.job());

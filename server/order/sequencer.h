@@ -29,6 +29,8 @@ struct StagedWrite {
   uint64_t digest = 0;
   int64_t part = 0;
   const v1::Commit& commit;
+  // One that all shards have accepted, and that the write brings about.
+  const peer::Revision* revision = nullptr;
 };
 
 // Puts one job's changes in order, on shard 0, for one epoch. It alone decides whether a write
@@ -147,8 +149,8 @@ class Sequencer {
   bool HasTurn(const v1::WriteHeader& header);
   absl::Status AwaitTurnLocked(const v1::WriteHeader& header, const Call& call);
   absl::StatusOr<Worker*> AwaitWriter(const v1::WriteHeader& header, const Call& call);
-  absl::Status CheckReceipts(const StagedWrite& write, const Model& model, const Worker* worker,
-                             peer::Commit& commit) const;
+  absl::Status CheckReceipts(const StagedWrite& write, const JobLayout& layout,
+                             const Worker* worker, peer::Commit& commit) const;
   void OrderAssignment(const StagedWrite& write, peer::Commit& commit);
   absl::Status OrderPush(const v1::WriteHeader& header, const Model& model, Worker* worker,
                          absl::Time arrival, peer::Commit& commit);

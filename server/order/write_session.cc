@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "proto/hash.h"
 #include "proto/status.h"
+#include "server/config/buffer_changes.h"
 
 namespace paramd::server {
 
@@ -19,6 +21,17 @@ absl::Status WriteSession::FindJob() {
   PARAMD_ASSIGN_OR_RETURN(sequencer_, coordinator_->jobs().Find(header_.job(), header_.cursor()));
   job_ = sequencer_->job();
   return absl::OkStatus();
+}
+
+absl::Status WriteSession::PrepareBuffers(std::shared_ptr<const Model>& model) {
+  if (const v1::AssignOptions& assign = header_.assign(); assign.declare()) {
+    if (assign.more() || header_.has_pull()) {
+      return Invalid("a write that declares buffers can have neither `more` nor `pull`");
+    }
+    PARAMD_ASSIGN_OR_RETURN(const v1::JobLayout layout, model->layout.Redeclared(assign.buffers()));
+    PARAMD_ASSIGN_OR_RETURN(model, Model::Create(layout, {model.get()}, shard_.resources()));
+  }
+  return ListAssignedBuffers(model->layout, header_);
 }
 
 absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
@@ -38,8 +51,9 @@ absl::Status WriteSession::Begin(v1::WriteHeader header, const Call& call,
     PARAMD_RETURN_IF_ERROR(
         sequencer_->AwaitTurn(header_, coordinator_->feed().UnlessAway(call), on_wait));
   }
-  PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view,
+  PARAMD_ASSIGN_OR_RETURN(ShardJob::View view,
                           job_->AwaitApplied(header_.cursor().position(), call));
+  if (header_.has_assign()) PARAMD_RETURN_IF_ERROR(PrepareBuffers(view.model));
   waits_for_other_workers_ =
       !header_.has_assign() && view.model->layout.spec().mode().synchronous().max_workers() > 1;
   // Now, because nothing may be refused after the commit.
@@ -68,6 +82,9 @@ absl::StatusOr<v1::Receipt> WriteSession::Stage() {
   PARAMD_RETURN_IF_ERROR(part_->Finish());
   if (logged_part_ != nullptr) logged_part_->CountWork(absl::Now() - began);
   digest_ = part_->digest();
+  for (const v1::TensorSpec& buffer : header_.assign().buffers()) {
+    digest_ += MixText(0, buffer.name() + DescribeForm(buffer));
+  }
   for (const StagedPart::Dense& dense : part_->dense()) tensors_.push_back(dense.tensor);
   PARAMD_ASSIGN_OR_RETURN(part_number_, job_->Stage(std::move(part_), std::move(logged_part_),
                                                     header_.id().worker_id(), outcome_));
@@ -81,7 +98,9 @@ absl::StatusOr<v1::Receipt> WriteSession::Stage() {
 
 absl::Status WriteSession::Commit(const v1::Commit& commit, const Call& call) {
   const absl::Cleanup apply = [&] { job_->RunLeftTask(); };
-  return sequencer_->Commit({header_, std::move(tensors_), digest_, part_number_, commit}, call);
+  StagedWrite write{header_, std::move(tensors_), digest_, part_number_, commit};
+  if (!header_.assign().declare()) return sequencer_->Commit(write, call);
+  return coordinator_->CommitDeclaring(*sequencer_, std::move(write), call);
 }
 
 absl::StatusOr<v1::WriteResult> WriteSession::AwaitResult(const Call& call) const {

@@ -43,6 +43,8 @@ class WriteSession {
 
  private:
   absl::Status FindJob();
+  // For an assignment. If it declares buffers, `model` becomes one that has them in that form.
+  absl::Status PrepareBuffers(std::shared_ptr<const Model>& model);
 
   Shard& shard_;
   Coordinator* const coordinator_;

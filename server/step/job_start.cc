@@ -53,17 +53,20 @@ class Replay {
     PARAMD_RETURN_IF_ERROR(CheckStoredRecord(record, view.step, *view.model, resources_.backend));
     Applier::Task task{record};
     task.known_totals.emplace(logged.totals.begin(), logged.totals.end());
+    std::shared_ptr<const Model> revised;
+    if (record.has_adopt() || record.commit().has_revision()) {
+      PARAMD_ASSIGN_OR_RETURN(
+          revised, job_.PrepareRevision(record.has_adopt() ? record.adopt().revision()
+                                                           : record.commit().revision()));
+    }
     if (logged.part) {
-      PARAMD_ASSIGN_OR_RETURN(task.part, StagedPart::FromLog(*logged.part, view.model, resources_));
+      PARAMD_ASSIGN_OR_RETURN(
+          task.part, StagedPart::FromLog(*logged.part, revised ? revised : view.model, resources_));
       PARAMD_RETURN_IF_ERROR(
           logged.read_chunks([&](const v1::Chunk& chunk, const MessageReader& message) {
             return task.part->Add(chunk.dense(), chunk.sparse(), message);
           }));
       PARAMD_RETURN_IF_ERROR(task.part->Finish());
-    }
-    std::shared_ptr<const Model> revised;
-    if (record.has_adopt()) {
-      PARAMD_ASSIGN_OR_RETURN(revised, job_.PrepareRevision(record.adopt().revision()));
     }
     return Submit(std::move(task), std::move(revised));
   }

@@ -29,6 +29,12 @@ void ReadPresentRows(const RowTable& table, bool average, ElementType type,
   data.resize(ids.size() * row_bytes);
 }
 
+// Where an element is not one word, a block may end within one, so shard 0 counts them all.
+int64_t LocalParameters(const v1::TensorSpec& spec, const DenseTensor::Geometry& geometry) {
+  if (DtypeOf(spec).bytes == sizeof(float)) return geometry.local_elements;
+  return geometry.shard == 0 ? ElementCount(ShapeOf(spec)) : 0;
+}
+
 }  // namespace
 
 absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
@@ -37,6 +43,7 @@ absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
   reader.average_ = selection.average();
   if (reader.average_) PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
   PARAMD_ASSIGN_OR_RETURN(reader.type_, ElementTypeOf(selection.type()));
+  PARAMD_RETURN_IF_ERROR(model->layout.CheckBuffers(selection.buffers()));
   absl::flat_hash_set<int> seen;
   for (const std::string& name : selection.names()) {
     PARAMD_ASSIGN_OR_RETURN(const int tensor, model->FindReadyTensor(name));
@@ -51,16 +58,21 @@ absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
   return reader;
 }
 
+ElementType WeightReader::TypeOf(int tensor) const {
+  return model_->layout.spec().tensors(tensor).buffer() ? ElementType::kFloat32 : type_;
+}
+
 size_t WeightReader::PieceOverhead(int tensor) const {
   const v1::TensorSpec& spec = model_->layout.spec().tensors(tensor);
-  return kPieceOverheadBytes + spec.name().size() + spec.shape().size() * kMaxVarintBytes;
+  return kPieceOverheadBytes + spec.name().size() + spec.dtype().size() +
+         spec.shape().size() * kMaxVarintBytes;
 }
 
 absl::Status WeightReader::CheckFitsOneReply() const {
   size_t bytes = 0;
   for (const int index : tensors_) {
     const DenseTensor& tensor = *model_->tensors[index];
-    bytes += tensor.geometry().local_elements * ElementBytes(type_) +
+    bytes += tensor.geometry().local_elements * ElementBytes(TypeOf(index)) +
              std::max<int64_t>(tensor.block_count(), 1) * PieceOverhead(index);
   }
   // A write's result, with a rate for each group, shares the reply.
@@ -97,13 +109,14 @@ void WeightReader::ReadPieces(size_t max_bytes,
     const int index = tensors_[next_];
     const DenseTensor& tensor = *model_->tensors[index];
     const DenseTensor::Geometry& geometry = tensor.geometry();
+    const ElementType type = TypeOf(index);
 
     // A piece is a run of neighbouring blocks, which only a lone shard has more than one of.
     bytes += PieceOverhead(index);
     const int64_t first_block = next_block_;
     size_t piece_bytes = 0;
     while (next_block_ < tensor.block_count() && (one_shard || next_block_ == first_block)) {
-      const size_t block_bytes = tensor.BlockSize(next_block_) * ElementBytes(type_);
+      const size_t block_bytes = tensor.BlockSize(next_block_) * ElementBytes(type);
       if (bytes + block_bytes > max_bytes && (has_pieces || piece_bytes > 0)) break;
       bytes += block_bytes;
       piece_bytes += block_bytes;
@@ -117,13 +130,14 @@ void WeightReader::ReadPieces(size_t max_bytes,
       has_pieces = true;
       piece.set_name(spec.name());
       *piece.mutable_shape() = spec.shape();
-      piece.set_type(DataTypeOf(type_));
+      piece.set_type(DataTypeOf(type));
+      LabelWords(spec, piece);
       const int64_t start = tensor.BlockStart(first_block);
       piece.set_offset(piece_bytes > 0 ? geometry.blocks.GlobalOffset(geometry.shard, start) : 0);
       char* const data = add(piece, piece_bytes);
       for (int64_t block = first_block; block < next_block_; ++block) {
-        tensor.Read(block, average_, type_,
-                    data + (tensor.BlockStart(block) - start) * ElementBytes(type_));
+        tensor.Read(block, average_, type,
+                    data + (tensor.BlockStart(block) - start) * ElementBytes(type));
       }
     }
     if (next_block_ == tensor.block_count()) {
@@ -209,7 +223,8 @@ absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& 
     const DenseTensor& tensor = *model.tensors[i];
     v1::Holding& holding = *response.add_tensors();
     holding.set_group(model.config.tensors[i].group);
-    holding.set_parameters(tensor.geometry().local_elements);
+    holding.set_parameters(
+        LocalParameters(model.layout.spec().tensors(static_cast<int>(i)), tensor.geometry()));
     holding.set_memory_bytes(tensor.geometry().MemoryBytes());
     holding.set_awaits_values(!tensor.has_values());
   }

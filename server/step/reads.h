@@ -32,6 +32,7 @@ class WeightReader {
  private:
   // add(piece, bytes) returns where the piece's data go.
   void ReadPieces(size_t max_bytes, absl::FunctionRef<char*(const v1::Tensor&, size_t)> add);
+  ElementType TypeOf(int tensor) const;
   size_t PieceOverhead(int tensor) const;
 
   std::shared_ptr<const Model> model_;

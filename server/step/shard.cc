@@ -38,7 +38,7 @@ Shard::Shard(const ShardResources& resources, Chores& chores, Notify notify)
 
 void Shard::Receive(const peer::Record& record) {
   if (record.has_propose()) return Propose(record);
-  if (record.has_adopt()) return Adopt(record);
+  if (record.has_adopt() || record.commit().has_revision()) return Adopt(record);
   if (record.has_delete_job()) return Delete(record);
   if (record.has_survey()) return chores_.Run([this, record](const Call&) { Survey(record); });
   if (record.has_tidy()) return chores_.Run([this, record](const Call&) { Tidy(record); });

@@ -137,6 +137,7 @@ void ShardJob::TakeInOrder(Applier::Task task, std::shared_ptr<const Model> revi
   if (record.has_advance()) step_ = record.advance().step();
   if (step_ != step_before) ++rates_version_;
   if (revised != nullptr) Revise(std::move(revised));
+  if (commit.has_revision()) buffers_declared_at_ = record.position();
   if (record.has_metric()) {
     const peer::Metric& metric = record.metric();
     metrics_[metric.name()] = metric.value();
@@ -191,9 +192,14 @@ absl::Status ShardJob::AwaitReceived(int64_t position, const Call& call) const {
 
 absl::StatusOr<ShardJob::View> ShardJob::AwaitApplied(int64_t position, const Call& call) const {
   View view;
-  PARAMD_ASSIGN_OR_RETURN(view.step, applier_.AwaitApplied(position, call));
-  PARAMD_ASSIGN_OR_RETURN(view.model, model());
-  return view;
+  while (true) {
+    PARAMD_ASSIGN_OR_RETURN(view.step, applier_.AwaitApplied(position, call));
+    const absl::MutexLock lock(&mu_);
+    PARAMD_RETURN_IF_ERROR(closed_);
+    view.model = model_;
+    if (buffers_declared_at_ <= position) return view;
+    position = buffers_declared_at_;
+  }
 }
 
 absl::StatusOr<v1::Rates> ShardJob::Rates(const RateQuery& query) const {

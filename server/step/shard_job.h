@@ -131,6 +131,8 @@ class ShardJob {
   int64_t position_;
   int64_t step_;
   int64_t rates_version_ = 1;
+  // Until this position is applied, `model_` has buffers that lack their values.
+  int64_t buffers_declared_at_ = 0;
   std::shared_ptr<const Model> model_ ABSL_GUARDED_BY(mu_);
   std::vector<RateHistory> rates_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, double> metrics_ ABSL_GUARDED_BY(mu_);

@@ -216,6 +216,9 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
         layout.CheckShape(tensor, {piece.shape().data(), static_cast<size_t>(piece.shape_size())}));
   }
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(piece.type()));
+  if (type != ElementType::kFloat32 && !DtypeOf(layout.spec().tensors(tensor)).is_float32()) {
+    return Invalid("buffer %s is not float32, so it travels as words", Quote(piece.name()));
+  }
   const absl::StatusOr<int64_t> count = CountItems(data, ElementBytes(type), "elements");
   if (!count.ok()) return Within("tensor " + Quote(piece.name()), count.status());
   if (*count == 0) return absl::OkStatus();

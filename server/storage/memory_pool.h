@@ -36,6 +36,16 @@ class MemoryPool {
       if (pool_ != nullptr) pool_->Release(*account_, bytes_, host_bytes_);
     }
 
+    // Moves so many of its bytes, none of them on the host, to a reservation of their own.
+    Reservation Split(int64_t bytes) {
+      Reservation part;
+      part.pool_ = pool_;
+      part.account_ = account_;
+      part.bytes_ = bytes;
+      bytes_ -= bytes;
+      return part;
+    }
+
    private:
     friend class MemoryPool;
     // The pool must be locked.

@@ -8,6 +8,7 @@
 #include "proto/hash.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/config/buffer_changes.h"
 
 namespace paramd::server {
 namespace {
@@ -59,13 +60,32 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
       resources.memory.Reserve(state_bytes, purpose, staging_bytes - options.credit_bytes));
   Claim(staging_bytes, resources, model);
   const std::set<int> awaiting(options.awaiting_values.begin(), options.awaiting_values.end());
-  // Tensors are never removed from a job, so the first may as well hold it for all.
   for (const DenseTensor::Geometry& geometry : added) {
     PARAMD_ASSIGN_OR_RETURN(kernels::Memory values,
                             resources.memory.Allocate(geometry.MemoryBytes(), purpose));
     model.tensors.push_back(std::make_shared<DenseTensor>(
         geometry, !awaiting.contains(static_cast<int>(model.tensors.size())), resources.backend,
-        std::move(values), std::exchange(reservation, MemoryPool::Reservation())));
+        std::move(values), reservation.Split(geometry.MemoryBytes())));
+  }
+  return absl::OkStatus();
+}
+
+// Those who still read the previous revision keep its storage.
+absl::Status ReplaceBuffers(const Model::Options& options, const ShardResources& resources,
+                            Model& model) {
+  const v1::JobSpec& spec = model.layout.spec();
+  const std::set<int> awaiting(options.awaiting_values.begin(), options.awaiting_values.end());
+  for (const int i : RedeclaredIn(spec, options.previous->layout.spec())) {
+    const DenseTensor::Geometry geometry(model.layout.blocks(i), resources.shard,
+                                         ShapeOf(spec.tensors(i)), kernels::OptimizerTraits());
+    const std::string purpose = "buffer " + Quote(spec.tensors(i).name());
+    PARAMD_ASSIGN_OR_RETURN(MemoryPool::Reservation reservation,
+                            resources.memory.Reserve(geometry.MemoryBytes(), purpose));
+    PARAMD_ASSIGN_OR_RETURN(kernels::Memory values,
+                            resources.memory.Allocate(geometry.MemoryBytes(), purpose));
+    model.tensors[i] =
+        std::make_shared<DenseTensor>(geometry, !awaiting.contains(i), resources.backend,
+                                      std::move(values), std::move(reservation));
   }
   return absl::OkStatus();
 }
@@ -85,6 +105,7 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
     model->tables = options.previous->tables;
     model->claims = options.previous->claims;
     model->claimed_bytes = options.previous->claimed_bytes;
+    PARAMD_RETURN_IF_ERROR(ReplaceBuffers(options, resources, *model));
   }
   if (const int64_t more = model->StagingBytes() - model->claimed_bytes; more > 0) {
     PARAMD_RETURN_IF_ERROR(resources.memory.Reserve(0, "a step of more workers", more).status());

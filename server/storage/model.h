@@ -16,7 +16,8 @@
 namespace paramd::server {
 
 // One revision of a job on one shard: its configuration and its storage. The structure is
-// immutable. A later revision shares the storage, and keeps every index.
+// immutable. A later revision keeps every index, and shares the storage of all but the buffers that
+// it declares anew.
 struct Model {
   struct Options {
     // The revision before, if any.

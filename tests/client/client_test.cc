@@ -46,6 +46,23 @@ TEST_F(ClientTest, AsynchronousReads) {
   EXPECT_EQ(weights_, row);
 }
 
+TEST_F(ClientTest, ABufferIsExactInItsOwnTypeAndTakesFloatSpansToo) {
+  std::vector<int64_t> counts = {1146858071, -1};
+  const Typed<const std::byte> typed = {"int64", std::as_bytes(std::span(counts))};
+  ASSERT_TRUE(job_.Extend({{.name = "n", .shape = {2}, .buffer = true, .typed = typed}}).ok());
+  EXPECT_EQ(job_.TensorDtype("n").value(), "int64");
+  ASSERT_TRUE(job_.Pull({{"n", weights_}}).ok());
+  EXPECT_THAT(weights_, ElementsAre(1146858112.0F, -1));
+
+  ASSERT_TRUE(job_.Assign({{"n", gradient_}}).ok());
+  const std::vector<float> halves = {0.5, 1};
+  EXPECT_THAT(std::string(job_.Assign({{"n", halves}}).status().message()),
+              HasSubstr("0.5 is no value of int64"));
+  const Typed<std::byte> into = {"int64", std::as_writable_bytes(std::span(counts))};
+  ASSERT_TRUE(job_.Pull({{.name = "n", .values = {}, .typed = into}}).ok());
+  EXPECT_THAT(counts, ElementsAre(1, 2));
+}
+
 TEST_F(ClientTest, SpansOfTheWrongSizeAreRefused) {
   std::vector<float> three(3);
   const std::vector<int64_t> ids = {1};

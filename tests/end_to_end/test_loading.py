@@ -54,28 +54,17 @@ def test_integers_of_every_type_keep_their_value_in_a_job_a_checkpoint_and_an_ex
         assert as_lists(load_file(file)) == expected
 
 
-def test_large_integers_in_buffers_are_given_assigned_and_pulled_whole(stored):
-    _, client = stored()
-    recipe = {"optimizer": "sgd", "dense": {"w": [0.0]}, "buffers": {"n": [LARGE], "m": [1]}}
-    job = client.open_job("j", **recipe)
-    other = client.open_job("j", **recipe | {"buffers": {"n": [0], "m": [0]}})
-    weights = other.pull()
-    assert weights["n"].tolist() == [LARGE]
-    for name in ("n", "m"):
-        for value in (2**24 + 1, 2**24, -LARGE, 0.5, 2**63 + 1):
-            job.assign({name: [value]})
-            assert other.pull(name)[name].tolist() == [value]
-    job.assign({"n": [LARGE + 1]})
-    other.push_pull({"w": [1]}, out=weights)
-    assert weights["n"].tolist() == [LARGE + 1]
-    job.extend(buffers={"late": LARGE})
-    assert job.push_pull({"w": [1]}).weights["late"] == LARGE
-
-    recipe["buffers"] |= {"late": 0}
-    source = job.checkpoint()
-    for _ in ("created", "joined"):
-        copy = client.open_job("copy", **recipe, from_checkpoint=source)
-        assert as_lists(copy.pull()) == as_lists(job.pull())
+def test_a_buffer_takes_the_declared_type_if_that_holds_its_values(clients, saved):
+    path = saved({"narrowed": [0.1], "widened": np.int8([3]), "large": [LARGE], "half": [0.5]})
+    declared = {"narrowed": "float16", "widened": "int64", "large": "float32", "half": "int8"}
+    buffers = {name: np.zeros(1, dtype) for name, dtype in declared.items()}
+    loaded = clients[1].open_job("j", optimizer="sgd", buffers=buffers, from_weights=path).pull()
+    assert {name: (array.dtype.name, array[0]) for name, array in loaded.items()} == {
+        "narrowed": ("float16", np.float16(0.1)),
+        "widened": ("int64", 3),
+        "large": ("int64", LARGE),
+        "half": ("float64", 0.5),
+    }
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BIT_TYPES)
@@ -84,7 +73,8 @@ def test_every_value_of_an_eight_bit_float_loads(clients, tmp_path, dtype):
     header = json.dumps({"v": {"dtype": dtype, "shape": [256], "data_offsets": [0, 256]}}).encode()
     path = tmp_path / "model.safetensors"
     path.write_bytes(struct.pack("<Q", len(header)) + header + every.tobytes())
-    job = clients[1].open_job("j", optimizer="sgd", buffers={"v": np.zeros(256)}, from_weights=path)
+    buffers = {"v": np.zeros(256, np.float32)}
+    job = clients[1].open_job("j", optimizer="sgd", buffers=buffers, from_weights=path)
     loaded, expected = job.pull()["v"], every.view(EIGHT_BIT_TYPES[dtype]).astype(np.float32)
     assert np.array_equal(np.isnan(loaded), np.isnan(expected))
     assert_same_bits(loaded[~np.isnan(loaded)], expected[~np.isnan(expected)])

@@ -28,12 +28,13 @@ def around_every_value(wire):
 @pytest.mark.parametrize("wire", NARROW)
 def test_reads_round_to_nearest_even_and_the_master_stays_float32(client, new_job, wire):
     values = around_every_value(wire)
-    job = new_job(buffers={"b": values}, tables={"t": {"dim": 8}}, pull_dtype=wire)
-    assert_same_bits(job.pull()["b"], rounded(values, wire))
-    rows = values[np.abs(values) < 1e12][::3][:40_000].reshape(-1, 8)
+    values = values[np.abs(values) < 1e12]
+    job = new_job(dense={"w": values}, tables={"t": {"dim": 8}}, pull_dtype=wire)
+    assert_same_bits(job.pull()["w"], rounded(values, wire))
+    rows = values[::3][:40_000].reshape(-1, 8)
     job.assign_rows("t", range(len(rows)), rows)
     assert_same_bits(job.lookup("t", range(len(rows))), rounded(rows, wire))
-    assert_same_bits(client.open_job(job.name).pull()["b"], values)
+    assert_same_bits(client.open_job(job.name).pull()["w"], values)
 
 
 @pytest.mark.parametrize("wire", NARROW)

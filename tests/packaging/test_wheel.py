@@ -94,8 +94,8 @@ def test_it_holds_every_source_and_says_what_it_needs(wheel):
     assert not [name for name in names if name.endswith((".a", ".h", ".pyc"))]
     assert "manylinux" in wheel.name
     assert sorted(about.get_all("Provides-Extra")) == ["keras", "torch"]
-    [required] = [line for line in about.get_all("Requires-Dist") if "extra" not in line]
-    assert required.startswith("numpy")
+    required = [line for line in about.get_all("Requires-Dist") if "extra" not in line]
+    assert [line.split(">")[0].replace("-", "_") for line in required] == ["ml_dtypes", "numpy"]
 
 
 def test_it_trains_on_its_own_server_and_imports_no_framework(prefix):

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -12,7 +13,9 @@ from paramd.errors import InvalidArgumentError
 
 Floats: TypeAlias = NDArray[np.float32]
 Ids: TypeAlias = NDArray[np.int64]
-DenseList: TypeAlias = list[tuple[str, Floats]]
+# An array of any type: the type's name, the shape and the bytes.
+Typed: TypeAlias = tuple[str, tuple[int, ...], NDArray[np.uint8]]
+DenseList: TypeAlias = list[tuple[str, Floats | Typed]]
 
 _Value = TypeVar("_Value")
 _FLOAT32 = np.dtype(np.float32)
@@ -37,6 +40,10 @@ def _array(name: str, value: object) -> NDArray[Any]:
         raise InvalidArgumentError(f"the value for {name!r} is not an array: {error}") from error
 
 
+def _is_float32(value: object) -> bool:
+    return type(value) is np.ndarray and value.dtype == _FLOAT32
+
+
 def floats(name: str, value: object) -> Floats:
     array = value if type(value) is np.ndarray else _array(name, value)
     if array.dtype == _FLOAT32 and (flags := array.flags).c_contiguous and flags.aligned:
@@ -47,6 +54,26 @@ def floats(name: str, value: object) -> Floats:
     # What overflows becomes infinite, and the server then says where.
     with np.errstate(over="ignore"):
         return array.astype(np.float32, order="C")
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(getattr(ml_dtypes, name, name))
+    except TypeError:
+        raise InvalidArgumentError(
+            f"neither NumPy nor ml_dtypes {ml_dtypes.__version__} has the type {name}"
+        ) from None
+
+
+def typed(name: str, value: object) -> Typed:
+    """Shares the memory of a contiguous array. The C++ client knows which types it takes."""
+    array = _array(name, value)
+    if array.dtype.hasobject:
+        found = "None" if value is None else "dtype object"
+        raise InvalidArgumentError(f"{name!r} needs numbers of at most 64 bits, but got {found}")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return array.dtype.name, array.shape, array.ravel().view(np.uint8)
 
 
 def ids(table: str, value: object) -> Ids:
@@ -88,12 +115,26 @@ def inputs(what: str, mapping: Mapping[str, ArrayLike] | None) -> DenseList:
     return [(name, floats(name, value)) for name, value in named(what, mapping)]
 
 
-def outputs(out: Mapping[str, Floats] | None) -> DenseList:
+def buffers(mapping: Mapping[str, ArrayLike] | None) -> DenseList:
+    return [(name, typed(name, value)) for name, value in named("buffers", mapping)]
+
+
+def assigned(mapping: Mapping[str, ArrayLike] | None) -> DenseList:
+    """They are not converted here, since any of them may go to a buffer."""
+    return [
+        (name, floats(name, value) if _is_float32(value) else typed(name, value))
+        for name, value in named("dense", mapping)
+    ]
+
+
+def outputs(out: Mapping[str, NDArray[Any]] | None) -> DenseList:
     """These cannot be converted: the weights would land in the copy."""
-    arrays = list(named("out", out))
-    for name, array in arrays:
-        if not (isinstance(array, np.ndarray) and array.dtype == _FLOAT32 and array.flags.carray):
+    arrays: DenseList = []
+    for name, array in named("out", out):
+        if not (isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative):
             raise InvalidArgumentError(
-                f"out[{name!r}] must be a writable, C-contiguous NumPy array of float32"
+                f"out[{name!r}] must be a writable, C-contiguous NumPy array of float32, or of a "
+                "buffer's own type"
             )
+        arrays.append((name, array if array.dtype == _FLOAT32 else typed(name, array)))
     return arrays

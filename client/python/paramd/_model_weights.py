@@ -65,7 +65,7 @@ def match(path: Any, model: ModelNames) -> WeightFiles:
     stored = _core.list_weights(encoded)
     known: Mapping[str, object] = model.tensors | model.tables | model.outside
     renamed = {
-        n: model.aliases[n] for n, _, is_table, _ in stored if n in model.aliases and not is_table
+        n: model.aliases[n] for n, _, is_table, *_ in stored if n in model.aliases and not is_table
     }
     found = {renamed.get(name, name) for name, *_ in stored} - {""}
     missing = sorted((model.tensors.keys() | model.tables.keys()) - found)
@@ -78,8 +78,9 @@ def match(path: Any, model: ModelNames) -> WeightFiles:
         )
     if not found:
         raise InvalidArgumentError(f"{os.fsdecode(encoded)!r} has none of the model's weights")
-    for name, shape, is_table, _ in stored:
-        if target := renamed.get(name, name):
+    for name, shape, is_table, _, was_buffer in stored:
+        # A buffer takes the shape that the exported job had given it.
+        if (target := renamed.get(name, name)) and (not was_buffer or target not in model.tensors):
             _check_shape(target, tuple(shape), is_table, model)
     if missing:
         warnings.warn(
@@ -88,5 +89,5 @@ def match(path: Any, model: ModelNames) -> WeightFiles:
             ConfigWarning,
             stacklevel=2,
         )
-    with_init = {name for name, *_, has_init in stored if has_init}
+    with_init = {name for name, *_, has_init, _ in stored if has_init}
     return WeightFiles(encoded, renamed, sorted(found & model.outside.keys()), with_init)

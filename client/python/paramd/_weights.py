@@ -6,13 +6,13 @@ from typing import Any, TypeAlias, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from paramd import _arrays, _core, _integers
+from paramd import _arrays, _core
 from paramd._arguments import text
 from paramd._arrays import Floats
-from paramd._integers import DIGITS_SUFFIX
 from paramd.errors import InvalidArgumentError
 
 Dense: TypeAlias = Mapping[str, ArrayLike]
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 _Result = TypeVar("_Result")
 
@@ -20,19 +20,17 @@ _Result = TypeVar("_Result")
 class Weights:
     def __init__(self, source: _core.Job | _core.CheckpointReader) -> None:
         self._source = source
-        # The buffers that had digits at the last look.
-        self._with_digits: set[str] = set()
 
     def pull(
         self,
         names: str | Iterable[str] | None = None,
         *,
-        out: Mapping[str, Floats] | None = None,
+        out: Arrays | None = None,
         average: bool = False,
-    ) -> dict[str, Floats]:
+    ) -> dict[str, NDArray[Any]]:
         """Reads the tensors in `names`, or fills those in `out`, or else reads all.
 
-        A buffer with integers that float32 would round comes as int64 or uint64.
+        A buffer comes in its own type, or rounded if its array in `out` is float32.
         """
         if out is not None and names is not None:
             raise InvalidArgumentError("give `names` or `out`, not both")
@@ -72,44 +70,33 @@ class Weights:
 
     def _tensor_shapes(self) -> dict[str, list[int]]:
         """Of all that can be pulled. It asks the server."""
-        shapes = dict(self._source.tensor_shapes(None))
-        digits = [name for name in shapes if name.endswith(DIGITS_SUFFIX)]
-        self._with_digits = {name.removesuffix(DIGITS_SUFFIX) for name in digits}
-        return {name: shape for name, shape in shapes.items() if not name.endswith(DIGITS_SUFFIX)}
+        return {name: shape for name, shape, _ in self._source.tensor_forms(None)}
 
-    def _allocate(self, names: Iterable[str]) -> dict[str, Floats]:
-        shapes = self._source.tensor_shapes([text("a tensor's name", name) for name in names])
-        return {name: np.empty(shape, np.float32) for name, shape in shapes}
+    def _allocate(self, names: Iterable[str] | None) -> dict[str, NDArray[Any]]:
+        wanted = None if names is None else [text("a tensor's name", name) for name in names]
+        return {
+            name: np.empty(shape, _arrays.dtype_named(dtype))
+            for name, shape, dtype in self._source.tensor_forms(wanted)
+        }
 
     def _receive(
         self,
         call: Callable[[_arrays.DenseList], _Result],
-        out: Mapping[str, Floats] | None,
+        out: Arrays | None,
         names: str | Iterable[str] | None = None,
-    ) -> tuple[_Result, Mapping[str, Floats]]:
+    ) -> tuple[_Result, Arrays]:
         """Has `call` fill `out`, or else new arrays for `names` or for all tensors."""
-        if out is not None and not self._with_digits:
+        if out is not None:
             return call(_arrays.outputs(out)), out
-        arrays: dict[str, NDArray[Any]]
-        if out is None:
-            every = self._tensor_shapes()
-            wanted = [names] if isinstance(names, str) else names
-            arrays = self._allocate(every if wanted is None else wanted)
-            whole = self._with_digits & arrays.keys()
-        else:
-            arrays = dict(_arrays.named("out", out))
-            whole = {
-                name
-                for name in self._with_digits & arrays.keys()
-                if isinstance(arrays[name], np.ndarray) and arrays[name].dtype.kind in "iu"
-            }
-        floats = {name: np.empty(arrays[name].shape, np.float32) for name in whole}
-        digits = {n + DIGITS_SUFFIX: _integers.empty_digits(arrays[n].shape) for n in whole}
-        result = call(_arrays.outputs(arrays | floats | digits))
-        for name in whole:
-            values = _integers.joined(floats[name], digits[name + DIGITS_SUFFIX])
-            if out is None:
-                arrays[name] = values
-            else:
-                arrays[name][...] = values
-        return result, arrays if out is None else out
+        arrays = self._allocate([names] if isinstance(names, str) else names)
+        while True:
+            try:
+                return call(_arrays.buffers(arrays)), arrays
+            except InvalidArgumentError:
+                # Another worker may have declared a buffer anew. The call has changed nothing.
+                before, arrays = arrays, self._allocate(arrays)
+                if all(
+                    (array.shape, array.dtype) == (before[name].shape, before[name].dtype)
+                    for name, array in arrays.items()
+                ):
+                    raise

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from paramd import _arguments, _arrays, _config, _core, _integers
+from paramd import _arguments, _arrays, _config, _core
 from paramd._arguments import Seconds, choice, integer, number, seconds, text
 from paramd._config import Config, Typed
 from paramd._model_weights import WeightFiles
@@ -173,7 +173,8 @@ class Client:
             groups: Each has a "match" pattern, and may have a "name", "optimizer", "schedule" and
                 "frozen". The first that matches a name takes it.
             dense: Initial values by name. The first worker's win.
-            buffers: The same for tensors that are stored but take no gradient.
+            buffers: The same for tensors that are stored but take no gradient. Each keeps the type
+                of its array. Those that a running job lacks are added to it.
             tables: By name: "dim", and optionally the other keys of docs/tables.md.
             rows: By table, ids and their initial values. The first worker's win.
             mode: {"type": "async"} or {"type": "sync", "workers": N}, and the keys of
@@ -200,7 +201,7 @@ class Client:
             step_timeout: How long a push waits for the other ranks.
             lease: Steps stop waiting for this worker when its process has been silent so long.
             push_dtype: How gradients travel. Servers keep float32.
-            pull_dtype: How pulled tensors and rows travel.
+            pull_dtype: How pulled tensors and rows travel. Buffers always travel exactly.
         """
         if isinstance(config, str | os.PathLike):
             config = _config.load_config(config)
@@ -220,7 +221,7 @@ class Client:
             text("the job's name", name),
             _config.to_json("config", form),
             _arrays.inputs("dense", dense),
-            _arrays.inputs("buffers", buffers) + _integers.digits_for(buffers),
+            _arrays.buffers(buffers),
             choice("if_exists", if_exists, get_args(IfExists)),
             "" if run_id is None else text("run_id", run_id),
             choice("role", role, get_args(Role)),
@@ -237,8 +238,6 @@ class Client:
             from_weights.names if isinstance(from_weights, WeightFiles) else {},
         )
         job = Job(core, name, self, pull_dtype)
-        if buffers or from_weights is not None:
-            job._tensor_shapes()  # So that it knows which buffers have digits.
         # A warning, so that it shows by default: the caller's initial values were not used.
         would_create = form or from_checkpoint is not None or from_weights is not None
         if (

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from paramd import _arrays, _config, _core, _integers
+from paramd import _arrays, _config, _core
 from paramd._arguments import Seconds, binary, integer, number, seconds, text
 from paramd._arrays import Floats, Ids
 from paramd._config import Config, Typed
-from paramd._weights import Dense, Weights
+from paramd._weights import Arrays, Dense, Weights
 from paramd.errors import InvalidArgumentError
 from paramd.results import (
     CheckpointInfo,
@@ -94,7 +94,7 @@ class Job(Weights):
         dense: Dense | None = None,
         sparse: Sparse | None = None,
         *,
-        out: Mapping[str, Floats] | None = None,
+        out: Arrays | None = None,
         average: bool = False,
         weight: float | None = None,
         loss_scale: float | None = None,
@@ -120,15 +120,22 @@ class Job(Weights):
         )
         return self._told(PushResult(*result, weights))
 
-    def skip(self, *, out: Mapping[str, Floats] | None = None) -> PushResult:
+    def skip(self, *, out: Arrays | None = None) -> PushResult:
         """Stands in for a push, so that sync peers need not wait. Fills `out` like `push_pull`."""
         result, weights = self._receive(self._core.skip, out or {})
         return self._told(PushResult(*result, weights))
 
     def assign(self, dense: Dense | None = None, sparse: Sparse | None = None) -> None:
-        """Overwrites weights, buffers or rows. Optimizer state stays as it is."""
-        arrays, rows = _arrays.inputs("dense", dense), self._rows(sparse)
-        self._core.assign(arrays + self._declared_digits(dense or {}), rows)
+        """Overwrites weights, buffers or rows. Optimizer state stays as it is.
+
+        A buffer keeps its shape and type. Values that an integer or bool buffer cannot hold are
+        refused, and a float one rounds them.
+        """
+        self._core.assign(_arrays.assigned(dense), self._rows(sparse))
+
+    def replace_buffers(self, buffers: Dense) -> None:
+        """Overwrites buffers, which take the shape and type of these arrays. New ones are added."""
+        self._core.replace_buffers(_arrays.buffers(buffers))
 
     def assign_rows(self, table: str, ids: ArrayLike, rows: ArrayLike) -> None:
         self.assign(sparse={table: (ids, rows)})
@@ -231,10 +238,13 @@ class Job(Weights):
         buffers: Dense | None = None,
         tables: Mapping[str, Config] | None = None,
     ) -> None:
-        """Adds tensors and tables to the running job. Every rank may make the same call."""
+        """Adds tensors and tables to the running job. Every rank may make the same call.
+
+        A buffer that has another shape or type in the job is declared anew, with these values.
+        """
         self._core.extend(
             _arrays.inputs("dense", dense),
-            _arrays.inputs("buffers", buffers) + _integers.digits_for(buffers),
+            _arrays.buffers(buffers),
             _config.to_json("tables", tables),
         )
 
@@ -289,25 +299,6 @@ class Job(Weights):
                 *(self.name, result.steps_lost, result.pushes_lost, result.step),
             )
         return result
-
-    def _declared_digits(self, dense: Dense) -> _arrays.DenseList:
-        """What an assignment must carry too, for buffers that have or need digits."""
-        names = [n for n, v in dense.items() if n in self._with_digits or _integers.need_digits(v)]
-        if not names:
-            return []
-        # Asked each time, since a recovery may have undone their addition.
-        tensors = self.describe().tensors
-        digits = [
-            (name + _integers.DIGITS_SUFFIX, _integers.digits_of(dense[name]))
-            for name in names
-            if name in tensors
-            and tensors[name].buffer
-            and tensors[name].shape == np.shape(dense[name])
-        ]
-        if new := [(name, np.zeros_like(array)) for name, array in digits if name not in tensors]:
-            self._core.extend([], new, "")
-        self._with_digits |= {name.removesuffix(_integers.DIGITS_SUFFIX) for name, _ in digits}
-        return digits
 
     def _rows(self, sparse: Sparse | None) -> list[tuple[str, Ids, Floats]]:
         return [

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from paramd._arrays import Floats
+from numpy.typing import NDArray
 
 
 # Not frozen like the others: one is made for each push, and that would take far longer.
@@ -35,7 +35,7 @@ class PushResult:
     """For a sync step: how many ranks it was made of."""
     faults: list[str]
     """As in `JobStatus`. The push itself is as safe as the job's durability says."""
-    weights: Mapping[str, Floats] = field(default_factory=dict, repr=False, compare=False)
+    weights: Mapping[str, NDArray[Any]] = field(default_factory=dict, repr=False, compare=False)
     """What `push_pull` or `skip` pulled."""
 
 
@@ -58,6 +58,8 @@ class TensorStatus:
     parameters: int
     memory_bytes: int
     awaits_values: bool
+    dtype: str
+    """NumPy's name. Only a buffer can have another than "float32"."""
 
 
 @dataclass(frozen=True)

@@ -186,7 +186,7 @@ class JobsView {
     const metricCells = ([name, value]) => [name, sparkline(this.trends.get(name)), formatNumber(value, 6)];
     update(byId("reported"), table(["Name", "Trend", ">Last"], Object.entries(job.metrics), metricCells, "None. Workers send them with report_metric."));
     const holdingCells = (one) => [
-      one.name, one.shape ? (one.buffer ? "buffer" : "tensor") : "table",
+      one.name, one.shape ? (one.buffer ? `${one.dtype} buffer` : "tensor") : "table",
       (one.shape ?? [one.rows, one.dim]).map(formatCount).join(" × ") || "scalar", one.buffer ? "–" : one.group,
       formatCount(one.candidates), formatCount(one.evicted_rows), formatBytes(one.memory_bytes),
     ];

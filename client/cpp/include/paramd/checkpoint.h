@@ -26,6 +26,7 @@ class CheckpointReader {
 
   std::vector<std::string> TensorNames() const;
   absl::StatusOr<Shape> TensorShape(const std::string& name) const;
+  absl::StatusOr<std::string> TensorDtype(const std::string& name) const;
   absl::StatusOr<int64_t> TableDim(const std::string& name) const;
 
  private:

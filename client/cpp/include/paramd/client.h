@@ -75,7 +75,7 @@ struct JobOptions {
   // JSON with "optimizer", "schedule", "groups", "tables", "mode", "seed", "durability" and
   // "checkpoints". Leave it and `dense` empty to join by name.
   std::string config = {};
-  // The first worker's values win.
+  // The first worker's values win. Buffers that a running job lacks are added to it.
   std::vector<NewTensor> dense = {};
   IfExists if_exists = IfExists::kResume;
   // Names one launch, so that only the first of its ranks replaces the job.
@@ -116,6 +116,8 @@ struct StoredWeights {
   bool table = false;
   // The files record the table's "init".
   bool has_init = false;
+  // An export says that it was a buffer.
+  bool buffer = false;
 };
 
 struct ExportOptions {

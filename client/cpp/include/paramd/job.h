@@ -85,6 +85,9 @@ class Job {
   // Overwrites weights. Optimizer state stays as it is.
   absl::StatusOr<WriteResult> Assign(const std::vector<DenseIn>& dense,
                                      const std::vector<RowsIn>& sparse = {}) const;
+  // Overwrites buffers, which take the shape and type that they have here. Those that the job lacks
+  // are added first.
+  absl::Status ReplaceBuffers(const std::vector<NewTensor>& buffers) const;
   // The rows lose their optimizer state, and read as their initial values again.
   absl::StatusOr<WriteResult> DeleteRows(const std::string& table,
                                          std::span<const int64_t> ids) const;
@@ -128,7 +131,8 @@ class Job {
     std::vector<std::string> warnings;
   };
   absl::StatusOr<Reconfiguration> Configure(const GroupChange& change) const;
-  // Adds what the job lacks. `tables` is JSON, such as {"items": {"dim": 64}}.
+  // Adds what the job lacks. `tables` is JSON, such as {"items": {"dim": 64}}. A buffer that
+  // has another shape or type in the job is declared anew, with these values.
   absl::Status Extend(const std::vector<NewTensor>& dense, const std::string& tables = {}) const;
 
   // Returns once the present step is on disk, within the step timeout. Training goes on meanwhile.
@@ -137,7 +141,10 @@ class Job {
   absl::StatusOr<JobStatus> Describe() const;
   // The dense tensors that can be pulled now, buffers too.
   absl::StatusOr<std::vector<std::string>> TensorNames() const;
+  // For a buffer that another worker has declared anew, these are right after TensorNames, and
+  // after any call that names the buffer.
   absl::StatusOr<Shape> TensorShape(const std::string& name) const;
+  absl::StatusOr<std::string> TensorDtype(const std::string& name) const;
   absl::StatusOr<int64_t> TableDim(const std::string& name) const;
 
   // Gives up the worker's seat. Later calls fail; the job lives on.

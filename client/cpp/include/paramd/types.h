@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -15,20 +16,32 @@ namespace paramd {
 
 using Shape = std::vector<int64_t>;
 
-// The format of elements on the wire. Both ends keep float32.
+// The format of weights and gradients on the wire. Both ends keep float32. Buffers travel exactly.
 enum class WireType { kFloat32, kBfloat16, kFloat16 };
 
-// A whole dense tensor, row-major. `shape` is checked if given, and the size always.
+// Elements of any type that a buffer can have. If `dtype` is set, they stand in for `values`.
+template <class Byte>
+struct Typed {
+  // NumPy's name, such as "int64", "bool" or "bfloat16".
+  std::string dtype = {};
+  std::span<Byte> bytes = {};
+};
+
+// A whole dense tensor, row-major. `shape` is checked if given, and the size always. It is
+// converted to a buffer's type, unless that is an integer type or bool and a value would change.
 struct DenseIn {
   std::string name;
   std::span<const float> values;
   std::optional<Shape> shape = std::nullopt;
+  Typed<const std::byte> typed = {};
 };
 
+// A buffer is rounded to float32 in `values`, and comes exactly in `typed`, which must be its type.
 struct DenseOut {
   std::string name;
   std::span<float> values;
   std::optional<Shape> shape = std::nullopt;
+  Typed<std::byte> typed = {};
 };
 
 // One row of a table for each id. Ids may repeat.
@@ -51,6 +64,8 @@ struct NewTensor {
   std::span<const float> values = {};
   // Stored and pulled, but takes no gradient.
   bool buffer = false;
+  // A buffer keeps this type.
+  Typed<const std::byte> typed = {};
 };
 
 // One worker's whole gradient for one step. What it leaves out does not change.
@@ -133,6 +148,8 @@ struct TensorStatus {
   // Weights and optimizer state, on all shards.
   int64_t memory_bytes = 0;
   bool awaits_values = false;
+  // As in Typed. Only a buffer can have another than "float32".
+  std::string dtype = {};
 };
 
 struct TableStatus {

@@ -1,35 +1,99 @@
 """A model's buffers, such as BatchNorm's statistics, and their copies on the server."""
 
-import warnings
+import ctypes
+import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from paramd import _arrays
 from paramd._weights import Weights
-from paramd.errors import ConfigWarning
+from paramd.errors import InvalidArgumentError
 from paramd.job import Job
 
-# float32 could round their values.
-_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)
+
+@functools.lru_cache(maxsize=1024)
+def _run_of(size: int) -> Any:
+    return ctypes.c_char * size
 
 
-def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    return first.dtype == second.dtype and first.tobytes() == second.tobytes()
+def _memory_of(tensor: Tensor) -> Any:
+    """Its bytes, in place if it can be. A tensor that NumPy has seen can no longer be resized."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous()
+    if not is_plain or tensor.is_conj() or tensor.is_neg():
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    memory = _run_of(tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memory
 
 
-def _copy_of(buffer: Tensor) -> NDArray[Any]:
-    """A buffer that NumPy has seen can no longer be resized."""
-    dtype = buffer.dtype if buffer.dtype in _WIDE_INTEGERS else torch.float32
-    return buffer.detach().to("cpu", dtype, copy=True).contiguous().numpy()
+class _Copy(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    data: bytes
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Copy":
+        return cls(tensor.shape, tensor.dtype, bytes(_memory_of(tensor)))
+
+    def matches(self, tensor: Tensor) -> bool:
+        """By the bytes, since neither BatchNorm nor a change through `data` moves a version."""
+        # Unlike ==, startswith compares any object's memory in place.
+        return (
+            tensor.dtype == self.dtype
+            and tensor.shape == self.shape
+            and self.data.startswith(_memory_of(tensor))
+        )
+
+    def array(self) -> NDArray[Any]:
+        dtype = _arrays.dtype_named(str(self.dtype).removeprefix("torch."))
+        return np.frombuffer(self.data, dtype).reshape(self.shape)
+
+
+def _to_tensor(values: NDArray[Any]) -> Tensor:
+    dtype = getattr(torch, values.dtype.name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidArgumentError(f"the job has a buffer of {values.dtype}, which PyTorch lacks")
+    tensor = torch.empty(values.shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), values.tobytes(), values.nbytes)
+    return tensor
+
+
+def _holds(dtype: torch.dtype, values: Tensor) -> bool:
+    if values.is_complex() and not dtype.is_complex:
+        return False
+    return _Copy.of(values).matches(values.to(dtype).to(values.dtype))
 
 
 def load_into(tensor: Tensor, values: NDArray[Any]) -> None:
-    """A tensor that the job has only rounded, such as a float64 one, stays as it is."""
-    if not _same(values, _copy_of(tensor).astype(values.dtype)):
-        tensor.detach().copy_(torch.from_numpy(values))
+    """A tensor that the job has only rounded, such as a float64 parameter, stays as it is."""
+    stored = _to_tensor(values)
+    if not _Copy.of(stored).matches(tensor.detach().to(stored.dtype)):
+        tensor.detach().copy_(stored)
+
+
+def _load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> None:
+    """It takes the job's shape, and the job's type too if its own would lose values."""
+    stored = _to_tensor(values)
+    dtype = buffer.dtype
+    # A model that was cast to a narrow float type computes only with that.
+    rounds = (
+        dtype.is_floating_point and stored.is_floating_point() and (may_round or dtype.itemsize < 4)
+    )
+    if dtype != stored.dtype and not rounds and not _holds(dtype, stored):
+        dtype = stored.dtype
+    is_expanded = 0 in buffer.stride() and buffer.numel() > 1
+    if (dtype, stored.shape) != (buffer.dtype, buffer.shape):
+        buffer.data = stored.to(buffer.device, dtype)
+    elif not _Copy.of(stored := stored.to(dtype)).matches(buffer):
+        if is_expanded:
+            buffer.data = stored.to(buffer.device)
+        else:
+            buffer.detach().copy_(stored)
 
 
 class Buffers:
@@ -37,11 +101,10 @@ class Buffers:
 
     def __init__(self, model: nn.Module | None) -> None:
         self._modules = [] if model is None else list(model.named_modules())
-        # Of those that the job has.
-        self._shapes = {name: buffer.shape for name, buffer in self.tensors().items()}
-        self._on_server: dict[str, NDArray[Any]] = {}
+        self._declared = set(self.tensors())
         self._added: set[str] = set()
-        self._reshaped: set[str] = set()
+        # What the model held when each was last pulled or sent.
+        self._settled: dict[str, _Copy] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}
@@ -49,55 +112,50 @@ class Buffers:
             for attribute, buffer in module._buffers.items():
                 if buffer is None or attribute in module._non_persistent_buffers_set:
                     continue
-                if buffer.layout == torch.strided and not buffer.is_complex():
+                if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided:
                     name = f"{path}.{attribute}" if path else attribute
                     found.setdefault(id(buffer), (name, buffer))
         return dict(found.values())
 
     def values(self) -> dict[str, NDArray[Any]]:
-        return {name: _copy_of(buffer) for name, buffer in self._stored().items()}
+        return {name: _Copy.of(buffer).array() for name, buffer in self.tensors().items()}
 
     def pull(self, source: Weights, among: Collection[str] | None = None) -> None:
-        buffers = self._stored()
-        names = [name for name in buffers if among is None or name in among]
-        if not names:
+        """`among` is for a model that does not train, whose floats keep their types."""
+        stored = self._declared | self._added if among is None else among
+        buffers = {name: buffer for name, buffer in self.tensors().items() if name in stored}
+        if not buffers:
             return
-        for name, values in source.pull(names).items():
-            load_into(buffers[name], values)
-        self._on_server = {name: _copy_of(buffers[name]) for name in names}
+        for name, values in source.pull(buffers).items():
+            _load_buffer(buffers[name], values, may_round=among is not None)
+            self._settled[name] = _Copy.of(buffers[name])
 
     def add_new(self, job: Job) -> None:
-        if new := {name: b for name, b in self.tensors().items() if name not in self._shapes}:
-            job.extend(buffers={name: _copy_of(buffer) for name, buffer in new.items()})
-            self._shapes |= {name: buffer.shape for name, buffer in new.items()}
+        """Those that another worker has added already stay as they are in the job."""
+        known = self._declared | self._added
+        if new := {name: b for name, b in self.tensors().items() if name not in known}:
+            stored = job._tensor_shapes()
+            job.extend(buffers={n: _Copy.of(b).array() for n, b in new.items() if n not in stored})
             self._added |= new.keys()
 
+    def has_changes(self) -> bool:
+        return bool(self._changed())
+
     def send_changes(self, job: Job) -> None:
-        self.add_new(job)
-        changed = {
-            name: values
-            for name, values in self.values().items()
-            if name not in self._on_server or not _same(values, self._on_server[name])
-        }
-        if changed:
-            job.assign(changed)
-            self._on_server.update(changed)
+        """Sends what this worker has changed, whatever others have made of it meanwhile."""
+        if changed := {name: _Copy.of(buffer) for name, buffer in self._changed().items()}:
+            job.replace_buffers({name: copy.array() for name, copy in changed.items()})
+            self._settled |= changed
+            self._added |= changed.keys() - self._declared
 
     def forget_server(self) -> None:
-        self._on_server = {}
+        self._settled = {}
         # A recovery may have undone their addition.
-        while self._added:
-            del self._shapes[self._added.pop()]
+        self._added = set()
 
-    def _stored(self) -> dict[str, Tensor]:
-        stored = {name: b for name, b in self.tensors().items() if name in self._shapes}
-        reshaped = [name for name, buffer in stored.items() if buffer.shape != self._shapes[name]]
-        if fresh := [name for name in reshaped if name not in self._reshaped]:
-            self._reshaped.update(fresh)
-            warnings.warn(
-                f"buffer {fresh[0]!r} has changed its shape, so it no longer reaches the server; "
-                "if the first forward pass shapes it, run one before making the optimizer",
-                ConfigWarning,
-                stacklevel=2,
-            )
-        return {name: buffer for name, buffer in stored.items() if name not in reshaped}
+    def _changed(self) -> dict[str, Tensor]:
+        return {
+            name: buffer
+            for name, buffer in self.tensors().items()
+            if name not in self._settled or not self._settled[name].matches(buffer)
+        }
