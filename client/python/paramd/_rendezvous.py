@@ -47,7 +47,7 @@ class Rendezvous:
     answers to their own random name.
     """
 
-    def __init__(self, store: "torch.distributed.Store", rank: int, world_size: int) -> None:
+    def __init__(self, store: Any, rank: int, world_size: int) -> None:
         self._store, self._rank, self.world_size = store, rank, world_size
         call = f"paramd/call-{next(_meetings)}"
         self._prefix = self._lead(call) if rank == 0 else self._follow(call)

@@ -132,8 +132,8 @@ def _stored_buffers(module: nn.Module) -> dict[int, str]:
 
 def _holds(module: nn.Module, members: Sequence[Member]) -> bool:
     named = {(name, id(p)) for name, p in module.named_parameters(remove_duplicate=False)}
-    named |= {(None, key) for _, key in named}
-    return all((name, id(tensor)) in named for name, tensor in members)
+    held = {key for _, key in named}
+    return all(id(t) in held if name is None else (name, id(t)) in named for name, t in members)
 
 
 def _smallest(holders: list[nn.Module]) -> nn.Module:
