@@ -29,7 +29,9 @@ def with_buffers(types):
     return model
 
 
-@pytest.mark.parametrize("more", [[], [torch.complex128]], ids=["safetensors", "other"])
+@pytest.mark.parametrize(
+    "more", [[], [torch.complex128, torch.complex32]], ids=["safetensors", "other"]
+)
 def test_every_type_reaches_other_models_exactly(place, tmp_path, more):
     models = [seeded(lambda: with_buffers(EXPORTED_TYPES + more), seed) for seed in range(6)]
     model, changed, joiner, evaluator, imported, loaded = models
@@ -94,3 +96,24 @@ def test_a_worker_sends_only_its_own_changes_whatever_the_job_has_come_to(place)
     models[1].b += 0.5
     train(models[1], second, 1)
     assert first.job.pull()["b"].tolist() == [0.5, 0.5]
+
+
+def test_the_buffers_of_a_module_that_is_swapped_in_reach_the_job(place):
+    model = seeded(small).append(torch.nn.Identity())
+    optimizer = paramd.torch.SGD(model, **place)
+    model[-1] = torch.nn.LazyBatchNorm1d(affine=False)
+    train(model, optimizer, 2)
+    stored = optimizer.job.pull()
+    assert len(list(model.buffers())) == 3
+    for name, buffer in model.named_buffers():
+        assert stored[name].tolist() == buffer.tolist()
+
+
+def test_a_constant_that_the_job_has_only_rounded_stays_exact(place):
+    model, evaluator = seeded(small), seeded(small)
+    exact = {"third": torch.tensor(1 / 3, dtype=torch.float64), "large": torch.tensor(2**40 + 1)}
+    for name, value in exact.items():
+        model.register_buffer(name, value.float())
+        evaluator.register_buffer(name, value.clone())
+    paramd.torch.load_weights(evaluator, paramd.torch.SGD(model, **place).job)
+    assert (evaluator.third.item(), evaluator.large.item()) == (1 / 3, 2**40 + 1)

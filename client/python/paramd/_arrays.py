@@ -1,5 +1,6 @@
 """Turns what users pass into the arrays that the binding takes, copying only where it must."""
 
+import functools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -56,6 +57,7 @@ def floats(name: str, value: object) -> Floats:
         return array.astype(np.float32, order="C")
 
 
+@functools.cache
 def dtype_named(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(getattr(ml_dtypes, name, name))
@@ -63,6 +65,12 @@ def dtype_named(name: str) -> np.dtype[Any]:
         raise InvalidArgumentError(
             f"neither NumPy nor ml_dtypes {ml_dtypes.__version__} has the type {name}"
         ) from None
+
+
+@functools.lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work it out."""
+    return dtype.name
 
 
 def typed(name: str, value: object) -> Typed:
@@ -73,7 +81,7 @@ def typed(name: str, value: object) -> Typed:
         raise InvalidArgumentError(f"{name!r} needs numbers of at most 64 bits, but got {found}")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    return array.dtype.name, array.shape, array.ravel().view(np.uint8)
+    return _name_of(array.dtype), array.shape, array.ravel().view(np.uint8)
 
 
 def ids(table: str, value: object) -> Ids:
@@ -131,10 +139,14 @@ def outputs(out: Mapping[str, NDArray[Any]] | None) -> DenseList:
     """These cannot be converted: the weights would land in the copy."""
     arrays: DenseList = []
     for name, array in named("out", out):
-        if not (isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative):
+        is_in_place = isinstance(array, np.ndarray) and array.flags.carray
+        if is_in_place and array.dtype == _FLOAT32:
+            arrays.append((name, array))
+        elif is_in_place and array.dtype.isnative:
+            arrays.append((name, typed(name, array)))
+        else:
             raise InvalidArgumentError(
                 f"out[{name!r}] must be a writable, C-contiguous NumPy array of float32, or of a "
                 "buffer's own type"
             )
-        arrays.append((name, array if array.dtype == _FLOAT32 else typed(name, array)))
     return arrays

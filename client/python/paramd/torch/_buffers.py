@@ -69,16 +69,24 @@ def _holds(dtype: torch.dtype, values: Tensor) -> bool:
     return _Copy.of(values).matches(values.to(dtype).to(values.dtype))
 
 
+def _is_rounded(tensor: Tensor, stored: Tensor) -> bool:
+    """Whether the job has just what the tensor becomes in float32."""
+    if stored.dtype != torch.float32 or tensor.is_complex():
+        return False
+    return _Copy.of(stored).matches(tensor.detach().float())
+
+
 def load_into(tensor: Tensor, values: NDArray[Any]) -> None:
     """A tensor that the job has only rounded, such as a float64 parameter, stays as it is."""
-    stored = _to_tensor(values)
-    if not _Copy.of(stored).matches(tensor.detach().to(stored.dtype)):
+    if not _is_rounded(tensor, stored := _to_tensor(values)):
         tensor.detach().copy_(stored)
 
 
 def _load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> None:
     """It takes the job's shape, and the job's type too if its own would lose values."""
     stored = _to_tensor(values)
+    if _is_rounded(buffer, stored):
+        return
     dtype = buffer.dtype
     # A model that was cast to a narrow float type computes only with that.
     rounds = (
@@ -86,27 +94,30 @@ def _load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> No
     )
     if dtype != stored.dtype and not rounds and not _holds(dtype, stored):
         dtype = stored.dtype
-    is_expanded = 0 in buffer.stride() and buffer.numel() > 1
-    if (dtype, stored.shape) != (buffer.dtype, buffer.shape):
-        buffer.data = stored.to(buffer.device, dtype)
-    elif not _Copy.of(stored := stored.to(dtype)).matches(buffer):
-        if is_expanded:
-            buffer.data = stored.to(buffer.device)
-        else:
-            buffer.detach().copy_(stored)
+    stored = stored.to(dtype)
+    if _Copy.of(stored).matches(buffer):
+        return
+    # The elements of an expanded tensor share their memory.
+    if (dtype, stored.shape) == (buffer.dtype, buffer.shape) and 0 not in buffer.stride():
+        buffer.detach().copy_(stored)
+    else:
+        buffer.data = stored.to(buffer.device)
 
 
 class Buffers:
-    """Those that belong in a state dict. A module may add, replace and remove them at any time."""
+    """Those that belong in a state dict. They and their modules may come, change and go."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        self._modules = [] if model is None else list(model.named_modules())
-        self._declared = set(self.tensors())
-        self._added: set[str] = set()
+        self._model = model
+        self._list_modules()
+        # Those that the job is known to have.
+        self._known = set(self.tensors())
         # What the model held when each was last pulled or sent.
         self._settled: dict[str, _Copy] = {}
 
     def tensors(self) -> dict[str, Tensor]:
+        if self._children != self._listed_children:
+            self._list_modules()
         found: dict[int, tuple[str, Tensor]] = {}
         for path, module in self._modules:
             for attribute, buffer in module._buffers.items():
@@ -122,7 +133,7 @@ class Buffers:
 
     def pull(self, source: Weights, among: Collection[str] | None = None) -> None:
         """`among` is for a model that does not train, whose floats keep their types."""
-        stored = self._declared | self._added if among is None else among
+        stored = source._tensor_shapes() if among is None else among
         buffers = {name: buffer for name, buffer in self.tensors().items() if name in stored}
         if not buffers:
             return
@@ -132,11 +143,12 @@ class Buffers:
 
     def add_new(self, job: Job) -> None:
         """Those that another worker has added already stay as they are in the job."""
-        known = self._declared | self._added
-        if new := {name: b for name, b in self.tensors().items() if name not in known}:
-            stored = job._tensor_shapes()
-            job.extend(buffers={n: _Copy.of(b).array() for n, b in new.items() if n not in stored})
-            self._added |= new.keys()
+        tensors = self.tensors()
+        if tensors.keys() <= self._known:
+            return
+        if new := tensors.keys() - job._tensor_shapes().keys():
+            job.extend(buffers={name: _Copy.of(tensors[name]).array() for name in sorted(new)})
+        self._known = set(tensors)
 
     def has_changes(self) -> bool:
         return bool(self._changed())
@@ -146,12 +158,18 @@ class Buffers:
         if changed := {name: _Copy.of(buffer) for name, buffer in self._changed().items()}:
             job.replace_buffers({name: copy.array() for name, copy in changed.items()})
             self._settled |= changed
-            self._added |= changed.keys() - self._declared
+            self._known.update(changed)
 
     def forget_server(self) -> None:
         self._settled = {}
         # A recovery may have undone their addition.
-        self._added = set()
+        self._known = set()
+
+    def _list_modules(self) -> None:
+        self._modules = [] if self._model is None else list(self._model.named_modules())
+        # Comparing these is far quicker than walking the model in each step.
+        self._children = [module._modules for _, module in self._modules]
+        self._listed_children = [children.copy() for children in self._children]
 
     def _changed(self) -> dict[str, Tensor]:
         return {
