@@ -56,7 +56,8 @@ endif()
 # What both ends share, without gRPC.
 add_library(paramd_wire STATIC
   address.cc config_json.cc config_reader.cc dtype.cc element_codec.cc encoding.cc file.cc
-  job_form.cc job_layout.cc safetensors.cc scattered_bytes.cc size.cc text.cc wire_message.cc)
+  job_form.cc job_layout.cc row_initializer.cc safetensors.cc scattered_bytes.cc size.cc text.cc
+  wire_message.cc)
 target_include_directories(paramd_wire PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
 target_link_libraries(paramd_wire
   PUBLIC paramd_messages absl::flat_hash_map absl::status absl::statusor absl::str_format absl::strings

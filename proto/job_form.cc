@@ -81,24 +81,6 @@ absl::Status ReadCheckpoints(const ConfigMap& map, v1::CheckpointPolicy& policy)
   return reader.Finish();
 }
 
-absl::Status ReadInitializer(const ConfigMap& map, const std::string& path, v1::Initializer& init) {
-  ConfigReader reader(map, path);
-  const std::string_view type = reader.Choice("type", {"uniform", "normal", "zeros"});
-  if (type == "uniform") {
-    reader.Alias("minval", "low");
-    reader.Alias("maxval", "high");
-    init.mutable_uniform()->set_low(reader.Number("low", -0.05));
-    init.mutable_uniform()->set_high(reader.Number("high", 0.05));
-  } else if (type == "normal") {
-    reader.Alias("stddev", "std");
-    init.mutable_normal()->set_mean(reader.Number("mean", 0));
-    init.mutable_normal()->set_std(reader.Number("std", 1));
-  } else {
-    init.mutable_zeros();
-  }
-  return reader.Finish();
-}
-
 // A number of bytes, or text such as "1.5 GiB".
 int64_t ReadSize(ConfigReader& reader, std::string_view key) {
   const ConfigValue* value = reader.Find(key);
@@ -146,15 +128,15 @@ absl::Status ReadGroup(const ConfigValue& value, int index, v1::Group& group) {
   return reader.Finish();
 }
 
-uint64_t ReadSeed(ConfigReader& reader) {
-  const ConfigValue* value = reader.Find("seed");
+uint64_t ReadBits(ConfigReader& reader, std::string_view key) {
+  const ConfigValue* value = reader.Find(key);
   if (value == nullptr) return 0;
-  if (const std::optional<int64_t> seed = AsInteger(*value)) return static_cast<uint64_t>(*seed);
-  uint64_t seed = 0;
-  if (!absl::SimpleAtoi(value->string_value(), &seed)) {
-    reader.Reject("seed", "a whole number of at most 64 bits", *value);
+  if (const std::optional<int64_t> bits = AsInteger(*value)) return static_cast<uint64_t>(*bits);
+  uint64_t bits = 0;
+  if (!absl::SimpleAtoi(value->string_value(), &bits)) {
+    reader.Reject(key, "a whole number of at most 64 bits", *value);
   }
-  return seed;
+  return bits;
 }
 
 ConfigValue& At(ConfigMap& map, const std::string& key) { return (*map.mutable_fields())[key]; }
@@ -187,6 +169,27 @@ void WriteMode(const v1::Mode& mode, ConfigMap& map) {
   At(map, "deterministic").set_bool_value(sync.deterministic());
 }
 
+}  // namespace
+
+absl::Status ReadInitializer(const ConfigMap& map, const std::string& path, v1::Initializer& init) {
+  ConfigReader reader(map, path);
+  const std::string_view type = reader.Choice("type", {"uniform", "normal", "zeros"});
+  if (type == "uniform") {
+    reader.Alias("minval", "low");
+    reader.Alias("maxval", "high");
+    init.mutable_uniform()->set_low(reader.Number("low", -0.05));
+    init.mutable_uniform()->set_high(reader.Number("high", 0.05));
+  } else if (type == "normal") {
+    reader.Alias("stddev", "std");
+    init.mutable_normal()->set_mean(reader.Number("mean", 0));
+    init.mutable_normal()->set_std(reader.Number("std", 1));
+  } else {
+    init.mutable_zeros();
+  }
+  if (reader.Find("key") != nullptr) init.set_key(ReadBits(reader, "key"));
+  return reader.Finish();
+}
+
 void WriteInitializer(const v1::Initializer& init, ConfigMap& map) {
   if (init.has_uniform()) {
     At(map, "type").set_string_value("uniform");
@@ -199,9 +202,8 @@ void WriteInitializer(const v1::Initializer& init, ConfigMap& map) {
   } else {
     At(map, "type").set_string_value("zeros");
   }
+  if (init.has_key()) At(map, "key").set_string_value(absl::StrCat(init.key()));
 }
-
-}  // namespace
 
 absl::StatusOr<v1::JobSpec> ReadJobForm(const ConfigMap& form) {
   v1::JobSpec spec;
@@ -223,7 +225,7 @@ absl::StatusOr<v1::JobSpec> ReadJobForm(const ConfigMap& form) {
   if (const std::optional<ConfigMap> mode = FindTyped(reader, "mode")) {
     reader.Absorb(ReadMode(*mode, *spec.mutable_mode()));
   }
-  spec.set_seed(ReadSeed(reader));
+  spec.set_seed(ReadBits(reader, "seed"));
   const bool logs = reader.Choice("durability", {"checkpoint", "log"}) == "log";
   if (reader.Has("durability")) {
     spec.set_durability(logs ? v1::DURABILITY_LOG : v1::DURABILITY_CHECKPOINT);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "absl/status/statusor.h"
 #include "paramd/v1/job.pb.h"
 #include "proto/config_reader.h"
@@ -16,5 +18,9 @@ absl::StatusOr<v1::JobSpec> ReadJobForm(const ConfigMap& form);
 
 // The inverse. Dense tensors are not part of the form, because they come with their values.
 ConfigMap WriteJobForm(const v1::JobSpec& spec);
+
+// The same for a table's "init". `path` is for errors.
+absl::Status ReadInitializer(const ConfigMap& map, const std::string& path, v1::Initializer& init);
+void WriteInitializer(const v1::Initializer& init, ConfigMap& map);
 
 }  // namespace paramd

@@ -21,6 +21,11 @@ inline std::span<const int64_t> ShapeOf(const v1::TensorSpec& tensor) {
 
 int64_t ElementCount(std::span<const int64_t> shape);
 
+// The elements under one index of the first axis. A tensor of rank 0 or 1 is a single row.
+inline int64_t RowElements(std::span<const int64_t> shape) {
+  return ElementCount(shape.size() < 2 ? shape : shape.subspan(1));
+}
+
 // These two need a spec that has been validated.
 const Dtype& DtypeOf(const v1::TensorSpec& tensor);
 // What its blocks are made of: float32 elements, or the words of a buffer.

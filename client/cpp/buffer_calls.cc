@@ -65,6 +65,7 @@ absl::StatusOr<v1::WriteResult> WriteWords(Session& session, const TurnQueue::Tu
     if (header.has_assign()) *header.mutable_assign()->mutable_buffers() = words.written();
     WriteSpec in_words{std::move(header), words.in(), spec.sparse, words.out(), spec.read};
     in_words.layout = std::move(layout);
+    in_words.routed_rows = spec.routed_rows;
     PARAMD_ASSIGN_OR_RETURN(v1::WriteResult result, Write(session, turn, in_words));
     PARAMD_RETURN_IF_ERROR(words.Deliver());
     return result;

@@ -31,7 +31,9 @@ size_t Payload::bytes() const {
 }
 
 void Payload::Declare(int shard, v1::WriteHeader& header) const {
-  for (const Dense& one : dense) header.add_tensors(one.array->name);
+  if (header.tensors().empty()) {
+    for (const Dense& one : dense) header.add_tensors(one.array->name);
+  }
   for (const Sparse& one : sparse) {
     (*header.mutable_row_counts())[one.array->table] += std::ssize(one.route.positions[shard]);
   }
@@ -93,6 +95,10 @@ void ChunkCutter::AddRows(const Payload::Sparse& sparse, size_t room, MessageWri
   piece.set_table(sparse.array->table);
   piece.set_type(DataTypeOf(payload_.type));
   GatherIds(sparse.array->ids, positions, *piece.mutable_ids());
+  if (!sparse.updates.empty()) {
+    GatherIds(sparse.updates, positions, *piece.mutable_updates());
+    GatherIds(sparse.idle, positions, *piece.mutable_idle());
+  }
   char* data = chunk.AddPiece(v1::Chunk::kSparseFieldNumber, piece, positions.size() * row_bytes);
   ForEachRun(positions, [&](size_t first, size_t count) {
     EncodeElements(sparse.array->values.subspan(first * dim, count * dim), payload_.type,

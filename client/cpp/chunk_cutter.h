@@ -19,6 +19,9 @@ struct Payload {
   struct Sparse {
     const RowsIn* array;
     RowRoute route;
+    // With optimizer state, one for each id.
+    std::span<const int64_t> updates = {};
+    std::span<const int64_t> idle = {};
   };
 
   static absl::StatusOr<Payload> Route(const JobLayout& layout, const std::vector<DenseIn>& dense,
@@ -26,7 +29,7 @@ struct Payload {
                                        bool ids_only);
 
   size_t bytes() const;
-  // Adds to `header` what this shard's stream will carry.
+  // Adds to `header` what this shard's stream will carry, unless it has its tensors already.
   void Declare(int shard, v1::WriteHeader& header) const;
 
   std::vector<Dense> dense;

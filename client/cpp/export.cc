@@ -157,33 +157,17 @@ absl::StatusOr<Exported> ExportIfStill(const Cluster& cluster, const std::string
 absl::StatusOr<Exported> ExportPresentStep(const std::shared_ptr<const Cluster>& cluster,
                                            const std::string& job, const std::string& path,
                                            const ExportOptions& options) {
-  using Event = client::CallSet::Event;
   v1::OpenSnapshotRequest request;
   request.set_job(job);
   request.set_average(options.average);
-  v1::OpenSnapshotResponse response;
-  // The snapshot lasts as long as this does.
-  client::CallSet calls(cluster->interrupt());
-  calls.Send(calls.Start(cluster->link(0), "OpenSnapshot", absl::InfiniteFuture(), response),
-             request, /*last=*/true);
-  const absl::Time deadline = absl::Now() + cluster->disk_timeout();
-  Event event{Event::kSent};
-  while (event.kind == Event::kSent) {
-    PARAMD_ASSIGN_OR_RETURN(event, calls.Next(deadline));
-  }
-  if (event.kind == Event::kTimedOut) return cluster->NoAnswer(cluster->link(0));
-  if (event.kind == Event::kReceived) {
-    absl::StatusOr<Exported> exported =
-        ExportStored(client::StoredJob::Of(cluster, response.snapshot()), path, options);
-    // A shard that has restarted has lost its part, but can make another.
-    const bool is_lost =
-        absl::IsNotFound(exported.status()) && client::IsFromServer(exported.status());
-    return is_lost ? absl::UnavailableError(exported.status().message()) : exported;
-  }
-  if (absl::IsResourceExhausted(event.status)) {
-    return ExportIfStill(*cluster, job, path, options, event.status);
-  }
-  return event.status.ok() ? absl::InternalError("shard 0 gave no snapshot") : event.status;
+  absl::StatusOr<Exported> exported;
+  PARAMD_RETURN_IF_ERROR(client::StoredJob::WithSnapshot(
+      cluster, request,
+      [&](const auto& copy) { return (exported = ExportStored(*copy, path, options)).status(); },
+      [&](const absl::Status& no_copy) {
+        return (exported = ExportIfStill(*cluster, job, path, options, no_copy)).status();
+      }));
+  return exported;
 }
 
 }  // namespace

@@ -38,9 +38,22 @@ ConfigValue InitOf(const v1::TableSpec& table) {
   return tables.fields().at(table.name()).struct_value().fields().at("init");
 }
 
+// A key counts as an initial value, so that of the files wins.
+void TakeKey(const v1::Initializer& recorded, ConfigValue& init) {
+  if (init.kind_case() == ConfigValue::kStringValue) {
+    const ConfigValue type = init;
+    EntryOf(*init.mutable_struct_value(), "type") = type;
+  }
+  if (!init.has_struct_value()) return;
+  init.mutable_struct_value()->mutable_fields()->erase("key");
+  if (!recorded.has_key()) return;
+  EntryOf(*init.mutable_struct_value(), "key").set_string_value(std::to_string(recorded.key()));
+}
+
 std::string DescribeInitialRows(const v1::TableSpec& table, uint64_t seed) {
   const std::string init = "init " + ConfigToJson(InitOf(table).struct_value());
-  return table.init().has_zeros() ? init : absl::StrFormat("%s and seed %d", init, seed);
+  const bool needs_seed = !table.init().has_zeros() && !table.init().has_key();
+  return !needs_seed ? init : absl::StrFormat("%s and seed %d", init, seed);
 }
 
 // Masks hide positions with -inf or the type's lowest value, which no weight can have.
@@ -225,7 +238,9 @@ absl::Status ImportedWeights::AddTable(const TablePart& part, ConfigMap& tables)
                    dim, QuotePath(part.rows.file->path()));
   }
   if (const v1::TableSpec* recorded = Recorded(part.table)) {
-    if (ConfigValue& init = EntryOf(table, "init"); !IsGiven(init)) init = InitOf(*recorded);
+    ConfigValue& init = EntryOf(table, "init");
+    if (!IsGiven(init)) init = InitOf(*recorded);
+    TakeKey(recorded->init(), init);
   }
   return absl::OkStatus();
 }

@@ -51,7 +51,7 @@ absl::StatusOr<Rates> RateWatcher::Next(absl::Duration timeout) {
                                      absl::FormatDuration(timeout));
 }
 
-absl::StatusOr<RowBatch> RowScanner::Next() { return scan_->Next(); }
+absl::StatusOr<RowBatch> RowScanner::Next() { return next_(); }
 
 const std::string& Job::name() const { return session_->name; }
 bool Job::created() const { return session_->created; }
@@ -122,7 +122,9 @@ absl::StatusOr<int64_t> Job::Lookup(const std::vector<RowsOut>& out, ReadOptions
 }
 
 RowScanner Job::ScanRows(const std::string& table, ReadOptions options) const {
-  return RowScanner(std::make_shared<client::RowScan>(session_, table, options));
+  return RowScanner([scan = std::make_shared<client::RowScan>(session_, table, options)] {
+    return scan->Next();
+  });
 }
 
 std::future<absl::StatusOr<WriteResult>> Job::PushAsync(Gradient gradient) const {

@@ -84,6 +84,7 @@ JobStatus WithoutHoldings(const std::string& name, const v1::DescribeJobResponse
   status.metrics.insert(leader.metrics().begin(), leader.metrics().end());
   status.faults.assign(leader.faults().begin(), leader.faults().end());
   status.disk_wait = leader.disk_wait();
+  if (leader.has_rolled_back_to()) status.rolled_back_to = leader.rolled_back_to();
   return status;
 }
 

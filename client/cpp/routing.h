@@ -53,23 +53,26 @@ struct RowRoute {
   std::vector<std::vector<size_t>> positions;
 };
 
+inline RowRoute RouteIds(std::span<const int64_t> ids, size_t dim, int shards) {
+  RowRoute route{dim, std::vector<std::vector<size_t>>(shards)};
+  for (std::vector<size_t>& list : route.positions) list.reserve(ids.size() / shards);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    route.positions[shards == 1 ? 0 : ShardOfRow(ids[i], shards)].push_back(i);
+  }
+  return route;
+}
+
 template <class Array>
 absl::StatusOr<RowRoute> RouteRows(const JobLayout& layout, const Array& span,
                                    bool ids_only = false) {
   PARAMD_ASSIGN_OR_RETURN(const int table, layout.FindTable(span.table));
-  const int shards = layout.shard_count();
-  RowRoute route{ids_only ? 0 : static_cast<size_t>(layout.spec().tables(table).dim())};
-  if (span.values.size() != span.ids.size() * route.dim) {
+  const size_t dim = ids_only ? 0 : static_cast<size_t>(layout.spec().tables(table).dim());
+  if (span.values.size() != span.ids.size() * dim) {
     return Invalid("table %s has rows of width %d, so %s need %d values, but the array has %d",
-                   Quote(span.table), route.dim, Count(std::ssize(span.ids), "id"),
-                   span.ids.size() * route.dim, span.values.size());
+                   Quote(span.table), dim, Count(std::ssize(span.ids), "id"), span.ids.size() * dim,
+                   span.values.size());
   }
-  route.positions.resize(shards);
-  for (std::vector<size_t>& list : route.positions) list.reserve(span.ids.size() / shards);
-  for (size_t i = 0; i < span.ids.size(); ++i) {
-    route.positions[shards == 1 ? 0 : ShardOfRow(span.ids[i], shards)].push_back(i);
-  }
-  return route;
+  return RouteIds(span.ids, dim, layout.shard_count());
 }
 
 // Calls visit(first, count) for each run of consecutive positions. A lone shard has only one.

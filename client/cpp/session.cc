@@ -130,8 +130,9 @@ void Session::LearnLayout(const v1::JobLayout& layout) {
   }
 }
 
-absl::StatusOr<v1::DescribeJobResponse> Session::Refresh(absl::Time latest) {
+absl::StatusOr<v1::DescribeJobResponse> Session::Refresh(absl::Time latest, bool with_outline) {
   PARAMD_ASSIGN_OR_RETURN(auto request, NewRequest<v1::DescribeJobRequest>());
+  request.set_state(with_outline);
   request.set_known_revision(layout()->message().revision());
   v1::DescribeJobResponse response;
   const absl::Time deadline = std::min(latest, cluster->Deadline());

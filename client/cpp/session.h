@@ -32,8 +32,10 @@ class Session {
     // The latest write is a push whose result the user has not had yet.
     bool is_push = false;
     bool carries_gradient = false;
+    bool has_pushed = false;
+    bool edit_was_stale = false;
     v1::Progress seen;
-    // Of the last push's result, even if the user did not get it.
+    // Of the last push's or load's result, even if the user did not get it.
     int64_t reached_step = 0;
     // So many of the next writes reserve their memory shard by shard.
     int orderly_writes = 1;
@@ -63,7 +65,8 @@ class Session {
       const std::vector<const std::string*>& names);
   void LearnLayout(const v1::JobLayout& layout);
   // Shard 0's description. It also brings the layout up to date.
-  absl::StatusOr<v1::DescribeJobResponse> Refresh(absl::Time latest = absl::InfiniteFuture());
+  absl::StatusOr<v1::DescribeJobResponse> Refresh(absl::Time latest = absl::InfiniteFuture(),
+                                                  bool with_outline = false);
 
   // Cluster::Retry, which before each further try has the worker admitted again if the job has been
   // recovered.

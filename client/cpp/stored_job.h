@@ -15,9 +15,19 @@ namespace paramd::client {
 // A checkpoint or a snapshot, and how to read it.
 struct StoredJob {
   static absl::StatusOr<StoredJob> Find(std::shared_ptr<const Cluster> cluster,
-                                        const std::string& job, const std::string& checkpoint);
+                                        const std::string& job, const std::string& checkpoint,
+                                        bool with_outline = false);
   static StoredJob Of(std::shared_ptr<const Cluster> cluster,
                       const v1::GetCheckpointResponse& found);
+  // Calls read(snapshot) while the shards keep a copy of a job's present step, or else
+  // no_room(cause). After UNAVAILABLE it may be tried again.
+  static absl::Status WithSnapshot(
+      const std::shared_ptr<const Cluster>& cluster, const v1::OpenSnapshotRequest& request,
+      const std::function<absl::Status(const std::shared_ptr<const StoredJob>&)>& read,
+      const std::function<absl::Status(const absl::Status&)>& no_room);
+
+  // The same checkpoint, with `outline`.
+  absl::StatusOr<std::shared_ptr<const StoredJob>> WithOutline() const;
 
   // Sends all shards the request, with its checkpoint filled in, and hands over what comes back.
   absl::Status Read(v1::ReadCheckpointRequest request,
@@ -29,6 +39,8 @@ struct StoredJob {
   JobLayout layout;
   // Those that had values.
   std::vector<std::string> tensor_names;
+  // Empty unless it was asked for.
+  v1::StateOutline outline;
 };
 
 }  // namespace paramd::client

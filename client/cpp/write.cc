@@ -75,6 +75,14 @@ int64_t BaseStep(const Session& session, const WriteSpec& spec) {
   return session.is_sync ? std::max(step, session.writes.reached_step) : step;
 }
 
+// An edit has been given the step that it builds on.
+void SignChange(const Session& session, v1::AssignOptions& assign) {
+  assign.mutable_author()->set_has_pushed(session.writes.has_pushed);
+  if (assign.has_edit()) return;
+  const int64_t read = assign.has_load_table() ? session.rows_step : session.tensors_step;
+  assign.mutable_author()->set_base_step(std::max(read, session.writes.seen.step()));
+}
+
 // Tries until the write has a result or an error that a retry would not change.
 absl::Status Deliver(Session& session, v1::WriteHeader& header, const Payload& payload,
                      WeightSink& sink) {
@@ -138,9 +146,9 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
                           spec.layout != nullptr
                               ? spec.layout
                               : session.LayoutWith(NamesIn(spec.dense, spec.sparse, spec.out)));
-  PARAMD_ASSIGN_OR_RETURN(
-      const Payload payload,
-      Payload::Route(*layout, spec.dense, spec.sparse, type, spec.header.assign().delete_rows()));
+  PARAMD_ASSIGN_OR_RETURN(Payload payload, Payload::Route(*layout, spec.dense, spec.sparse, type,
+                                                          spec.header.assign().delete_rows()));
+  payload.sparse.insert(payload.sparse.end(), spec.routed_rows.begin(), spec.routed_rows.end());
   PARAMD_ASSIGN_OR_RETURN(WeightSink sink,
                           WeightSink::Open(*layout, spec.out, spec.read, session.pull_type));
   PARAMD_ASSIGN_OR_RETURN(auto header, session.NewRequest<v1::WriteHeader>());
@@ -150,12 +158,20 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
   *header.mutable_seen() = log.seen;
   if (is_push && !header.push().has_base_step())
     header.mutable_push()->set_base_step(BaseStep(session, spec));
+  if (header.assign().change_case() != v1::AssignOptions::CHANGE_NOT_SET) {
+    SignChange(session, *header.mutable_assign());
+  }
+  log.has_pushed |= is_push;
   log.is_push = is_push;
   log.carries_gradient = !header.push().skip();
 
   const absl::Status status = Deliver(session, header, payload, sink);
   if (!status.ok()) return ExplainFailure(status, session, type);
   if (!spec.out.empty() && !spec.read.average) session.tensors_step = log.result->step();
+  if (const v1::StateLoad& load = header.assign().load_state();
+      load.has_step() && !load.dry_run() && load.step() == log.result->step()) {
+    log.reached_step = load.step();
+  }
   NoteTold(log);
   return *log.result;
 }

@@ -4,13 +4,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/cpp/chunk_cutter.h"
 #include "client/cpp/session.h"
 
 // The client's side of the Write protocol in service.proto.
 namespace paramd::client {
 
 struct WriteSpec {
-  // Only its `kind` is set.
+  // Only its `kind` is set, and for an edit or a load its tensors.
   v1::WriteHeader header;
   const std::vector<DenseIn>& dense;
   const std::vector<RowsIn>& sparse;
@@ -18,6 +19,8 @@ struct WriteSpec {
   ReadOptions read = {};
   // What the arrays fit. By default the session's.
   std::shared_ptr<const JobLayout> layout = nullptr;
+  // The rows of an edit or a load, which need not have the table's width.
+  std::span<const Payload::Sparse> routed_rows = {};
 };
 
 // `turn` is from the session's `writes`.

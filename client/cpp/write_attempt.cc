@@ -40,8 +40,10 @@ void WriteAttempt::Start() {
   const bool may_wait = header_.confirm() || (!header_.has_assign() && session_.waits_for_ranks);
   const absl::Time latest =
       may_wait ? deadline_ + session_.step_timeout + cluster_.timeout() : deadline_;
+  const bool is_load = header_.assign().has_load_state() || header_.assign().has_load_table();
   for (int shard = 0; shard < cluster_.shard_count(); ++shard) {
-    if (shard > 0 && !sink_.NeedsShard(shard) && ChunkCutter(payload_, shard).done()) continue;
+    if (shard > 0 && !is_load && !sink_.NeedsShard(shard) && ChunkCutter(payload_, shard).done())
+      continue;
     Stream& stream = streams_.emplace_back(payload_, shard);
     stream.reserved = !header_.confirm();
     v1::WriteHeader& header = *stream.request.mutable_header() = header_;

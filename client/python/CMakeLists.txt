@@ -3,7 +3,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(paramd_python NB_SUPPRESS_WARNINGS NOMINSIZE binding.cc)
+nanobind_add_module(paramd_python NB_SUPPRESS_WARNINGS NOMINSIZE binding.cc state_binding.cc)
 target_link_libraries(paramd_python PRIVATE paramd::client)
 target_include_directories(paramd_python PRIVATE "${PROJECT_SOURCE_DIR}")
 # Nothing but the entry point may show, or it could clash with another extension's protobuf.

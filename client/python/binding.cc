@@ -9,7 +9,9 @@
 #include <variant>
 #include <vector>
 
+#include "client/python/arrays.h"
 #include "client/python/blocking.h"
+#include "client/python/state_binding.h"
 #include "nanobind/ndarray.h"
 #include "nanobind/stl/map.h"
 #include "nanobind/stl/optional.h"
@@ -24,8 +26,6 @@
 namespace paramd::python {
 namespace {
 
-template <class Element>
-using Array = nb::ndarray<Element, nb::c_contig, nb::device::cpu>;
 // An array of any type: the type's name, the shape and the bytes.
 template <class Float>
 using TypedArray =
@@ -50,16 +50,6 @@ ClientCredentials CredentialsOf(const std::map<std::string, nb::bytes>& given,
   };
   return {get("token"),   get("token_file"),      get("tls_ca"),      get("tls_cert"),
           get("tls_key"), get("tls_server_name"), get("credentials"), insecure};
-}
-
-template <class Element>
-std::span<Element> SpanOf(const Array<Element>& array) {
-  return {array.data(), array.size()};
-}
-
-template <class Element>
-Shape ShapeOf(const Array<Element>& array) {
-  return {array.shape_ptr(), array.shape_ptr() + array.ndim()};
 }
 
 template <class Float>
@@ -301,21 +291,10 @@ void BindReads(nb::class_<Source>& source_class) {
       });
 }
 
-template <class Element>
-nb::ndarray<nb::numpy, Element> Owning(std::vector<Element> elements) {
-  auto* const kept = new std::vector<Element>(std::move(elements));
-  const nb::capsule owner(
-      kept, [](void* vector) noexcept { delete static_cast<std::vector<Element>*>(vector); });
-  return {kept->data(), {kept->size()}, owner};
-}
-
-void BindScans(nb::module_& module, nb::class_<Job>& job_class) {
+void BindScans(nb::module_& module) {
   nb::class_<RowScanner>(module, "RowScanner").def("next", [](RowScanner& scanner) {
     RowBatch batch = Blocking([&] { return scanner.Next(); });
     return std::pair(Owning(std::move(batch.ids)), Owning(std::move(batch.values)));
-  });
-  job_class.def("scan_rows", [](const Job& job, const std::string& table, bool average) {
-    return job.ScanRows(table, {average});
   });
 }
 
@@ -347,6 +326,21 @@ void BindWrites(nb::class_<Job>& job_class) {
            [](const Job& job, const DenseList<const float>& buffers) {
              Blocking([&] { return job.ReplaceBuffers(NewTensors({}, buffers)); });
            })
+      .def(
+          "edit",
+          [](const Job& job, const DenseList<const float>& dense,
+             const RowList<const float>& sparse, const std::vector<Array<const float>>& before,
+             std::optional<int64_t> base_step) {
+            size_t next = 0;
+            std::vector<DenseEdit> tensors;
+            std::vector<RowsEdit> rows;
+            for (const DenseIn& one : Spans(dense))
+              tensors.push_back({one, SpanOf(before.at(next++))});
+            for (const RowsIn& one : Spans(sparse))
+              rows.push_back({one, SpanOf(before.at(next++))});
+            return Blocking([&] { return job.Edit(tensors, rows, base_step); });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("delete_rows",
            [](const Job& job, const std::string& table, const Array<const int64_t>& ids) {
              Blocking([&] { return job.DeleteRows(table, SpanOf(ids)); });
@@ -437,7 +431,7 @@ void Bind(nb::module_& module) {
       });
   nb::class_<Job> job_class(module, "Job");
   BindReads(job_class);
-  BindScans(module, job_class);
+  BindScans(module);
   BindWrites(job_class);
   BindRates(job_class);
   BindStructure(job_class);
@@ -445,6 +439,7 @@ void Bind(nb::module_& module) {
   reader_class.def_prop_ro("info",
                            [](const CheckpointReader& reader) { return Plain(reader.info()); });
   BindReads(reader_class);
+  BindState(module, job_class, reader_class);
   nb::class_<Client> client_class(module, "Client");
   BindClient(client_class);
   BindCheckpoints(client_class);

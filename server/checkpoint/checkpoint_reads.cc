@@ -51,6 +51,48 @@ class FileRead {
     return AddStoredRows(table, [](int64_t /*id*/) { return true; });
   }
 
+  absl::Status AddTensorState(const std::string& name) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, from_.layout.FindTensor(name));
+    const ShardFileMap::Tensor& tensor = from_.map.tensors[index];
+    const DenseTensor::Geometry& geometry = tensor.geometry;
+    int64_t updates = 0;
+    PARAMD_RETURN_IF_ERROR(from_.file.ReadAt(tensor.updates, &updates, sizeof(updates)));
+    const auto add = [&](int slot, int64_t offset, int64_t at, int64_t floats) {
+      v1::StatePiece& piece = *response_.add_state();
+      piece.set_tensor(name);
+      piece.set_updates(updates);
+      piece.set_slot(slot);
+      piece.set_offset(offset);
+      std::string& data = *piece.mutable_data();
+      data.resize(floats * sizeof(float));
+      if (floats > 0) PARAMD_RETURN_IF_ERROR(from_.file.ReadAt(at, data.data(), data.size()));
+      return Count(data.size() + name.size() + kPieceOverheadBytes);
+    };
+    for (int64_t block = 0; block < geometry.blocks.LocalBlocks(from_.shard); ++block) {
+      const int64_t offset =
+          geometry.blocks.GlobalOffset(from_.shard, block * geometry.blocks.block_elements());
+      // The weights come first, and the state of the norms last.
+      int slot = -2;
+      PARAMD_RETURN_IF_ERROR(tensor.ForEachPiece(block, [&](int64_t at, int64_t floats) {
+        if (++slot < 0) return absl::OkStatus();
+        if (slot < geometry.state_slots) return add(slot, offset, at, floats);
+        if (offset > 0 || !geometry.has_norm_state || geometry.SpanningNorms() == 0) {
+          return add(slot, geometry.NormStatesIn(offset), at, floats);
+        }
+        return add(slot, 0, tensor.norms, geometry.SpanningNorms());
+      }));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddTableState(const std::string& name) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, from_.layout.FindTable(name));
+    const ShardFileMap::Table& table = from_.map.tables[index];
+    PARAMD_RETURN_IF_ERROR(
+        AddImages(name, table.rows, *response_.mutable_weights()->mutable_sparse()));
+    return AddImages(name, table.candidates, *response_.mutable_candidates());
+  }
+
   absl::Status AddLookup(const v1::Rows& lookup) {
     PARAMD_ASSIGN_OR_RETURN(const int table, from_.layout.FindTable(lookup.table()));
     PARAMD_ASSIGN_OR_RETURN(const int64_t count, CountItems(lookup.ids(), sizeof(int64_t), "ids"));
@@ -77,6 +119,8 @@ class FileRead {
     if (std::exchange(bytes_, 0) == 0) return absl::OkStatus();
     PARAMD_RETURN_IF_ERROR(send_(response_));
     response_.mutable_weights()->Clear();
+    response_.clear_state();
+    response_.clear_candidates();
     return absl::OkStatus();
   }
 
@@ -84,6 +128,22 @@ class FileRead {
   absl::Status Count(size_t bytes) {
     bytes_ += bytes;
     return bytes_ < kChunkBytes ? absl::OkStatus() : Flush();
+  }
+
+  absl::Status AddImages(const std::string& table, const ShardFileMap::Rows& stored,
+                         google::protobuf::RepeatedPtrField<v1::Rows>& pieces) {
+    const auto all = [](int64_t /*id*/) { return true; };
+    return ReadStoredRows(from_, stored, all, [&](const StoredRows& rows) {
+      v1::Rows& piece = *pieces.Add();
+      const std::vector<int64_t> updates(rows.updates.begin(), rows.updates.end());
+      const size_t bytes = rows.ids.size() * sizeof(int64_t);
+      piece.set_table(table);
+      piece.set_ids(rows.ids.data(), bytes);
+      piece.set_updates(updates.data(), bytes);
+      piece.set_idle(rows.idle.data(), bytes);
+      piece.set_data(rows.images.data(), rows.images.size() * sizeof(float));
+      return Count(piece.ByteSizeLong());
+    });
   }
 
   template <class Wanted>
@@ -207,8 +267,10 @@ absl::Status CheckpointReads::Read(const v1::ReadCheckpointRequest& request, con
                                                                : Open(checkpoint, shard));
     if (request.average()) PARAMD_RETURN_IF_ERROR(file.config.CheckHasAverage());
     FileRead read(file, request.average(), send);
-    for (const std::string& name : request.tensors()) PARAMD_RETURN_IF_ERROR(read.AddTensor(name));
-    for (const std::string& name : request.tables()) PARAMD_RETURN_IF_ERROR(read.AddTable(name));
+    const auto add_tensor = request.state() ? &FileRead::AddTensorState : &FileRead::AddTensor;
+    const auto add_table = request.state() ? &FileRead::AddTableState : &FileRead::AddTable;
+    for (const auto& name : request.tensors()) PARAMD_RETURN_IF_ERROR((read.*add_tensor)(name));
+    for (const auto& name : request.tables()) PARAMD_RETURN_IF_ERROR((read.*add_table)(name));
     for (const v1::Rows& lookup : request.lookups()) PARAMD_RETURN_IF_ERROR(read.AddLookup(lookup));
     PARAMD_RETURN_IF_ERROR(read.Flush());
   }

@@ -33,13 +33,17 @@ absl::Status WriteItems(const File& file, int64_t array, int64_t first,
 
 }  // namespace
 
-Snapshot::Snapshot(std::shared_ptr<const Model> model, const ShardResources& resources)
-    : model_(std::move(model)), resources_(resources) {
-  for (const auto& tensor : model_->tensors) {
-    tensors_.push_back({tensor->updates(), tensor->spanning_norm_states()});
+Snapshot::Snapshot(const std::shared_ptr<const Model>& model, const ShardResources& resources,
+                   const v1::Names* only)
+    : model_(only != nullptr ? model->Only(*only) : model), resources_(resources) {
+  for (int i = 0; i < std::ssize(model_->tensors); ++i) {
+    DenseTensor& tensor = *model_->tensors[i];
+    tensor_places_[model->layout.FindTensor(model_->layout.spec().tensors(i).name()).value()] = i;
+    tensors_.push_back({tensor.updates(), tensor.spanning_norm_states()});
   }
   for (int i = 0; i < std::ssize(model_->tables); ++i) {
     const RowTable& table = *model_->tables[i];
+    table_places_[model->layout.FindTable(table.name()).value()] = i;
     const auto add = [&](const RowStore* store) -> int64_t {
       if (store == nullptr) return 0;
       stores_.push_back(
@@ -96,8 +100,9 @@ std::optional<MemoryPool::Reservation> Snapshot::AwaitMemory(int64_t floats, con
   return std::nullopt;
 }
 
-void Snapshot::PreserveTensor(int tensor) {
-  if (tensor >= std::ssize(tensors_)) return;
+void Snapshot::PreserveTensor(int index) {
+  if (!tensor_places_.contains(index)) return;
+  const int tensor = tensor_places_.at(index);
   const DenseTensor& stored = *model_->tensors[tensor];
   const auto needed = [&] { return tensors_[tensor].blocks_taken < stored.block_count(); };
   while (stored.block_count() > 0) {
@@ -109,8 +114,9 @@ void Snapshot::PreserveTensor(int tensor) {
   }
 }
 
-void Snapshot::PreserveRows(int table, std::span<const int64_t> ids) {
-  if (table >= std::ssize(counts_)) return;
+void Snapshot::PreserveRows(int index, std::span<const int64_t> ids) {
+  if (!table_places_.contains(index)) return;
+  const int table = table_places_.at(index);
   for (int store = first_stores_[table]; store < first_stores_[table + 1]; ++store) {
     PreserveStore(store, ids);
   }

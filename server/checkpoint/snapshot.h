@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/checkpoint/progress_log.h"
@@ -20,12 +21,13 @@ namespace paramd::server {
 // it has not taken yet, the step copies it. When the memory for copies is spent, the step waits.
 class Snapshot {
  public:
-  // On the thread that changes the model, between two changes.
-  Snapshot(std::shared_ptr<const Model> model, const ShardResources& resources);
+  // On the thread that changes the model, between two changes. `only` may be null.
+  Snapshot(const std::shared_ptr<const Model>& model, const ShardResources& resources,
+           const v1::Names* only);
 
   // For that thread, before it changes the tensor, or changes or removes the rows.
-  void PreserveTensor(int tensor);
-  void PreserveRows(int table, std::span<const int64_t> ids);
+  void PreserveTensor(int index);
+  void PreserveRows(int index, std::span<const int64_t> ids);
 
   // For another thread, once. The file must be empty.
   absl::StatusOr<v1::CheckpointFile> Write(const File& file);
@@ -84,6 +86,9 @@ class Snapshot {
 
   const std::shared_ptr<const Model> model_;
   const ShardResources& resources_;
+  // From an index in the job to one in `model_`, for those that it has.
+  absl::flat_hash_map<int, int> tensor_places_;
+  absl::flat_hash_map<int, int> table_places_;
   std::vector<ShardFileMap::Counts> counts_;
   // Where each table's entries start in `stores_`, and where the last one's end.
   std::vector<int> first_stores_;

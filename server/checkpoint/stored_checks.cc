@@ -11,6 +11,7 @@
 #include "server/config/names.h"
 #include "server/config/policies.h"
 #include "server/config/spec_changes.h"
+#include "server/schedule/rate_history.h"
 
 namespace paramd::server {
 namespace {
@@ -37,22 +38,12 @@ absl::Status CheckTensors(const google::protobuf::RepeatedField<int>& indices,
   return absl::OkStatus();
 }
 
-absl::Status CheckRates(const store::RateState& rates, int64_t step) {
-  int64_t earliest = 0;
-  for (const store::RateState::Span& span : rates.spans()) {
-    PARAMD_RETURN_IF_ERROR(CheckRange("a rate's first step", span.first_step(), earliest, step));
-    earliest = span.first_step() + 1;
-  }
-  PARAMD_RETURN_IF_ERROR(CheckRange("bad_reports", rates.plateau().bad_reports(), 0, kMaxStep));
-  return CheckRange("cooldown_left", rates.plateau().cooldown_left(), 0, kMaxStep);
-}
-
 absl::Status CheckState(const store::JobState& state) {
   PARAMD_RETURN_IF_ERROR(CheckRange("the step", state.step(), 0, kMaxStep));
   PARAMD_RETURN_IF_ERROR(CheckRange("the position", state.position(), 0, kLastPosition));
   PARAMD_RETURN_IF_ERROR(CheckRange("open_since", state.open_since(), 0, state.position()));
   for (const store::RateState& rates : state.rates()) {
-    PARAMD_RETURN_IF_ERROR(CheckRates(rates, state.step()));
+    PARAMD_RETURN_IF_ERROR(CheckStoredRates(rates, state.step()));
   }
   return CheckTensors(state.awaiting_values(), state.layout().spec());
 }
@@ -87,13 +78,44 @@ absl::Status CheckRevision(const peer::Revision& revision, const Model& model,
     return absl::DataLossError("a revision drops or moves a part of the job");
   }
   *kept.mutable_tensors() = KeepingBuffers(kept.tensors(), before.spec());
+  for (int i = 0; i < kept.tables_size(); ++i) {
+    v1::Initializer& init = *kept.mutable_tables(i)->mutable_init();
+    if (init.loaded()) init = before.spec().tables(i).init();
+  }
   const absl::StatusOr<JobConfig> config = JobConfig::Read(kept, backend);
   return AsDataLoss(
       Within("a revision does not fit the job",
              config.ok() ? CheckSameStorage(model.config, *config) : config.status()));
 }
 
+absl::Status CheckLoad(const peer::Commit& commit, const Model& model,
+                       const kernels::Backend& backend) {
+  if (commit.choice().has_revision()) {
+    PARAMD_RETURN_IF_ERROR(CheckRevision(commit.choice().revision(), model, backend));
+  }
+  if (!commit.has_jump()) return absl::OkStatus();
+  const peer::Jump& jump = commit.jump();
+  const int64_t groups = std::ssize(model.config.groups);
+  PARAMD_RETURN_IF_ERROR(CheckRange("the step", jump.step(), 0, kMaxStep));
+  PARAMD_RETURN_IF_ERROR(CheckRange("the number of schedules", jump.rates_size(), groups, groups));
+  for (const store::RateState& rates : jump.rates()) {
+    PARAMD_RETURN_IF_ERROR(CheckStoredRates(rates, jump.step()));
+    PARAMD_RETURN_IF_ERROR(AsDataLoss(RateHistory::Restore(rates).status()));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::Status CheckStoredRates(const store::RateState& rates, int64_t step) {
+  int64_t earliest = 0;
+  for (const store::RateState::Span& span : rates.spans()) {
+    PARAMD_RETURN_IF_ERROR(CheckRange("a rate's first step", span.first_step(), earliest, step));
+    earliest = span.first_step() + 1;
+  }
+  PARAMD_RETURN_IF_ERROR(CheckRange("bad_reports", rates.plateau().bad_reports(), 0, kMaxStep));
+  return CheckRange("cooldown_left", rates.plateau().cooldown_left(), 0, kMaxStep);
+}
 
 absl::Status CheckStoredManifest(const store::Manifest& manifest) {
   const int shards = manifest.state().layout().shard_count();
@@ -138,6 +160,7 @@ absl::Status CheckStoredRecord(const peer::Record& record, int64_t step, const M
       if (record.commit().has_revision()) {
         PARAMD_RETURN_IF_ERROR(CheckRevision(record.commit().revision(), model, backend));
       }
+      PARAMD_RETURN_IF_ERROR(CheckLoad(record.commit(), model, backend));
       return CheckTensors(record.commit().initialized(), model.layout.spec());
     case peer::Record::kAdvance:
       return CheckRange("the step", record.advance().step(), step, kMaxStep);

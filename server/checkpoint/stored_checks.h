@@ -13,6 +13,8 @@ namespace paramd::server {
 // These two leave layouts to CheckStoredLayout.
 absl::Status CheckStoredManifest(const store::Manifest& manifest);
 absl::Status CheckStoredJob(const store::JobFile& file);
+// Of a job at `step`.
+absl::Status CheckStoredRates(const store::RateState& rates, int64_t step);
 
 // For the next record of a log, in a job that has reached `step` with `model`.
 absl::Status CheckStoredRecord(const peer::Record& record, int64_t step, const Model& model,

@@ -1,7 +1,6 @@
 #include "server/config/job_config.h"
 
 #include <algorithm>
-#include <cmath>
 #include <memory>
 
 #include "absl/container/flat_hash_set.h"
@@ -9,6 +8,7 @@
 #include "google/protobuf/util/message_differencer.h"
 #include "proto/job_layout.h"
 #include "proto/limits.h"
+#include "proto/row_initializer.h"
 #include "proto/status.h"
 #include "proto/text.h"
 #include "re2/re2.h"
@@ -146,22 +146,7 @@ absl::Status CompleteTable(v1::TableSpec& table) {
     init.mutable_uniform()->set_low(-0.05);
     init.mutable_uniform()->set_high(0.05);
   }
-  for (const double value :
-       {init.uniform().low(), init.uniform().high(), init.normal().mean(), init.normal().std()}) {
-    if (!(std::abs(value) <= kMaxMagnitude)) {
-      return Invalid("the init holds %s; magnitudes may be at most %s", FormatNumber(value),
-                     FormatNumber(kMaxMagnitude));
-    }
-  }
-  if (init.uniform().low() > init.uniform().high()) {
-    return Invalid("the init's 'low' (%s) is above its 'high' (%s)",
-                   FormatNumber(init.uniform().low()), FormatNumber(init.uniform().high()));
-  }
-  if (init.normal().std() < 0) {
-    return Invalid("the init's 'std' must be at least 0, but is %s",
-                   FormatNumber(init.normal().std()));
-  }
-  return absl::OkStatus();
+  return CheckInitializer(init);
 }
 
 // Reads the optimizer and schedule of a JobSpec or Group, and leaves them canonical there.

@@ -19,10 +19,6 @@ int64_t BlockElements(std::span<const int64_t> shape) {
 
 }  // namespace
 
-int64_t RowElements(std::span<const int64_t> shape) {
-  return ElementCount(shape.size() < 2 ? shape : shape.subspan(1));
-}
-
 v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previous,
                            int shard_count) {
   v1::JobLayout layout;

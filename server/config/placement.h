@@ -10,9 +10,6 @@ namespace paramd::server {
 // The most that a block holds: 256 KiB of weights.
 inline constexpr int64_t kBlockElements = int64_t{1} << 16;
 
-// The elements under one index of the first axis. A tensor of rank 0 or 1 is a single row.
-int64_t RowElements(std::span<const int64_t> shape);
-
 // The revision that follows `previous`, which is empty for a new job. Tensors that were placed
 // stay where they are, and new ones go where they even out the load.
 v1::JobLayout PlaceTensors(const v1::JobSpec& spec, const v1::JobLayout& previous, int shard_count);

@@ -134,7 +134,8 @@ absl::StatusOr<JobConfig> Extended(const JobConfig& config, const v1::ExtendJobR
       request.has_initial_values() ? KeepingBuffers(request.tensors(), spec) : request.tensors(),
       *spec.mutable_tensors());
   Overlay(request.tables(), *spec.mutable_tables());
-  PARAMD_ASSIGN_OR_RETURN(JobConfig extended, JobConfig::Read(spec, backend));
+  PARAMD_ASSIGN_OR_RETURN(JobConfig extended,
+                          JobConfig::Read(WithInitsOf(spec, config.canonical), backend));
 
   v1::JobSpec kept = extended.canonical;
   const auto truncate = [](auto& specs, int size) {
@@ -179,6 +180,20 @@ absl::StatusOr<JobConfig> Reconfigured(const JobConfig& config,
     change(group);
   }
   return JobConfig::Read(spec, backend);
+}
+
+v1::JobSpec WithInitsOf(v1::JobSpec given, const v1::JobSpec& job) {
+  absl::flat_hash_map<std::string, const v1::Initializer*> inits;
+  for (const v1::TableSpec& table : job.tables()) inits[table.name()] = &table.init();
+  for (v1::TableSpec& table : *given.mutable_tables()) {
+    const auto found = inits.find(table.name());
+    if (found == inits.end()) continue;
+    v1::Initializer& init = *table.mutable_init();
+    init.clear_key();
+    if (found->second->has_key()) init.set_key(found->second->key());
+    if (found->second->loaded()) init = *found->second;
+  }
+  return given;
 }
 
 v1::JobSpec Inheriting(const v1::JobSpec& given, const v1::JobSpec& other) {

@@ -23,6 +23,9 @@ absl::StatusOr<JobConfig> Reconfigured(const JobConfig& config,
                                        const v1::ConfigureGroupRequest& request,
                                        const kernels::Backend& backend);
 
+// `given`, with what counts as initial values in the inits of the tables that `job` has too.
+v1::JobSpec WithInitsOf(v1::JobSpec given, const v1::JobSpec& job);
+
 // `given`, with each field that it leaves out taken from `other`.
 v1::JobSpec Inheriting(const v1::JobSpec& given, const v1::JobSpec& other);
 // Checks that a job with `config` can take over the weights and optimizer state of one with

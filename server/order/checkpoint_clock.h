@@ -28,6 +28,8 @@ class CheckpointClock {
                   bool is_stored, std::optional<v1::Checkpoint> checkpoint);
 
   std::optional<Purpose> Due(int64_t step, int64_t position) const;
+  // A load has put the job at `step`, from where the policy counts.
+  void NoteJump(int64_t step) { begun_step_ = step; }
   // A shard's log, up to `position`, is long.
   void NoteLongLog(int64_t position) { has_long_log_ |= position > begun_position_; }
   // The last checkpoint, if it holds the job at `position` and will do for `purpose` and `tag`.

@@ -54,8 +54,9 @@ absl::StatusOr<v1::Checkpoint> Checkpointer::Create(const std::shared_ptr<Sequen
 }
 
 absl::StatusOr<std::shared_ptr<const store::Manifest>> Checkpointer::OpenSnapshot(
-    Sequencer& sequencer, const Call& call) {
-  PARAMD_ASSIGN_OR_RETURN(Sequencer::Cut cut, sequencer.BeginCut(Purpose::kSnapshot, "", call));
+    Sequencer& sequencer, const v1::Names* only, const Call& call) {
+  PARAMD_ASSIGN_OR_RETURN(Sequencer::Cut cut,
+                          sequencer.BeginCut(Purpose::kSnapshot, "", call, only));
   peer::Record release = RecordFor(sequencer.identity().name, sequencer.identity().id);
   release.mutable_tidy()->add_snapshots(cut.manifest.checkpoint().id());
   const std::shared_ptr<store::Manifest> snapshot(new store::Manifest(std::move(cut.manifest)),

@@ -21,8 +21,9 @@ class Checkpointer {
   // The checkpoint goes on if the call ends first.
   absl::StatusOr<v1::Checkpoint> Create(const std::shared_ptr<Sequencer>& sequencer,
                                         Purpose purpose, const std::string& tag, const Call& call);
-  // A temporary checkpoint, which lasts as long as the pointer.
+  // A temporary checkpoint, which lasts as long as the pointer. `only` may be null.
   absl::StatusOr<std::shared_ptr<const store::Manifest>> OpenSnapshot(Sequencer& sequencer,
+                                                                      const v1::Names* only,
                                                                       const Call& call);
   // For a cut that nobody waits for.
   void Complete(std::shared_ptr<Sequencer> sequencer, Sequencer::Cut cut);

@@ -21,6 +21,7 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
   const absl::Time arrival = absl::Now();
   const v1::WriteHeader& header = write.header;
   const absl::MutexLock lock(&mu_);
+  if (IsChange(header.assign())) PARAMD_RETURN_IF_ERROR(AwaitRulings(write, call));
   PARAMD_ASSIGN_OR_RETURN(Worker * worker, AwaitWriter(header, call));
   PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
@@ -35,10 +36,14 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
     *commit.mutable_result() = *worker->result;
     commit.mutable_result()->set_repeated(true);
   } else {
-    if (header.has_assign()) {
-      // Another write may have declared them anew since this one was staged.
-      PARAMD_RETURN_IF_ERROR(layout.CheckBuffers(header.assign().buffers()));
+    // Another write may have declared them anew since this one was staged.
+    PARAMD_RETURN_IF_ERROR(layout.CheckBuffers(header.assign().buffers()));
+    if (write.revision != nullptr) PARAMD_RETURN_IF_ERROR(CheckIsNext(*write.revision));
+    if (IsChange(header.assign())) {
+      PARAMD_RETURN_IF_ERROR(OrderChange(write, *model, worker, commit));
+    } else if (header.has_assign()) {
       OrderAssignment(write, commit);
+      if (!header.assign().initial()) NoteAssigned(write, *model);
     } else {
       PARAMD_RETURN_IF_ERROR(OrderPush(header, *model, worker, arrival, commit));
     }
@@ -166,21 +171,33 @@ void Sequencer::OrderAssignment(const StagedWrite& write, peer::Commit& commit) 
   result.set_applied(true);
 }
 
-bool Sequencer::IsLate(const v1::PushOptions& push, bool follows_loss) const {
+int64_t Sequencer::StalenessOf(const v1::WriteHeader& header) const {
+  const int64_t base = timeline_.LatestClockOf(header.push().base_step(), header.seen(), step_);
+  return std::max<int64_t>(timeline_.ClockOf(step_) - base, 0);
+}
+
+bool Sequencer::IsLate(const v1::WriteHeader& header, bool follows_loss) const {
+  const v1::PushOptions& push = header.push();
   if (!sync_ && (push.skip() || !mode_.asynchronous().has_max_staleness())) return false;
   return follows_loss ||
-         (push.has_base_step() && step_ - push.base_step() > mode_.asynchronous().max_staleness());
+         (push.has_base_step() && StalenessOf(header) > mode_.asynchronous().max_staleness());
 }
 
 bool Sequencer::CountLosses(const v1::Progress& seen, v1::WriteResult& result) const {
   const int64_t seen_epoch = EpochOf(seen.position());
   if (seen_epoch >= identity().epoch) return false;
-  int64_t restored_step = kMaxStep;
+  const store::Epoch* restored = nullptr;
   for (const store::Epoch& epoch : file_.epochs()) {
-    if (epoch.number() > seen_epoch) restored_step = std::min(restored_step, epoch.step());
+    if (epoch.number() <= seen_epoch) continue;
+    if (restored == nullptr || epoch.position() < restored->position()) restored = &epoch;
   }
-  if (seen.step() < restored_step) return false;
-  result.set_steps_lost(seen.step() - restored_step);
+  if (restored == nullptr) return false;
+  // Loads move the step too, so only the positions tell whether steps were undone.
+  const bool is_kept = seen.position() <= restored->position();
+  if (is_kept && seen.step() != restored->step()) return false;
+  const int64_t undone = std::clamp<int64_t>(seen.step(), 0, kMaxStep) - restored->step();
+  // If a load that went back was undone, the steps since it are not known.
+  result.set_steps_lost(undone < 0 ? 1 : undone);
   result.set_pushes_lost(seen.accumulated());
   return result.steps_lost() != 0 || result.pushes_lost() != 0;
 }
@@ -195,10 +212,10 @@ absl::Status Sequencer::OrderPush(const v1::WriteHeader& header, const Model& mo
   // Then it comes from weights, and a place in the data, that the job has gone back from.
   v1::WriteResult losses;
   const bool follows_loss = CountLosses(header.seen(), losses);
-  result.set_late(IsLate(push, follows_loss));
+  result.set_late(IsLate(header, follows_loss));
   std::optional<int64_t> staleness;
   if (push.has_base_step() && !push.skip()) {
-    staleness = step_ - std::clamp<int64_t>(push.base_step(), 0, step_);
+    staleness = StalenessOf(header);
     counts_.staleness.Observe(*staleness);
   }
   if (worker != nullptr && !result.late()) worker->last_push = {step_, staleness};

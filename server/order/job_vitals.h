@@ -63,7 +63,9 @@ struct JobVitals {
   absl::Time saved_at() const {
     return checkpoint ? absl::FromUnixMicros(checkpoint->created_unix_micros()) : loaded_at;
   }
-  int64_t unsaved_steps() const { return step - (checkpoint ? checkpoint->step() : loaded_step); }
+  int64_t unsaved_steps() const {
+    return std::max<int64_t>(step - (checkpoint ? checkpoint->step() : loaded_step), 0);
+  }
 
   int64_t step = 0;
   double steps_per_second = 0;

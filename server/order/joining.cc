@@ -35,14 +35,14 @@ absl::Status CheckSameJob(const v1::OpenJobRequest& request, const v1::JobSpec& 
                           const v1::JobSpec& first, const v1::JobSpec& present, bool is_starting) {
   const auto compare = [&](const v1::JobSpec& job) {
     // Until the job has started, this worker may be the one to send the values of all its buffers.
-    const v1::JobSpec own = is_starting ? given : WithBuffersOf(given, job);
+    const v1::JobSpec own = WithInitsOf(is_starting ? given : WithBuffersOf(given, job), job);
     return DescribeDifferences(job, request.resize() ? SizedLike(own, job) : own);
   };
   const std::string differences = compare(first);
   if (differences.empty() || compare(present).empty()) return absl::OkStatus();
   return Forbidden(
       "job %s was created with another configuration: %s. Give the same one or just the name to "
-      "join it, or if_exists='replace' to start again",
+      "join it, or another name to start a new job",
       Quote(request.job()), differences);
 }
 
@@ -56,7 +56,7 @@ void Coordinator::WarnOfCopies(const std::string& job, v1::OpenJobResponse& resp
   for (const std::string& name : catalog.Copies(&*file).value_or(std::vector<std::string>())) {
     response.add_warnings(absl::StrFormat(
         "the job does not come from checkpoint %s, which has been copied into its folder; to go on "
-        "from that one, give its id as from_checkpoint, with if_exists='replace'",
+        "from that one, stop the job's workers, and roll it back to that id",
         Quote(name)));
   }
 }

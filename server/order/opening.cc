@@ -175,6 +175,7 @@ absl::StatusOr<peer::Start> Coordinator::PlanStart(const v1::OpenJobRequest& req
     const v1::JobSpec& stored = manifest->state().layout().spec();
     spec = WithBuffersOf(Inheriting(spec, stored), stored);
   }
+  if (manifest) spec = WithInitsOf(std::move(spec), manifest->state().layout().spec());
   // A job that is rolled back keeps its durability. Any other is new, and gets the default.
   const bool is_rollback = manifest && manifest->job_id() == jobs_.IdOf(request.job());
   if (request.spec().durability() == v1::DURABILITY_UNSPECIFIED && !is_rollback) {

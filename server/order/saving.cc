@@ -108,7 +108,8 @@ void Sequencer::SyncMark() {
   if (has_log_) mark_->Sync();
 }
 
-absl::StatusOr<Sequencer::Cut> Sequencer::MakeCut(Purpose purpose, const std::string& tag) {
+absl::StatusOr<Sequencer::Cut> Sequencer::MakeCut(Purpose purpose, const std::string& tag,
+                                                  const v1::Names* only) {
   if (ledger_.starting()) {
     return Forbidden("job %s has not received its initial values yet", Quote(identity().name));
   }
@@ -142,6 +143,7 @@ absl::StatusOr<Sequencer::Cut> Sequencer::MakeCut(Purpose purpose, const std::st
   record.set_position(position_);
   record.mutable_save()->set_checkpoint(checkpoint.id());
   record.mutable_save()->set_temporary(purpose == Purpose::kSnapshot);
+  if (only != nullptr) *record.mutable_save()->mutable_only() = *only;
   cut.poll = broadcast_.Ask(std::move(record));
   return cut;
 }
@@ -157,7 +159,7 @@ void Sequencer::CutIfDue() {
 }
 
 absl::StatusOr<Sequencer::Cut> Sequencer::BeginCut(Purpose purpose, const std::string& tag,
-                                                   const Call& call) {
+                                                   const Call& call, const v1::Names* only) {
   const absl::MutexLock lock(&mu_);
   // While it waits the policy begins none, or a busy job's might never let it in.
   ++cuts_waiting_;
@@ -168,7 +170,7 @@ absl::StatusOr<Sequencer::Cut> Sequencer::BeginCut(Purpose purpose, const std::s
   PARAMD_RETURN_IF_ERROR(status);
   PARAMD_RETURN_IF_ERROR(ended_);
   const v1::Checkpoint* last = checkpoints_.Holding(position_, purpose, tag);
-  if (last == nullptr) return MakeCut(purpose, tag);
+  if (last == nullptr) return MakeCut(purpose, tag, only);
   Cut unchanged;
   *unchanged.manifest.mutable_checkpoint() = *last;
   return unchanged;

@@ -1,4 +1,5 @@
-// Sequencer's records and clock. The rest is in commit.cc, membership.cc, saving.cc and steps.cc.
+// Sequencer's records and clock. The rest is in changes.cc, commit.cc, membership.cc, saving.cc and
+// steps.cc.
 
 #include "server/order/sequencer.h"
 
@@ -41,6 +42,10 @@ Sequencer::Sequencer(std::shared_ptr<ShardJob> job, store::JobFile file, bool is
       logs_(has_log_ ? broadcast.shard().resources().shard_count : 0, {position_, step_}),
       checkpoints_(first_spec().checkpoints(), step_, position_, is_stored, std::move(checkpoint)) {
   for (const auto& [name, value] : job_->opening_state().metrics()) metric_names_.insert(name);
+  // Who changed what before a recovery is not known, unless only one worker has ever written.
+  if (const auto& writers = job_->opening_state().writers(); identity().epoch > 0) {
+    referee_.NoteStep(writers.size() == 1 ? writers[0].worker_id() : 0, Now());
+  }
 }
 
 void Sequencer::End(const absl::Status& cause) {
@@ -141,9 +146,17 @@ absl::StatusOr<v1::Rates> Sequencer::ReportMetric(const v1::ReportMetricRequest&
   return job_->Rates({});
 }
 
+// A load revises the job without the name's lock, so it can overtake a proposal.
+absl::Status Sequencer::CheckIsNext(const peer::Revision& revision) const {
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
+  if (revision.layout().revision() > model->layout.message().revision()) return absl::OkStatus();
+  return absl::AbortedError("a load has changed the job meanwhile");
+}
+
 absl::StatusOr<Sequencer::Adoption> Sequencer::Adopt(const peer::Revision& revision) {
   const absl::MutexLock lock(&mu_);
   PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
+  PARAMD_RETURN_IF_ERROR(CheckIsNext(revision));
   if (sync_) Resize(revision.layout().spec().mode());
   peer::Record record;
   *record.mutable_adopt()->mutable_revision() = revision;
@@ -189,7 +202,7 @@ std::optional<Sequencer::Cut> Sequencer::Tick() {
   const absl::Time now = absl::Now();
   const absl::Duration elapsed = now - std::exchange(last_tick_, now);
   roster_.ExpireLeases(elapsed > kLongestTick ? elapsed : absl::ZeroDuration());
-  pace_.Note(now, step_);
+  pace_.Note(now, timeline_.ClockOf(step_));
   disk_wait_.Note(now, absl::ToInt64Microseconds(logs_.Waited()));
   PauseStepIfHeldUp(elapsed);
   SettleStep();
@@ -214,6 +227,7 @@ JobVitals Sequencer::Vitals() const {
 void Sequencer::Describe(v1::DescribeJobResponse& response) const {
   const absl::MutexLock lock(&mu_);
   roster_.List(*response.mutable_workers());
+  if (rolled_back_to_) response.set_rolled_back_to(*rolled_back_to_);
   ListFaults(*response.mutable_faults());
   response.set_disk_wait(std::min(disk_wait_.PerSecond() / 1e6, 1.0));
 }

@@ -16,6 +16,8 @@
 #include "server/order/job_vitals.h"
 #include "server/order/log_tracker.h"
 #include "server/order/open_step.h"
+#include "server/order/referee.h"
+#include "server/order/timeline.h"
 #include "server/order/worker_roster.h"
 
 namespace paramd::server {
@@ -113,8 +115,9 @@ class Sequencer {
     // Null if the manifest's checkpoint is published already, and still holds the present state.
     Broadcast::Poll poll;
   };
-  // Waits for the one that is under way.
-  absl::StatusOr<Cut> BeginCut(Purpose purpose, const std::string& tag, const Call& call);
+  // Waits for the one that is under way. A snapshot may be of `only` some tensors and tables.
+  absl::StatusOr<Cut> BeginCut(Purpose purpose, const std::string& tag, const Call& call,
+                               const v1::Names* only = nullptr);
   void EndCut(const absl::StatusOr<v1::Checkpoint>& published);
 
   void Receive(int shard, const peer::Notice& notice);
@@ -128,11 +131,13 @@ class Sequencer {
   v1::Cursor NextCursor() const;
   absl::Status CheckOpenForChange() const;
   absl::Status CheckMayWriteLocked(uint64_t worker_id);
+  absl::Status CheckIsNext(const peer::Revision& revision) const;
   void ReceiveSums(int shard, const peer::Sums& sums);
 
   // In saving.cc.
   void ReceiveDurable(int shard, const peer::Notice::Durable& news);
-  absl::StatusOr<Cut> MakeCut(Purpose purpose, const std::string& tag);
+  absl::StatusOr<Cut> MakeCut(Purpose purpose, const std::string& tag,
+                              const v1::Names* only = nullptr);
   void CutIfDue();
   absl::Status StorageFault() const;
   void ListFaults(google::protobuf::RepeatedPtrField<std::string>& faults) const;
@@ -154,9 +159,25 @@ class Sequencer {
   void OrderAssignment(const StagedWrite& write, peer::Commit& commit);
   absl::Status OrderPush(const v1::WriteHeader& header, const Model& model, Worker* worker,
                          absl::Time arrival, peer::Commit& commit);
-  bool IsLate(const v1::PushOptions& push, bool follows_loss) const;
+  // The updates since the weights that a push came from.
+  int64_t StalenessOf(const v1::WriteHeader& header) const;
+  bool IsLate(const v1::WriteHeader& header, bool follows_loss) const;
   // Returns whether recoveries have undone any of it.
   bool CountLosses(const v1::Progress& seen, v1::WriteResult& result) const;
+
+  // In changes.cc.
+  Referee::Moment Now() const;
+  Referee::Author AuthorOf(const v1::WriteHeader& header, const Worker& worker) const;
+  absl::Status AwaitRulings(const StagedWrite& write, const Call& call);
+  void NoteAssigned(const StagedWrite& write, const Model& model);
+  absl::Status OrderChange(const StagedWrite& write, const Model& model, Worker* worker,
+                           peer::Commit& commit);
+  void OrderEdit(const StagedWrite& write, const Model& model, const Referee::Author& author,
+                 peer::Commit& commit);
+  absl::Status OrderStateLoad(const StagedWrite& write, const Model& model,
+                              const Referee::Author& author, peer::Commit& commit);
+  absl::Status OrderTableLoad(const StagedWrite& write, const Model& model, Worker& worker,
+                              peer::Commit& commit);
 
   // In steps.cc.
   absl::StatusOr<v1::WriteResult> PlanResult(const v1::PushOptions& push, const Model& model) const;
@@ -182,12 +203,15 @@ class Sequencer {
   v1::Mode mode_;
   int64_t position_;
   int64_t step_;
+  Timeline timeline_;
+  std::optional<int64_t> rolled_back_to_;
   Ledger ledger_;
   OpenStep open_step_;
   std::set<std::string> metric_names_;
   absl::Time last_tick_ = began_;
 
   WorkerRoster roster_;
+  Referee referee_{roster_};
   int64_t last_ticket_;
   // Steps wait until then, or until the job's number of workers have been seen.
   absl::Time gathering_until_ = absl::InfinitePast();

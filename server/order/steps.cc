@@ -51,11 +51,13 @@ void Sequencer::CloseStep(v1::WriteResult result, const Model& model, peer::Comm
   for (const GroupConfig& group : model.config.groups) {
     step.add_rates(result.rates().at(group.name));
   }
+  const std::set<uint64_t>& contributors = open_step_.contributors();
+  referee_.NoteStep(contributors.size() == 1 ? *contributors.begin() : 0, Now());
   result.set_step(++step_);
   result.set_applied(true);
   ++counts_.steps;
   if (sync_) result.set_workers(open_step_.ranks_pushed());
-  for (const uint64_t id : open_step_.contributors()) {
+  for (const uint64_t id : contributors) {
     Worker* contributor = roster_.Lookup(id);
     if (contributor != nullptr && std::exchange(contributor->waits_for_step, false)) {
       contributor->result = result;

@@ -85,7 +85,8 @@ absl::StatusOr<Worker*> WorkerRoster::Admit(const v1::Membership& membership) {
               .ticket = membership.ticket(),
               .step_timeout = absl::Seconds(timeout > 0 ? timeout : kDefaultStepTimeoutSeconds),
               .lease = lease > 0 ? absl::Seconds(lease) : absl::InfiniteDuration(),
-              .last_seen = absl::Now()};
+              .last_seen = absl::Now(),
+              .joined_at = absl::Now()};
   if (membership.has_rank()) {
     made.rank = membership.rank();
   } else if (seats_ > 0 && !made.observer) {
@@ -135,7 +136,8 @@ void WorkerRoster::Reseat(int seats) {
 }
 
 void WorkerRoster::Renew(Worker& worker) {
-  worker.lease_end = absl::Now() + worker.lease;
+  worker.heard_at = absl::Now();
+  worker.lease_end = worker.heard_at + worker.lease;
   if (!std::exchange(worker.absent, false) || !worker.rank || worker.fenced) return;
   members_.insert(*worker.rank);
   spdlog::info("job {}: {} is back", Quote(job_), worker.Describe());

@@ -40,6 +40,9 @@ struct Worker {
   bool absent = false;
   absl::Time lease_end;
   absl::Time last_seen;
+  absl::Time joined_at;
+  // Of its last call or renewal.
+  absl::Time heard_at;
   int64_t pushes = 0;
   std::optional<LastPush> last_push;
 
@@ -61,6 +64,8 @@ struct Worker {
   absl::Status untold_loss;
 
   int64_t metric_sequence = 0;
+  // The tables whose load it has begun, each with whether that was of its optimizer state.
+  std::set<std::pair<int, bool>> loads_begun;
 };
 
 // A job's workers in this epoch, with their seats and leases. Not thread-safe.

@@ -8,7 +8,9 @@
 #include "paramd/v1/service.grpc.pb.h"
 #include "proto/limits.h"
 #include "proto/status.h"
+#include "server/config/state_outline.h"
 #include "server/order/random_id.h"
+#include "server/order/saved_schedules.h"
 #include "server/order/whole_write.h"
 #include "server/rpc/services.h"
 #include "server/rpc/streams.h"
@@ -19,11 +21,18 @@ namespace {
 
 using grpc::ServerContext;
 
-v1::GetCheckpointResponse ForReaders(const store::Manifest& manifest) {
+absl::StatusOr<v1::GetCheckpointResponse> ForReaders(const store::Manifest& manifest,
+                                                     bool with_state, Node& node) {
   v1::GetCheckpointResponse response;
   *response.mutable_checkpoint() = manifest.checkpoint();
   *response.mutable_layout() = manifest.state().layout();
   *response.mutable_awaiting_values() = manifest.state().awaiting_values();
+  if (!with_state) return response;
+  PARAMD_ASSIGN_OR_RETURN(
+      const JobConfig config,
+      JobConfig::Read(response.layout().spec(), node.shard().resources().backend));
+  v1::StateOutline& outline = *response.mutable_outline() = OutlineState(config);
+  PARAMD_ASSIGN_OR_RETURN(*outline.mutable_schedules(), SaveSchedules(manifest.state(), config));
   return response;
 }
 
@@ -193,13 +202,13 @@ class ParameterService final : public v1::ParameterService::Service {
 
   grpc::Status GetCheckpoint(ServerContext* context, const v1::GetCheckpointRequest* request,
                              v1::GetCheckpointResponse* response) override {
-    return Coordinate(*context, Reads(__func__),
-                      [&](Coordinator& coordinator, const Call& /*call*/) {
-                        PARAMD_ASSIGN_OR_RETURN(const store::Manifest manifest,
-                                                coordinator.checkpointer().Find(request->name()));
-                        *response = ForReaders(manifest);
-                        return absl::OkStatus();
-                      });
+    return Coordinate(
+        *context, Reads(__func__), [&](Coordinator& coordinator, const Call& /*call*/) {
+          PARAMD_ASSIGN_OR_RETURN(const store::Manifest manifest,
+                                  coordinator.checkpointer().Find(request->name()));
+          PARAMD_ASSIGN_OR_RETURN(*response, ForReaders(manifest, request->state(), node_));
+          return absl::OkStatus();
+        });
   }
 
   grpc::Status ReadCheckpoint(ServerContext* context, const v1::ReadCheckpointRequest* request,
@@ -228,10 +237,13 @@ class ParameterService final : public v1::ParameterService::Service {
             PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
           }
           const Call patient = gate_.Unbounded(*context);
-          PARAMD_ASSIGN_OR_RETURN(const auto snapshot,
-                                  coordinator.checkpointer().OpenSnapshot(*sequencer, patient));
+          PARAMD_ASSIGN_OR_RETURN(
+              const auto snapshot,
+              coordinator.checkpointer().OpenSnapshot(
+                  *sequencer, request->has_only() ? &request->only() : nullptr, patient));
           v1::OpenSnapshotResponse response;
-          *response.mutable_snapshot() = ForReaders(*snapshot);
+          PARAMD_ASSIGN_OR_RETURN(*response.mutable_snapshot(),
+                                  ForReaders(*snapshot, request->state(), node_));
           PARAMD_RETURN_IF_ERROR(Send(gate_, *context, *stream, response));
           return patient.Sleep(patient.deadline() - absl::Now());
         });

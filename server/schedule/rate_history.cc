@@ -30,7 +30,7 @@ absl::StatusOr<RateHistory> RateHistory::Restore(const store::RateState& state) 
       history.Append({span.first_step(), span.base_rate(), before.schedule, before.canonical});
     }
   }
-  if (history.plateau_) history.plateau_->Restore(state.plateau());
+  if (history.plateau_ && state.has_plateau()) history.plateau_->Restore(state.plateau());
   return history;
 }
 

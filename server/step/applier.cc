@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "proto/status.h"
+#include "server/step/apply_change.h"
+#include "server/step/change_form.h"
 #include "server/step/update.h"
 
 namespace paramd::server {
@@ -180,7 +182,9 @@ void Applier::ReportLog(const absl::StatusOr<peer::Notice::Durable>& durable) {
 absl::Status Applier::Save(const Task& task) {
   if (log_ != nullptr && !task.record.save().temporary())
     log_->BeginSegment(task.record.position());
-  auto snapshot = std::make_shared<Snapshot>(task.model, resources_);
+  const peer::Save& save = task.record.save();
+  auto snapshot =
+      std::make_shared<Snapshot>(task.model, resources_, save.has_only() ? &save.only() : nullptr);
   {
     const absl::MutexLock lock(&mu_);
     PARAMD_RETURN_IF_ERROR(stopped_);
@@ -194,7 +198,11 @@ absl::Status Applier::Save(const Task& task) {
 absl::Status Applier::Change(Task& task) {
   const peer::Commit& commit = task.record.commit();
   const Model& model = *task.model;
-  if (task.part != nullptr && commit.action() == peer::Commit::ACTION_ASSIGN) {
+  if (task.part != nullptr && IsChange(task.part->assign())) {
+    if (commit.has_choice()) {
+      ApplyChange(*task.part, commit.choice(), model, resources_, snapshot_.get());
+    }
+  } else if (task.part != nullptr && commit.action() == peer::Commit::ACTION_ASSIGN) {
     ApplyAssignment(*task.part, model, resources_, snapshot_.get());
   } else if (task.part != nullptr && commit.action() == peer::Commit::ACTION_FOLD) {
     if (model.layout.spec().mode().synchronous().deterministic()) {

@@ -68,6 +68,9 @@ class Replay {
           }));
       PARAMD_RETURN_IF_ERROR(task.part->Finish());
     }
+    if (const peer::Choice& choice = record.commit().choice(); choice.has_revision()) {
+      PARAMD_ASSIGN_OR_RETURN(revised, job_.PrepareRevision(choice.revision()));
+    }
     return Submit(std::move(task), std::move(revised));
   }
 

@@ -102,6 +102,11 @@ absl::StatusOr<std::shared_ptr<const Model>> ShardJob::PrepareRevision(
 
 void ShardJob::Receive(const peer::Record& record, std::shared_ptr<const Model> revised) {
   if (record.has_totals()) return applier_.ReceiveTotals(record.totals());
+  if (const peer::Choice& choice = record.commit().choice(); choice.has_revision()) {
+    absl::StatusOr<std::shared_ptr<const Model>> prepared = PrepareRevision(choice.revision());
+    if (!prepared.ok()) return applier_.Fail(prepared.status());
+    revised = *std::move(prepared);
+  }
   absl::Status status;
   {
     const absl::MutexLock lock(&mu_);
@@ -138,6 +143,7 @@ void ShardJob::TakeInOrder(Applier::Task task, std::shared_ptr<const Model> revi
   if (step_ != step_before) ++rates_version_;
   if (revised != nullptr) Revise(std::move(revised));
   if (commit.has_revision()) buffers_declared_at_ = record.position();
+  if (commit.has_jump()) Jump(commit.jump());
   if (record.has_metric()) {
     const peer::Metric& metric = record.metric();
     metrics_[metric.name()] = metric.value();
@@ -150,6 +156,16 @@ void ShardJob::TakeInOrder(Applier::Task task, std::shared_ptr<const Model> revi
   task.model = model_;
   task.step = step_;
   applier_.Enqueue(std::move(task));
+}
+
+// Shard 0 has checked it, or else the log's reader.
+void ShardJob::Jump(const peer::Jump& jump) {
+  step_ = jump.step();
+  for (int i = 0; i < jump.rates_size(); ++i) {
+    rates_.at(i) = RateHistory::Restore(jump.rates(i)).value();
+  }
+  metrics_ = {jump.metrics().begin(), jump.metrics().end()};
+  ++rates_version_;
 }
 
 void ShardJob::Revise(std::shared_ptr<const Model> revised) {

@@ -115,6 +115,7 @@ class ShardJob {
   absl::Status TakePart(Applier::Task& task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void TakeInOrder(Applier::Task task, std::shared_ptr<const Model> revised)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Jump(const peer::Jump& jump) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Revise(std::shared_ptr<const Model> revised) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const JobIdentity identity_;

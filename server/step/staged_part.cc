@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "proto/chunk_codec.h"
 #include "proto/hash.h"
@@ -62,12 +63,19 @@ absl::StatusOr<std::unique_ptr<StagedPart>> StagedPart::FromLog(const v1::WriteH
 
 absl::Status StagedPart::Declare(const v1::WriteHeader& header) {
   PARAMD_RETURN_IF_ERROR(ReadOptions(header));
+  if (IsChange(assign_)) {
+    PARAMD_RETURN_IF_ERROR(CheckChange(header, *model_));
+    digest_ = MixText(digest_, assign_.SerializeAsString());
+    // Their order pairs them with what the options say of each.
+    for (const std::string& name : header.tensors()) digest_ = MixText(digest_, name);
+  }
   PARAMD_RETURN_IF_ERROR(DeclareTensors(header));
   return DeclareRows(header);
 }
 
 absl::Status StagedPart::ReadOptions(const v1::WriteHeader& header) {
   const v1::PushOptions& push = header.push();
+  assign_ = header.assign();
   is_push_ = !header.has_assign();
   initial_ = header.assign().initial();
   deletes_rows_ = header.assign().delete_rows();
@@ -112,8 +120,9 @@ absl::Status StagedPart::DeclareTensors(const v1::WriteHeader& header) {
     }
     // A sum, so that the order of the names does not count.
     digest_ += Mix(tensor);
-    dense_.push_back({tensor});
-    const int64_t elements = model_->tensors[tensor]->geometry().local_elements;
+    const int copies = CopiesSent(assign_, static_cast<int>(dense_.size()), tensor, *model_);
+    dense_.push_back({.tensor = tensor, .copies = copies});
+    const int64_t elements = model_->tensors[tensor]->geometry().local_elements * copies;
     dense_floats_ += kernels::PadToLine(elements);
     items_missing_ += elements;
   }
@@ -136,10 +145,6 @@ absl::Status StagedPart::DeclareRows(const v1::WriteHeader& header) {
   return absl::OkStatus();
 }
 
-int64_t StagedPart::RowWidth(int table) const {
-  return deletes_rows_ ? 0 : static_cast<int64_t>(model_->tables[table]->dim());
-}
-
 int64_t StagedPart::DeclaredBytes() const {
   return static_cast<int64_t>((dense_floats_ + row_floats_) * sizeof(float)) + IdBytes();
 }
@@ -153,28 +158,33 @@ absl::Status StagedPart::TakeMemory() {
     float* next = dense_memory_->floats();
     for (Dense& dense : dense_) {
       dense.values = next;
-      next += kernels::PadToLine(model_->tensors[dense.tensor]->geometry().local_elements);
+      next += kernels::PadToLine(model_->tensors[dense.tensor]->geometry().local_elements *
+                                 dense.copies);
     }
   }
   row_memory_ = std::make_shared<RowMemory>();
   if (rows_ == 0) return absl::OkStatus();
   const std::string purpose = "staging " + Count(rows_, "row");
-  PARAMD_ASSIGN_OR_RETURN(row_memory_->ids,
-                          memory.Stage(IdBytes(), purpose, /*frees_more=*/deletes_rows_));
+  const bool frees_more =
+      deletes_rows_ || assign_.load_table().stage() == v1::TableLoad::STAGE_DROP;
+  PARAMD_ASSIGN_OR_RETURN(row_memory_->ids, memory.Stage(IdBytes(), purpose, frees_more));
   for (Sparse& sparse : sparse_) sparse.ids.reserve(sparse.declared);
-  if (deletes_rows_) return absl::OkStatus();
+  if (row_floats_ == 0) return absl::OkStatus();
   PARAMD_ASSIGN_OR_RETURN(
       row_memory_->values,
       memory.Borrow(static_cast<int64_t>(row_floats_ * sizeof(float)), purpose));
   float* next = row_memory_->values->floats();
   for (Sparse& sparse : sparse_) {
     sparse.values = next;
-    next += kernels::PadToLine(sparse.declared * model_->tables[sparse.table]->dim());
+    next += kernels::PadToLine(sparse.declared * RowWidth(sparse.table));
   }
   return absl::OkStatus();
 }
 
-float StagedPart::limit() const { return static_cast<float>(kMaxMagnitude * loss_scale_); }
+float StagedPart::limit() const {
+  if (carries_state()) return std::numeric_limits<float>::max();
+  return static_cast<float>(kMaxMagnitude * loss_scale_);
+}
 
 absl::Status StagedPart::CopyIn(const ScatteredBytes& data, ElementType type, void* to,
                                 Intake intake, Locate locate) const {
@@ -199,6 +209,10 @@ absl::Status StagedPart::RefuseValue(ScatteredBytes data, ElementType type, Loca
   const auto bad = std::find_if(values.begin(), values.end(),
                                 [&](float value) { return !(std::abs(value) <= limit()); });
   const std::string value = std::isfinite(*bad) ? absl::StrFormat("%g", *bad) : FormatNumber(*bad);
+  if (carries_state()) {
+    return Invalid("the optimizer state of %s is %s; it must be finite",
+                   locate(bad - values.begin()), value);
+  }
   return Invalid("the %s of %s is %s; it must be finite and at most %g in magnitude",
                  is_push_ ? "gradient" : "new value", locate(bad - values.begin()), value, limit());
 }
@@ -225,8 +239,10 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
 
   Dense& dense = dense_[found->second];
   const BlockMap& blocks = layout.blocks(tensor);
-  const int64_t room = blocks.RunLength(resources_.shard, dense.filled);
-  const int64_t offset = blocks.GlobalOffset(resources_.shard, dense.filled);
+  const int64_t elements = blocks.LocalElements(resources_.shard);
+  const int64_t at = dense.filled < elements * dense.copies ? dense.filled % elements : elements;
+  const int64_t room = blocks.RunLength(resources_.shard, at);
+  const int64_t offset = blocks.GlobalOffset(resources_.shard, at);
   if (piece.offset() != offset || *count > room) {
     return Invalid("tensor %s has shape %s, and this shard expects %s, but got %s at offset %d",
                    Quote(piece.name()), FormatShape(ShapeOf(layout.spec().tensors(tensor))),
@@ -256,6 +272,24 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
   });
 }
 
+absl::Status StagedPart::AddCounts(const v1::Rows& piece, Sparse& sparse) const {
+  if (piece.updates().size() != piece.ids().size() || piece.idle().size() != piece.ids().size()) {
+    return Invalid("the state of table %s needs 'updates' and 'idle' for each id",
+                   Quote(piece.table()));
+  }
+  for (int64_t i = 0; i < std::ssize(piece.ids()) / int64_t{sizeof(int64_t)}; ++i) {
+    const int64_t updates = IdAt(piece.updates(), i);
+    const int64_t idle = IdAt(piece.idle(), i);
+    if (updates < 0 || idle < 0 || idle > kMaxStep) {
+      return Invalid("id %d of table %s has %d updates and %d idle steps; counts are in [0, 2^53]",
+                     IdAt(piece.ids(), i), Quote(piece.table()), updates, idle);
+    }
+    sparse.updates.push_back(std::min<int64_t>(updates, std::numeric_limits<uint32_t>::max()));
+    sparse.idle.push_back(idle);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StagedPart::Add(const v1::Rows& piece, const MessageReader& message) {
   const ScatteredBytes data = message.DataOf(piece);
   PARAMD_ASSIGN_OR_RETURN(const int table, model_->layout.FindTable(piece.table()));
@@ -280,11 +314,12 @@ absl::Status StagedPart::Add(const v1::Rows& piece, const MessageReader& message
                    Quote(piece.table()), dim, Count(count, "id"), bytes, data.size());
   }
   if (count == 0) return absl::OkStatus();
+  if (RowsHaveCounts(assign_)) PARAMD_RETURN_IF_ERROR(AddCounts(piece, sparse));
   items_missing_ -= count;
   const size_t filled = sparse.ids.size();
   sparse.ids.resize(filled + count);
   std::memcpy(&sparse.ids[filled], piece.ids().data(), piece.ids().size());
-  if (deletes_rows_) return absl::OkStatus();
+  if (dim == 0) return absl::OkStatus();
   return CopyIn(data, type, sparse.values + filled * dim, Intake::kWiden, [&](int64_t index) {
     return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
                            IdAt(piece.ids(), index / dim), index % dim);
@@ -299,10 +334,29 @@ absl::Status StagedPart::Add(const google::protobuf::RepeatedPtrField<v1::Tensor
   return absl::OkStatus();
 }
 
+absl::Status StagedPart::ReserveRows(const Sparse& sparse) {
+  const RowTable& table = *model_->tables[sparse.table];
+  if (IsChange(assign_)) {
+    std::vector<int64_t> sorted = sparse.ids;
+    std::ranges::sort(sorted);
+    if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
+      return Invalid("an edit or a load has id %d of table %s twice", *twice, Quote(table.name()));
+    }
+  }
+  const v1::TableLoad::Stage stage = assign_.load_table().stage();
+  if (deletes_rows_ || stage == v1::TableLoad::STAGE_DROP) return absl::OkStatus();
+  PARAMD_ASSIGN_OR_RETURN(row_memory_->new_rows.emplace_back(),
+                          stage == v1::TableLoad::STAGE_CANDIDATES
+                              ? table.candidates()->Reserve(sparse.ids, table.name())
+                              : table.Reserve(sparse.ids));
+  return absl::OkStatus();
+}
+
 absl::Status StagedPart::Finish() {
   const v1::JobSpec& spec = model_->layout.spec();
   for (const Dense& dense : dense_) {
-    const int64_t expected = model_->tensors[dense.tensor]->geometry().local_elements;
+    const int64_t expected =
+        model_->tensors[dense.tensor]->geometry().local_elements * dense.copies;
     if (dense.filled == expected) continue;
     const v1::TensorSpec& tensor = spec.tensors(dense.tensor);
     return Invalid("the write is incomplete: tensor %s of shape %s got %d of its %s on this shard",
@@ -315,9 +369,7 @@ absl::Status StagedPart::Finish() {
                      Quote(spec.tables(sparse.table).name()), sparse.ids.size(),
                      Count(sparse.declared, "row"));
     }
-    if (deletes_rows_) continue;
-    PARAMD_ASSIGN_OR_RETURN(row_memory_->new_rows.emplace_back(),
-                            model_->tables[sparse.table]->Reserve(sparse.ids));
+    PARAMD_RETURN_IF_ERROR(ReserveRows(sparse));
   }
   model_.reset();
   return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "paramd/v1/service.pb.h"
 #include "proto/wire_message.h"
+#include "server/step/change_form.h"
 #include "server/step/staging_gate.h"
 #include "server/storage/model.h"
 
@@ -30,6 +31,8 @@ class StagedPart {
     float scale = 1;
     std::optional<ElementType> wire_type = std::nullopt;
     int64_t filled = 0;
+    // How often it is sent. The copies lie end to end.
+    int copies = 1;
   };
 
   struct Sparse {
@@ -37,6 +40,9 @@ class StagedPart {
     int64_t declared = 0;
     float* values = nullptr;
     std::vector<int64_t> ids = {};
+    // With a table's optimizer state.
+    std::vector<uint32_t> updates = {};
+    std::vector<int64_t> idle = {};
   };
 
   // Memory for the rows, and for those of them that a table does not have yet.
@@ -76,6 +82,7 @@ class StagedPart {
 
   // A hash of what all parts of one write must agree on.
   uint64_t digest() const { return digest_; }
+  const v1::AssignOptions& assign() const { return assign_; }
   bool initial() const { return initial_; }
   // Then its rows have no values.
   bool deletes_rows() const { return deletes_rows_; }
@@ -93,8 +100,9 @@ class StagedPart {
   absl::Status ReadOptions(const v1::WriteHeader& header);
   absl::Status DeclareTensors(const v1::WriteHeader& header);
   absl::Status DeclareRows(const v1::WriteHeader& header);
-  // The floats that each row of the table brings.
-  int64_t RowWidth(int table) const;
+  int64_t RowWidth(int table) const { return FloatsPerRow(assign_, table, *model_); }
+  absl::Status AddCounts(const v1::Rows& piece, Sparse& sparse) const;
+  absl::Status ReserveRows(const Sparse& sparse);
   int64_t IdBytes() const { return rows_ * (is_push_ ? kBytesPerPushedId : kBytesPerAssignedId); }
   int64_t DeclaredBytes() const;
   absl::Status TakeMemory();
@@ -107,12 +115,14 @@ class StagedPart {
   absl::Status CopyIn(const ScatteredBytes& data, ElementType type, void* to, Intake intake,
                       Locate locate) const;
   absl::Status RefuseValue(ScatteredBytes data, ElementType type, Locate locate) const;
+  bool carries_state() const { return assign_.has_load_state() || assign_.load_table().state(); }
   float limit() const;
 
   std::shared_ptr<const Model> model_;
   const ShardResources& resources_;
   // Before the memory, so that it is given up after it.
   StagingGate::Pass pass_;
+  v1::AssignOptions assign_;
   bool from_log_ = false;
   bool is_push_ = true;
   bool initial_ = false;

@@ -71,6 +71,9 @@ std::string EncodeHeader(const v1::WriteHeader& header) {
   *kept.mutable_tensors() = header.tensors();
   *kept.mutable_row_counts() = header.row_counts();
   if (header.has_assign()) *kept.mutable_assign() = header.assign();
+  // The record has what came of them.
+  if (kept.assign().has_load_state())
+    kept.mutable_assign()->mutable_load_state()->clear_schedules();
   const v1::PushOptions& push = header.push();
   if (push.has_weight()) kept.mutable_push()->set_weight(push.weight());
   if (push.has_loss_scale()) kept.mutable_push()->set_loss_scale(push.loss_scale());
@@ -131,6 +134,8 @@ absl::Status StepLog::Part::Add(const google::protobuf::RepeatedPtrField<v1::Ten
   for (v1::Rows kept; const v1::Rows& piece : sparse) {
     kept.set_table(piece.table());
     kept.set_ids(piece.ids());
+    kept.set_updates(piece.updates());
+    kept.set_idle(piece.idle());
     kept.set_type(piece.type());
     if (!piece.ids().empty()) chunk.Add(v1::Chunk::kSparseFieldNumber, kept, message.DataOf(piece));
   }

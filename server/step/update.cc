@@ -296,13 +296,13 @@ class StepUpdate {
   size_t floats_ = 0;
 };
 
-void Evict(const Model& model, int table, Snapshot* snapshot) {
+}  // namespace
+
+void EvictRows(const Model& model, int table, Snapshot* snapshot) {
   model.tables[table]->Evict([&](std::span<const int64_t> ids) {
     if (snapshot != nullptr) snapshot->PreserveRows(table, ids);
   });
 }
-
-}  // namespace
 
 absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, const Model& model,
                        const ShardResources& resources, Snapshot* snapshot,
@@ -319,25 +319,30 @@ absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, cons
   }
   for (const int table : learning) model.tables[table]->BeginStep();
   PARAMD_RETURN_IF_ERROR(update.Run());
-  for (const int table : learning) Evict(model, table, snapshot);
+  for (const int table : learning) EvictRows(model, table, snapshot);
   return absl::OkStatus();
+}
+
+void AssignTensor(const StagedPart::Dense& dense, const Model& model,
+                  const ShardResources& resources, Snapshot* snapshot) {
+  DenseTensor& tensor = *model.tensors[dense.tensor];
+  if (snapshot != nullptr) snapshot->PreserveTensor(dense.tensor);
+  resources.ForEachBatch(
+      tensor.block_count(), tensor.geometry().local_elements, [&](size_t first, size_t end) {
+        LockSet locks;
+        std::vector<kernels::Backend::Move> moves;
+        for (size_t block = first; block < end; ++block) {
+          moves.push_back(tensor.BeginAssign(static_cast<int64_t>(block), dense.values, locks));
+        }
+        resources.backend.Copy(moves);
+      });
 }
 
 void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources,
                      Snapshot* snapshot) {
   for (const StagedPart::Dense& dense : part.dense()) {
-    DenseTensor& tensor = *model.tensors[dense.tensor];
-    if (part.initial() && tensor.has_values()) continue;
-    if (snapshot != nullptr) snapshot->PreserveTensor(dense.tensor);
-    resources.ForEachBatch(
-        tensor.block_count(), tensor.geometry().local_elements, [&](size_t first, size_t end) {
-          LockSet locks;
-          std::vector<kernels::Backend::Move> moves;
-          for (size_t block = first; block < end; ++block) {
-            moves.push_back(tensor.BeginAssign(static_cast<int64_t>(block), dense.values, locks));
-          }
-          resources.backend.Copy(moves);
-        });
+    if (part.initial() && model.tensors[dense.tensor]->has_values()) continue;
+    AssignTensor(dense, model, resources, snapshot);
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
     if (snapshot != nullptr) snapshot->PreserveRows(sparse.table, sparse.ids);
@@ -345,7 +350,7 @@ void ApplyAssignment(const StagedPart& part, const Model& model, const ShardReso
       model.tables[sparse.table]->Delete(sparse.ids);
     } else {
       model.tables[sparse.table]->Assign(sparse.ids, sparse.values);
-      Evict(model, sparse.table, snapshot);
+      EvictRows(model, sparse.table, snapshot);
     }
   }
 }

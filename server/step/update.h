@@ -23,6 +23,9 @@ absl::Status ApplyStep(const peer::Step& step, const GradientSum& gradient, cons
                        const ShardResources& resources, Snapshot* snapshot,
                        const TotalOverShards& total);
 
+void AssignTensor(const StagedPart::Dense& dense, const Model& model,
+                  const ShardResources& resources, Snapshot* snapshot);
+void EvictRows(const Model& model, int table, Snapshot* snapshot);
 void ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources,
                      Snapshot* snapshot);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/config/placement.h"
+#include "proto/job_layout.h"
 #include "server/storage/host_copies.h"
 
 namespace paramd::server {
@@ -131,6 +131,7 @@ void DenseTensor::SaveBlock(int64_t block, float* image) const {
 }
 
 void DenseTensor::LoadBlock(int64_t block, const float* image, int64_t updates) {
+  const absl::MutexLock lock(&blocks_[block].mu);
   blocks_[block].updates = updates;
   for (const std::span<float> piece : PiecesOf(block)) {
     CopyFromHost(backend_, image, piece);

@@ -83,8 +83,8 @@ class DenseTensor {
   std::vector<float> Factors(const kernels::Optimizer& optimizer, const kernels::Step& step,
                              std::span<const kernels::SquareSums> totals);
 
-  // For checkpoints. An image of a block is its weights, each slot of their state, and the state of
-  // the norms within it. Nothing may change a block while it is saved.
+  // For checkpoints and loads. An image of a block is its weights, each slot of their state, and
+  // the state of the norms within it. Nothing may change a block while it is saved.
   int64_t ImageFloats(int64_t block) const;
   void SaveBlock(int64_t block, float* image) const;
   void LoadBlock(int64_t block, const float* image, int64_t updates);

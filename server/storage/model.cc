@@ -126,6 +126,34 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
   return model;
 }
 
+std::shared_ptr<const Model> Model::Only(const v1::Names& names) const {
+  const std::set<std::string> wanted(names.names().begin(), names.names().end());
+  v1::JobLayout kept = layout.message();
+  kept.clear_placements();
+  v1::JobSpec& spec = *kept.mutable_spec();
+  spec.clear_tensors();
+  spec.clear_tables();
+  JobConfig kept_config{.groups = config.groups};
+  std::vector<std::shared_ptr<DenseTensor>> kept_tensors;
+  std::vector<std::shared_ptr<RowTable>> kept_tables;
+  for (int i = 0; i < std::ssize(tensors); ++i) {
+    if (!wanted.contains(layout.spec().tensors(i).name())) continue;
+    *spec.add_tensors() = layout.spec().tensors(i);
+    *kept.add_placements() = layout.message().placements(i);
+    kept_config.tensors.push_back(config.tensors[i]);
+    kept_tensors.push_back(tensors[i]);
+  }
+  for (int i = 0; i < std::ssize(tables); ++i) {
+    if (!wanted.contains(tables[i]->name())) continue;
+    *spec.add_tables() = layout.spec().tables(i);
+    kept_config.tables.push_back(config.tables[i]);
+    kept_tables.push_back(tables[i]);
+  }
+  kept_config.canonical = spec;
+  return std::make_shared<Model>(Model{JobLayout(std::move(kept)), std::move(kept_config),
+                                       std::move(kept_tensors), std::move(kept_tables)});
+}
+
 int64_t Model::MemoryBytes() const {
   int64_t bytes = 0;
   for (const auto& tensor : tensors) bytes += tensor->geometry().MemoryBytes();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "paramd/v1/checkpoint.pb.h"
 #include "paramd/v1/data.pb.h"
 #include "proto/job_layout.h"
 #include "server/config/job_config.h"
@@ -32,6 +33,9 @@ struct Model {
   static absl::StatusOr<std::shared_ptr<const Model>> Create(const v1::JobLayout& layout,
                                                              const Options& options,
                                                              const ShardResources& resources);
+
+  // A model that shares the storage of those tensors and tables that have one of the names.
+  std::shared_ptr<const Model> Only(const v1::Names& names) const;
 
   int64_t MemoryBytes() const;
   // What is kept free so that a step can always be staged.

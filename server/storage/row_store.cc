@@ -157,14 +157,18 @@ absl::Status RowStore::Load(std::span<const Entry> rows, const float* images,
     }
     slots_->RecordAt(slot).updates = row.updates;
   }
-  std::vector<float*> to(rows.size());
+  WriteImages(slots, images);
+  return absl::OkStatus();
+}
+
+void RowStore::WriteImages(std::span<const uint32_t> slots, const float* images) {
+  std::vector<float*> to(slots.size());
   ForEachWidth(image_floats_, [&](size_t offset, size_t width) {
-    for (size_t i = 0; i < rows.size(); ++i) to[i] = slots_->At(slots[i]) + offset;
+    for (size_t i = 0; i < slots.size(); ++i) to[i] = slots_->At(slots[i]) + offset;
     backend_.Scatter(to, width, [&](size_t i, std::span<float> row) {
       std::copy_n(images + i * image_floats_ + offset, width, row.begin());
     });
   });
-  return absl::OkStatus();
 }
 
 void RowStore::FinishLoading() {

@@ -64,13 +64,15 @@ class RowStore {
 
   // A stripe's rows, by ascending slot.
   std::vector<Entry> List(size_t stripe) const;
-  // Those of the ids that are present.
+  // Those of the ids that are present. Within a stripe they keep their order.
   std::vector<Entry> Find(std::span<const int64_t> ids) const;
 
   // For checkpoints. Nothing may change a row while it is saved. Load ignores the entries' slots.
   void Save(std::span<const Entry> rows, float* images) const;
   absl::Status Load(std::span<const Entry> rows, const float* images, const std::string& table);
   void FinishLoading();
+  // Their stripes must be locked, unless nobody reads yet.
+  void WriteImages(std::span<const uint32_t> slots, const float* images);
 
  private:
   Entry EntryAt(uint32_t slot) const;

@@ -54,11 +54,21 @@ RowTable::RowTable(const v1::TableSpec& spec, uint64_t job_seed,
       max_idle_steps_(spec.max_idle_steps() > 0 ? std::optional(spec.max_idle_steps())
                                                 : std::nullopt),
       max_rows_(ShareOfCap(spec, traits, resources)),
-      initializer_(spec, job_seed),
+      initializer_(std::make_shared<RowInitializer>(spec, job_seed)),
       resources_(resources),
       rows_(ImageFloats(dim_, traits), RowFloats(dim_, traits, resources.backend),
             max_idle_steps_ || max_rows_, resources) {
   if (admit_after_ > 1) candidates_.emplace(0, 0, max_idle_steps_ || max_rows_, resources);
+}
+
+std::shared_ptr<const RowInitializer> RowTable::initializer() const {
+  const absl::ReaderMutexLock lock(&initializer_mu_);
+  return initializer_;
+}
+
+void RowTable::SetInitializer(RowInitializer initializer) {
+  const absl::MutexLock lock(&initializer_mu_);
+  initializer_ = std::make_shared<RowInitializer>(std::move(initializer));
 }
 
 int64_t RowTable::MemoryBytes() const {
@@ -98,9 +108,11 @@ std::vector<uint32_t> RowTable::Lookup(std::span<const int64_t> ids, bool averag
     resources_.backend.Gather(rows, dim_,
                               [&](size_t i, std::span<const float> row) { put(present[i], row); });
   }
-  std::vector<float> initial(absent.empty() ? 0 : dim_);
+  if (absent.empty()) return absent;
+  const std::shared_ptr<const RowInitializer> init = initializer();
+  std::vector<float> initial(dim_);
   for (const uint32_t position : absent) {
-    initializer_.Fill(ids[position], initial);
+    init->Fill(ids[position], initial);
     put(position, initial);
   }
   return absent;
@@ -151,6 +163,67 @@ void RowTable::Assign(std::span<const int64_t> ids, const float* values) {
 void RowTable::Delete(std::span<const int64_t> ids) {
   rows_.Remove(ids);
   if (candidates_) candidates_->Remove(ids);
+}
+
+uint32_t RowTable::Hold(RowStore& store, int64_t id, uint32_t updates, int64_t idle) {
+  RowIndex& index = store.stripe(StripeOf(id)).index;
+  uint32_t slot = index.Find(id);
+  const int64_t written_at = clock_ - idle;
+  const bool moves = slot == kNoSlot || store.slots().RecordAt(slot).written_at != written_at;
+  is_out_of_order_ |= moves && idle > 0;
+  if (slot == kNoSlot) {
+    store.slots().Take({&slot, 1});
+    index.Insert(id, slot, written_at);
+  }
+  index.MarkWritten(slot, written_at);
+  store.slots().RecordAt(slot).updates = updates;
+  return slot;
+}
+
+void RowTable::Rewrite(std::span<const int64_t> ids,
+                       absl::FunctionRef<void(size_t, Draft&)> rewrite) {
+  const std::shared_ptr<const RowInitializer> init = initializer();
+  const size_t floats = rows_.image_floats();
+  const StripedIds striped(ids);
+  std::vector<int64_t> removed;
+  for (size_t s = 0; s < kStripes; ++s) {
+    const std::span<const int64_t> wanted = striped.IdsIn(s);
+    if (wanted.empty()) continue;
+    const std::vector<RowStore::Entry> found = rows_.Find(wanted);
+    std::vector<float> before(found.size() * floats);
+    rows_.Save(found, before.data());
+
+    const absl::MutexLock lock(&rows_.stripe(s).mu);
+    std::vector<float> after(wanted.size() * floats);
+    std::vector<uint32_t> slots;
+    for (size_t i = 0, next = 0; i < wanted.size(); ++i) {
+      Draft row{std::span(after).subspan(slots.size() * floats, floats)};
+      if (next < found.size() && found[next].id == wanted[i]) {
+        std::copy_n(&before[next * floats], floats, row.image.begin());
+        row = {row.image, found[next].updates, clock_ - found[next].written_at, true};
+        ++next;
+      } else {
+        std::ranges::fill(row.image, 0.0F);
+        init->Fill(wanted[i], row.image.first(dim_));
+      }
+      rewrite(striped.PositionsIn(s)[i], row);
+      if (row.is_held) {
+        slots.push_back(Hold(rows_, wanted[i], row.updates, row.idle));
+      } else {
+        removed.push_back(wanted[i]);
+      }
+    }
+    if (!slots.empty()) rows_.WriteImages(slots, after.data());
+  }
+  rows_.Remove(removed);
+}
+
+void RowTable::SetCandidates(std::span<const int64_t> ids, std::span<const uint32_t> updates,
+                             std::span<const int64_t> idle) {
+  for (size_t i = 0; candidates_ && i < ids.size(); ++i) {
+    const absl::MutexLock lock(&candidates_->stripe(StripeOf(ids[i])).mu);
+    Hold(*candidates_, ids[i], updates[i], idle[i]);
+  }
 }
 
 void RowTable::KeepAdmitted(size_t stripe_number, std::vector<int64_t>& ids) {
@@ -226,12 +299,17 @@ void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t en
     }
   }
   if (new_rows.empty()) return;
-  resources_.backend.Scatter(
-      new_rows, dim_, [&](size_t i, std::span<float> row) { initializer_.Fill(new_ids[i], row); });
+  const std::shared_ptr<const RowInitializer> init = initializer();
+  resources_.backend.Scatter(new_rows, dim_,
+                             [&](size_t i, std::span<float> row) { init->Fill(new_ids[i], row); });
 }
 
 void RowTable::Evict(RowStore::BeforeRemoval before_removal) {
   if (!max_idle_steps_ && !max_rows_) return;
+  if (std::exchange(is_out_of_order_, false)) {
+    rows_.FinishLoading();
+    if (candidates_) candidates_->FinishLoading();
+  }
   const int64_t idle_since =
       max_idle_steps_ ? clock_ - *max_idle_steps_ : std::numeric_limits<int64_t>::min();
   const int64_t most = max_rows_.value_or(kMaxRowsPerShard);

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -10,8 +11,8 @@
 
 #include "paramd/v1/job.pb.h"
 #include "proto/element_codec.h"
+#include "proto/row_initializer.h"
 #include "server/storage/lock_set.h"
-#include "server/storage/row_initializer.h"
 #include "server/storage/row_store.h"
 
 namespace paramd::server {
@@ -27,6 +28,15 @@ class RowTable {
   // Rows with distinct ids, by stripe.
   using StripedRows = std::array<std::vector<Row>, kStripes>;
 
+  // A row on the host, while it is rewritten. One that is absent has its initial values.
+  struct Draft {
+    std::span<float> image;
+    uint32_t updates = 0;
+    // The steps since it was last written.
+    int64_t idle = 0;
+    bool is_held = false;
+  };
+
   // A table with a cap remembers so many candidates for each row that it may hold.
   static constexpr int64_t kCandidatesPerRow = 4;
 
@@ -40,6 +50,9 @@ class RowTable {
 
   const std::string& name() const { return name_; }
   size_t dim() const { return dim_; }
+  int state_slots() const { return state_slots_; }
+  bool has_average() const { return has_average_; }
+  std::shared_ptr<const RowInitializer> initializer() const;
   int64_t MemoryBytes() const;
   int64_t evicted_rows() const { return evicted_rows_; }
   // Counts the steps in which the table was not frozen, from 0 when it was made or loaded.
@@ -63,6 +76,11 @@ class RowTable {
   // Of the rows for one id, the last wins. They need no admission.
   void Assign(std::span<const int64_t> ids, const float* values);
   void Delete(std::span<const int64_t> ids);
+  // Lets rewrite(place in `ids`, draft) change, add or remove each row. The ids must be distinct.
+  void Rewrite(std::span<const int64_t> ids, absl::FunctionRef<void(size_t, Draft&)> rewrite);
+  void SetCandidates(std::span<const int64_t> ids, std::span<const uint32_t> updates,
+                     std::span<const int64_t> idle);
+  void SetInitializer(RowInitializer initializer);
   void BeginStep() { ++clock_; }
   // Locks the stripes [first, end), counts an update for each of their gradients whose row is
   // admitted, and adds the segments that the caller must now update. Threads may share the stripes.
@@ -75,6 +93,9 @@ class RowTable {
   // Counts a step for ids of one stripe that have no row, and keeps those that now get one.
   void KeepAdmitted(size_t stripe, std::vector<int64_t>& ids);
 
+  // Sets a row's counts, and adds it if it is absent. Its stripe must be locked. Returns its slot.
+  uint32_t Hold(RowStore& store, int64_t id, uint32_t updates, int64_t idle);
+
   const std::string name_;
   const size_t dim_;
   const int state_slots_;
@@ -84,12 +105,15 @@ class RowTable {
   const std::optional<int64_t> max_idle_steps_;
   // This shard's share.
   const std::optional<int64_t> max_rows_;
-  const RowInitializer initializer_;
+  mutable absl::Mutex initializer_mu_;
+  std::shared_ptr<const RowInitializer> initializer_ ABSL_GUARDED_BY(initializer_mu_);
   const ShardResources& resources_;
   RowStore rows_;
   // A stripe of it is locked after that of `rows_`.
   std::optional<RowStore> candidates_;
   int64_t clock_ = 0;
+  // Rows have been given earlier times than the present, so the stores' order is not that of time.
+  bool is_out_of_order_ = false;
   std::atomic<int64_t> evicted_rows_ = 0;
 };
 

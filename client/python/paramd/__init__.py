@@ -43,6 +43,7 @@ from paramd.results import (
     TensorStatus,
     WorkerStatus,
 )
+from paramd.state import OptimizerState
 
 __all__ = [
     "AcceptedLoss",
@@ -61,6 +62,7 @@ __all__ = [
     "JobStatus",
     "LocalCluster",
     "NotFoundError",
+    "OptimizerState",
     "OutOfRangeError",
     "PermissionDeniedError",
     "PushResult",

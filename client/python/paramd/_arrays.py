@@ -119,6 +119,12 @@ def rows(table: str, dim: int | None, pair: object) -> tuple[str, Ids, Floats]:
     return table, keys, values
 
 
+def edit(name: str, value: object, *parts: str) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list) or len(value) != len(parts):
+        raise InvalidArgumentError(f"the edit of {name!r} must be ({', '.join(parts)})")
+    return tuple(value)
+
+
 def inputs(what: str, mapping: Mapping[str, ArrayLike] | None) -> DenseList:
     return [(name, floats(name, value)) for name, value in named(what, mapping)]
 

@@ -1,6 +1,7 @@
 """The reads that a job and a checkpoint share."""
 
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -8,8 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from paramd import _arrays, _core
 from paramd._arguments import text
-from paramd._arrays import Floats
+from paramd._arrays import Floats, Ids
 from paramd.errors import InvalidArgumentError
+from paramd.state import OptimizerState, state_from_core
 
 Dense: TypeAlias = Mapping[str, ArrayLike]
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -63,6 +65,27 @@ class Weights:
             )
         self._read(lambda: self._source.lookup(out, bool(average)))
         return out[0][2] if isinstance(table, str) else {name: rows for name, _, rows in out}
+
+    def scan_rows(self, table: str, *, average: bool = False) -> Iterator[tuple[Ids, Floats]]:
+        """Yields all rows that the table holds, as pairs (ids, rows) of about 1 MiB, in no order.
+
+        A row that the table holds throughout comes once, and any other at most once.
+        """
+        dim = self._source.table_dim(text("the table", table))
+        scanner = self._source.scan_rows(table, bool(average))
+        while (batch := scanner.next())[0].size:
+            yield batch[0], batch[1].reshape(-1, dim)
+
+    def optimizer_state(self, names: str | Iterable[str] | None = None) -> OptimizerState:
+        """That of one step, for all tensors and tables or for those in `names`."""
+        wanted = [names] if isinstance(names, str) else names
+        listed = None if wanted is None else [text("a name", name) for name in wanted]
+        return state_from_core(self._source.optimizer_state(listed))
+
+    def initializer(self, table: str) -> dict[str, Any]:
+        """The table's "init", always with its "key"."""
+        init: dict[str, Any] = json.loads(self._source.initializer(text("the table", table)))
+        return init
 
     def _read(self, read: Callable[[], int]) -> None:
         """`read` returns the step that it showed."""

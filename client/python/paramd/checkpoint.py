@@ -13,6 +13,7 @@ class Checkpoint(Weights):
 
     def __init__(self, core: _core.CheckpointReader) -> None:
         super().__init__(core)
+        self._reader = core
         self.info: CheckpointInfo = checkpoint_from_core(core.info)
         self.step = self.info.step
 

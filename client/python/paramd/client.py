@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
@@ -134,6 +135,8 @@ class Client:
         self._timeout = timeout
         self._credentials = credentials
         self._insecure = insecure
+        # Not a WeakSet, which cannot be gone through while another thread opens a job.
+        self._jobs: dict[int, weakref.ref[Job]] = {}
         self._core = _core.Client.connect(address, timeout, credentials, insecure)
 
     def open_job(
@@ -238,6 +241,8 @@ class Client:
             from_weights.names if isinstance(from_weights, WeightFiles) else {},
         )
         job = Job(core, name, self, pull_dtype)
+        jobs, key = self._jobs, id(job)
+        jobs[key] = weakref.ref(job, lambda _: jobs.pop(key, None))
         # A warning, so that it shows by default: the caller's initial values were not used.
         would_create = form or from_checkpoint is not None or from_weights is not None
         if (
@@ -298,6 +303,9 @@ class Client:
         `path` ends in ".safetensors" or is a folder. A table becomes NAME.ids and NAME.rows.
         Training goes on meanwhile.
         """
+        for reference in self._jobs.copy().values():
+            if (opened := reference()) is not None and opened.name == job:
+                opened._prepare_to_save()
         step, last_step, size, files = self._core.export(
             text("the job's name", job),
             _arguments.path("path", path),

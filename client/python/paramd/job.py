@@ -14,6 +14,7 @@ from paramd._arguments import Seconds, binary, integer, number, seconds, text
 from paramd._arrays import Floats, Ids
 from paramd._config import Config, Typed
 from paramd._weights import Arrays, Dense, Weights
+from paramd.checkpoint import Checkpoint
 from paramd.errors import InvalidArgumentError
 from paramd.results import (
     CheckpointInfo,
@@ -24,6 +25,7 @@ from paramd.results import (
     rates_from_core,
     status_from_core,
 )
+from paramd.state import OptimizerState, table_for_core, tensor_for_core
 
 if TYPE_CHECKING:
     from paramd.client import Client
@@ -53,6 +55,8 @@ class Job(Weights):
         self.rank = core.rank
         self.bookmark = core.bookmark
         """That of this rank's last applied push, when the job was opened."""
+        self.before_saving: Callable[[], None] | None = None
+        """Called first by `checkpoint`, and by the client's `export` of this job."""
 
     def push(
         self,
@@ -144,15 +148,97 @@ class Job(Weights):
         """They lose their optimizer state, and read as their initial values again."""
         self._core.delete_rows(text("the table", table), _arrays.ids(table, ids))
 
-    def scan_rows(self, table: str, *, average: bool = False) -> Iterator[tuple[Ids, Floats]]:
-        """Yields all rows that the table holds, as pairs (ids, rows) of about 1 MiB, in no order.
+    def edit(
+        self,
+        dense: Mapping[str, tuple[ArrayLike, ArrayLike]] | None = None,
+        sparse: Mapping[str, tuple[ArrayLike, ArrayLike, ArrayLike]] | None = None,
+        *,
+        base_step: int | None = None,
+    ) -> bool:
+        """Brings the job what a program has made of weights that it had read.
 
-        A row that the table holds throughout comes once, and any other at most once.
+        Weights that no other worker has changed since become exactly `after`, and the rest get the
+        difference added. Returns True if it is sure that the job now has `after` for all.
+
+        Args:
+            dense: By tensor, (before, after).
+            sparse: By table, (ids, before, after).
+            base_step: The step at which `before` was read. By default, that of the last reads.
         """
-        dim = self._core.table_dim(text("the table", table))
-        scanner = self._core.scan_rows(table, bool(average))
-        while (batch := scanner.next())[0].size:
-            yield batch[0], batch[1].reshape(-1, dim)
+        tensors = {
+            n: _arrays.edit(n, e, "before", "after") for n, e in _arrays.named("dense", dense)
+        }
+        rows = {
+            n: _arrays.edit(n, e, "ids", "before", "after")
+            for n, e in _arrays.named("sparse", sparse)
+        }
+        # That of a buffer is not read, and may be complex.
+        before = [_arrays.floats(name, np.real(edit[0])) for name, edit in tensors.items()]
+        before += [read for _, _, read in self._rows({n: edit[:2] for n, edit in rows.items()})]
+        return self._core.edit(
+            _arrays.assigned({name: edit[1] for name, edit in tensors.items()}),
+            self._rows({name: edit[::2] for name, edit in rows.items()}),
+            before,
+            None if base_step is None else integer("base_step", base_step),
+        )
+
+    def load_optimizer_state(self, state: OptimizerState, *, dry_run: bool = False) -> None:
+        """Sets the state of its tensors, the step and the schedules, then that of its tables.
+
+        All is checked before anything changes, and `dry_run` only checks. The step may go back.
+        Weights stay as they are, and other workers stay joined. An empty dict resets a state.
+        """
+        if not isinstance(state, OptimizerState):
+            raise InvalidArgumentError(
+                f"the state must be an OptimizerState, not {type(state).__name__}"
+            )
+        step = None if state.step is None else integer("the step", state.step)
+        self._core.load_optimizer_state(
+            step,
+            text("the schedules", state.schedules),
+            [tensor_for_core(*item) for item in _arrays.named("tensors", state.tensors)],
+            [table_for_core(*item) for item in _arrays.named("tables", state.tables)],
+            bool(dry_run),
+        )
+        if step is not None and not dry_run:
+            self._step_seen = min(self._step_seen, step)
+
+    def load_table(
+        self,
+        name: str,
+        *,
+        rows: tuple[ArrayLike, ArrayLike] | Checkpoint | None = None,
+        state: Mapping[str, ArrayLike] | Checkpoint | None = None,
+        init: Typed | None = None,
+        source_name: str | None = None,
+        dry_run: bool = False,
+    ) -> None:
+        """Replaces what is given of a table, and leaves the rest. All is checked first.
+
+        Args:
+            name: The table's name in this job.
+            rows: (ids, values), or a checkpoint, which also brings its init. All other ids then
+                read as their initial values.
+            state: As in `OptimizerState.tables`, or a checkpoint. All other rows then have none.
+            init: The table's new init. Without a "key" it keeps its own.
+            source_name: The table's name in the checkpoint, if it is another.
+            dry_run: Only checks.
+        """
+        rows_from, state_from = (
+            source._reader if isinstance(source, Checkpoint) else None for source in (rows, state)
+        )
+        self._core.load_table(
+            text("the table", name),
+            None
+            if rows is None or isinstance(rows, Checkpoint)
+            else self._rows({name: rows})[0][1:],
+            None if state is None or isinstance(state, Checkpoint) else table_for_core(name, state),
+            rows_from,
+            state_from,
+            "" if source_name is None else text("source_name", source_name),
+            _config.to_json("init", init),
+            bool(dry_run),
+        )
 
     def resolve(self) -> PushResult | None:
         """The result of the latest write, or None if it was not applied and never will be.
@@ -253,6 +339,7 @@ class Job(Weights):
 
         One with a tag is kept until it is deleted. The wait is bounded by `step_timeout`.
         """
+        self._prepare_to_save()
         seen = self._step_seen
         taken = checkpoint_from_core(self._core.checkpoint("" if tag is None else text("tag", tag)))
         self._check_not_behind(taken.step, seen)
@@ -281,10 +368,17 @@ class Job(Weights):
         seen = self._step_seen
         self._check_not_behind(read(), seen)
 
+    def _prepare_to_save(self) -> None:
+        if self.before_saving is not None and self._finalizer.alive:
+            self.before_saving()
+
     def _check_not_behind(self, step: int, seen: int) -> None:
         """A script's last calls are no pushes, so no result would tell it of a loss."""
         if step < seen:
             self._step_seen = step
+            loaded = self._core.rolled_back_to()
+            if loaded is not None and loaded <= step:
+                return
             _log.warning(
                 "paramd: job %r was recovered, from step %d back to %d", self.name, seen, step
             )

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "paramd/job.h"
 #include "paramd/types.h"
 
 namespace paramd {
@@ -23,6 +25,11 @@ class CheckpointReader {
   absl::Status Pull(const std::vector<DenseOut>& out, ReadOptions options = {}) const;
   // Each call goes through all of a table's ids, so ask for many rows at a time.
   absl::Status Lookup(const std::vector<RowsOut>& out, ReadOptions options = {}) const;
+  // These are as for a Job.
+  RowScanner ScanRows(const std::string& table, ReadOptions options = {}) const;
+  absl::StatusOr<OptimizerState> ReadOptimizerState(
+      const std::optional<std::vector<std::string>>& names = std::nullopt) const;
+  absl::StatusOr<std::string> Initializer(const std::string& table) const;
 
   std::vector<std::string> TensorNames() const;
   absl::StatusOr<Shape> TensorShape(const std::string& name) const;
@@ -31,6 +38,7 @@ class CheckpointReader {
 
  private:
   friend class Client;
+  friend class Job;
   explicit CheckpointReader(std::shared_ptr<const client::StoredJob> job) : job_(std::move(job)) {}
 
   std::shared_ptr<const client::StoredJob> job_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -9,12 +10,12 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "paramd/state.h"
 #include "paramd/types.h"
 
 namespace paramd {
 
 namespace client {
-class RowScan;
 class Session;
 class Watch;
 }  // namespace client
@@ -40,10 +41,11 @@ class RowScanner {
   absl::StatusOr<RowBatch> Next();
 
  private:
+  friend class CheckpointReader;
   friend class Job;
-  explicit RowScanner(std::shared_ptr<client::RowScan> scan) : scan_(std::move(scan)) {}
+  explicit RowScanner(std::function<absl::StatusOr<RowBatch>()> next) : next_(std::move(next)) {}
 
-  std::shared_ptr<client::RowScan> scan_;
+  std::function<absl::StatusOr<RowBatch>()> next_;
 };
 
 // A change to one group of a running job. Both texts are JSON objects.
@@ -99,7 +101,23 @@ class Job {
   absl::StatusOr<int64_t> Lookup(const std::vector<RowsOut>& out, ReadOptions options = {}) const;
   RowScanner ScanRows(const std::string& table, ReadOptions options = {}) const;
 
-  // The same, in the background. A future waits for its call when it is destroyed.
+  // Of one step. `names` picks tensors and tables.
+  absl::StatusOr<OptimizerState> ReadOptimizerState(
+      const std::optional<std::vector<std::string>>& names = std::nullopt) const;
+  // Checks all of it. Then sets the state of its tensors, the step and the schedules in one write,
+  // and loads that of each table. Weights stay, and so do other workers.
+  absl::Status LoadOptimizerState(const OptimizerState& state, bool dry_run = false) const;
+  // Checks all of it, then sends it in many writes. If one fails, load the table again.
+  absl::Status LoadTable(const TableLoad& load) const;
+  // A table's "init" as JSON, always with its "key".
+  absl::StatusOr<std::string> Initializer(const std::string& table) const;
+  // Sets weights that no other worker has changed since `base_step`, by default that of the last
+  // reads, and adds the difference to the rest. True if it is sure that the job now has `after`.
+  absl::StatusOr<bool> Edit(const std::vector<DenseEdit>& dense,
+                            const std::vector<RowsEdit>& sparse = {},
+                            std::optional<int64_t> base_step = std::nullopt) const;
+
+  // These push and read in the background. A future waits for its call when it is destroyed.
   std::future<absl::StatusOr<WriteResult>> PushAsync(Gradient gradient) const;
   std::future<absl::StatusOr<WriteResult>> PushPullAsync(Gradient gradient,
                                                          std::vector<DenseOut> out,

@@ -195,6 +195,8 @@ struct JobStatus {
   std::vector<std::string> faults;
   // The share of the last seconds, from 0 to 1, in which applied writes waited for a disk.
   double disk_wait = 0;
+  // The lowest step that a load has moved the job back to since its last recovery.
+  std::optional<int64_t> rolled_back_to;
 };
 
 struct AcceptedLoss {

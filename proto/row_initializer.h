@@ -3,9 +3,14 @@
 #include <cstdint>
 #include <span>
 
+#include "absl/status/status.h"
 #include "paramd/v1/job.pb.h"
 
-namespace paramd::server {
+namespace paramd {
+
+absl::Status CheckInitializer(const v1::Initializer& init);
+// The table's init, with the key that it has by itself or from the job.
+v1::Initializer EffectiveInitializer(const v1::TableSpec& table, uint64_t job_seed);
 
 // A table's initial rows, as Initializer in job.proto defines them.
 class RowInitializer {
@@ -16,7 +21,6 @@ class RowInitializer {
 
  private:
   v1::Initializer init_;
-  uint64_t table_key_;
 };
 
-}  // namespace paramd::server
+}  // namespace paramd

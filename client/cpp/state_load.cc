@@ -1,0 +1,103 @@
+// Job::LoadOptimizerState.
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "client/cpp/table_load.h"
+#include "paramd/job.h"
+#include "proto/limits.h"
+
+namespace paramd {
+namespace {
+
+// The write that loads the state of tensors, the step and the schedules. It borrows the state.
+class StateWrite {
+ public:
+  StateWrite(const OptimizerState& state, bool dry_run) {
+    if (state.step) {
+      load().set_step(*state.step);
+      load().set_schedules(state.schedules);
+    }
+    digest_.Add(load().SerializeAsString());
+    load().set_dry_run(dry_run);
+  }
+
+  absl::Status Add(const TensorState& state, int tensor, const client::Outlined& job) {
+    PARAMD_ASSIGN_OR_RETURN(const auto* slots, job.SlotsOfTensor(tensor));
+    if (state.updates < 0 || state.updates > kMaxStep) {
+      return Invalid("'updates' must be in [0, 2^53], but is %d", state.updates);
+    }
+    header_.add_tensors(state.name);
+    digest_.Add(state.name).Add(state.updates);
+    v1::StateLoad::TensorState& sent = *load().add_tensors();
+    const bool resets = state.updates == 0 && state.slots.empty();
+    sent.set_updates(state.updates);
+    sent.set_reset(resets || load().dry_run());
+    if (resets) return absl::OkStatus();
+
+    PARAMD_ASSIGN_OR_RETURN(const auto matched,
+                            client::MatchSlots(*slots, client::NamesOf(state.slots)));
+    sent.set_without_average(std::ssize(matched) < slots->slots_size());
+    const v1::TensorSpec& spec = job.layout->spec().tensors(tensor);
+    const int64_t row = RowElements(ShapeOf(spec));
+    for (const auto& [outline, given] : matched) {
+      const Slot& slot = state.slots[given];
+      PARAMD_RETURN_IF_ERROR(client::CheckSlotShape(slot, client::SlotShape(*outline, spec)));
+      PARAMD_RETURN_IF_ERROR(client::CheckSlotValues(*outline, slot.values));
+      if (load().dry_run()) continue;
+      digest_.Add(std::span(slot.values));
+      if (!outline->per_row()) {
+        dense_.push_back({state.name, slot.values});
+      } else if (row > job.layout->blocks(tensor).block_elements()) {
+        sent.mutable_wide_rows()->Add(slot.values.begin(), slot.values.end());
+      } else {
+        std::vector<float>& repeated = repeated_.emplace_back();
+        for (const float value : slot.values) repeated.insert(repeated.end(), row, value);
+        dense_.push_back({state.name, repeated});
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Send(client::Session& session) {
+    load().set_digest(digest_.value());
+    return client::Write(session, session.writes.turns.Take(), {header_, dense_, {}, {}}).status();
+  }
+
+ private:
+  v1::StateLoad& load() { return *header_.mutable_assign()->mutable_load_state(); }
+
+  v1::WriteHeader header_;
+  client::Digest digest_;
+  std::vector<DenseIn> dense_;
+  std::deque<std::vector<float>> repeated_;
+};
+
+}  // namespace
+
+absl::Status Job::LoadOptimizerState(const OptimizerState& state, bool dry_run) const {
+  PARAMD_ASSIGN_OR_RETURN(const client::Outlined job, client::Outlined::Of(*session_));
+  // By name, so that workers whose lists differ in their order make the same load.
+  std::vector<const TensorState*> tensors;
+  tensors.reserve(state.tensors.size());
+  for (const TensorState& tensor : state.tensors) tensors.push_back(&tensor);
+  std::ranges::sort(tensors, {}, &TensorState::name);
+  StateWrite write(state, dry_run);
+  for (const TensorState* tensor : tensors) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, job.layout->FindTensor(tensor->name));
+    PARAMD_RETURN_IF_ERROR(Within("tensor " + Quote(tensor->name), write.Add(*tensor, index, job)));
+  }
+  std::deque<client::TableLoader> loaders;
+  for (const TableState& table : state.tables) {
+    PARAMD_ASSIGN_OR_RETURN(client::TableLoader loader,
+                            client::PrepareStateLoad(job, table.name, table));
+    loaders.push_back(std::move(loader));
+  }
+  PARAMD_RETURN_IF_ERROR(write.Send(*session_));
+  if (dry_run) return absl::OkStatus();
+  for (const client::TableLoader& loader : loaders) PARAMD_RETURN_IF_ERROR(loader.Run(*session_));
+  return absl::OkStatus();
+}
+
+}  // namespace paramd

@@ -1,0 +1,71 @@
+#include "server/config/state_outline.h"
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+
+namespace paramd::server {
+namespace {
+
+struct SlotNames {
+  std::string_view type;
+  // In the order of the rule's state. A slot for each row comes last.
+  std::array<std::string_view, 4> names;
+};
+
+// Saved state is keyed by these, so they never change. They are PyTorch's, where it has the rule.
+constexpr std::array<std::string_view, 4> kMoments = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+constexpr std::array kSlotNames = {
+    SlotNames{"adabound", kMoments},
+    SlotNames{"adagrad", {"sum"}},
+    SlotNames{"adam", kMoments},
+    SlotNames{"adamw", kMoments},
+    SlotNames{"adan", {"exp_avg", "exp_avg_diff", "exp_avg_sq", "previous_grad"}},
+    SlotNames{"keras_sgd", {"velocity"}},
+    SlotNames{"lamb", kMoments},
+    SlotNames{"qhm", {"momentum_buffer"}},
+    SlotNames{"rowwise_adagrad", {"sum"}},
+    SlotNames{"sgd", {"momentum_buffer"}},
+};
+
+std::string SlotName(std::string_view type, size_t slot) {
+  for (const SlotNames& rule : kSlotNames) {
+    if (rule.type == type && slot < rule.names.size() && !rule.names[slot].empty()) {
+      return std::string(rule.names[slot]);
+    }
+  }
+  return absl::StrCat("slot_", slot);
+}
+
+v1::StateOutline::Slots SlotsOf(const OptimizerConfig& config) {
+  v1::StateOutline::Slots slots;
+  if (config.optimizer == nullptr) return slots;
+  const auto add = [&](const std::string& name, bool per_row) {
+    v1::StateOutline::Slot& slot = *slots.add_slots();
+    slot.set_name(name);
+    slot.set_per_row(per_row);
+    slot.set_squares(name == "sum" || name.ends_with("_sq"));
+  };
+  const kernels::OptimizerTraits& traits = config.optimizer->traits();
+  const int own = traits.state_slots - (traits.has_average ? 1 : 0);
+  for (int slot = 0; slot < own; ++slot) add(SlotName(config.type, slot), false);
+  if (traits.has_average) add("average", false);
+  if (traits.norm_scope == kernels::NormScope::kRow) add(SlotName(config.type, own), true);
+  return slots;
+}
+
+}  // namespace
+
+v1::StateOutline OutlineState(const JobConfig& config) {
+  v1::StateOutline outline;
+  for (const GroupConfig& group : config.groups) *outline.add_groups() = SlotsOf(group.optimizer);
+  for (const Training& tensor : config.tensors) {
+    outline.add_tensor_groups(tensor.optimizer != nullptr ? tensor.group : -1);
+  }
+  for (const Training& table : config.tables) outline.add_table_groups(table.group);
+  return outline;
+}
+
+}  // namespace paramd::server

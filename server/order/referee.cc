@@ -1,0 +1,156 @@
+#include "server/order/referee.h"
+
+#include <algorithm>
+
+namespace paramd::server {
+namespace {
+
+constexpr size_t kMaxEarlyClaims = 16;
+
+bool IsSinceRead(Referee::Moment moment, const Referee::Author& author) {
+  return moment.clock >= author.base && moment.ticket >= author.worker.ticket;
+}
+
+}  // namespace
+
+void Referee::Changes::Note(uint64_t worker, Moment moment) {
+  if (std::exchange(worker_, worker) != worker) by_another_ = last_;
+  last_ = moment;
+}
+
+bool Referee::Changes::AnyByOthersSince(const Author& author) const {
+  return IsSinceRead(worker_ == author.worker.id ? by_another_ : last_, author);
+}
+
+void Referee::NoteWrite(Subject subject, uint64_t worker, Moment moment) {
+  histories_[subject].changes.Note(worker, moment);
+}
+
+void Referee::NoteAssignment(int tensor, uint64_t worker, Moment moment) {
+  History& history = histories_[{Kind::kTensor, tensor}];
+  history.changes.Note(worker, moment);
+  Retire(history);
+}
+
+bool Referee::IsStale(Subject subject, const Author& author) const {
+  const auto found = histories_.find(subject);
+  return steps_.AnyByOthersSince(author) ||
+         (found != histories_.end() && found->second.changes.AnyByOthersSince(author));
+}
+
+// A rank reads a table from the job, so its second load must not give way to another's first.
+std::pair<int, int> Referee::StandingOf(const History& history, const Author& author) {
+  const auto loads = history.loads.find(author.worker.id);
+  const bool has_loaded = loads != history.loads.end() && history.loads_clock == author.now.clock;
+  return {has_loaded ? -loads->second : 0, author.rank.value_or(0)};
+}
+
+const Worker* Referee::FindPresent(uint64_t id) const {
+  const Worker* worker = roster_.Lookup(id);
+  return worker != nullptr && !worker->fenced && !worker->absent ? worker : nullptr;
+}
+
+bool Referee::IsOfSameStep(const Claim& claim, const Author& author) const {
+  return author.rank && claim.moment.clock == author.now.clock &&
+         (claim.moment.ticket >= author.worker.ticket || FindPresent(claim.holder) != nullptr);
+}
+
+// A worker that was killed keeps its lease for a while, and the one that is started in its place
+// must not take that one's load for its own.
+Referee::Ruling Referee::JudgeLatecomer(const Claim& claim, const Author& author) const {
+  Ruling ruling = Ruling::kApply;
+  for (const uint64_t id : claim.makers) {
+    const Worker* maker = FindPresent(id);
+    if (maker == nullptr) continue;
+    if (maker->heard_at >= author.worker.joined_at || maker->lease == absl::InfiniteDuration()) {
+      return Ruling::kCounted;
+    }
+    ruling = Ruling::kUndecided;
+  }
+  return ruling;
+}
+
+Referee::Ruling Referee::Judge(Subject subject, uint64_t digest, const Author& author) const {
+  const auto found = histories_.find(subject);
+  if (found == histories_.end()) return Ruling::kApply;
+  const History& history = found->second;
+  const Claim* latest = history.latest ? &*history.latest : nullptr;
+  const bool is_same_step = latest != nullptr && IsOfSameStep(*latest, author);
+
+  Ruling ruling = Ruling::kApply;
+  if (latest != nullptr && latest->Repeats(digest, author)) {
+    if (is_same_step || IsSinceRead(latest->moment, author)) return Ruling::kCounted;
+    if (!author.has_pushed) ruling = JudgeLatecomer(*latest, author);
+  }
+  for (const Claim& claim : history.early) {
+    // Within one step, the ranks decide.
+    if (is_same_step && claim.moment.clock == author.now.clock) continue;
+    if (ruling == Ruling::kApply && !author.has_pushed && claim.Repeats(digest, author)) {
+      ruling = JudgeLatecomer(claim, author);
+    }
+  }
+  if (ruling != Ruling::kApply || latest == nullptr) return ruling;
+  const auto is_other = [&](uint64_t id) {
+    return id != author.worker.id && FindPresent(id) != nullptr;
+  };
+  if (!latest->is_complete && latest->digest == digest &&
+      std::any_of(latest->makers.begin(), latest->makers.end(), is_other)) {
+    return Ruling::kJoin;
+  }
+  if (!is_same_step || latest->holder == author.worker.id) return Ruling::kApply;
+  return latest->standing < StandingOf(history, author) ? Ruling::kOutranked : Ruling::kOverrule;
+}
+
+void Referee::Retire(History& history) const {
+  std::optional<Claim> claim = std::exchange(history.latest, std::nullopt);
+  if (!claim || !claim->is_early || !claim->is_complete) return;
+  std::erase_if(history.early, [&](const Claim& one) {
+    return std::none_of(one.makers.begin(), one.makers.end(),
+                        [&](uint64_t id) { return roster_.Lookup(id) != nullptr; });
+  });
+  if (history.early.size() < kMaxEarlyClaims) history.early.push_back(*std::move(claim));
+}
+
+void Referee::Enter(Subject subject, uint64_t digest, const Author& author, Ruling ruling) {
+  History& history = histories_[subject];
+  const uint64_t id = author.worker.id;
+  const std::pair<int, int> standing = StandingOf(history, author);
+  const bool is_table = subject.first == Kind::kTable || subject.first == Kind::kTableState;
+  if (is_table) {
+    if (std::exchange(history.loads_clock, author.now.clock) != author.now.clock) {
+      history.loads.clear();
+    }
+    ++history.loads[id];
+  }
+  if (ruling == Ruling::kApply || ruling == Ruling::kOverrule) {
+    Retire(history);
+    history.latest = Claim{digest, author.now, !is_table, !author.has_pushed, {id}, standing, id};
+  }
+  for (Claim& claim : history.early) {
+    if (claim.digest == digest) claim.makers.insert(id);
+  }
+  if (!history.latest || history.latest->digest != digest) return;
+  Claim& latest = *history.latest;
+  latest.makers.insert(id);
+  if (standing < latest.standing) {
+    latest.standing = standing;
+    latest.holder = id;
+  }
+}
+
+bool Referee::IsLoading(Subject subject, uint64_t digest, uint64_t worker) const {
+  const auto found = histories_.find(subject);
+  if (found == histories_.end()) return false;
+  const std::optional<Claim>& latest = found->second.latest;
+  return latest && !latest->is_complete && latest->digest == digest &&
+         latest->makers.contains(worker);
+}
+
+void Referee::CompleteLoad(Subject subject, Moment moment) {
+  if (std::optional<Claim>& latest = histories_[subject].latest) {
+    latest->is_complete = true;
+    latest->moment = moment;
+  }
+}
+
+}  // namespace paramd::server

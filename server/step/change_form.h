@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "paramd/v1/service.pb.h"
+#include "server/storage/model.h"
+
+// What the part of an edit or a load carries, as service.proto describes it.
+namespace paramd::server {
+
+inline bool IsChange(const v1::AssignOptions& assign) {
+  return assign.change_case() != v1::AssignOptions::CHANGE_NOT_SET;
+}
+
+// Checks that the header's options, tensors and tables fit each other and the job.
+absl::Status CheckChange(const v1::WriteHeader& header, const Model& model);
+
+// How often `tensor` is sent, which the header has at `place`.
+int CopiesSent(const v1::AssignOptions& assign, int place, int tensor, const Model& model);
+// The floats that each row of the table brings.
+int64_t FloatsPerRow(const v1::AssignOptions& assign, int table, const Model& model);
+// Whether rows bring `updates` and `idle`.
+bool RowsHaveCounts(const v1::AssignOptions& assign);
+
+}  // namespace paramd::server
