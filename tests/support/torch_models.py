@@ -1,7 +1,11 @@
 """Small models and batches that depend only on their seeds."""
 
+import io
+
 import torch
 from torch import nn
+
+import paramd.torch
 
 # Tests run ranks on threads, beside their servers.
 torch.set_num_threads(1)
@@ -59,3 +63,27 @@ def train(
 def assert_models_match(actual, expected):
     """The tolerance that the golden files are defined with."""
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=5e-5, atol=1e-5)
+
+
+def twins(make, place, params=lambda model: model.parameters(), rule="AdamW", **keys):
+    """A model with a local optimizer, and the same with paramd's."""
+    local, remote = seeded(make), seeded(make)
+    return [
+        (local, getattr(torch.optim, rule)(params(local), **keys)),
+        (remote, getattr(paramd.torch, rule)(params(remote), **keys, **place)),
+    ]
+
+
+def assert_twins_match(pair):
+    assert_models_match(pair[1][0], pair[0][0])
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def through_a_file(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)

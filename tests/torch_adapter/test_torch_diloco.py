@@ -1,9 +1,19 @@
+import copy
 from functools import partial
 
 import pytest
 import torch
 from support.common import together
-from support.torch_models import assert_models_match, seeded, small, train
+from support.torch_models import (
+    assert_models_match,
+    assert_same_bits,
+    images,
+    loss_of,
+    seeded,
+    small,
+    through_a_file,
+    train,
+)
 from torch import nn
 
 import paramd
@@ -63,12 +73,11 @@ def test_rounding_to_bfloat16_is_not_movement_and_a_round_can_end_early(place):
     train(model, inner, 10, lambda model, step: model.weight.sum())
 
 
-def test_loaded_weights_are_assigned_and_a_parameter_frozen_midway_is_still_pushed(place):
+def test_loaded_weights_count_and_a_parameter_frozen_midway_is_still_pushed(place):
     model = seeded(small)
     inner = torch.optim.SGD(model.parameters(), lr=0.1)
     diloco = paramd.torch.DiLoCo(model, inner, 2, outer={"type": "sgd", "lr": 0.5}, **place)
     model.load_state_dict(seeded(small, 1).state_dict())
-    diloco.assign_weights()
     start = model[1].bias.detach().clone()
     train(model, inner, 1)
     expected = (start + model[1].bias.detach()) / 2
@@ -76,3 +85,71 @@ def test_loaded_weights_are_assigned_and_a_parameter_frozen_midway_is_still_push
     train(model, inner, 1)
     torch.testing.assert_close(model[1].bias, expected)
     assert diloco.job.pull()["1.bias"].tolist() == model[1].bias.tolist()
+
+
+def started(place, seed=0, state=None, **options):
+    model = seeded(small, seed)
+    if state is not None:
+        model.load_state_dict(state)
+    inner = torch.optim.AdamW(model.parameters(), lr=0.01)
+    return model, inner, paramd.torch.DiLoCo(model, inner, 3, **place | options)
+
+
+@pytest.mark.parametrize("saved_at", [6, 7])
+@pytest.mark.parametrize("job", ["same", "new"])
+@pytest.mark.parametrize("order", ["model, build, state", "model, state", "state, model"])
+def test_a_run_is_resumed_between_rounds_or_within_one(place, saved_at, job, order):
+    whole, inner, diloco = started(place)
+    train(whole, inner, saved_at)
+    weights, state = through_a_file([whole.state_dict(), diloco.state_dict()])
+    train(whole, inner, range(saved_at, 14))
+    diloco.close()
+
+    name = place["job"] + ("" if job == "same" else "-new")
+    model, inner, diloco = started(place, 1, weights if "build" in order else None, job=name)
+    if order == "model, state":
+        model.load_state_dict(weights)
+    # Frameworks know only of the inner optimizer.
+    (inner if "build" in order else diloco).load_state_dict(state)
+    if order == "state, model":
+        model.load_state_dict(weights)
+    train(model, inner, range(saved_at, 14))
+    assert_same_bits(model, whole)
+    assert (diloco.job.step, diloco.local_steps) == (4, 2)
+
+
+def test_a_load_within_a_round_counts_unless_it_is_undone(place):
+    plain, inner, _ = started(place, job=place["job"] + "-plain")
+    train(plain, inner, 3)
+    model, inner, diloco = started(place)
+    train(model, inner, 1)
+    own = copy.deepcopy(model)
+    model.load_state_dict(seeded(small, 1).state_dict())
+    model.load_state_dict(own.state_dict())
+    train(model, inner, [1, 2])
+    assert_same_bits(model, plain)
+
+    train(model, inner, 1)
+    model.load_state_dict(own.state_dict())
+    diloco.close()
+    assert_same_bits(model, own)
+    stored = diloco.client.open_job(place["job"]).pull()
+    torch.testing.assert_close({k: torch.tensor(v) for k, v in stored.items()}, own.state_dict())
+
+
+def test_an_overflow_leaves_no_rank_a_step_short(place):
+    ranks = [started(place, rank=rank, world_size=2, step_timeout=10) for rank in range(2)]
+
+    def work(rank):
+        model, inner, _ = ranks[rank]
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(6):
+            inner.zero_grad()
+            factor = torch.inf if rank and step in (1, 5) else 1
+            scaler.scale(loss_of(model, images(step + rank)) * factor).backward()
+            scaler.step(inner)
+            scaler.update()
+
+    together(partial(work, 0), partial(work, 1))
+    assert [(d.last_result.step, d.last_result.workers) for *_, d in ranks] == [(2, 2)] * 2
+    assert_same_bits(ranks[0][0], ranks[1][0])

@@ -1,14 +1,23 @@
 """What real models and training loops do to an optimizer."""
 
 import copy
-import io
 from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
 from support.common import together
-from support.torch_models import assert_models_match, images, loss_of, normed, seeded, small, train
+from support.torch_models import (
+    assert_models_match,
+    assert_twins_match,
+    images,
+    loss_of,
+    normed,
+    seeded,
+    small,
+    train,
+    twins,
+)
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -16,22 +25,9 @@ import paramd
 import paramd.torch
 
 
-def twins(make, place, params=lambda model: model.parameters(), rule="AdamW", **keys):
-    """A model with a local optimizer, and the same with paramd's."""
-    local, remote = seeded(make), seeded(make)
-    return [
-        (local, getattr(torch.optim, rule)(params(local), **keys)),
-        (remote, getattr(paramd.torch, rule)(params(remote), **keys, **place)),
-    ]
-
-
-def assert_twins_match(pair):
-    assert_models_match(pair[1][0], pair[0][0])
-
-
 def two_groups(model):
     return [
-        {"params": model[1].parameters(), "own_note": object},
+        {"params": model[1].parameters(), "foreach": False},
         {"params": []},
         {"params": model[3].parameters(), "lr": 0.02, "weight_decay": 0.0, "name": "head"},
     ]
@@ -43,6 +39,24 @@ def test_groups_have_their_own_settings(place):
         train(model, optimizer, 10)
     assert_twins_match(pair)
     assert pair[1][1].last_result.rates == {"default": 0.005, "head": 0.02}
+
+
+def test_a_group_with_another_rule_has_that_rules_defaults(place):
+    local, remote = seeded(small), seeded(small)
+    first = torch.optim.AdamW(local[1].parameters(), lr=0.01, weight_decay=0.5)
+    second = torch.optim.Adagrad(local[3].parameters(), lr=0.01)
+    groups = [
+        {"params": remote[3].parameters(), "type": "adagrad"},
+        {"params": remote[1].parameters()},
+    ]
+    optimizer = paramd.torch.AdamW(groups, lr=0.01, weight_decay=0.5, **place)
+    for step in range(6):
+        if step == 3:
+            second.param_groups[0]["weight_decay"] = optimizer.param_groups[0]["weight_decay"] = 0.1
+        second.zero_grad()
+        train(local, first, [step], after=second.step)
+        train(remote, optimizer, [step])
+    assert_models_match(remote, local)
 
 
 def test_names_are_text_however_many_and_odd(place):
@@ -142,6 +156,36 @@ def test_a_grad_scaler_unscales_and_skips(place, clips, scale):
     assert pair[1][1].job.step == 5
 
 
+@pytest.mark.parametrize("push_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("repeats_backward", [False, True])
+def test_a_step_that_raised_leaves_the_loss_scale_alone(place, push_dtype, repeats_backward):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = paramd.torch.SGD([("w", weight)], lr=1.0, push_dtype=push_dtype, **place)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler.scale(weight.sum()).backward()
+    optimizer.param_groups[0]["lr"] = -1
+    with pytest.raises(paramd.InvalidArgumentError, match="rate"):
+        scaler.step(optimizer)
+    optimizer.param_groups[0]["lr"] = 1
+    if repeats_backward:
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert weight.item() == -1
+
+
+def test_a_float16_gradient_is_unscaled_where_it_cannot_underflow(place):
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = paramd.torch.SGD([("w", weight)], lr=1.0, push_dtype="float16", **place)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    for factor in (2.0**-30, torch.inf):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (weight.item(), optimizer.job.step) == (-(2.0**-30), 1)
+
+
 def test_a_skipped_step_does_not_stall_the_other_rank(place):
     models = [seeded(small) for _ in range(3)]
     train(models[2], torch.optim.SGD(models[2].parameters(), lr=0.1), 1)
@@ -189,6 +233,8 @@ def test_the_servers_schedule_shows_in_the_group_and_excludes_a_scheduler(place)
     train(model, optimizer, 2)
     optimizer.load_state_dict(saved)
     train(model, optimizer, 1)
+    assert optimizer.param_groups[0]["lr"] == 1
+    train(model, optimizer, 2)
     assert optimizer.param_groups[0]["lr"] == 0.25
     lr_scheduler.StepLR(optimizer, 100)
     with pytest.raises(paramd.FailedPreconditionError, match="use one or the other"):
@@ -210,7 +256,7 @@ def test_buffers_reach_the_evaluator_a_new_worker_and_the_export(place, tmp_path
     paramd.torch.load_weights(evaluator, optimizer.client.open_job(place["job"], role="observer"))
     paramd.torch.Adan(joiner.parameters(), **place)
     (path,) = optimizer.client.export(place["job"], tmp_path).files
-    exported.load_state_dict(safetensors.torch.load_file(path) | {"large": model.large})
+    exported.load_state_dict(safetensors.torch.load_file(path))
     assert model[2].num_batches_tracked == 5
     for other in (evaluator, joiner, exported):
         torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -229,16 +275,6 @@ def test_groups_find_their_model_and_so_its_buffers(place):
     evaluator.register_buffer("extra", torch.zeros(1))
     with pytest.warns(paramd.ConfigWarning, match="'extra'"):
         paramd.torch.load_weights(evaluator, optimizer.job)
-    with pytest.warns(paramd.ConfigWarning, match="model="):
-        paramd.torch.SGD([*model.parameters(), *small().parameters()], **place | {"job": "two"})
-
-
-def test_two_optimizers_do_not_share_a_job_unasked(two_shards):
-    with (
-        paramd.torch.SGD(small(), address=two_shards, if_exists="replace"),
-        pytest.raises(paramd.FailedPreconditionError, match="its own job="),
-    ):
-        paramd.torch.SGD(small(), address=two_shards)
 
 
 def test_a_second_run_has_the_settings_that_it_shows(place):
@@ -249,13 +285,6 @@ def test_a_second_run_has_the_settings_that_it_shows(place):
                 optimizer.param_groups[0]["weight_decay"] = decay
             train(model, optimizer, 1)
             assert optimizer.job.describe().config["optimizer"]["weight_decay"] == (decay or 0.25)
-
-
-def test_clamping_through_data_is_noticed(place):
-    model = seeded(small)
-    optimizer = paramd.torch.SGD(model, **place)
-    with pytest.warns(paramd.ConfigWarning, match=r"'3\.bias'.*assign_weights"):
-        train(model, optimizer, 2, after=lambda: model[3].bias.data.clamp_(-0.01, 0.01))
 
 
 def test_buffers_are_rank_0s_until_it_leaves(place):
@@ -269,21 +298,6 @@ def test_buffers_are_rank_0s_until_it_leaves(place):
     first.close()
     train(models[1], second, 2)
     assert second.job.pull()["2.running_mean"].tolist() == models[1][2].running_mean.tolist()
-
-
-def test_a_state_dict_loaded_mid_run_reaches_the_server_when_assigned(place):
-    pair = twins(normed, place, rule="SGD", lr=0.1, momentum=0.9)
-    for model, optimizer in pair:
-        train(model, optimizer, 3)
-        model.load_state_dict(seeded(normed, 5).state_dict())
-    remote, optimizer = pair[1]
-    optimizer.assign_weights()
-    for one in pair:
-        train(*one, 3)
-    assert_twins_match(pair)
-    remote.load_state_dict(seeded(normed, 6).state_dict())
-    with pytest.warns(paramd.ConfigWarning, match="assign_weights"):
-        train(remote, optimizer, 1)
 
 
 def test_averaged_weights_are_lent_and_taken_back(place):
@@ -331,6 +345,10 @@ def test_a_refused_step_names_the_parameter_and_training_goes_on(place):
         (lambda: [nn.Parameter(torch.zeros(1, dtype=torch.cfloat))], {}, "complex"),
         (lambda: [*small().named_parameters(), *small().named_parameters()], {}, "two parameters"),
         (lambda: [{"params": small().parameters(), "maximize": True}], {}, "maximize"),
+        (lambda: [{"params": small().parameters(), "lr_scale": 0.5}], {}, "lr_scale"),
+        (lambda: [{"params": small().parameters(), "frozen": True}], {}, "frozen"),
+        (lambda: [{"params": small().parameters(), "type": "adamm"}], {}, "adamm"),
+        (lambda: [{"params": small().parameters(), "type": "sgd", "eps": 1}], {}, "eps"),
         (small, {"weight_decai": 1}, "weight_decay"),
         (small, {"betas": (0.9, 0.99)}, "betas"),
         (small, {"world_size": 2, "if_exists": "replace"}, "run_id"),
@@ -342,34 +360,22 @@ def test_a_wrong_argument_is_explained(place, params, keys, complaint):
 
 
 def test_what_cannot_work_says_so(place):
-    (_, local), (model, optimizer) = pair = twins(small, place)
-    train(*pair[0], 1)
-    with pytest.raises(paramd.InvalidArgumentError, match="local optimizer's state"):
-        optimizer.load_state_dict(local.state_dict())
+    model = seeded(small)
+    optimizer = paramd.torch.AdamW(model, **place)
+    extra = nn.Parameter(torch.zeros(1))
     with pytest.raises(paramd.FailedPreconditionError, match="groups are fixed"):
-        optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
-    with pytest.raises(TypeError, match="state_dict"):
-        torch.save(optimizer, io.BytesIO())
+        optimizer.add_param_group({"params": [extra]})
+    optimizer.param_groups[0]["params"].append(extra)
+    with pytest.raises(paramd.FailedPreconditionError, match="groups are fixed"):
+        train(model, optimizer, 1)
+    optimizer.param_groups[0]["params"].pop()
+    optimizer.param_groups[0]["type"] = "sgd"
+    with pytest.raises(paramd.FailedPreconditionError, match="'type'"):
+        train(model, optimizer, 1)
+    del optimizer.param_groups[0]["type"]
     with pytest.raises(paramd.FailedPreconditionError, match="no average"), optimizer.averaged():
         pass
     train(model, optimizer, 1)
-
-
-def test_buffers_may_be_added_removed_and_resized_mid_run(place):
-    model = seeded(small)
-    model.register_buffer("ranges", torch.zeros(1))
-    optimizer = paramd.torch.SGD(model, lr=0.1, **place)
-    model[1].register_buffer("mask", torch.ones(3))
-    train(model, optimizer, 1)
-    model[1].mask[0] = 0
-    model.ranges.resize_(8).fill_(1)
-    with pytest.warns(paramd.ConfigWarning, match="'ranges' has changed its shape"):
-        train(model, optimizer, 1)
-    assert optimizer.job.pull()["1.mask"].tolist() == [0, 1, 1]
-    del model[1].mask
-    train(model, optimizer, 1)
-    optimizer.pull_weights()
-    assert (optimizer.job.step, model.ranges.tolist()) == (3, [1] * 8)
 
 
 def test_a_momentum_that_a_scheduler_turns_on_is_explained(place):

@@ -1,162 +1,177 @@
-"""A worker's copy of a job's weights, in the parameters and buffers of its model."""
+"""A worker's copy of a job's weights, in the parameters, buffers and embeddings of its model."""
 
+import atexit
 import contextlib
 import logging
+import os
+import sys
 import warnings
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from paramd import _model_weights
+from paramd import _launch, _model_weights
 from paramd._arrays import Floats, Ids
-from paramd._launch import Worker
-from paramd.errors import ConfigWarning
+from paramd.errors import ConfigWarning, Error, FailedPreconditionError, UnavailableError
 from paramd.results import PushResult
-from paramd.torch import _sparse
+from paramd.torch import _runs
 from paramd.torch._buffers import Buffers, load_into
-from paramd.torch._rows import RowSource
+from paramd.torch._digest import digest
+from paramd.torch._own_weights import OwnWeights
+from paramd.torch._parameters import Parameters
 from paramd.torch._staging import Staging, to_array
-from paramd.torch._table import DEFAULT_INIT, Table
-
-# A change through `data` moves no version, and only a pass over the weights shows it. A loop that
-# makes one makes it in every step, so a few steps in each period are enough.
-_SUMMED_STEPS = 3
-_SUM_PERIOD = 256
+from paramd.torch._table import Table
+from paramd.torch._tables import Tables
 
 _log = logging.getLogger("paramd")
 
 
-def _sum(parameter: Tensor) -> str:
-    """As text, in which NaN equals NaN."""
-    return float(parameter.detach().sum(dtype=torch.float32)).hex()
-
-
 class Replica:
-    """Open the job with `job_arguments`, then call `join`."""
-
     def __init__(
         self, parameters: Mapping[str, Tensor], model: nn.Module | None, *, sparse_as_tables: bool
     ) -> None:
-        self.dense: dict[str, Tensor] = {}
-        self.sparse: dict[str, _sparse.TableCopy] = {}
-        self.tables: dict[str, tuple[Table, Tensor]] = {}
-        sparse_modules = _sparse.sparse_modules(model) if sparse_as_tables else {}
+        self.tables = Tables(parameters, model, sparse_as_tables=sparse_as_tables)
+        in_tables = set(map(id, self.tables.parameters.values()))
+        self.dense = {name: p for name, p in parameters.items() if id(p) not in in_tables}
+        self.moving: set[str] = set()
+        """Dense parameters that a local optimizer is training, whose changes are no edits."""
+        self.pushes = 0
+        self.is_closed = False
         self._model = model
-        self._loaded_outside: dict[str, Tensor] = {}
-        for name, parameter in parameters.items():
-            if (table := Table.of(parameter)) is not None:
-                self.tables[Table.name_for(name)] = table, parameter
-            elif id(parameter) in sparse_modules:
-                self.sparse[name] = _sparse.TableCopy(
-                    name, parameter, sparse_modules[id(parameter)]
-                )
-            else:
-                self.dense[name] = parameter
         self._buffers = Buffers(model)
-        # Apart, since a push that is tried again needs its gradient whole.
-        self._gradient_staging = Staging()
-        self._weight_staging = Staging()
-        self._versions: dict[str, int] = {}
-        self._sums: dict[str, str] = {}
-        self._changed_tables: list[str] = []
-        self._pushes = 0
-        self._warnings_given: set[str] = set()
+        self._staging = Staging()
+        self._own_weights: OwnWeights | None = None
+        self._awaits_weights = False
+        self._is_averaged = False
+        self._has_warned = False
 
     def names(self) -> dict[int, str]:
         """On the server, by the `id` of each parameter."""
-        handles = {name: handle for name, (_, handle) in self.tables.items()}
-        copies = {name: table.weight for name, table in self.sparse.items()}
-        return {id(tensor): name for name, tensor in (self.dense | copies | handles).items()}
+        return {id(tensor): name for name, tensor in (self.dense | self.tables.parameters).items()}
 
-    def job_arguments(self, from_weights: object) -> dict[str, Any]:
-        files = None if from_weights is None else self._match(from_weights)
-        copied = {
-            name: {"dim": table.weight.shape[1], "rows": len(table.weight), "init": "zeros"}
-            for name, table in self.sparse.items()
-        }
-        served = {
-            name: table.spec if files and name in files.with_init else DEFAULT_INIT | table.spec
-            for name, (table, _) in self.tables.items()
-        }
-        arguments = {
-            "dense": {name: to_array(parameter) for name, parameter in self.dense.items()},
-            "buffers": self._buffers.values(),
-            "tables": copied | served,
-            "from_weights": files,
-        }
-        if self.sparse:
-            arguments["rows"] = {n: _sparse.all_rows(t.weight) for n, t in self.sparse.items()}
-        return arguments
+    def open(self, launch: Mapping[str, Any], **configuration: Any) -> None:
+        """Opens the job, and loads its weights. Both arguments go to `open_worker`."""
+        arguments = _runs.take_over(self.dense.values(), launch, self.digest)
+        files, outside = self._match(arguments.pop("from_weights", None))
+        self.worker = _launch.open_worker(
+            is_torch=True,
+            # Copies, since NumPy's use of a parameter's memory would keep it from being watched.
+            dense={name: to_array(p.detach().clone()) for name, p in self.dense.items()},
+            buffers=self._buffers.values(),
+            from_weights=files,
+            **self.tables.job_arguments(files, has_seed=launch.get("seed") is not None),
+            **configuration,
+            **arguments,
+        )
+        job = self.worker.job
+        self._all_are_in_step = self.worker.is_sync
+        is_given_weights = files is not None or launch.get("from_checkpoint") is not None
+        own = None
+        if not job.created and not is_given_weights:
+            own = OwnWeights(self.dense, self._buffers.tensors())
+        self.parameters = Parameters(self.dense, self.worker, launch.get("pull_dtype", "float32"))
+        self.tables.join(self.worker)
+        self._pull_dense()
+        if outside:
+            for name, values in job.pull(outside).items():
+                load_into(outside[name], values)
+        step = self.parameters.step
+        # The other ranks of a new job start from the first one's weights.
+        self._prefers_own_weights = not job.rank or step != launch.get("start_step", 0)
+        if own is not None:
+            own.note_pulled()
+            self._own_weights = own
+        self._run = _runs.Run.begin(
+            self.dense.values(), launch, self.worker, step, self.digest, self._finish
+        )
 
-    def join(self, worker: Worker) -> None:
-        self._worker = worker
-        self._source = RowSource(worker.job, owner=worker)
-        self._all_are_in_step = worker.is_sync
-        for name, (table, _) in self.tables.items():
-            if table.is_trained and not worker.job.describe().tables[name].rows:
-                self._warn_once(
-                    f"the rows of embedding {name!r} stay in its earlier job, and start anew in "
-                    f"{worker.job.name!r}; to carry them over, export that job and give "
-                    "from_weights="
-                )
-            table.bind(name, self._source)
-        for copied in self.sparse.values():
-            copied.attach(self._source)
-        self.pull()
-        if self._loaded_outside:
-            for name, values in worker.job.pull(self._loaded_outside).items():
-                load_into(self._loaded_outside[name], values)
+    def belong_to(self, owner: object, send_changes: Callable[[], None]) -> None:
+        """Edits are sent before the job is saved, and when `owner` or the process ends."""
+        method = weakref.WeakMethod(send_changes)
+        self.worker.job.before_saving = lambda: (send := method()) and send()
+        self._finalizer = weakref.finalize(owner, self._finish)
+        # Again, to come before the end of a local server that ranks share.
+        atexit.register(self._finalizer)
 
-    def leave(self) -> None:
-        """The sparse embeddings are brought up to date, and are plain modules again."""
-        copies, self.sparse = self.sparse, {}
-        for table in copies.values():
-            table.detach()
-        if copies and not self._worker.is_worth_a_last_read():
-            _log.warning(
-                "paramd: the job does not answer, so sparse embeddings such as %r may lack other "
-                "workers' updates",
-                next(iter(copies)),
-            )
+    def close(self, send_changes: Callable[[], None]) -> None:
+        if self.is_closed:
             return
-        for table in copies.values():
-            table.refresh()
+        self._finalizer.detach()
+        atexit.unregister(self._finalizer)
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(setattr, self, "is_closed", True)
+            afterwards.callback(self.worker.close)
+            afterwards.callback(self.tables.leave)
+            if not self._run.is_superseded and self.worker.is_worth_a_last_read():
+                send_changes()
+
+    def digest(self) -> str:
+        """Of the dense parameters, as the model has them."""
+        return digest(self.dense)
 
     def pull(self) -> None:
-        self._pull_parameters()
-        self._buffers.add_new(self._worker.job)
-        self._buffers.pull(self._worker.job)
+        self._refuse_if_averaged("pull_weights()")
+        self._pull_dense()
+        self.tables.pull()
 
     def assign(self) -> None:
-        self._buffers.add_new(self._worker.job)
-        dense = self._weight_staging.read(self.dense) | self._buffers.values()
-        edits = {name: table.edits() for name, table in self.sparse.items()}
-        self._worker.job.assign(dense, edits)
-        for name, (ids, _) in edits.items():
-            self.sparse[name].note_assigned(ids)
+        self.tables.send_edits()
+        self.worker.job.assign(self._staging.read(self.dense))
         self._buffers.forget_server()
-        self._note_versions()
+        self._buffers.send_changes(self.worker.job)
+        self._pull_dense()
+
+    def send_edits(self, *, before_push: bool = False) -> None:
+        """Lets the job have what the program has changed in the model."""
+        if self._is_averaged or self.is_closed:
+            return
+        edits = self.parameters.edits(self._still())
+        self.parameters.send(edits)
+        self._run.ends_on_edit |= bool(edits)
+        self._awaits_weights &= not edits
+        self.tables.send_edits(before_push=before_push)
+        if self._sends_buffers():
+            self._buffers.send_changes(self.worker.job)
+
+    def expect_weights(self, wanted: str | None) -> bool:
+        """For an optimizer state that goes with the weights of this digest, or with any.
+
+        Returns whether the model has them now.
+        """
+        own = self._own_weights
+        if own and (self._prefers_own_weights if wanted is None else wanted == own.digest()):
+            own.put_back(self.parameters.edits())
+            self._own_weights = own = None
+        present = self.digest()
+        is_in_doubt = own is not None and own.digest() != present
+        self._awaits_weights = is_in_doubt and wanted not in (None, present)
+        return wanted == present
 
     def gradients(self) -> tuple[dict[str, Floats], dict[str, tuple[Ids, Floats]]]:
-        dense = {name: p.grad for name, p in self.dense.items() if p.grad is not None}
+        dense = {name: grad for name, p in self.dense.items() if (grad := p.grad) is not None}
         for name in [name for name, gradient in dense.items() if gradient.is_sparse]:
             dense[name] = dense[name].to_dense()
-            if self._model is None:
-                self._warn_once(
+            if self._model is None and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
                     f"the sparse gradient of {name!r} is sent and applied as a dense one; give the "
-                    "optimizer model= to have it kept as a table"
+                    "optimizer model= to have it kept as a table",
+                    ConfigWarning,
+                    stacklevel=2,
                 )
-        sparse = {
-            name: _sparse.gradient_rows(copied.weight.grad)
-            for name, copied in self.sparse.items()
-            if copied.weight.grad is not None
-        }
-        for name, (table, handle) in self.tables.items():
-            if (rows := table.take_gradient(handle)) is not None:
-                sparse[name] = rows
-        return self._gradient_staging.read(dense), sparse
+        return self._staging.read(dense), self.tables.gradients()
+
+    def check_may_step(self) -> None:
+        self._refuse_if_averaged("step()")
+        own = self._own_weights
+        if self._awaits_weights and own and not own.are_parameters_written() and not self._edits():
+            raise FailedPreconditionError(
+                f"the optimizer state that was loaded goes with other weights than those that job "
+                f"{self.worker.job.name!r} gave the model; load the model's weights after making "
+                "the optimizer, or call pull_weights() to go on from the job's"
+            )
 
     def push(
         self,
@@ -164,79 +179,88 @@ class Replica:
         sparse: Mapping[str, tuple[Ids, Floats]],
         **options: Any,
     ) -> PushResult:
-        """Pulls the new weights too. Without any gradient it skips."""
-        job = self._worker.job
-        # As under DistributedDataParallel they are rank 0's, while that is sure to be there.
-        if not (job.rank and self._all_are_in_step):
-            self._buffers.send_changes(job)
-        live = {name: p for name, p in self.dense.items() if p.requires_grad or name in dense}
-        for name in self._changed_tables:
-            self.sparse[name].overwrite()
-        self._pushes += 1
-        try:
-            with self._weight_staging.writing(live) as out:
-                if dense or sparse:
-                    result = job.push_pull(dense, sparse, out=out, **options)
-                else:
-                    result = job.skip(out=out)
-        finally:
-            self._note_versions()
-        self._source.count_step()
-        if touched := {name: sparse[name][0] for name in self.sparse if name in sparse}:
-            for name, rows in job.lookup(touched).items():
-                self.sparse[name].take(touched[name], rows)
-        if result.applied and self._worker.is_sync:
-            self._all_are_in_step = result.workers >= self._worker.world_size
+        """Pulls the new weights too, so send edits first. Without any gradient it skips."""
+        job = self.worker.job
+        self._own_weights = None
+        self.pushes += 1
+        live = [name for name, p in self.dense.items() if p.requires_grad or name in dense]
+        with self.parameters.receiving(live) as out:
+            if dense or sparse:
+                result = job.push_pull(dense, sparse, out=out, **options)
+            else:
+                result = job.skip(out=out)
+        self.parameters.step = result.step
+        self._run.count(result)
+        self.tables.after_push(sparse, result)
+        if result.applied and self.worker.is_sync:
+            self._all_are_in_step = result.workers >= self.worker.world_size
         if result.steps_lost or result.pushes_lost:
             self._buffers.forget_server()
-            self._source.forget()
         return result
-
-    def warn_of_local_changes(self) -> None:
-        self._changed_tables = [name for name, table in self.sparse.items() if table.is_changed()]
-        changed = [name for name, p in self.dense.items() if p._version != self._versions[name]]
-        changed += self._changed_tables
-        changed += [name for name, total in self._sums.items() if _sum(self.dense[name]) != total]
-        if changed:
-            self._warn_once(
-                f"parameter {changed[0]!r} was changed on this worker, and the server's weights "
-                "will overwrite that; call optimizer.assign_weights() after such a change"
-            )
-
-    @property
-    def is_averaged(self) -> bool:
-        return self._source.average
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        kept = [
-            (tensor, tensor.detach().to("cpu", copy=True))
-            for tensor in (self.dense | self._buffers.tensors()).values()
-        ]
-        was_averaged, self._source.average = self._source.average, True
+        self.send_edits()
+        tensors = self.dense | self._buffers.tensors()
+        kept = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        was_averaged, self._is_averaged = self._is_averaged, True
         try:
-            with contextlib.ExitStack() as tables:
-                for table in self.sparse.values():
-                    tables.enter_context(table.restored_afterwards())
-                self._pull_parameters()
+            for name, values in self.worker.job.pull(self.dense, average=True).items():
+                load_into(self.dense[name], values)
+            with self.tables.averaged():
                 yield
         finally:
-            self._source.average = was_averaged
-            self._source.forget()
-            for tensor, values in kept:
-                tensor.detach().copy_(values)
-            self._note_versions()
+            self._is_averaged = was_averaged
+            for name, tensor in tensors.items():
+                tensor.detach().copy_(kept[name])
 
-    def _match(self, from_weights: object) -> _model_weights.WeightFiles:
-        """Also notes what the files have for tensors that the optimizer was not given."""
+    def _refuse_if_averaged(self, call: str) -> None:
+        if self._is_averaged:
+            raise FailedPreconditionError(f"{call} cannot be called inside averaged()")
+
+    def _still(self) -> Iterable[str] | None:
+        return [name for name in self.dense if name not in self.moving] if self.moving else None
+
+    def _edits(self) -> dict[str, Floats]:
+        return self.parameters.edits(self._still())
+
+    def _sends_buffers(self) -> bool:
+        """As under DistributedDataParallel they are rank 0's, while that is sure to be there."""
+        return not (self.worker.job.rank and self._all_are_in_step)
+
+    def _pull_dense(self) -> None:
+        self._own_weights = None
+        self.parameters.pull()
+        self._buffers.add_new(self.worker.job)
+        self._buffers.pull(self.worker.job)
+
+    def _finish(self) -> None:
+        """For an optimizer that is not closed. One that never stepped was there to evaluate."""
+        is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        if self.is_closed or is_crashing or os.getpid() != self.worker.pid:
+            return
+        if self._run.is_superseded or not self.pushes:
+            return
+        try:
+            has_buffers = self._sends_buffers() and self._buffers.has_changes()
+            if has_buffers or self.tables.has_edits() or self._edits():
+                if not self.worker.answers_at_once():
+                    raise UnavailableError("it does not answer")
+                self.send_edits()
+        except Error as error:
+            _log.warning("paramd: the model's last edits did not reach its job: %s", error)
+
+    def _match(
+        self, from_weights: object
+    ) -> tuple[_model_weights.WeightFiles | None, dict[str, Tensor]]:
+        """Also returns the tensors that the files have, but the optimizer was not given."""
+        if from_weights is None:
+            return None, {}
         buffers = self._buffers.tensors()
         names = _model_weights.ModelNames(
-            {name: tuple(tensor.shape) for name, tensor in (self.dense | buffers).items()},
-            {name: (len(t.weight), t.weight.shape[1]) for name, t in self.sparse.items()},
+            {name: tuple(tensor.shape) for name, tensor in (self.dense | buffers).items()}
         )
-        for name, (table, _) in self.tables.items():
-            names.tables[name] = table.spec.get("rows"), table.spec["dim"]
-            names.aliases[f"{name}.weight"] = name  # As in the state dict of an nn.Embedding.
+        self.tables.describe(names)
         known = self.names() | {id(buffer): name for name, buffer in buffers.items()}
         outside = {}
         if self._model is not None:
@@ -248,23 +272,4 @@ class Replica:
                 names.aliases[name] = known.get(id(buffer), "")
         names.outside = {name: tuple(parameter.shape) for name, parameter in outside.items()}
         files = _model_weights.match(from_weights, names)
-        self._loaded_outside = {name: outside[name] for name in files.outside}
-        return files
-
-    def _pull_parameters(self) -> None:
-        self._source.forget()
-        with self._weight_staging.writing(self.dense) as out:
-            self._worker.job.pull(out=out, average=self._source.average)
-        for table in self.sparse.values():
-            table.overwrite()
-        self._note_versions()
-
-    def _note_versions(self) -> None:
-        self._versions.update((name, p._version) for name, p in self.dense.items())
-        is_sampled = self._pushes % _SUM_PERIOD < _SUMMED_STEPS
-        self._sums = {name: _sum(p) for name, p in self.dense.items()} if is_sampled else {}
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings_given:
-            self._warnings_given.add(message)
-            warnings.warn(message, ConfigWarning, stacklevel=2)
+        return files, {name: outside[name] for name in files.outside}

@@ -1,7 +1,7 @@
 """Moves tensors of any type, layout and device to and from the client's float32 arrays."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -20,8 +20,8 @@ def _is_direct(tensor: Tensor) -> bool:
     return is_plain and tensor.data_ptr() % 4 == 0
 
 
-def _await_copies(tensors: Mapping[str, Tensor]) -> None:
-    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+def await_copies(tensors: Iterable[Tensor]) -> None:
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
 
 
@@ -38,7 +38,7 @@ class Staging:
             hosts[name] = source = tensor.detach()
             if not _is_direct(source):
                 hosts[name] = self._buffer(name, source).copy_(source, non_blocking=source.is_cuda)
-        _await_copies(tensors)
+        await_copies(tensors.values())
         return {name: host.numpy() for name, host in hosts.items()}
 
     @contextlib.contextmanager
@@ -52,7 +52,7 @@ class Staging:
             torch.autograd.graph.increment_version(list(tensors.values()))
         for name, buffer in staged.items():
             tensors[name].detach().copy_(buffer, non_blocking=tensors[name].is_cuda)
-        _await_copies(tensors)
+        await_copies(tensors.values())
 
     def _buffer(self, name: str, like: Tensor) -> Tensor:
         buffer = self._buffers.get(name)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paramd._arrays import Floats
 
-# A tensor that is written in every step is cheaper to compare than to copy anew.
+# After sharing that ended at once, since comparing is cheaper than a new copy in every step.
 _QUIET_STEPS = 64
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -40,7 +40,8 @@ def _share(tensor: Tensor) -> Floats | None:
     is_whole = tensor.is_contiguous() and 0 < tensor.nbytes == storage.nbytes()
     if not (_is_host_float(tensor) and is_only_user and is_whole):
         return None
-    if torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+    # One that cannot be resized, as from torch.load, may have no allocator to make the copy with.
+    if not storage.resizable() or torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
         return None
     try:
         keeper = torch._lazy_clone(tensor.detach())
@@ -61,7 +62,8 @@ class Watch:
         self._shared_address: int | None = None
         # What the tensor made of the values, if it has another type or device.
         self._shown: Tensor | None = None
-        self._quiet_steps = 0
+        self._shared_steps = 0
+        self._steps_until_sharing = _QUIET_STEPS
         if not self._try_sharing():
             self._own(tensor.detach().to("cpu", torch.float32))
             self._note_shown()
@@ -76,7 +78,8 @@ class Watch:
             return True
         # A copy, since the program may have kept the old storage.
         self._own(torch.from_numpy(self.values))
-        self._shared_address, self._quiet_steps = None, 0
+        self._shared_address = None
+        self._steps_until_sharing = 1 if self._shared_steps > 2 else _QUIET_STEPS
         return False
 
     def edited(self) -> Floats | None:
@@ -85,9 +88,9 @@ class Watch:
             return None
         present, shown = bits(self.tensor), bits(self.shown())
         if torch.equal(present, shown):
-            self._quiet_steps += 1
+            self._steps_until_sharing -= 1
             return None
-        self._quiet_steps = 0
+        self._steps_until_sharing = max(self._steps_until_sharing, 1)
         values = self.tensor.detach().to("cpu", torch.float32, copy=True)
         if self._shown is not None:
             # What it has not touched keeps the digits that the tensor's type lacks.
@@ -102,11 +105,12 @@ class Watch:
     def show(self) -> None:
         """Puts `values` into the tensor. Wait for a GPU before writing them again."""
         if self.is_shared():
+            self._shared_steps += 1
             return
         self.tensor.detach().copy_(self._host, non_blocking=self.tensor.is_cuda)
         self._note_shown()
-        if self._quiet_steps >= _QUIET_STEPS:
-            self._quiet_steps = 0
+        if self._steps_until_sharing <= 0:
+            self._shared_steps, self._steps_until_sharing = 0, _QUIET_STEPS
             self._try_sharing()
 
     def expect(self, values: Floats) -> None:

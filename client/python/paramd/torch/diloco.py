@@ -1,9 +1,12 @@
 """DiLoCo (arXiv:2311.08105): many local steps for each exchange with the server."""
 
+import functools
+import json
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from paramd import _launch
 from paramd._arguments import integer
@@ -11,9 +14,13 @@ from paramd._config import Typed
 from paramd._rendezvous import place_in_process_group
 from paramd.errors import InvalidArgumentError
 from paramd.results import PushResult
+from paramd.torch import _overflows
+from paramd.torch._groups import JOB_KEY
+from paramd.torch._job_state import JobState, Saved
 from paramd.torch._names import named_groups
 from paramd.torch._replica import Replica
 from paramd.torch._staging import to_array
+from paramd.torch._watch import bits
 from paramd.torch.optimizer import Optimizer
 
 _PAPER_OUTER = {"type": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}
@@ -24,10 +31,11 @@ class DiLoCo:
     gradient of an outer optimizer on the server, and loads the result. The loop does not change:
 
         inner = torch.optim.AdamW(model.parameters(), lr=4e-4)
-        diloco = paramd.torch.DiLoCo(model, inner, inner_steps=500, job="run-1")
+        diloco = paramd.torch.DiLoCo(model, inner, inner_steps=500, job="run-1", world_size=4)
 
     Args:
-        inner: Any local optimizer. Its state stays on this worker, from round to round.
+        inner: Any local optimizer. Its state stays on this worker, from round to round. Its state
+            dict gets the outer optimizer's state and the place in the round.
         outer: The server's optimizer. The default is the paper's: SGD at 0.7 with Nesterov
             momentum of 0.9.
         options: `address`, `job`, `schedule` and the rest, as for `Optimizer`. A step of the job
@@ -55,53 +63,83 @@ class DiLoCo:
             )
         (group,), found = named_groups([p for g in inner.param_groups for p in g["params"]], model)
         parameters = dict(zip(group["param_names"], group["params"], strict=True))
-        self._replica = Replica(parameters, found, sparse_as_tables=False)
-        if self._replica.tables:
+        self._replica = replica = Replica(parameters, found, sparse_as_tables=False)
+        if tables := replica.tables.parameters:
             raise InvalidArgumentError(
-                f"a local optimizer cannot train {next(iter(self._replica.tables))!r}, whose rows "
-                "are on the server; give it an optimizer of paramd.torch"
+                f"a local optimizer cannot train {next(iter(tables))!r}, whose rows are on the "
+                "server; give it an optimizer of paramd.torch"
             )
-        self._worker = _launch.open_worker(
-            is_torch=True,
-            optimizer=_PAPER_OUTER if outer is None else outer,
-            **self._replica.job_arguments(launch.pop("from_weights", None)),
-            **launch,
+        replica.open(
+            launch, optimizer=_PAPER_OUTER if outer is None else outer, needs_world_size=True
         )
-        self.job = self._worker.job
-        self.client = self._worker.client
+        replica.belong_to(self, self._send_edits)
+        self.job = replica.worker.job
+        self.client = replica.worker.client
         self.last_result: PushResult | None = None
         """Of the latest round."""
         self.local_steps = 0
-        """Since then."""
-        self._replica.join(self._worker)
-        self._begin_round()
-        self._hook = inner.register_step_post_hook(self._count_step)
+        """Since then, counting those that GradScaler skipped."""
+        self._inner = inner
+        self._job_state = JobState(replica)
+        self._loads = _Loads(replica)
+        self._incoming: tuple[Saved, int] | None = None
+        _overflows.listen(inner, self._count_overflow)
+        self._hooks = [
+            inner.register_step_pre_hook(self._before_step),
+            inner.register_step_post_hook(self._count_step),
+            inner.register_state_dict_post_hook(self._add_state),
+            inner.register_load_state_dict_pre_hook(self._check_state),
+            inner.register_load_state_dict_post_hook(self._load_state),
+            *(module.register_load_state_dict_pre_hook(self._loads) for module in model.modules()),
+        ]
 
     def sync(self, *, weight: float | None = None, bookmark: bytes | None = None) -> PushResult:
         """Ends the round now. `weight` and `bookmark` are those of `Job.push`."""
+        replica = self._replica
+        replica.check_may_step()
+        self._send_edits()
         moved = {}
-        for name, start in self._starts.items() if self.local_steps else ():
-            parameter = self._replica.dense[name]
-            difference = start - to_array(parameter)
+        for name, parameter in replica.dense.items() if self.local_steps else ():
+            # As the model had them, or the rounding to its type would count as movement.
+            difference = to_array(replica.parameters.as_read(name)) - to_array(parameter)
             # One that is frozen now may not have been for the whole round.
             if parameter.requires_grad or difference.any():
                 moved[name] = difference
-        self.last_result = self._replica.push(moved, {}, weight=weight, bookmark=bookmark)
+        self.last_result = replica.push(moved, {}, weight=weight, bookmark=bookmark)
         self._begin_round()
         return self.last_result
 
     def assign_weights(self) -> None:
-        """Overwrites the job's weights with the model's, and begins a new round.
-
-        Without it, weights that were loaded into the model would count as this round's movement.
-        """
+        """Overwrites the job's weights with the model's, and begins a new round."""
         self._replica.assign()
         self._begin_round()
 
+    def pull_weights(self) -> None:
+        """Loads the job's present weights into the model, and begins a new round."""
+        self._replica.pull()
+        self._begin_round()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, which has this one's state in it."""
+        state = self._inner.state_dict()
+        if self._replica.is_closed:
+            self._add_state(self._inner, state)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state_dict)
+
     def close(self) -> None:
         """Leaves the job. Steps since the last round stay on this worker."""
-        self._hook.remove()
-        self._worker.close()
+
+        def finish() -> None:
+            self._send_edits()
+            self._job_state.keep_from_own_server(with_weights=True)
+
+        for hook in self._hooks:
+            hook.remove()
+        _overflows.stop_listening(self._inner)
+        self._replica.close(finish)
 
     def __enter__(self) -> Self:
         return self
@@ -109,12 +147,108 @@ class DiLoCo:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _begin_round(self) -> None:
-        self.local_steps = 0
-        # As the model has them, or the rounding to its type would count as movement.
-        self._starts = {name: to_array(p).copy() for name, p in self._replica.dense.items()}
+    def _begin_round(self, local_steps: int = 0) -> None:
+        self.local_steps = local_steps
+        self._replica.moving = set(self._replica.dense) if local_steps else set()
+        self._loads.forget()
+
+    def _send_edits(self) -> None:
+        """Within a round only a load is an edit. Any other change is part of the round's move."""
+        moving = self._replica.moving
+        loaded = self._loads.changed()
+        moving -= loaded
+        try:
+            self._replica.send_edits()
+        finally:
+            moving |= loaded
+        self._loads.forget()
+
+    def _before_step(self, *hook_arguments: object) -> None:
+        if not self.local_steps or self._loads.has_any() or self._loads.is_resuming:
+            self._replica.check_may_step()
+            self._send_edits()
+        if not self.local_steps:
+            self._replica.moving = set(self._replica.dense)
+        self._loads.is_resuming = False
 
     def _count_step(self, *hook_arguments: object) -> None:
         self.local_steps += 1
+        self._job_state.note_change()
         if self.local_steps >= self.inner_steps:
             self.sync()
+
+    def _count_overflow(self) -> None:
+        """Or this rank would reach the end of the round a batch after its peers."""
+        self._before_step()
+        self._count_step()
+
+    def _add_state(self, inner: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+        """In a group, since torch.distributed.checkpoint keeps only those and each parameter's."""
+        if self._loads.has_any():
+            self._send_edits()
+        saved = self._job_state.save(with_weights=True)
+        summary = json.dumps(saved.summary() | {"local_steps": self.local_steps})
+        state_dict["param_groups"][0][JOB_KEY] = {"summary": summary, "state": saved.entries}
+
+    def _check_state(
+        self, inner: torch.optim.Optimizer, state_dict: dict[str, Any]
+    ) -> dict[str, Any]:
+        first, *others = state_dict["param_groups"]
+        self._incoming = None
+        if (ours := first.get(JOB_KEY)) is None:
+            return state_dict
+        if not isinstance(ours, Mapping) or ours["state"].keys() != self._replica.dense.keys():
+            raise InvalidArgumentError("the state dict is not of a DiLoCo with these parameters")
+        summary = json.loads(ours["summary"])
+        local_steps = summary.pop("local_steps")
+        saved = Saved(dict(ours["state"]), **summary)
+        if not self._job_state.is_present(saved):
+            self._job_state.check(saved)
+            self._incoming = saved, local_steps
+        first = {key: value for key, value in first.items() if key != JOB_KEY}
+        return state_dict | {"param_groups": [first, *others]}
+
+    def _load_state(self, inner: torch.optim.Optimizer) -> None:
+        if self._incoming is None:
+            return
+        (saved, local_steps), self._incoming = self._incoming, None
+        self._job_state.load(saved)
+        self._begin_round(local_steps)
+        self._loads.is_resuming = True
+
+
+def _do_nothing(*hook_arguments: object) -> None:
+    """Stands for a hook in a copy of the model."""
+
+
+class _Loads:
+    """A hook that notes the weights from before a load in the middle of a round.
+
+    A program that loads other weights to evaluate them, and then its own again, has edited nothing.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._names = replica.names()
+        self._before: dict[str, Tensor] = {}
+        self.is_resuming = False
+        """Whether weights that are loaded are those of the round that a saved state was in."""
+
+    def __call__(self, module: nn.Module, *hook_arguments: object) -> None:
+        for parameter in () if self.is_resuming else module.parameters(recurse=False):
+            name = self._names.get(id(parameter))
+            if name in self._replica.moving and name not in self._before:
+                self._before[name] = parameter.detach().clone()
+
+    def has_any(self) -> bool:
+        return bool(self._before)
+
+    def changed(self) -> set[str]:
+        dense = self._replica.dense
+        return {n for n, was in self._before.items() if not torch.equal(bits(was), bits(dense[n]))}
+
+    def forget(self) -> None:
+        self._before.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (_do_nothing,)

@@ -1,0 +1,184 @@
+"""A job's optimizer state, in the form that PyTorch's state dicts have."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paramd.errors import Error, InvalidArgumentError
+from paramd.job import Job
+from paramd.state import OptimizerState, State
+from paramd.torch._digest import digest
+from paramd.torch._groups import rules_by_group
+from paramd.torch._replica import Replica
+from paramd.torch._staging import to_array
+
+# What `optimizer.state` has for one parameter.
+Entry: TypeAlias = dict[str, Any]
+
+# The job's float32 weights, of a parameter that holds fewer digits or has moved on.
+MASTER = "master_weights"
+_LARGEST_FLOAT32_COUNT = 2**24
+
+
+@dataclass
+class Saved:
+    entries: dict[str, Entry]
+    """By the name on the server. An empty one stands for no updates."""
+    step: int | None = None
+    """None leaves the job's."""
+    schedules: str = ""
+    weights: str | None = None
+    """The digest of the model's when it was saved, if that is known."""
+
+    def summary(self) -> dict[str, Any]:
+        return {"step": self.step, "schedules": self.schedules, "weights": self.weights}
+
+
+def _entry(arrays: State) -> Entry:
+    updates = int(arrays["updates"])
+    dtype = torch.float32 if updates <= _LARGEST_FLOAT32_COUNT else torch.float64
+    slots = {key: torch.from_numpy(array) for key, array in arrays.items() if key != "updates"}
+    return {"step": torch.tensor(updates, dtype=dtype), **slots}
+
+
+def _arrays(name: str, entry: Entry) -> State:
+    slots = {k: v for k, v in entry.items() if k not in ("step", MASTER) and v is not None}
+    if not slots and "step" not in entry:
+        return {}
+    if odd := [key for key, value in slots.items() if not isinstance(value, Tensor)]:
+        raise InvalidArgumentError(f"the optimizer state {odd[0]!r} of {name!r} is not a tensor")
+    # PyTorch's SGD counts no steps, and only whether there was one matters to it.
+    updates = np.array(int(entry.get("step", 1)), np.int64)
+    return {"updates": updates, **{k: to_array(v.to_dense()) for k, v in slots.items()}}
+
+
+def _shift_sums(job: Job, tensors: dict[str, State], sign: int) -> dict[str, State]:
+    """PyTorch's Adagrad holds its initial sum from the start, and a job's from the first update."""
+    fresh = [name for name, state in tensors.items() if "sum" in state and not state["updates"]]
+    if not fresh:
+        return tensors
+    status = job.describe()
+    rules = rules_by_group(status)
+    shifted = dict(tensors)
+    for name in fresh:
+        initial = rules[status.tensors[name].group].get("initial_accumulator_value", 0)
+        sums = np.maximum(tensors[name]["sum"] + np.float32(sign * initial), 0)
+        shifted[name] = tensors[name] | {"sum": np.asarray(sums)}
+    return shifted
+
+
+class JobState:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._handed_out: tuple[int, str] | None = None
+        self._left_behind: Saved | Error | None = None
+
+    @cached_property
+    def keys(self) -> dict[str, list[str]]:
+        """Those that each dense parameter's entry has."""
+        return {name: list(entry) for name, entry in self.read_dense().items()}
+
+    def is_worth_reading(self) -> bool:
+        return self._replica.worker.is_worth_a_last_read()
+
+    def read_dense(self) -> dict[str, Entry]:
+        if isinstance(self._left_behind, Saved):
+            return {name: dict(self._left_behind.entries[name]) for name in self._replica.dense}
+        if not self._replica.dense:
+            return {}
+        with self._reading() as job:
+            state = job.optimizer_state(list(self._replica.dense))
+            return self._dense_entries(state, job)
+
+    def save(self, *, with_weights: bool = False) -> Saved:
+        replica = self._replica
+        if isinstance(self._left_behind, Saved):
+            return self._left_behind
+        with self._reading() as job:
+            state, tables = replica.tables.optimizer_state(list(replica.dense), job)
+            dense = self._dense_entries(state, job)
+        masters = replica.dense if with_weights else replica.parameters.rounded()
+        for name, values in replica.parameters.exact_values(masters).items():
+            dense[name][MASTER] = torch.tensor(values)
+        saved = Saved(dense | tables, state.step, state.schedules, replica.digest())
+        self._handed_out = replica.pushes, digest(vars(saved))
+        return saved
+
+    def keep_from_own_server(self, *, with_weights: bool = False) -> None:
+        """Before a local server ends with its optimizer, whose state can still be asked for."""
+        worker = self._replica.worker
+        if worker.own_server is not None and worker.world_size == 1:
+            try:
+                self._left_behind = self.save(with_weights=with_weights)
+            except Error as error:
+                self._left_behind = error.with_traceback(None)
+
+    def note_change(self) -> None:
+        self._handed_out = None
+
+    def is_present(self, saved: Saved) -> bool:
+        """Whether it is what `save` has just given. Accelerate loads that, while peers train."""
+        pushes, handed_out = self._handed_out or (None, None)
+        return pushes == self._replica.pushes and handed_out == digest(vars(saved))
+
+    def check(self, saved: Saved) -> None:
+        dense, tables = self._split(saved)
+        for name, weights in self._masters(saved).items():
+            if weights.shape != self._replica.dense[name].shape:
+                raise InvalidArgumentError(f"the state of {name!r} is that of another shape")
+        self._replica.worker.job.load_optimizer_state(dense, dry_run=True)
+        self._replica.tables.check_state(tables)
+
+    def write(self, saved: Saved, *, restore_rows: bool = False) -> None:
+        """Changes the state alone, unless the tables are to get back the model's own rows."""
+        dense, tables = self._split(saved)
+        self.note_change()
+        self._replica.worker.job.load_optimizer_state(dense)
+        self._replica.tables.load_state(tables, restore_rows=restore_rows)
+
+    def load(self, saved: Saved) -> bool:
+        """Also sees to the weights that go with it, and returns whether the model has them."""
+        self.write(saved, restore_rows=True)
+        has_weights = self._replica.expect_weights(saved.weights)
+        self._replica.parameters.send(self._masters(saved), are_exact=True)
+        return has_weights
+
+    def _dense_entries(self, state: OptimizerState, job: Job) -> dict[str, Entry]:
+        entries = {
+            name: _entry(arrays) for name, arrays in _shift_sums(job, state.tensors, 1).items()
+        }
+        self.keys = {name: list(entry) for name, entry in entries.items()}
+        return entries
+
+    def _masters(self, saved: Saved) -> dict[str, NDArray[Any]]:
+        entries = saved.entries
+        return {
+            n: to_array(entries[n][MASTER])
+            for n in self._replica.dense
+            if MASTER in entries.get(n, ())
+        }
+
+    def _split(self, saved: Saved) -> tuple[OptimizerState, dict[str, Entry]]:
+        dense = {n: _arrays(n, e) for n, e in saved.entries.items() if n in self._replica.dense}
+        tables = {name: entry for name, entry in saved.entries.items() if name not in dense}
+        return OptimizerState(
+            saved.step, saved.schedules, _shift_sums(self._replica.worker.job, dense, -1)
+        ), tables
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Job]:
+        if isinstance(self._left_behind, Error):
+            raise self._left_behind
+        worker = self._replica.worker
+        if not self._replica.is_closed:
+            yield worker.job
+            return
+        with worker.client.open_job(worker.job.name, role="observer") as observer:
+            yield observer

@@ -1,0 +1,166 @@
+"""An optimizer's open job, and the way between that job and the optimizer's state dict."""
+
+import copy
+import dataclasses
+import json
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from paramd._arrays import Floats, Ids
+from paramd._config import Typed
+from paramd.client import Client
+from paramd.errors import InvalidArgumentError
+from paramd.local_cluster import LocalCluster
+from paramd.results import PushResult
+from paramd.torch._groups import JOB_KEY, Groups
+from paramd.torch._job_state import Entry, JobState, Saved
+from paramd.torch._live_state import LiveState
+from paramd.torch._replica import Replica
+
+ParamGroups: TypeAlias = Sequence[dict[str, Any]]
+State: TypeAlias = MutableMapping[Any, Any]
+
+# They say how a run begins, and a copy goes on from its state.
+_STARTING_KEYS = ("if_exists", "run_id", "from_checkpoint", "from_weights")
+
+_links: weakref.WeakSet["Link"] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An optimizer's arguments. A copy opens its job with them, so that the two agree."""
+
+    rule: str
+    groups: list[dict[str, Any]]
+    defaults: dict[str, Any]
+    schedule: Typed | None
+    model: nn.Module | None
+    launch: dict[str, Any]
+
+    def for_copy(self) -> "Recipe":
+        launch = {key: value for key, value in self.launch.items() if key not in _STARTING_KEYS}
+        # A pickled client would connect as it is loaded, and hold its token.
+        if isinstance(launch["address"], Client | LocalCluster):
+            launch["address"] = launch["address"].address
+        return dataclasses.replace(self, launch=launch)
+
+
+def _is_of_pytorch(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
+    """Our first release saved the groups alone, and then the job's state is to stay."""
+    return bool(state) or {"foreach", "maximize"} <= group.keys()
+
+
+class Link:
+    def __init__(
+        self, recipe: Recipe, param_groups: ParamGroups, place: Mapping[str, Any], *, is_copy: bool
+    ) -> None:
+        parameters: dict[str, Tensor] = {}
+        for group in recipe.groups:
+            parameters.update(zip(group["param_names"], group["params"], strict=True))
+        launch = {**place, **recipe.launch}
+        # A copy trains apart from its original.
+        if is_copy and any(link._has_open(launch["job"]) for link in _links):
+            launch["job"] = None
+        self.replica = replica = Replica(parameters, recipe.model, sparse_as_tables=True)
+        self.groups = Groups(recipe.rule, recipe.groups, recipe.defaults, recipe.schedule)
+        self._names = replica.names()
+        replica.open(launch, **self.groups.job_arguments(self._names))
+        self.groups.join(replica.worker.job, param_groups, is_copy=is_copy)
+        self.job_state = JobState(replica)
+        self.live_state = LiveState(self.job_state, replica.dense, replica.tables.parameters)
+        self.last_result: PushResult | None = None
+        _links.add(self)
+
+    def push(
+        self,
+        param_groups: ParamGroups,
+        dense: Mapping[str, Floats],
+        sparse: Mapping[str, tuple[Ids, Floats]],
+        **options: Any,
+    ) -> None:
+        self.last_result = result = self.replica.push(dense, sparse, **options)
+        self.groups.show_rates(param_groups, result.rates)
+        if result.steps_lost or result.pushes_lost:
+            self.groups.forget_server()
+
+    def save(self, param_groups: ParamGroups, state: State) -> tuple[State, dict[str, Any]]:
+        """`state` with the job's in it, and what belongs to no one parameter."""
+        if not self.replica.is_closed:
+            self.live_state.send_changes(state)
+        saved, extras = self.job_state.save(), self.live_state.extras(state)
+        whole = {key: value for key, value in state.items() if id(key) not in self._names}
+        for parameter in (p for group in param_groups for p in group["params"]):
+            name = self._names[id(parameter)]
+            whole[parameter] = saved.entries[name] | extras.get(name, {})
+        return whole, saved.summary() | {"rates": self.groups.rate_sources(param_groups)}
+
+    def load(
+        self,
+        param_groups: ParamGroups,
+        state: State,
+        saved_groups: ParamGroups,
+        saved_state: Mapping[Any, Any],
+    ) -> None:
+        """Parameters are matched by their places, as in PyTorch."""
+        summary = saved_groups[0].get(JOB_KEY) if saved_groups else None
+        merged = self.groups.merged(param_groups, saved_groups, is_ours=bool(summary))
+        parameters = {
+            key: parameter
+            for saved, present in zip(saved_groups, param_groups, strict=True)
+            for key, parameter in zip(saved["params"], present["params"], strict=True)
+        }
+        if summary or _is_of_pytorch(saved_groups[0], saved_state):
+            entries = {parameters.get(key, key): entry for key, entry in saved_state.items()}
+            sources = self._load(merged, state, entries, json.loads(summary) if summary else {})
+        else:
+            sources = None
+        for present, loaded in zip(param_groups, merged, strict=True):
+            present.clear()
+            present.update(loaded)
+        param_groups[0][JOB_KEY] = ""
+        self.groups.adopt_rates(param_groups, sources)
+
+    def load_copy(self, param_groups: ParamGroups, state: State) -> None:
+        """The program may have changed the copy's weights, state and settings since it was made."""
+        summary = json.loads(param_groups[0][JOB_KEY]) | {"weights": None}
+        sources = self._load(param_groups, state, dict(state), summary)
+        param_groups[0][JOB_KEY] = ""
+        # A rate that the program has set meanwhile cannot be told from the job's.
+        self.groups.adopt_rates(param_groups, ["program" if s == "job" else s for s in sources])
+
+    def _load(
+        self, groups: ParamGroups, state: State, loaded: Mapping[Any, Any], summary: dict[str, Any]
+    ) -> Any:
+        """Returns where the groups' rates come from, if the state says so."""
+        sources = summary.pop("rates", None)
+        saved, extras = Saved({}, **summary), dict[str, Entry]()
+        for parameter in (p for group in groups for p in group["params"]):
+            name = self._names[id(parameter)]
+            entry = loaded.get(parameter)
+            if summary and entry is not None and not entry:
+                raise InvalidArgumentError(
+                    f"the state dict has lost the state of {name!r}, as "
+                    "flatten_optimizer_state_dict does to an embedding's"
+                )
+            saved.entries[name], extras[name] = self.live_state.split(name, entry or {})
+        if not summary:
+            counts = [int(entry["step"]) for entry in saved.entries.values() if "step" in entry]
+            saved.step = max(counts, default=None if any(saved.entries.values()) else 0)
+
+        if not self.job_state.is_present(saved):
+            self.job_state.check(saved)
+            self.groups.send_keys(self.replica.worker.job, groups)
+            if self.job_state.load(saved):
+                self.replica.send_edits()
+        self.live_state.forget()
+        state.clear()
+        state.update({key: value for key, value in loaded.items() if id(key) not in self._names})
+        state.update(self.live_state.views(copy.deepcopy(extras)))
+        return sources
+
+    def _has_open(self, job: str | None) -> bool:
+        return not self.replica.is_closed and self.replica.worker.job.name == job

@@ -1,0 +1,111 @@
+"""`optimizer.state`, which reads the job's state when it is asked, and writes changes back."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paramd.torch._digest import digest
+from paramd.torch._job_state import MASTER, Entry, JobState, Saved
+
+
+class _View(MutableMapping[str, Any]):
+    """One parameter's. Wrappers such as Lookahead keep keys of their own beside the job's."""
+
+    def __init__(self, live: "LiveState", name: str, extras: Entry) -> None:
+        self._live, self._name, self.extras = live, name, extras
+
+    def __getitem__(self, key: str) -> Any:
+        holder = self._holder(key)
+        if holder is not self.extras and key != "step" and isinstance(holder[key], Tensor):
+            holder[key] = holder[key].to(self._live.device(self._name))
+        return holder[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        holder = self._holder(key)
+        # Or a framework that moves each value to the GPU would leave all of them there.
+        is_stored = holder is not self.extras and isinstance(value, Tensor)
+        holder[key] = value.cpu() if is_stored else value
+
+    def __delitem__(self, key: str) -> None:
+        del self._holder(key)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._live.read(self._name), *self.extras])
+
+    def __len__(self) -> int:
+        return len(self._live.read(self._name)) + len(self.extras)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _holder(self, key: str) -> Entry:
+        is_job_key = key not in self.extras and self._live.is_job_key(self._name, key)
+        return self._live.read(self._name) if is_job_key else self.extras
+
+
+class LiveState:
+    """A table's state is too large to show here, so its entry is empty."""
+
+    def __init__(
+        self, job_state: JobState, dense: Mapping[str, Tensor], tables: Mapping[str, Tensor]
+    ) -> None:
+        self._job_state = job_state
+        self._dense = dense
+        self._parameters = {**dense, **tables}
+        self._read: dict[str, Entry] | None = None
+        self._digests: dict[str, str] = {}
+
+    def views(self, extras: Mapping[str, Entry]) -> defaultdict[Tensor, Any]:
+        views = {p: _View(self, n, extras.get(n, {})) for n, p in self._parameters.items()}
+        return defaultdict(dict, views)
+
+    def read(self, name: str) -> Entry:
+        if name not in self._dense:
+            return {}
+        if self._read is None:
+            # Lightning goes through the state while an exception ends the program.
+            if not self._job_state.is_worth_reading():
+                return {}
+            self._read = self._job_state.read_dense()
+            self._digests = {name: digest(entry) for name, entry in self._read.items()}
+        return self._read[name]
+
+    def device(self, name: str) -> torch.device:
+        return self._dense[name].device
+
+    def is_job_key(self, name: str, key: str) -> bool:
+        return name in self._dense and key in self._job_state.keys[name]
+
+    def split(self, name: str, entry: Mapping[str, Any]) -> tuple[Entry, Entry]:
+        """The job's part of an entry, and the rest."""
+        if name not in self._dense or not entry:
+            return dict(entry), {}
+        extras = {k: v for k, v in entry.items() if k != MASTER and not self.is_job_key(name, k)}
+        return {key: value for key, value in entry.items() if key not in extras}, extras
+
+    def extras(self, state: Mapping[Tensor, Any]) -> dict[str, Entry]:
+        return {name: state[self._dense[name]].extras for name in self._dense}
+
+    def send_changes(self, state: MutableMapping[Tensor, Any]) -> None:
+        """An entry that the program has removed or replaced counts too."""
+        replaced = {
+            name: self.split(name, state.get(parameter, {}))
+            for name, parameter in self._parameters.items()
+            if type(state.get(parameter)) is not _View
+        }
+        changed = {n: e for n, e in (self._read or {}).items() if digest(e) != self._digests[n]}
+        changed |= {name: entry for name, (entry, _) in replaced.items()}
+        if changed:
+            self._job_state.write(Saved(changed))
+        for name, (_, extras) in replaced.items():
+            state[self._parameters[name]] = _View(self, name, extras)
+        self.forget()
+
+    def forget(self) -> None:
+        self._read = None

@@ -1,0 +1,101 @@
+"""A worker's copy of a job's dense weights, in the parameters of its model."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paramd._arrays import Floats
+from paramd._launch import Worker
+from paramd.errors import FailedPreconditionError
+from paramd.torch._staging import await_copies
+from paramd.torch._watch import Watch
+
+
+class Parameters:
+    def __init__(self, tensors: Mapping[str, Tensor], worker: Worker, pull_dtype: str) -> None:
+        self._watches = {name: Watch(tensor) for name, tensor in tensors.items()}
+        self._worker = worker
+        self._wire_type: torch.dtype = getattr(torch, pull_dtype.lower())
+        self.step = 0
+        """The job's, when they were last read."""
+
+    @contextlib.contextmanager
+    def receiving(self, names: Iterable[str]) -> Iterator[dict[str, Floats]]:
+        """What the block puts into the arrays ends up in the parameters."""
+        watches = {name: self._watches[name] for name in names}
+        tensors = [watch.tensor for watch in watches.values()]
+        try:
+            yield {name: watch.values for name, watch in watches.items()}
+        except BaseException:
+            for watch in watches.values():
+                watch.abandon()
+            raise
+        finally:
+            # So that autograd notices a graph that saved the old values.
+            torch.autograd.graph.increment_version(tensors)
+        for watch in watches.values():
+            watch.show()
+        await_copies(tensors)
+
+    def pull(self) -> None:
+        # Before the read, so that a step in between makes an edit careful rather than wrong.
+        step = self._worker.job.step
+        with self.receiving(self._watches) as out:
+            self._worker.job.pull(out=out)
+        self.step = step
+
+    def edits(self, names: Iterable[str] | None = None) -> dict[str, Floats]:
+        """The new values of those that the program has changed."""
+        found = {}
+        for name in self._watches if names is None else names:
+            watch = self._watches[name]
+            if watch.is_shared():
+                continue
+            if watch.tensor.shape != watch.values.shape:
+                raise FailedPreconditionError(
+                    f"parameter {name!r} now has shape {list(watch.tensor.shape)}, but its job has "
+                    f"{list(watch.values.shape)}; make a new optimizer with a new job"
+                )
+            if (values := watch.edited()) is not None:
+                found[name] = values
+        return found
+
+    def send(self, edits: Mapping[str, Floats], *, are_exact: bool = False) -> None:
+        """The parameters stay as they are. Unless `are_exact`, the values come from `edits`."""
+        if not edits:
+            return
+        pairs = {}
+        for name, before in self.exact_values(edits).items():
+            read, after = self._watches[name].values, edits[name]
+            is_whole = are_exact or before is read
+            pairs[name] = before, after if is_whole else np.where(after == read, before, after)
+        self._worker.job.edit(pairs, base_step=self.step)
+        for name, values in edits.items():
+            self._watches[name].expect(self._as_pulled(values) if are_exact else values)
+
+    def exact_values(self, names: Iterable[str]) -> dict[str, Floats]:
+        """The job's as last read, with the digits that `pull_dtype` left out."""
+        values = {name: self._watches[name].values for name in names}
+        if self._wire_type == torch.float32 or not values:
+            return values
+        with self._worker.client.open_job(self._worker.job.name, role="observer") as observer:
+            exact = observer.pull(values)
+        return {
+            name: np.where(self._as_pulled(exact[name]) == read, exact[name], read)
+            for name, read in values.items()
+        }
+
+    def rounded(self) -> list[str]:
+        """The names of those that hold fewer digits than the job does."""
+        is_narrow = self._wire_type != torch.float32
+        return [n for n, w in self._watches.items() if is_narrow or w.tensor.element_size() < 4]
+
+    def as_read(self, name: str) -> Tensor:
+        """As the parameter had it, before the program or a local optimizer changed it."""
+        return self._watches[name].shown()
+
+    def _as_pulled(self, values: Floats) -> Floats:
+        return torch.from_numpy(values).to(self._wire_type).float().numpy()
