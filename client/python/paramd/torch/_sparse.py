@@ -10,16 +10,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from paramd._arrays import Floats, Ids
-from paramd.torch._rows import RowSource, eager
+from paramd.torch._rows import RowSource, differing, distinct_ids, eager, renormed
+from paramd.torch._snapshot import matrix_rows
 from paramd.torch._staging import to_array
+from paramd.torch._watch import Watch
 
 _ROWS_AT_ONCE = 2**16
+# A pass over so many weights costs little beside a step.
+_FEW_WEIGHTS = 2**15
+# Sharing that lasts so many steps was worth its pass over the table.
+_LASTING_STEPS = 64
 
+# Those of the latest optimizer.
 _hooks: weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]] = weakref.WeakKeyDictionary()
 
 
@@ -37,73 +43,89 @@ def sparse_modules(model: nn.Module | None) -> dict[int, list[nn.Module]]:
 
 
 def all_rows(weight: Tensor) -> tuple[Ids, Floats]:
-    return np.arange(len(weight)), to_array(weight)
-
-
-def gradient_rows(gradient: Tensor) -> tuple[Ids, Floats]:
-    if not gradient.is_sparse:
-        return all_rows(gradient)
-    merged = gradient.coalesce()
-    return merged.indices()[0].cpu().numpy(), to_array(merged.values())
+    """A copy, since memory that NumPy has seen can no longer be watched."""
+    rows = matrix_rows(weight)
+    return rows.ids, rows.values
 
 
 def _in_parts(ids: Ids) -> Iterator[Ids]:
     return (ids[first : first + _ROWS_AT_ONCE] for first in range(0, len(ids), _ROWS_AT_ONCE))
 
 
-def _put(weight: Tensor, ids: Ids, rows: Floats) -> Tensor:
-    """Through `data`, so that it does not count as the program's own change."""
-    converted = torch.from_numpy(rows).to(weight)
-    weight.data.index_copy_(0, torch.from_numpy(ids).to(weight.device), converted)
-    return converted
+def _put(weight: Tensor, ids: Ids, rows: Floats) -> None:
+    weight.index_copy_(
+        0, torch.from_numpy(ids).to(weight.device), torch.from_numpy(rows).to(weight)
+    )
 
 
 def load_rows(source: RowSource, name: str, weight: Tensor) -> None:
     for ids in _in_parts(np.arange(len(weight))):
-        _put(weight, ids, source.weights.lookup(name, ids, average=source.average))
+        _put(weight.detach(), ids, source.weights.lookup(name, ids, average=source.average))
 
 
 class TableCopy:
-    """Other workers leave rows of it stale. A checksum of each row, as it came from the server,
-    tells those from the rows that the program has edited."""
+    """Other workers leave rows of it stale. The rows as they came from the server tell those from
+    the ones that the program has edited.
 
-    def __init__(self, name: str, weight: Tensor, modules: list[nn.Module]) -> None:
+    Where it can, the weight shares its memory with those until it is written. Otherwise an edit
+    through `data` is found in a row when that is used, and in all before they are saved.
+    """
+
+    def __init__(self, name: str, weight: Tensor, modules: list[Any]) -> None:
         self.name, self.weight, self._modules = name, weight, modules
-        self._factors = np.random.default_rng(0).integers(
-            2**64, size=weight.shape[1], dtype=np.uint64
-        )
-        self._checksums = np.zeros(len(weight), np.uint64)
-        self._version = weight._version
         self.was_loaded = False
         """From a state dict, which means every row, also one that it left as it was."""
+        self.moving: Ids | None = None
+        """The rows that get a gradient in every step, for the sake of their momentum."""
+        self._version = weight._version
+        self._suspects: list[Ids] = []
+        self._watch: Watch | None = None
+        self._was_written = False
+        self._steps_as_is = self._steps_to_wait = self._suspect_count = 0
+        self._hooks: list[RemovableHandle] = []
 
     def attach(self, source: RowSource) -> None:
         self._source = source
-        self.detach()
+        self._read = np.empty(self.weight.shape, np.float32)
+        self.overwrite()
+        if self._is_due_to_share():
+            self._share()
         reading, loading = _BeforeReading(self), _BeforeLoading(self)
         for module in self._modules:
+            for earlier in _hooks.pop(module, []):
+                earlier.remove()
             _hooks[module] = [
                 module.register_forward_pre_hook(reading, with_kwargs=True),
                 module.register_state_dict_pre_hook(reading),
                 module.register_load_state_dict_pre_hook(loading),
             ]
+            self._hooks += _hooks[module]
 
     def detach(self) -> None:
-        for module in self._modules:
-            for hook in _hooks.pop(module, []):
-                hook.remove()
+        for hook in self._hooks:
+            hook.remove()
 
-    def is_changed(self) -> bool:
-        """An edit through `data` is seen only in the rows that have a gradient."""
-        if self.weight._version != self._version:
-            return True
+    def gradient(self) -> tuple[Ids, Floats] | None:
         gradient = self.weight.grad
-        if gradient is None or not gradient.is_sparse:
-            return False
-        return bool(self._are_edited(torch.unique(gradient._indices()[0]).cpu().numpy()).any())
+        if gradient is None:
+            return None
+        if gradient.is_sparse:
+            merged = gradient.coalesce()
+            ids, rows = merged.indices()[0].cpu().numpy(), to_array(merged.values())
+        else:
+            ids, rows = all_rows(gradient)
+        if self.moving is None:
+            return ids, rows
+        self.moving = np.union1d(self.moving, ids)
+        padded = np.zeros((self.moving.size, rows.shape[1]), np.float32)
+        padded[np.searchsorted(self.moving, ids)] = rows
+        return self.moving, padded
 
     def take(self, ids: Ids, rows: Floats) -> None:
-        self._checksums[ids] = self._checksum(_put(self.weight, ids, rows))
+        if not self._is_shared():
+            # Through `data`, so that it does not count as the program's own change.
+            _put(self.weight.data, ids, rows)
+        self._read[ids] = rows
 
     def overwrite(self) -> None:
         for ids in _in_parts(self._all_ids()):
@@ -111,41 +133,114 @@ class TableCopy:
         self._settle()
 
     def refresh(self, ids: Ids | None = None) -> None:
-        """Brings in other workers' updates. Edits stay, since they may be about to be assigned."""
+        """Brings in other workers' updates, but for the rows that have been edited."""
         if self.was_loaded:
             return
         for part in _in_parts(self._all_ids() if ids is None else ids):
-            self._look_up(part[~self._are_edited(part)])
+            if (edited := self._edited(part)).size:
+                self._suspect(edited)
+                part = np.setdiff1d(part, edited, assume_unique=True)
+            self._look_up(part)
 
-    def edits(self) -> tuple[Ids, Floats]:
-        if self.was_loaded:
-            return all_rows(self.weight)
-        edited = [part[self._are_edited(part)] for part in _in_parts(self._all_ids())]
-        ids = np.concatenate(edited)
-        return ids, to_array(self._rows(ids))
+    def prepare(self, module: Any, input: Tensor) -> None:
+        """For a forward pass."""
+        ids = distinct_ids(input)[0]
+        # The module itself complains of those that are out of range.
+        ids = ids[(ids >= 0) & (ids < len(self.weight))]
+        self.refresh(ids)
+        if module.max_norm is not None:
+            # It is about to write these rows, and no others.
+            self._suspect(ids)
+            self._version += 1
 
-    def note_assigned(self, ids: Ids) -> None:
-        for part in _in_parts(ids):
-            self._checksums[part] = self._checksum(self._rows(part))
+    def edited_ids(self, *, before_push: bool) -> Ids:
+        """Call `note_sent` once the job has those rows, also if there are none."""
+        self._steps_as_is += before_push
+        if self._is_shared():
+            return np.empty(0, np.int64)
+        may_be_anywhere = self._was_written or self.weight._version != self._version
+        is_cheap = self.weight.numel() <= _FEW_WEIGHTS
+        is_whole = may_be_anywhere or is_cheap or not before_push or self._is_due_to_share()
+        ids = self._all_ids() if is_whole else self._used_ids()
+        return np.concatenate([ids[:0], *map(self._edited, _in_parts(ids))])
+
+    def edit(self, ids: Ids) -> tuple[Ids, Floats, Floats]:
+        """For `Job.edit`."""
+        before, after = self._read[ids], to_array(self._rows(ids))
+        # Another worker may have shortened the same rows, and the two changes must not add up.
+        for norm in {(m.max_norm, m.norm_type) for m in self._modules if m.max_norm is not None}:
+            tolerance = 4 * torch.finfo(self.weight.dtype).eps + 1e-6
+            short = np.isclose(after, renormed(before, *norm), rtol=tolerance, atol=0).all(1)
+            present = self._source.weights.lookup(self.name, ids)
+            moved = short & (present != before).any(1)
+            before[moved], after[moved] = present[moved], renormed(present[moved], *norm)
+        return ids, before, after
+
+    def note_sent(self, ids: Ids) -> None:
+        if not self._is_shared():
+            for part in _in_parts(ids):
+                self._read[part] = to_array(self._rows(part))
+            if self._is_due_to_share():
+                self._share()
         self._settle()
 
     @contextlib.contextmanager
     def restored_afterwards(self) -> Iterator[None]:
-        values = self.weight.detach().to("cpu", copy=True)
-        kept = self._checksums.copy(), self.was_loaded
+        values = None if self._is_shared() else self.weight.detach().to("cpu", copy=True)
+        read, kept = self._read.copy(), (self.was_loaded, self._was_written, self._suspects)
         edits_in_place = self.weight._version - self._version
         try:
             yield
         finally:
-            self.weight.detach().copy_(values)
-            self._checksums, self.was_loaded = kept
+            if not self._is_shared():
+                self.weight.detach().copy_(torch.from_numpy(read) if values is None else values)
+            self._read[...] = read
+            self.was_loaded, self._was_written, self._suspects = kept
             self._version = self.weight._version - edits_in_place
 
+    def _is_due_to_share(self) -> bool:
+        is_plain = self.weight.is_cpu and self.weight.dtype == torch.float32
+        is_read_only = all(module.max_norm is None for module in self._modules)
+        return is_plain and is_read_only and self._steps_as_is >= self._steps_to_wait
+
+    def _share(self) -> None:
+        """The weight must have no unsent edits."""
+        self._watch = Watch(self.weight)
+        self._read, self._steps_as_is = self._watch.values, 0
+
+    def _is_shared(self) -> bool:
+        if self._watch is None:
+            return False
+        if self._watch.is_shared():
+            return True
+        self._read, self._watch, self._was_written = self._watch.values, None, True
+        # Each try costs passes over the table, so they grow rare while they are in vain.
+        has_lasted = self._steps_as_is > _LASTING_STEPS
+        self._steps_to_wait = 1 if has_lasted else 2 * self._steps_to_wait + 1
+        self._steps_as_is = 0
+        return False
+
     def _settle(self) -> None:
-        self._version, self.was_loaded = self.weight._version, False
+        self._version, self._suspects = self.weight._version, []
+        self.was_loaded = self._was_written = False
+
+    def _suspect(self, ids: Ids) -> None:
+        self._suspects.append(ids)
+        self._suspect_count += ids.size
+        # An evaluation may go on for long without a step.
+        if self._suspect_count > 2 * len(self.weight):
+            self._suspects, self._suspect_count = [np.unique(np.concatenate(self._suspects))], 0
 
     def _all_ids(self) -> Ids:
         return np.arange(len(self.weight))
+
+    def _used_ids(self) -> Ids:
+        parts = [np.empty(0, np.int64) if self.moving is None else self.moving, *self._suspects]
+        if (gradient := self.weight.grad) is not None:
+            if not gradient.is_sparse:
+                return self._all_ids()
+            parts.append(gradient._indices()[0].cpu().numpy())
+        return np.unique(np.concatenate(parts))
 
     def _rows(self, ids: Ids) -> Tensor:
         return self.weight.detach().index_select(0, torch.from_numpy(ids).to(self.weight.device))
@@ -156,12 +251,11 @@ class TableCopy:
                 ids, self._source.weights.lookup(self.name, ids, average=self._source.average)
             )
 
-    def _checksum(self, rows: Tensor) -> NDArray[np.uint64]:
-        sums: NDArray[np.uint64] = np.einsum("ij,j", to_array(rows).view(np.uint32), self._factors)
-        return sums
-
-    def _are_edited(self, ids: Ids) -> NDArray[np.bool_]:
-        return np.not_equal(self._checksum(self._rows(ids)), self._checksums[ids])
+    def _edited(self, ids: Ids) -> Ids:
+        if self._is_shared():
+            return ids[:0]
+        rows = self._rows(ids)
+        return ids[differing(rows, torch.from_numpy(self._read[ids]).to(rows))]
 
 
 def _do_nothing(*hook_arguments: object) -> None:
@@ -178,10 +272,8 @@ class _BeforeReading:
     def __call__(self, module: nn.Module, given: tuple[Any, ...] | str, named: Any) -> None:
         if isinstance(given, str):  # The prefix of a state dict.
             self._table.refresh()
-            return
-        ids = torch.unique(given[0] if given else named["input"]).long().cpu().numpy()
-        # The module itself complains of those that are out of range.
-        self._table.refresh(ids[(ids >= 0) & (ids < len(self._table.weight))])
+        else:
+            self._table.prepare(module, given[0] if given else named["input"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
         self._table.refresh()
@@ -199,7 +291,8 @@ class _BeforeLoading:
         self._table = table
 
     def __call__(self, module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-        self._table.was_loaded |= prefix + "weight" in state
+        shape = getattr(state.get(prefix + "weight"), "shape", None)
+        self._table.was_loaded |= shape == self._table.weight.shape
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (_do_nothing,)

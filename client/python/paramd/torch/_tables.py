@@ -1,25 +1,31 @@
 """The embeddings of one optimizer, whose rows are in its job's tables."""
 
 import contextlib
+import dataclasses
 import logging
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from paramd._arrays import Floats, Ids
 from paramd._launch import Worker
 from paramd._model_weights import ModelNames, WeightFiles
-from paramd.errors import InvalidArgumentError
+from paramd.errors import ConfigWarning, Error
 from paramd.job import Job
-from paramd.results import PushResult
-from paramd.torch import _sparse
+from paramd.results import JobStatus, PushResult
+from paramd.state import OptimizerState
+from paramd.torch import _sparse, _table_state
+from paramd.torch._digest import digest
+from paramd.torch._groups import rules_by_group
 from paramd.torch._rows import RowSource
-from paramd.torch._table import DEFAULT_INIT, Table
-
-if TYPE_CHECKING:
-    from paramd import OptimizerState
+from paramd.torch._snapshot import Reference, Snapshot, delete_unused_checkpoints
+from paramd.torch._table import Table
+from paramd.torch._table_state import State
 
 _log = logging.getLogger("paramd")
 
@@ -42,60 +48,138 @@ class Tables:
             elif modules := sparse_modules.get(id(parameter)):
                 self._copies[name] = _sparse.TableCopy(name, parameter, modules)
                 self.parameters[name] = parameter
+        # Without dense weights, only the tables can tell a loaded model from a new one.
+        self._is_alone = len(self.parameters) == len(parameters)
+        self._wanted_weights: dict[str, str | None] = {}
+        # What the model had before the job's rows came, until the first push.
+        self._own_rows: dict[str, Snapshot] = {}
+        self._own_weights: dict[str, Tensor] = {}
+        # Loaded since the last push. Rows that are loaded later go with them.
+        self._states: dict[str, State] = {}
+        self._unsent_states: set[str] = set()
+        self._has_files = False
+        self._has_left = False
+        self._lost: list[str] = []
 
     def describe(self, names: ModelNames) -> None:
         for name, copy in self._copies.items():
             names.tables[name] = len(copy.weight), copy.weight.shape[1]
         for name, table in self._served.items():
-            names.tables[name] = table.spec.get("rows"), table.spec["dim"]
-            names.aliases[f"{name}.weight"] = name  # As in the state dict of an nn.Embedding.
+            names.tables[name] = table.bound, table.dim
+            # As in a state dict. "table" is the name of an embedding that is the whole model.
+            names.aliases |= {f"{name}.weight": name, f"{name}.table": ""}
+            if name == "table":
+                names.aliases.setdefault("weight", name)
 
     def job_arguments(self, files: WeightFiles | None, *, has_seed: bool) -> dict[str, Any]:
-        copied = {
+        self._has_files = files is not None
+        specs: dict[str, dict[str, Any]] = {
             name: {"dim": copy.weight.shape[1], "rows": len(copy.weight), "init": "zeros"}
             for name, copy in self._copies.items()
         }
-        served = {
-            name: table.spec if files and name in files.with_init else DEFAULT_INIT | table.spec
-            for name, table in self._served.items()
-        }
-        arguments: dict[str, Any] = {"tables": copied | served}
-        if self._copies:
-            arguments["rows"] = {n: _sparse.all_rows(c.weight) for n, c in self._copies.items()}
-        return arguments
+        rows = {name: _sparse.all_rows(copy.weight) for name, copy in self._copies.items()}
+        for name, table in self._served.items():
+            specs[name] = table.spec
+            if files and name in files.with_init:
+                continue
+            if files and f"{name}.table" in files.names:
+                own = _table_state.origin_in_files(files.path, f"{name}.table", table.dim)
+            elif table.held is None and table.source and not table.source.answers():
+                self._lost.append(name)
+                specs[name] = {"init": "normal"} | table.spec
+                continue
+            else:
+                # Now, since opening the job may replace the one that has them.
+                own = table.snapshot(to_save=False)
+            self._own_rows[name] = own
+            init = {k: v for k, v in own.init.items() if k != "key"}
+            specs[name] = table.spec | {
+                "init": init if has_seed and own.has_drawn_key else own.init
+            }
+            if own.base is None and own.rows.ids.size:
+                rows[name] = own.rows.ids, own.rows.values
+        return {"tables": specs, "rows": rows} if rows else {"tables": specs}
 
     def join(self, worker: Worker) -> None:
         """Also brings the job's rows in, so no `pull` is needed."""
-        self._worker = worker
-        self._source = RowSource(worker.job, owner=worker)
+        self._worker, job = worker, worker.job
+        self._source = RowSource(job, owner=worker)
+        weakref.finalize(self, self._source.release)
+        if not self.parameters:
+            return
+        status = job.describe()
+        for name, own in self._own_rows.items():
+            # These are too many to be initial values. Every rank that begins makes the same load.
+            if own.base is not None and not (status.step and status.tables[name].rows):
+                self._load(name, own, None)
+        for name in self._lost:
+            if not status.tables[name].rows:
+                message = (
+                    f"the job that had the rows of embedding {name!r} is gone, so they start anew"
+                )
+                warnings.warn(message, ConfigWarning, stacklevel=2)
+        if job.created or self._has_files:
+            self._own_rows = {}
+        else:
+            self._own_weights = {
+                name: copy.weight.detach().to("cpu", copy=True)
+                for name, copy in self._copies.items()
+            }
         for name, table in self._served.items():
-            table.bind(name, self._source)
-        for copy in self._copies.values():
+            table.follow(name, self._source)
+            table.trainer = self._source
+        for name, copy in self._copies.items():
             copy.attach(self._source)
-        self.pull()
+            self._find_moving_rows(name, status)
 
     def has_edits(self) -> bool:
-        return any(copy.is_changed() for copy in self._copies.values())
+        return (
+            bool(self._unsent_states)
+            or any(self._is_loaded(t) or t.has_edits() for t in self._trained().values())
+            or any(
+                c.was_loaded or c.edited_ids(before_push=False).size for c in self._copies.values()
+            )
+        )
 
     def send_edits(self, *, before_push: bool = False) -> None:
+        edits = {}
+        for name, table in (self._served if before_push else self._trained()).items():
+            table.trainer = self._source
+            table.settle()
+            if self._is_loaded(table):
+                self._load(name, table.snapshot(to_save=False), self._states.get(name))
+                self._own_rows.pop(name, None)
+                table.follow(name, self._source)
+            elif table.edits.ids.size:
+                edits[name] = table.edits.ids, table.unedited.values, table.edits.values
+        edited = {}
         for name, copy in self._copies.items():
-            if copy.is_changed():
-                edits = copy.edits()
-                self._worker.job.assign(sparse={name: edits})
-                copy.note_assigned(edits[0])
+            if copy.was_loaded:
+                self._load_table(name, _sparse.all_rows(copy.weight), self._states.get(name))
+                self._own_weights.pop(name, None)
+                copy.note_sent(np.arange(len(copy.weight)))
+            else:
+                edited[name] = copy.edited_ids(before_push=before_push)
+        edits |= {name: self._copies[name].edit(ids) for name, ids in edited.items() if ids.size}
+        for name in sorted(self._unsent_states):
+            self._load_table(name, None, self._states[name])
+        if edits:
+            self._worker.job.edit(sparse=edits)
+            self._source.forget()
+            for name in edits.keys() & self._served.keys():
+                self._served[name].note_sent()
+        for name, ids in edited.items():
+            self._copies[name].note_sent(ids)
 
     def gradients(self) -> dict[str, tuple[Ids, Floats]]:
-        sparse = {
-            name: _sparse.gradient_rows(copy.weight.grad)
-            for name, copy in self._copies.items()
-            if copy.weight.grad is not None
-        }
+        found = {name: copy.gradient() for name, copy in self._copies.items()}
         for name, table in self._served.items():
-            if (rows := table.take_gradient(self.parameters[name])) is not None:
-                sparse[name] = rows
-        return sparse
+            with torch._C.DisableTorchFunctionSubclass():
+                found[name] = table.take_gradient(self.parameters[name])
+        return {name: rows for name, rows in found.items() if rows is not None}
 
     def after_push(self, sparse: Mapping[str, tuple[Ids, Floats]], result: PushResult) -> None:
+        self._own_rows, self._own_weights, self._states = {}, {}, {}
         self._source.count_step()
         if touched := {name: sparse[name][0] for name in self._copies if name in sparse}:
             for name, rows in self._worker.job.lookup(touched).items():
@@ -105,53 +189,157 @@ class Tables:
 
     def pull(self) -> None:
         self._source.forget()
+        for name, table in self._served.items():
+            table.follow(name, self._source)
         for copy in self._copies.values():
             copy.overwrite()
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        was_averaged, self._source.average = self._source.average, True
-        try:
-            with contextlib.ExitStack() as copies:
-                for copy in self._copies.values():
-                    copies.enter_context(copy.restored_afterwards())
-                self.pull()
-                yield
-        finally:
-            self._source.average = was_averaged
+        with contextlib.ExitStack() as tables:
+            for table in self._served.values():
+                table.settle()
+            tables.callback(self._source.forget)
+            tables.callback(setattr, self._source, "average", self._source.average)
+            self._source.average = True
             self._source.forget()
+            for name, table in self._served.items():
+                tables.enter_context(table.following(name, self._source))
+            for copy in self._copies.values():
+                tables.enter_context(copy.restored_afterwards())
+                copy.overwrite()
+            yield
 
     def leave(self) -> None:
-        """The sparse embeddings are brought up to date, and are plain modules again."""
+        """The embeddings are brought up to date, and no longer need this worker."""
         copies, self._copies = self._copies, {}
+        served = {name: t for name, t in self._trained().items() if t.source is self._source}
+        self._has_left = True
+        self._source.release()
+        delete_unused_checkpoints()
         for copy in copies.values():
             copy.detach()
-        if copies and not self._worker.is_worth_a_last_read():
+        if not copies and not served:
+            return
+        if not self._worker.is_worth_a_last_read():
             _log.warning(
-                "paramd: the job does not answer, so sparse embeddings such as %r may lack other "
-                "workers' updates",
-                next(iter(copies)),
+                "paramd: the job does not answer, so embeddings such as %r may lack its rows",
+                next(iter(copies | served)),
             )
             return
         for copy in copies.values():
             copy.refresh()
+        try:
+            for table in served.values() if served and self._source.answers() else ():
+                table.let_go(has_lasting_server=self._worker.own_server is None)
+        except Error as error:  # The job has the rows, and their next use says what is wrong.
+            _log.warning("paramd: the embeddings could not take their rows along: %s", error)
 
     def optimizer_state(
         self, dense_names: list[str], job: Job
-    ) -> tuple["OptimizerState", dict[str, dict[str, Any]]]:
-        state = job.optimizer_state([*dense_names, *self.parameters])
-        return state, {
-            name: {key: torch.from_numpy(array) for key, array in arrays.items()}
-            for name, arrays in state.tables.items()
-        }
+    ) -> tuple[OptimizerState, dict[str, dict[str, Any]]]:
+        states = {name: self._states[name] for name in self._unsent_states}
+        counts = job.describe().tables if self._served else {}
+        for name, table in self._served.items():
+            if name not in states and counts[name].rows * table.dim * 4 > table.max_carried_bytes:
+                states[name] = RowSource(job).keep(name, for_good=True)
+        state = job.optimizer_state([*dense_names, *(self.parameters.keys() - states.keys())])
+        states |= state.tables
+        entries = {name: _table_state.optimizer_entry(states[name]) for name in self.parameters}
+        for name in self.parameters.keys() - self._served.keys() if self._is_alone else ():
+            if name in self._copies:
+                self._copies[name].refresh()
+            entries[name]["weights"] = digest(self.parameters[name])
+        return dataclasses.replace(state, tables={}), entries
 
     def check_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
-        for name, entry in entries.items():
-            if entry and "ids" not in entry:
-                raise InvalidArgumentError(f"the optimizer state of {name!r} is not a table's")
+        job = self._worker.job
+        for name, state in self._parsed(entries).items():
+            if isinstance(state, Reference):
+                checkpoint = state.open(self._worker.client)
+                job.load_table(name, state=checkpoint, source_name=state.table, dry_run=True)
+            else:
+                job.load_table(name, state=state, dry_run=True)
 
     def load_state(
         self, entries: Mapping[str, Mapping[str, Any]], *, restore_rows: bool = True
     ) -> None:
+        self._states |= self._parsed(entries)
+        self._unsent_states |= entries.keys()
+        self._wanted_weights = {name: entry.get("weights") for name, entry in entries.items()}
+        if restore_rows:
+            self.put_back()
+
+    def put_back(self) -> None:
+        """Loads the rows that the model had before it joined, if it had been given any."""
+        for name, own in self._own_rows.items():
+            is_blank = own.has_drawn_key and not own.rows.ids.size
+            if not (is_blank and self._is_alone) and not self._is_loaded(self._served[name]):
+                self._served[name].hold(own)
+        for name, weight in self._own_weights.items():
+            copy, wanted = self._copies[name], self._wanted_weights.get(name)
+            if not copy.was_loaded and (not wanted or wanted == digest(weight)):
+                copy.weight.detach().copy_(weight)
+                copy.was_loaded = True
+        self._own_rows, self._own_weights = {}, {}
+
+    def _trained(self) -> dict[str, Table]:
+        """Without those that a later optimizer has taken over."""
+        tables = {} if self._has_left else self._served
+        return {name: table for name, table in tables.items() if table.trainer is self._source}
+
+    def _is_loaded(self, table: Table) -> bool:
+        return table.held is not None or table.source is not self._source
+
+    def _parsed(self, entries: Mapping[str, Mapping[str, Any]]) -> dict[str, State]:
+        states = {}
         for name, entry in entries.items():
-            self._worker.job.load_table(name, state={k: v.numpy() for k, v in entry.items()})
+            rows, dim = self.parameters[name].shape
+            states[name] = _table_state.optimizer_state(name, entry, rows or None, dim)
+        return states
+
+    def _load(self, name: str, snapshot: Snapshot, state: State | None) -> None:
+        own = snapshot.rows.ids, snapshot.rows.values
+        if snapshot.base is None:
+            self._load_table(name, own, state, snapshot.init)
+            return
+        self._load_table(name, snapshot.base, state)
+        if snapshot.rows.ids.size:
+            self._worker.job.assign_rows(name, *own)
+
+    def _load_table(
+        self,
+        name: str,
+        rows: tuple[Ids, Floats] | Reference | None,
+        state: State | None,
+        init: dict[str, Any] | None = None,
+    ) -> None:
+        parts: dict[str, Any] = {"rows": rows, "state": state}
+        sources = {part.table for part in parts.values() if isinstance(part, Reference)}
+        if len(sources) > 1:
+            self._load_table(name, rows, None)
+            self._load_table(name, None, state)
+            return
+        for key, part in parts.items():
+            if isinstance(part, Reference):
+                parts[key] = part.open(self._worker.client)
+        job = self._worker.job
+        job.load_table(name, **parts, init=init, source_name=next(iter(sources), None))
+        self._source.forget()
+        self._unsent_states -= set() if state is None else {name}
+        if state is not None and name in self._copies:
+            self._find_moving_rows(name, job.describe())
+
+    def _find_moving_rows(self, name: str, status: JobStatus) -> None:
+        """torch.optim.SGD moves each row that has momentum, also if the batch lacks it."""
+        rule, copy = rules_by_group(status)[status.tables[name].group], self._copies[name]
+        # With a decay it refuses sparse gradients.
+        if rule["type"] != "sgd" or not rule["momentum"] or rule["weight_decay"]:
+            return
+        if rule["dampening"]:  # Only its very first gradient is spared that.
+            copy.moving = np.arange(len(copy.weight))
+        elif status.step or name in self._states:
+            state = self._worker.job.optimizer_state([name]).tables[name]
+            copy.moving = state["ids"][state["momentum_buffer"].any(1)]
+        else:
+            copy.moving = np.empty(0, np.int64)

@@ -1,8 +1,9 @@
 """Embeddings whose rows live in a table on the server."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -10,85 +11,222 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from paramd import _arrays
-from paramd._arguments import choice, integer
+from paramd._arguments import choice, integer, number
 from paramd._config import Typed
-from paramd.errors import InvalidArgumentError
+from paramd.errors import ConfigWarning, InvalidArgumentError
+from paramd.torch import _table_state
+from paramd.torch._handle import as_handle, new_handle
 from paramd.torch._rows import RowSource, distinct_ids, eager
-from paramd.torch._table import Table
+from paramd.torch._table import MAX_CARRIED_BYTES, Table
+
+# They are PyTorch's for `isinstance`, as in a function that initializes a model, though their
+# num_embeddings may be None.
+if TYPE_CHECKING:
+    _TorchEmbedding = _TorchEmbeddingBag = object
+else:
+    _TorchEmbedding, _TorchEmbeddingBag = nn.Embedding, nn.EmbeddingBag
+
+
+class _TableKeys(TypedDict, total=False):
+    init: Typed | None
+    admit_after: int | None
+    max_idle_steps: int | None
+    max_rows: int | None
+    max_bytes: int | str | None
+    max_carried_bytes: int | None
+
+
+def _padding_id(padding_idx: int, num_embeddings: int | None) -> int:
+    if num_embeddings is None:
+        # As a tensor of uint64 ids is read.
+        is_unsigned = 2**63 <= padding_idx < 2**64
+        signed = padding_idx - 2**64 if is_unsigned else padding_idx
+        return -(2**63) if signed == -(2**63) else integer("padding_idx", signed)
+    if not -num_embeddings <= padding_idx < num_embeddings:
+        raise InvalidArgumentError(
+            f"padding_idx is {padding_idx}, but there are {num_embeddings} embeddings"
+        )
+    return integer("padding_idx", padding_idx) % num_embeddings
 
 
 class _TableModule(nn.Module):
+    # Since 2, its state dict has the table.
+    _version = 2
+    # torch.distributed.checkpoint looks each key of a state dict up on its module.
+    ids = rows = None
+    max_norm: float | None = None
+    norm_type = 2.0
+    scale_grad_by_freq = sparse = False
+
     def __init__(
         self,
         num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None,
-        keys: Mapping[str, Any],
+        max_norm: float | None,
+        norm_type: float,
+        scale_grad_by_freq: bool,
+        sparse: bool,
+        weight: Tensor | None,
         device: torch.types.Device,
         dtype: torch.dtype | None,
+        keys: Mapping[str, Any],
     ) -> None:
-        super().__init__()
-        if padding_idx is not None and num_embeddings is not None:
-            if not -num_embeddings <= padding_idx < num_embeddings:
+        nn.Module.__init__(self)
+        if unknown := keys.keys() - _TableKeys.__optional_keys__:
+            raise TypeError(f"{type(self).__name__} has no argument {min(unknown)!r}")
+        if max_norm is not None and (keys.get("admit_after") or 1) != 1:
+            raise InvalidArgumentError(
+                "max_norm writes the rows that it shortens, so it cannot go with admit_after"
+            )
+        if num_embeddings is not None:
+            num_embeddings = integer("num_embeddings", num_embeddings)
+            if num_embeddings < 1:
                 raise InvalidArgumentError(
-                    f"padding_idx is {padding_idx}, but there are {num_embeddings} embeddings"
+                    f"num_embeddings must be positive, or None for any id, but is {num_embeddings}"
                 )
-            padding_idx %= num_embeddings
         self.num_embeddings = num_embeddings
         self.embedding_dim = integer("embedding_dim", embedding_dim)
-        self.padding_idx = padding_idx
+        self.padding_idx = None if padding_idx is None else _padding_id(padding_idx, num_embeddings)
+        self.max_norm = None if max_norm is None else number("max_norm", max_norm)
+        self.norm_type, self.scale_grad_by_freq, self.sparse = norm_type, scale_grad_by_freq, sparse
+
         spec = {"dim": self.embedding_dim, "rows": num_embeddings, **keys}
-        self._table = Table({k: v for k, v in spec.items() if v is not None}, padding_idx)
-        self.table = nn.Parameter(torch.empty(0, self.embedding_dim, device=device, dtype=dtype))
-        """Has no rows. It stands for the table in parameter groups and `requires_grad_`."""
-        self._table.mark(self.table)
+        spec = {key: value for key, value in spec.items() if value is not None}
+        limit = integer("max_carried_bytes", spec.pop("max_carried_bytes", MAX_CARRIED_BYTES))
+        # With a matrix PyTorch draws no random number.
+        with torch.random.fork_rng([], enabled=weight is not None):
+            self._table = Table(spec, self.padding_idx, limit)
+        if weight is not None:
+            _table_state.load_model_state(self._table, {"weight": weight})
+            device, dtype = weight.device, weight.dtype
+        if dtype is not None and not dtype.is_floating_point:
+            raise InvalidArgumentError(f"dtype is {dtype}, but a table holds real numbers")
+        self._parameters[self._table.key] = new_handle(self._table, device, dtype, True)
+
+    @property
+    def weight(self) -> nn.Parameter:
+        """It stands for the rows, which it does not hold."""
+        handle = next(iter(self._parameters.values()))
+        assert handle is not None
+        return handle
+
+    table = weight
 
     @property
     def table_name(self) -> str:
         """The name on the server, for `job.scan_rows` and the like, once it has one."""
         return self._table.name
 
-    if not TYPE_CHECKING:
+    def reset_parameters(self) -> None:
+        self._table.initialize()
 
-        def __getattr__(self, name: str) -> Any:
-            if name == "weight":
-                raise AttributeError(
-                    "a paramd embedding has no `weight`, since its rows are on the server; set "
-                    "their initial values with init=, or use job.lookup and job.assign_rows"
-                )
-            return super().__getattr__(name)
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        # torch.distributed.checkpoint asks so for the keys that it must give a wrapper's prefix.
+        if not recurse and not prefix and self._table.key != "weight":
+            yield from ((key, self.weight.new_empty(0)) for key in ("ids", "rows"))
 
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={value!r}" for key, value in self._table.spec.items())
 
-    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
-        super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
-        self._table.mark(self.table)
-        return self
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "padding_idx" and value != vars(self).get(name, value):
+            raise InvalidArgumentError("a paramd embedding's padding_idx is fixed when it is made")
+        if name not in ("weight", "table"):
+            super().__setattr__(name, value)
+        elif value is not self.weight:
+            raise InvalidArgumentError(
+                "a paramd embedding's weight cannot be replaced or tied to another; use "
+                "from_pretrained or weight.copy_(), or use one embedding in both places"
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._table.mark(self.table)
+        as_handle(self.weight, self._table)
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
-        """The rows are in the job's checkpoints."""
+    @classmethod
+    def _pretrained(cls, embeddings: Tensor, freeze: bool, arguments: dict[str, Any]) -> Self:
+        if embeddings.dim() != 2:
+            raise InvalidArgumentError(f"embeddings has {embeddings.dim()} axes, but must have 2")
+        make: Any = cls
+        module: Self = make(*embeddings.shape, _weight=embeddings, **arguments)
+        module.weight.requires_grad_(not freeze)
+        return module
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        """The state dict has nothing of it."""
+    def _look_up(self, input: Tensor) -> tuple[_arrays.Ids, Tensor, Tensor]:
+        """The distinct ids, the place of each given one among them, and their rows."""
+        ids, places = distinct_ids(input)
+        rows = self._table.rows(self.weight, ids, self.max_norm, self.norm_type)
+        return ids, places.to(rows.device), rows
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
+        with torch._C.DisableTorchFunctionSubclass():
+            super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        as_handle(self.weight, self._table)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        del destination[prefix + next(iter(self._parameters))]
+        for key, tensor in _table_state.model_state(self._table, self.weight).items():
+            destination[prefix + key] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        unexpected: list[str] = []
+        # PyTorch runs the hooks, and loads what a subclass has added.
+        name, handle = next(iter(self._parameters.items()))
+        self._parameters[name] = None
+        try:
+            super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+                state_dict, prefix, local_metadata, True, missing_keys, unexpected, error_msgs
+            )
+        finally:
+            self._parameters[name] = handle
+        own = [key for key in unexpected if _table_state.MODEL_KEY.fullmatch(key[len(prefix) :])]
+        unexpected_keys += [key for key in unexpected if key not in own]
+        if own:
+            state = {key[len(prefix) :]: state_dict[key] for key in own}
+            try:
+                _table_state.load_model_state(self._table, state)
+            except InvalidArgumentError as error:
+                error_msgs.append(f"While loading {own[0]!r}: {error}")
+        elif local_metadata.get("version", 1) > 1:
+            missing_keys.append(prefix + name)
+        else:
+            warnings.warn(
+                f"the state dict has no rows for embedding {prefix[:-1]!r}, which keeps its own",
+                ConfigWarning,
+                stacklevel=1,
+            )
 
 
-class Embedding(_TableModule):
-    """Like `torch.nn.Embedding`, for tables that outgrow a worker or keep growing.
+class Embedding(_TableModule, _TorchEmbedding):
+    """`torch.nn.Embedding` for tables that outgrow a worker or keep growing.
+
+    A step updates only the rows that have a gradient, whatever `sparse` says.
 
     Args:
         num_embeddings: Bounds the ids. With None, any 64-bit id is a row.
-        padding_idx: An id that reads as zeros and takes no gradient.
         init: "normal", "uniform" or "zeros", or a dict with their keys. By default that of the
             export that the job starts from, or else "normal", as in PyTorch.
         admit_after: An id gets a row once it has been in so many steps.
         max_idle_steps: A row is evicted when so many steps have not written it.
         max_rows: The rows written longest ago are evicted to stay within this.
         max_bytes: The same for memory on the servers, such as "8GiB".
+        max_carried_bytes: Rows that take more than this (1 GiB) are not brought to the worker. A
+            state dict or a copy then refers to a checkpoint.
     """
 
     def __init__(
@@ -96,62 +234,98 @@ class Embedding(_TableModule):
         num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None = None,
-        *,
-        init: Typed | None = None,
-        admit_after: int | None = None,
-        max_idle_steps: int | None = None,
-        max_rows: int | None = None,
-        max_bytes: int | str | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
+        **keys: Unpack[_TableKeys],
     ) -> None:
-        keys = {"init": init, "admit_after": admit_after, "max_idle_steps": max_idle_steps}
-        keys |= {"max_rows": max_rows, "max_bytes": max_bytes}
-        super().__init__(num_embeddings, embedding_dim, padding_idx, keys, device, dtype)
+        form = max_norm, norm_type, scale_grad_by_freq, sparse, _weight, device, dtype
+        super().__init__(num_embeddings, embedding_dim, padding_idx, *form, keys)
+        self.weight.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        **keys: Unpack[_TableKeys],
+    ) -> Self:
+        arguments: dict[str, Any] = {"padding_idx": padding_idx, "sparse": sparse, **keys}
+        arguments |= {"max_norm": max_norm, "norm_type": norm_type}
+        arguments["scale_grad_by_freq"] = scale_grad_by_freq
+        return cls._pretrained(embeddings, freeze, arguments)
 
     @eager
     def forward(self, input: Tensor) -> Tensor:
-        ids, places = distinct_ids(input)
-        return functional.embedding(places.to(self.table.device), self._table.rows(self.table, ids))
+        _, places, rows = self._look_up(input)
+        return functional.embedding(places, rows, scale_grad_by_freq=self.scale_grad_by_freq)
 
 
-class EmbeddingBag(_TableModule):
-    """Like `torch.nn.EmbeddingBag`. The arguments that it lacks are those of `Embedding`."""
+class EmbeddingBag(_TableModule, _TorchEmbeddingBag):
+    """`torch.nn.EmbeddingBag`, with what `Embedding` adds."""
 
     def __init__(
         self,
         num_embeddings: int | None,
         embedding_dim: int,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
         mode: Literal["sum", "mean", "max"] = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        init: Typed | None = None,
-        admit_after: int | None = None,
-        max_idle_steps: int | None = None,
-        max_rows: int | None = None,
-        max_bytes: int | str | None = None,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
+        **keys: Unpack[_TableKeys],
     ) -> None:
         choice("mode", mode, ("sum", "mean", "max"))
-        keys = {"init": init, "admit_after": admit_after, "max_idle_steps": max_idle_steps}
-        keys |= {"max_rows": max_rows, "max_bytes": max_bytes}
-        super().__init__(num_embeddings, embedding_dim, padding_idx, keys, device, dtype)
+        form = max_norm, norm_type, scale_grad_by_freq, sparse, _weight, device, dtype
+        super().__init__(num_embeddings, embedding_dim, padding_idx, *form, keys)
         self.mode = mode
         self.include_last_offset = include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        **keys: Unpack[_TableKeys],
+    ) -> Self:
+        arguments: dict[str, Any] = {"mode": mode, "include_last_offset": include_last_offset}
+        arguments |= {"padding_idx": padding_idx, "max_norm": max_norm, "norm_type": norm_type}
+        arguments |= {"scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse, **keys}
+        return cls._pretrained(embeddings, freeze, arguments)
 
     @eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        ids, places = distinct_ids(input)
+        ids, places, rows = self._look_up(input)
         padding = None if self.padding_idx is None else np.flatnonzero(ids == self.padding_idx)
-        device = self.table.device
         return functional.embedding_bag(
-            places.to(device),
-            self._table.rows(self.table, ids),
-            None if offsets is None else offsets.to(device, torch.int64),
+            places,
+            rows,
+            None if offsets is None else offsets.to(rows.device, torch.int64),
+            scale_grad_by_freq=self.scale_grad_by_freq,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
@@ -169,7 +343,8 @@ def _by_source(batch: Ids) -> dict[RowSource, dict[str, _arrays.Ids]]:
         if not isinstance(module, _TableModule):
             raise InvalidArgumentError(f"{module!r:.80} is not a paramd.torch embedding")
         table = module._table
-        wanted[table.source][table.name] = table.without_padding(distinct_ids(ids)[0])
+        if table.held is None and table.source is not None:
+            wanted[table.source][table.name] = table.without_padding(distinct_ids(ids)[0])
     return wanted
 
 

@@ -59,7 +59,6 @@ def load_weights(model: nn.Module, source: Job | Checkpoint, *, average: bool = 
     rows = RowSource(source, average=average)
     for name, parameter in tables.items():
         if (served := Table.of(parameter)) is not None:
-            served.bind(name, rows)
-            served.is_trained = True
+            served.follow(name, rows)
         else:
             _sparse.load_rows(rows, name, parameter)

@@ -1,0 +1,179 @@
+"""A table's contents at one moment, in memory or in a checkpoint."""
+
+import logging
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paramd._arrays import Floats, Ids
+from paramd.checkpoint import Checkpoint
+from paramd.client import Client, connect
+from paramd.errors import Error, FailedPreconditionError, NotFoundError
+from paramd.state import initial_rows
+
+_PROBE_SECONDS = 2
+
+_log = logging.getLogger("paramd")
+_unused: deque[tuple[Client, str, str, int]] = deque()
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The ids are distinct and ascend. The arrays are never written, so they may be shared."""
+
+    ids: Ids
+    values: Floats
+
+    @staticmethod
+    def none(dim: int) -> "Rows":
+        return Rows(np.empty(0, np.int64), np.empty((0, dim), np.float32))
+
+    @staticmethod
+    def gathered(parts: Iterable[tuple[Ids, Floats]], dim: int) -> "Rows":
+        """Of an id that comes twice, the first counts."""
+        none = Rows.none(dim)
+        all_ids, all_values = zip((none.ids, none.values), *parts, strict=True)
+        ids, firsts = np.unique(np.concatenate(all_ids), return_index=True)
+        values = np.concatenate(all_values)
+        del all_values
+        return Rows(ids, values[firsts])
+
+    def over(self, older: "Rows") -> "Rows":
+        if not self.ids.size or not older.ids.size:
+            return self if self.ids.size else older
+        parts = [(self.ids, self.values), (older.ids, older.values)]
+        return Rows.gathered(parts, self.values.shape[1])
+
+    def fill(self, ids: Ids, out: Floats) -> NDArray[np.bool_]:
+        """Writes the rows that it has into `out`, and returns which those are."""
+        if not self.ids.size:
+            return np.zeros(ids.size, np.bool_)
+        places = np.minimum(np.searchsorted(self.ids, ids), self.ids.size - 1)
+        found: NDArray[np.bool_] = self.ids[places] == ids
+        out[found] = self.values[places[found]]
+        return found
+
+
+def matrix_rows(matrix: Tensor) -> Rows:
+    values = matrix.detach().to("cpu", torch.float32, copy=True).contiguous()
+    return Rows(np.arange(len(values)), values.numpy())
+
+
+def _delete(client: Client, job: str, checkpoint: str, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    try:
+        client._with_timeout(_PROBE_SECONDS).delete_checkpoint(job, checkpoint)
+    except FailedPreconditionError:  # A job's newest must stay until there is another.
+        _unused.append((client, job, checkpoint, pid))
+    except Error as error:
+        _log.info("paramd: checkpoint %s of job %r was not deleted: %s", checkpoint, job, error)
+
+
+def delete_unused_checkpoints() -> None:
+    for _ in range(len(_unused)):
+        _delete(*_unused.popleft())
+
+
+class Reference:
+    """To a table in a checkpoint. `address` is where that was made."""
+
+    def __init__(
+        self, job: str, checkpoint: str, table: str, address: str, opened: Checkpoint | None = None
+    ) -> None:
+        self.job, self.checkpoint, self.table, self.address = job, checkpoint, table, address
+        self._opened = opened
+        self._deletion: weakref.finalize[..., Reference] | None = None
+
+    def delete_afterwards(self, client: Client) -> None:
+        """The checkpoint goes with this object, unless that has been saved."""
+        self._deletion = weakref.finalize(
+            self, _delete, client, self.job, self.checkpoint, os.getpid()
+        )
+
+    def saved(self) -> dict[str, str]:
+        """The arguments that make it again."""
+        if self._deletion is not None:
+            self._deletion.detach()
+        return {key: getattr(self, key) for key in ("job", "checkpoint", "table", "address")}
+
+    def open(self, client: Client | None = None) -> Checkpoint:
+        """Asks `client` first, since the data folder may have moved to its server."""
+        self._search(client)
+        if self._opened is None:
+            raise self._not_found()
+        return self._opened
+
+    def check(self, client: Client | None) -> None:
+        """If no server answers and there is no optimizer yet, its server may still have it."""
+        was_denied = self._search(client)
+        if self._opened is None and (was_denied or client is not None):
+            raise self._not_found()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reference, tuple(self.saved().values())
+
+    def _search(self, client: Client | None) -> bool:
+        """Returns whether a server lacks it."""
+        was_denied = False
+        for server in self._servers(client):
+            try:
+                self._opened = server.open_checkpoint(self.job, self.checkpoint)
+                break
+            except (NotFoundError, FailedPreconditionError):
+                was_denied = True
+        return was_denied
+
+    def _servers(self, client: Client | None) -> Iterator[Client]:
+        if client is not None:
+            yield client
+        if self._opened is not None:
+            return
+        # An address that comes from a file is not shown this process's token.
+        places: dict[str, dict[str, Any]] = {self.address: {"token": "", "credentials": ""}}
+        places[os.environ.get("PARAMD_ADDRESS", "")] = {}
+        for address, security in reversed(places.items()):
+            if address and (client is None or address != client.address):
+                try:
+                    connect(address, timeout=_PROBE_SECONDS, **security)
+                except Error:
+                    continue
+                yield connect(address, **security)
+
+    def _not_found(self) -> NotFoundError:
+        return NotFoundError(
+            f"table {self.table!r} was saved as a reference to checkpoint {self.checkpoint} of job "
+            f"{self.job!r}, which cannot be found; give the optimizer, or PARAMD_ADDRESS, the "
+            "address of a server that has it"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """An id that `rows` lacks reads from `base`, or without one as its initial value."""
+
+    init: dict[str, Any]
+    rows: Rows
+    base: Reference | None = None
+    has_drawn_key: bool = False
+    """The key of `init` came from PyTorch's generator, so a job's `seed` goes before it."""
+
+    def read(self, ids: Ids) -> Floats:
+        dim = self.rows.values.shape[1]
+        values = np.empty((ids.size, dim), np.float32)
+        absent = ~self.rows.fill(ids, values)
+        if not absent.any():
+            return values
+        if self.base is None:
+            values[absent] = initial_rows(self.init, dim, ids[absent])
+        else:
+            values[absent] = self.base.open().lookup(self.base.table, ids[absent])
+        return values

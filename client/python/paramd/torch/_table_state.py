@@ -1,0 +1,170 @@
+"""A table in the state dicts of its model and its optimizer, in types that `torch.load` takes."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paramd.errors import InvalidArgumentError
+from paramd.state import initial_rows
+from paramd.torch._snapshot import Reference, Rows, Snapshot, matrix_rows
+from paramd.torch._staging import to_array
+from paramd.torch._table import Table
+
+# A table's optimizer state. An empty dict is none.
+State: TypeAlias = dict[str, NDArray[Any]] | Reference
+
+# Ours, an nn.Embedding's, and an export's of either, which may be cut into parts.
+MODEL_KEY = re.compile(r"weight|table|(weight\.)?(ids|rows)(\.\d+)?")
+
+
+class _OfAnyLength(Tensor):
+    """torch.distributed.checkpoint loads tensors in place, so it must store this as an object."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+        from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
+
+        return [WriteItem(MetadataIndex(fqn), WriteItemType.BYTE_IO)]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone().as_subclass(_OfAnyLength)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.detach())
+
+
+def model_state(table: Table, like: Tensor) -> dict[str, Tensor]:
+    """The matrix, or else "ids", "rows", and as "table" where all other rows come from."""
+    if table.key == "weight":
+        table.settle()
+        # With all of the server's digits.
+        return {
+            "weight": table.view(None, torch.promote_types(like.dtype, torch.float32), like.device)
+        }
+    snapshot = table.snapshot(to_save=True)
+    origin = {"init": snapshot.init, "base": snapshot.base and snapshot.base.saved()}
+    arrays = {"ids": snapshot.rows.ids, "rows": snapshot.rows.values}
+    arrays["table"] = np.frombuffer(json.dumps(origin).encode(), np.uint8)
+    with torch.inference_mode(False):
+        state = {k: torch.from_numpy(a.copy()).as_subclass(_OfAnyLength) for k, a in arrays.items()}
+        table.refuse_changes_to(state["rows"])
+    return dict(state)
+
+
+def load_model_state(table: Table, state: Mapping[str, Any]) -> None:
+    """`state` has the keys that match `MODEL_KEY`. If they do not fit, nothing changes."""
+    if wrong := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise InvalidArgumentError(f"{wrong[0]!r} is not a tensor")
+    rows = _matrix(table, state) if "weight" in state else _listed_rows(table, state)
+    if "table" not in state:
+        table.hold_rows(rows)
+        return
+    snapshot = _with_origin(rows, bytes(state["table"].to("cpu", torch.uint8).flatten().tolist()))
+    if snapshot.base is not None:
+        has_optimizer = table.trainer is not None and table.trainer.has_optimizer
+        snapshot.base.check(table.trainer.job._client if table.trainer and has_optimizer else None)
+    table.hold(snapshot)
+
+
+def _matrix(table: Table, state: Mapping[str, Tensor]) -> Rows:
+    if len(state) > 1:
+        raise InvalidArgumentError(f"it has both a matrix and rows: {sorted(state)}")
+    _check_matrix("weight", state["weight"], table.bound, table.dim)
+    return matrix_rows(state["weight"])
+
+
+def _check_matrix(key: str, matrix: Tensor, bound: int | None, dim: int) -> None:
+    if matrix.shape[1:] != (dim,) or bound not in (None, matrix.shape[0]):
+        raise InvalidArgumentError(
+            f"size mismatch: {key} has shape {list(matrix.shape)}, but the embedding has "
+            f"{[bound, dim]}"
+        )
+
+
+def _listed_rows(table: Table, state: Mapping[str, Tensor]) -> Rows:
+    parts = []
+    for key in {key.replace("rows", "ids") for key in state if key != "table"} or {"ids"}:
+        ids, rows = state.get(key), state.get(rows_key := key.replace("ids", "rows"))
+        if ids is None or rows is None:
+            raise InvalidArgumentError(f"it needs both {key!r} and {rows_key!r}")
+        if ids.dim() != 1 or ids.dtype not in (torch.int32, torch.int64, torch.uint64):
+            raise InvalidArgumentError(f"{key!r} must be a vector of 32-bit or 64-bit integers")
+        _check_matrix(rows_key, rows, len(ids), table.dim)
+        parts.append((ids.cpu().numpy().astype(np.int64), to_array(rows)))
+    listed = Rows.gathered(parts, table.dim)
+    if listed.ids.size < sum(len(ids) for ids, _ in parts):
+        raise InvalidArgumentError("an id comes twice")
+    table.check_ids(listed.ids)
+    return listed
+
+
+def _with_origin(rows: Rows, text: bytes) -> Snapshot:
+    try:
+        origin = json.loads(text)
+        init, base = dict(origin["init"]), origin["base"] and Reference(**origin["base"])
+    except (ValueError, TypeError, KeyError):
+        raise InvalidArgumentError("'table' is not what a paramd embedding saves") from None
+    initial_rows(init, rows.values.shape[1], rows.ids[:0])  # It refuses a wrong one.
+    return Snapshot(init, rows, base)
+
+
+def origin_in_files(path: bytes, key: str, dim: int) -> Snapshot:
+    """The "table" of a state dict that is given as `from_weights`, which brings the rows."""
+    place = Path(os.fsdecode(path))
+    is_single = place.is_file() and place.suffix != ".json"
+    folder = place if place.is_dir() else place.parent
+    for name in [place] if is_single else sorted(folder.glob("*.safetensors")):
+        with name.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            if key in header:
+                start, end = header[key]["data_offsets"]
+                file.seek(start, os.SEEK_CUR)
+                return _with_origin(Rows.none(dim), file.read(end - start))
+    raise InvalidArgumentError(f"no file in {str(folder)!r} has {key!r}")
+
+
+def optimizer_entry(state: State) -> dict[str, Any]:
+    """One tuple, which torch.distributed.checkpoint stores whole, whatever its lengths."""
+    if isinstance(state, Reference):
+        return {"table": tuple(state.saved().items())}
+    return {"table": tuple((key, torch.from_numpy(array)) for key, array in state.items())}
+
+
+def optimizer_state(name: str, entry: Mapping[str, Any], bound: int | None, dim: int) -> State:
+    """Of our entry, or of the one that an optimizer of torch.optim has for the matrix."""
+    try:
+        if "table" not in entry:
+            return _matrix_state(entry, bound, dim)
+        items = dict(entry["table"])
+        if "checkpoint" in items:
+            return Reference(**items)
+        return {key: value.cpu().numpy().copy() for key, value in items.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InvalidArgumentError(
+            f"the optimizer state of embedding {name!r} does not fit: {error}"
+        ) from None
+
+
+def _matrix_state(entry: Mapping[str, Any], bound: int | None, dim: int) -> State:
+    state: dict[str, NDArray[Any]] = {}
+    for key, slot in entry.items():
+        if key != "step" and slot is not None:
+            _check_matrix(key, slot, bound, dim)
+            rows = matrix_rows(slot.to_dense())
+            state |= {"ids": rows.ids, key: rows.values}
+    # SGD counts no steps, and has a buffer only after its first.
+    updates = int(entry.get("step", 1))
+    return state | {"updates": np.array(updates, np.int64)} if state and updates else {}
