@@ -215,6 +215,11 @@ def test_an_edit_keeps_another_workers_update(place, library):
     assert moved[:4, 0].tolist() == pytest.approx([3, 2, -1, 0])
 
 
+def test_functional_call_replaces_the_weight():
+    table = paramd.torch.Embedding(ROWS, DIM)
+    assert torch.equal(torch.func.functional_call(table, {"weight": MATRIX}, IDS), MATRIX[IDS])
+
+
 def test_a_loss_may_use_the_whole_weight(place):
     def loss(model, step):
         logits = model(IDS) @ model.weight.T
@@ -266,6 +271,7 @@ def test_the_seed_and_nn_init_decide_the_initial_rows(place):
     assert 2 <= rows.min() < 2.1 < 2.9 < rows.max() <= 3
     rows = first_rows(0, "h", lambda table: table.weight.data.normal_(mean=5, std=0.01))
     assert (rows.mean().item(), rows.std().item()) == pytest.approx((5, 0.01), rel=0.2)
+    assert torch.equal(first_rows(1, "h", seed=None), rows)  # It joins.
     assert first_rows(0, "i", lambda table: nn.init.ones_(table.weight)).eq(1).all()
 
 
@@ -302,6 +308,7 @@ def test_a_models_own_initialization_reaches_a_table(place, limit):
         (lambda table: table(FAR) @ table.weight.T, "T cannot"),
         (lambda table: table.weight.square().sum().backward(), "weight_decay="),
         (lambda table: AveragedModel(table).update_parameters(table), 'average="ema"'),
+        (lambda table: table.weight.register_hook(print), "register_hook"),
         (lambda table: setattr(table, "weight", nn.Parameter(MATRIX)), "tied"),
         (lambda table: paramd.torch.Embedding(5, 2, max_norm=1, admit_after=2), "admit_after"),
     ],

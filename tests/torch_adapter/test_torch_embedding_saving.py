@@ -141,9 +141,12 @@ def test_distributed_checkpoints_take_tables_of_any_length(kept, tmp_path, limit
     train(model, optimizer, 4, loss)
     # Like DistributedDataParallel, it gives all keys a prefix.
     wrapped = torch.compile(fresh)
-    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+    saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+    dcp.async_save(saved, checkpoint_id=tmp_path, no_dist=True).result()
     state = dict(zip("mo", get_state_dict(wrapped, resumed), strict=True))
     dcp.load(state, checkpoint_id=tmp_path)
+    with pytest.raises(paramd.FailedPreconditionError, match="call load_state_dict"):
+        fresh()
     set_state_dict(wrapped, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
     train(model, optimizer, range(4, 7), loss)
     train(fresh, resumed, range(4, 7), loss)

@@ -1,8 +1,4 @@
-"""A table's parameter. It has no rows, and turns what is done to it into work on the table.
-
-Its `grad` has one row for each id that has a gradient. So `zero_grad`, `GradScaler` and
-`clip_grad_norm_` treat it like any other.
-"""
+"""A table's parameter. It has no rows, and turns what is done to it into work on the table."""
 
 import copy
 import sys
@@ -15,10 +11,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd.errors import FailedPreconditionError
+from paramd.torch import _data_parallel
 from paramd.torch._rows import distinct_ids
 from paramd.torch._snapshot import matrix_rows
 from paramd.torch._staging import to_array
-from paramd.torch._table import ATTRIBUTE, Table, averaging_advice
+from paramd.torch._table import ATTRIBUTE, Table
 
 # What does not depend on the values, as do most properties.
 _VALUELESS_PREFIXES = ("is_", "_is_", "_has_", "new_", "register_", "storage")
@@ -52,23 +49,21 @@ class _Rowless(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, caller = func.__name__, sys._getframe(1)
-        module = caller.f_globals.get("__name__")
         with torch._C.DisableTorchFunctionSubclass():
             if name in ("__get__", "__set__"):
                 attribute = getattr(func.__self__, "__name__", "")
                 if name == "__set__":
                     return _set(func, attribute, *args)
-                if attribute == "requires_grad" and module == "torch.nn.parallel.distributed":
-                    # Trainers wrap a model in DistributedDataParallel, which cannot add up rows of
-                    # different ids. The server does, and a parameter has no other way to opt out.
+                if attribute == "requires_grad" and _data_parallel.is_asking(caller):
                     return False
                 if attribute not in ("data", "shape") and attribute not in _VALUE_PROPERTIES:
                     return func(*args)
                 name = attribute
-            init = caller.f_code.co_name if module == "torch.nn.init" else None
+            is_init = caller.f_globals.get("__name__") == nn.init.__name__
+            init = caller.f_code.co_name if is_init else None
             return _call(func, name, args, kwargs or {}, init)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<the rows of a paramd embedding, {self.paramd_table.spec}>"
 
 
@@ -115,7 +110,11 @@ def _unpickled(table: Table, like: Tensor, requires_grad: bool) -> Handle:
 
 
 def _refuse(name: str, table: Table) -> NoReturn:
-    raise FailedPreconditionError(f"{name} cannot be done, since {averaging_advice(table)}")
+    size = "has no num_embeddings" if table.bound is None else "is beyond its max_carried_bytes"
+    raise FailedPreconditionError(
+        f"{name} cannot be done to a paramd embedding that {size}. Load a state dict, or write "
+        'weight[ids] = rows; for an average, give the optimizer average="ema"'
+    )
 
 
 def _draw(table: Table, init: dict[str, Any], generator: torch.Generator | None) -> None:
@@ -161,7 +160,7 @@ def _set(setter: Any, attribute: str, handle: Tensor, value: Any) -> None:
     if not isinstance(handle, _Rowless):
         setter(handle, _values(value))
     elif attribute == "grad" and value is not None:
-        handle.paramd_table.replace_gradient(handle, value.to_dense())
+        handle.paramd_table.gradient.replace(handle, value.to_dense())
     elif attribute != "data":
         setter(handle, value)
     elif Table.of(value) is not handle.paramd_table:
@@ -189,7 +188,7 @@ def _values(tensor: Tensor) -> Tensor:
     rows = table.view(None, tensor.dtype, tensor.device) if table.is_matrix else tensor.detach()
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return rows
-    return table.tracked(tensor, np.arange(len(rows)) if table.is_matrix else None, rows)
+    return table.gradient.tracked(tensor, np.arange(len(rows)) if table.is_matrix else None, rows)
 
 
 def _index(handle: _Rowless, index: int | Tensor | list[int], *value: Any) -> Tensor | None:
@@ -206,7 +205,7 @@ def _index(handle: _Rowless, index: int | Tensor | list[int], *value: Any) -> Te
         rows = torch.from_numpy(before).to(handle, copy=True)
     where = 0 if isinstance(index, int) else places
     if not value:
-        return (table.tracked(handle, ids, rows) if is_tracked else rows)[where]
+        return (table.gradient.tracked(handle, ids, rows) if is_tracked else rows)[where]
     rows[where] = value[0].detach() if isinstance(value[0], Tensor) else value[0]
     if not isinstance(index, int):
         table.write(ids, to_array(rows), before)
@@ -219,6 +218,10 @@ def _call(
     """`init` is the function of torch.nn.init that makes the call, if one does."""
     first = args[0] if args else kwargs.get("tensor")
     is_method = isinstance(first, _Rowless)
+    if name == "register_hook":
+        raise FailedPreconditionError(
+            "register_hook would not see a paramd embedding's gradient; hook its output instead"
+        )
     if name in _VALUELESS or name.startswith(_VALUELESS_PREFIXES):
         return func(*args, **kwargs)
     if name in ("to", "type_as") and not is_method:
@@ -265,7 +268,7 @@ def _compute(func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         table, is_written = handle.paramd_table, any(handle is leaf for leaf in written)
         if not table.is_matrix and (is_written or name in _MATRIX_USES):
             _refuse(name, table)
-        if is_written and any(table.could_be_gradient(t) for t in tensors if id(t) not in handles):
+        if is_written and any(table.gradient.could_be(t) for t in tensors if id(t) not in handles):
             raise FailedPreconditionError(
                 f"{name} cannot apply a paramd embedding's gradient, which has only the rows of "
                 "the batch; give its parameter to an optimizer of paramd.torch"

@@ -1,8 +1,8 @@
-"""What stands in a model for a table: where its rows are, their edits, and their gradient."""
+"""What stands in a model for a table: where its rows are, and what has been done to them."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from paramd._arrays import Floats, Ids
 from paramd._config import Typed
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.state import initial_rows
+from paramd.torch._gradient import Gradient
 from paramd.torch._rows import RowSource, differing, renormed
 from paramd.torch._snapshot import Rows, Snapshot
 from paramd.torch._staging import to_array
@@ -24,12 +25,9 @@ _EVICTION_KEYS = ("max_idle_steps", "max_rows", "max_bytes")
 _WIRE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def averaging_advice(table: "Table") -> str:
-    size = "has no num_embeddings" if table.bound is None else "is beyond its max_carried_bytes"
-    return (
-        f"a paramd embedding that {size} is not a matrix on this worker. Load a state dict, or "
-        'write rows as weight[ids] = rows; for an average, give the optimizer average="ema"'
-    )
+def init_keys(init: Typed | None) -> dict[str, Any]:
+    """The default is PyTorch's."""
+    return dict(init) if isinstance(init, Mapping) else {"type": init or "normal"}
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,15 @@ class Table:
         self.source: RowSource | None = None
         self.trainer: RowSource | None = None
         """That of the optimizer that was last made for it, or last stepped."""
-        self._gradient_ids: Ids = np.empty(0, np.int64)
-        self._gradient_was_pushed = False
+        self.gradient = Gradient(self.bound, self.dim)
+        self.held: Snapshot | None
+        self.edits: Rows
+        self.unedited: Rows
+        """The rows of `edits` as they were read."""
+        self._views: dict[int | None, _View]
+        self._too_long: set[int]
+        self._padding: Floats | None
+        self._probes: list[Tensor]
         self._norm = (np.inf, 2.0)
         if held is None:
             self.initialize()
@@ -85,9 +90,8 @@ class Table:
     def initialize(
         self, init: Typed | None = None, generator: torch.Generator | None = None
     ) -> None:
-        """Drops all rows. The default is the module's `init`, or else PyTorch's."""
-        init = init or self.spec.get("init", "normal")
-        keys = dict(init) if isinstance(init, Mapping) else {"type": init}
+        """Drops all rows. The default is the module's `init`."""
+        keys = init_keys(init or self.spec.get("init"))
         if is_drawn := "key" not in keys:
             device = "cpu" if generator is None else generator.device
             keys["key"] = str(int(torch.randint(2**63 - 1, (), generator=generator, device=device)))
@@ -121,6 +125,11 @@ class Table:
 
     def rows(self, handle: Tensor, ids: Ids, max_norm: float | None, norm_type: float) -> Tensor:
         """For a forward pass, of distinct ids in ascending order."""
+        if self._probes and any(probe._version for probe in self._probes):
+            raise FailedPreconditionError(
+                "a paramd embedding's state dict was changed in place, which does not reach it; "
+                'call load_state_dict, or for an average give the optimizer average="ema"'
+            )
         self._close_views()
         real = self.without_padding(ids)
         values = self._stored(real)
@@ -131,7 +140,7 @@ class Table:
             if padding is not None:
                 padding = self._within_norm(np.array([self.padding_id]), padding)
         with torch._C.DisableTorchFunctionSubclass():
-            rows = self.tracked(handle, real, torch.from_numpy(values).to(handle))
+            rows = self.gradient.tracked(handle, real, torch.from_numpy(values).to(handle))
         if padding is None:
             return rows
         at = int(np.searchsorted(ids, self.padding_id or 0))
@@ -171,15 +180,22 @@ class Table:
         self._views[row] = _View(ids, values, tensor)
         return tensor
 
-    def refuse_changes_to(self, rows: Tensor) -> None:
-        """For a state dict, in which the rows of another with other ids would be averaged."""
-        self._probe = rows.detach()
-        # That frees the rows, and still shares their version.
-        self._probe.data = rows.new_empty(0)
+    def refuse_changes_to(self, state: Iterable[Tensor]) -> None:
+        """For a state dict with ids. Unlike a matrix, it cannot be loaded or averaged in place."""
+        self._probes = [probe for probe in self._probes if probe._version]
+        for tensor in state:
+            self._probes.append(tensor.detach())
+            # That frees the values, and still shares their version.
+            self._probes[-1].data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
     def settle(self) -> None:
         """Afterwards `held`, or `edits`, has all that the program has done."""
         self._close_views()
+        if self.padding_id is not None and self.gradient.is_whole:
+            # Used as a matrix it trains the padding, which must start from what it read as.
+            padding = np.array([self.padding_id])
+            if not np.array_equal(stored := self._stored(padding), self._padding_row()):
+                self.write(padding, self._padding_row(), stored)
         if self._too_long:
             ids = np.array(sorted(self._too_long))
             self._too_long = set()
@@ -223,11 +239,7 @@ class Table:
             self.follow(name, source)
             yield
         finally:
-            vars(self).update(
-                kept,
-                _gradient_ids=self._gradient_ids,
-                _gradient_was_pushed=self._gradient_was_pushed,
-            )
+            vars(self).update(kept)
 
     def has_edits(self) -> bool:
         """A load is none."""
@@ -237,50 +249,11 @@ class Table:
     def note_sent(self) -> None:
         self.edits = self.unedited = Rows.none(self.dim)
 
-    def tracked(self, handle: Tensor, ids: Ids | None, rows: Tensor) -> Tensor:
-        """The rows, whose gradient goes to the handle. Without ids that is an error."""
-        tracked: Tensor = _Track.apply(handle, (self, ids, rows))
-        return tracked
-
-    def add_gradient(self, handle: Tensor, ids: Ids, rows: Tensor) -> None:
-        earlier = self._standing_gradient(handle)
-        if earlier is None:
-            rows = rows.clone(memory_format=torch.contiguous_format)
-        else:
-            ids, places = np.unique(np.concatenate([self._gradient_ids, ids]), return_inverse=True)
-            rows = rows.new_zeros(ids.size, rows.shape[1]).index_add_(
-                0, torch.from_numpy(places).to(rows.device), torch.cat([earlier, rows])
-            )
-        self._set_gradient(handle, ids, rows)
-
-    def replace_gradient(self, handle: Tensor, rows: Tensor) -> None:
-        if handle.grad is not None and handle.grad.shape == rows.shape:
-            self._set_gradient(handle, self._gradient_ids, rows)
-        elif rows.shape in ((0, self.dim), (self.bound, self.dim)):
-            self._set_gradient(handle, np.arange(len(rows)), rows)
-        else:
-            raise InvalidArgumentError(
-                f"a gradient of shape {list(rows.shape)} does not fit this paramd embedding"
-            )
-
-    def could_be_gradient(self, tensor: Tensor) -> bool:
-        """Whether it has the shape of the unsent one, which would be broadcast to all rows."""
-        count = self._gradient_ids.size
-        is_partial = 0 < count != self.bound and not self._gradient_was_pushed
-        return is_partial and tensor.shape == (count, self.dim)
-
     def take_gradient(self, handle: Tensor) -> tuple[Ids, Floats] | None:
-        if handle.grad is None:
-            return None
-        rows = self._standing_gradient(handle)
-        self._gradient_was_pushed = True
-        if rows is None:
-            # It still counts in the mean over the ranks.
-            none = Rows.none(self.dim)
-            return none.ids, none.values
-        if self._gradient_ids.size == self.bound:
+        if self.gradient.is_whole:
             self._padding = None
-        return self._gradient_ids, to_array(rows)
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.gradient.take(handle)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
         held = self.snapshot(to_save=False)
@@ -292,13 +265,8 @@ class Table:
 
     def _reset(self, held: Snapshot | None, init: dict[str, Any]) -> None:
         self.held, self._init = held, init
-        self.edits = Rows.none(self.dim)
-        self.unedited = self.edits
-        """The same rows as they were read."""
-        self._views: dict[int | None, _View] = {}
-        self._too_long: set[int] = set()
-        self._padding: Floats | None = None
-        self._probe: Tensor | None = None
+        self.edits = self.unedited = Rows.none(self.dim)
+        self._views, self._too_long, self._padding, self._probes = {}, set(), None, []
 
     def _stored(self, ids: Ids) -> Floats:
         self.check_ids(ids)
@@ -332,10 +300,6 @@ class Table:
         return shortened
 
     def _close_views(self) -> None:
-        if self._probe is not None and self._probe._version:
-            raise FailedPreconditionError(
-                f"the rows in a state dict were changed in place, but {averaging_advice(self)}"
-            )
         if not self._views:
             return
         views, self._views = self._views.values(), {}
@@ -364,49 +328,3 @@ class Table:
             # It may have been evicted.
             rows = rows.over(Rows(np.array([self.padding_id]), self._padding_row()))
         return Snapshot(self.source.weights.initializer(self.name), self.edits.over(rows))
-
-    def _set_gradient(self, handle: Tensor, ids: Ids, rows: Tensor) -> None:
-        if self.padding_id is not None and ids.size == self.bound:
-            # Only as a matrix does it train the padding, which must start from what it read as.
-            padding = np.array([self.padding_id])
-            if not np.array_equal(stored := self._stored(padding), self._padding_row()):
-                self.write(padding, self._padding_row(), stored)
-        # Only through `data` can a gradient have another shape than its parameter.
-        gradient = torch.empty_like(handle)
-        handle.grad = gradient
-        gradient.data = rows
-        self._gradient_ids, self._gradient_was_pushed = ids, False
-
-    def _standing_gradient(self, handle: Tensor) -> Tensor | None:
-        rows = handle.grad
-        # zero_grad(set_to_none=False) leaves the last batch's rows, which must not count again.
-        if rows is None or not len(rows) or (self._gradient_was_pushed and not rows.any()):
-            return None
-        return rows
-
-
-class _Track(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, handle: Tensor, read: tuple[Table, Ids | None, Tensor]) -> Tensor:
-        table, ids, rows = read
-        ctx.place = handle, table, ids
-        return rows.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None]:
-        handle, table, ids = ctx.place
-        if ids is None:
-            raise FailedPreconditionError(
-                "the loss uses a paramd embedding's parameter, whose rows are too many to read; "
-                "leave it out, and use weight_decay= or penalize the embedding's output"
-            )
-        try:
-            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-        except RuntimeError:  # It refuses a leaf whose gradient is to be returned.
-            raise FailedPreconditionError(
-                f"torch.autograd.grad cannot return a gradient for embedding {table.name!r}, whose "
-                "rows are on the server; leave its parameter out of the inputs, or use backward()"
-            ) from None
-        with torch._C.DisableTorchFunctionSubclass():
-            table.add_gradient(handle, ids, gradients[0].detach().to_dense())
-        return None, None

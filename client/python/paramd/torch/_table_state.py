@@ -23,6 +23,8 @@ State: TypeAlias = dict[str, NDArray[Any]] | Reference
 
 # Ours, an nn.Embedding's, and an export's of either, which may be cut into parts.
 MODEL_KEY = re.compile(r"weight|table|(weight\.)?(ids|rows)(\.\d+)?")
+# The text of "table" is padded to this, so that it can be loaded in place.
+_ORIGIN_BYTES = 2048
 
 
 class _OfAnyLength(Tensor):
@@ -36,13 +38,17 @@ class _OfAnyLength(Tensor):
 
         return [WriteItem(MetadataIndex(fqn), WriteItemType.BYTE_IO)]
 
+    def new_empty(self, *size: Any, **options: Any) -> Tensor:
+        """`async_save` makes its copy with this."""
+        return super().new_empty(*size, **options).as_subclass(_OfAnyLength)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone().as_subclass(_OfAnyLength)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.detach())
 
 
@@ -56,12 +62,15 @@ def model_state(table: Table, like: Tensor) -> dict[str, Tensor]:
         }
     snapshot = table.snapshot(to_save=True)
     origin = {"init": snapshot.init, "base": snapshot.base and snapshot.base.saved()}
-    arrays = {"ids": snapshot.rows.ids, "rows": snapshot.rows.values}
-    arrays["table"] = np.frombuffer(json.dumps(origin).encode(), np.uint8)
+    text = json.dumps(origin, ensure_ascii=False).encode().ljust(_ORIGIN_BYTES)
     with torch.inference_mode(False):
-        state = {k: torch.from_numpy(a.copy()).as_subclass(_OfAnyLength) for k, a in arrays.items()}
-        table.refuse_changes_to(state["rows"])
-    return dict(state)
+        state = {
+            "ids": torch.from_numpy(snapshot.rows.ids.copy()).as_subclass(_OfAnyLength),
+            "rows": torch.from_numpy(snapshot.rows.values.copy()).as_subclass(_OfAnyLength),
+            "table": torch.from_numpy(np.frombuffer(text, np.uint8).copy()),
+        }
+        table.refuse_changes_to(state.values())
+    return state
 
 
 def load_model_state(table: Table, state: Mapping[str, Any]) -> None:
@@ -74,8 +83,7 @@ def load_model_state(table: Table, state: Mapping[str, Any]) -> None:
         return
     snapshot = _with_origin(rows, bytes(state["table"].to("cpu", torch.uint8).flatten().tolist()))
     if snapshot.base is not None:
-        has_optimizer = table.trainer is not None and table.trainer.has_optimizer
-        snapshot.base.check(table.trainer.job._client if table.trainer and has_optimizer else None)
+        snapshot.base.check(table.trainer.job._client if table.trainer else None)
     table.hold(snapshot)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from paramd._arrays import Floats, Ids
@@ -24,7 +23,7 @@ from paramd.torch._digest import digest
 from paramd.torch._groups import rules_by_group
 from paramd.torch._rows import RowSource
 from paramd.torch._snapshot import Reference, Snapshot, delete_unused_checkpoints
-from paramd.torch._table import Table
+from paramd.torch._table import Table, init_keys
 from paramd.torch._table_state import State
 
 _log = logging.getLogger("paramd")
@@ -79,23 +78,23 @@ class Tables:
         }
         rows = {name: _sparse.all_rows(copy.weight) for name, copy in self._copies.items()}
         for name, table in self._served.items():
-            specs[name] = table.spec
             if files and name in files.with_init:
+                specs[name] = table.spec
                 continue
+            # Only the key of the present init, since all workers must declare the same.
+            declared = init_keys(table.spec.get("init"))
+            specs[name] = table.spec | {"init": declared}
             if files and f"{name}.table" in files.names:
                 own = _table_state.origin_in_files(files.path, f"{name}.table", table.dim)
             elif table.held is None and table.source and not table.source.answers():
                 self._lost.append(name)
-                specs[name] = {"init": "normal"} | table.spec
                 continue
             else:
                 # Now, since opening the job may replace the one that has them.
                 own = table.snapshot(to_save=False)
             self._own_rows[name] = own
-            init = {k: v for k, v in own.init.items() if k != "key"}
-            specs[name] = table.spec | {
-                "init": init if has_seed and own.has_drawn_key else own.init
-            }
+            if not (has_seed and own.has_drawn_key):
+                declared["key"] = own.init["key"]
             if own.base is None and own.rows.ids.size:
                 rows[name] = own.rows.ids, own.rows.values
         return {"tables": specs, "rows": rows} if rows else {"tables": specs}
@@ -109,9 +108,14 @@ class Tables:
             return
         status = job.describe()
         for name, own in self._own_rows.items():
-            # These are too many to be initial values. Every rank that begins makes the same load.
-            if own.base is not None and not (status.step and status.tables[name].rows):
+            # What cannot be declared. Every rank of a job that begins makes the same load.
+            if status.step and (status.tables[name].rows or not job.created):
+                continue
+            init = {key: value for key, value in own.init.items() if key != "key"}
+            if own.base is not None:
                 self._load(name, own, None)
+            elif not init.items() <= init_keys(self._served[name].spec.get("init")).items():
+                job.load_table(name, init=init)
         for name in self._lost:
             if not status.tables[name].rows:
                 message = (
@@ -174,8 +178,7 @@ class Tables:
     def gradients(self) -> dict[str, tuple[Ids, Floats]]:
         found = {name: copy.gradient() for name, copy in self._copies.items()}
         for name, table in self._served.items():
-            with torch._C.DisableTorchFunctionSubclass():
-                found[name] = table.take_gradient(self.parameters[name])
+            found[name] = table.take_gradient(self.parameters[name])
         return {name: rows for name, rows in found.items() if rows is not None}
 
     def after_push(self, sparse: Mapping[str, tuple[Ids, Floats]], result: PushResult) -> None:
@@ -223,7 +226,8 @@ class Tables:
             return
         if not self._worker.is_worth_a_last_read():
             _log.warning(
-                "paramd: the job does not answer, so embeddings such as %r may lack its rows",
+                "paramd: the job does not answer, so embeddings such as %r may lack other "
+                "workers' updates, or have no rows",
                 next(iter(copies | served)),
             )
             return
@@ -262,7 +266,7 @@ class Tables:
                 job.load_table(name, state=state, dry_run=True)
 
     def load_state(
-        self, entries: Mapping[str, Mapping[str, Any]], *, restore_rows: bool = True
+        self, entries: Mapping[str, Mapping[str, Any]], *, restore_rows: bool = False
     ) -> None:
         self._states |= self._parsed(entries)
         self._unsent_states |= entries.keys()

@@ -22,7 +22,11 @@ from paramd.torch._table import MAX_CARRIED_BYTES, Table
 # They are PyTorch's for `isinstance`, as in a function that initializes a model, though their
 # num_embeddings may be None.
 if TYPE_CHECKING:
-    _TorchEmbedding = _TorchEmbeddingBag = object
+
+    class _TorchEmbedding(nn.Module): ...
+
+    class _TorchEmbeddingBag(nn.Module): ...
+
 else:
     _TorchEmbedding, _TorchEmbeddingBag = nn.Embedding, nn.EmbeddingBag
 
@@ -159,7 +163,12 @@ class _TableModule(nn.Module):
     def _look_up(self, input: Tensor) -> tuple[_arrays.Ids, Tensor, Tensor]:
         """The distinct ids, the place of each given one among them, and their rows."""
         ids, places = distinct_ids(input)
-        rows = self._table.rows(self.weight, ids, self.max_norm, self.norm_type)
+        weight, norm = self.weight, (self.max_norm, self.norm_type)
+        if Table.of(weight) is self._table:
+            rows = self._table.rows(weight, ids, *norm)
+        else:  # torch.func.functional_call has put a matrix in its place.
+            wanted = torch.from_numpy(ids).to(weight.device)
+            rows = functional.embedding(wanted, weight, self.padding_idx, *norm)
         return ids, places.to(rows.device), rows
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Self:
@@ -169,7 +178,7 @@ class _TableModule(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + next(iter(self._parameters))]
         for key, tensor in _table_state.model_state(self._table, self.weight).items():
             destination[prefix + key] = tensor
@@ -189,7 +198,7 @@ class _TableModule(nn.Module):
         name, handle = next(iter(self._parameters.items()))
         self._parameters[name] = None
         try:
-            super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+            super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, True, missing_keys, unexpected, error_msgs
             )
         finally:
