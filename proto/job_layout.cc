@@ -86,12 +86,6 @@ absl::Status JobLayout::CheckId(int table, int64_t id) const {
                  id);
 }
 
-absl::StatusOr<int> JobLayout::FindTrained(const std::string& name) const {
-  PARAMD_ASSIGN_OR_RETURN(const int index, FindTensor(name));
-  if (!spec().tensors(index).buffer()) return index;
-  return Invalid("%s is a buffer, which takes no gradient; assign it instead", Quote(name));
-}
-
 absl::StatusOr<int> JobLayout::FindBuffer(const std::string& name) const {
   PARAMD_ASSIGN_OR_RETURN(const int index, FindTensor(name));
   if (spec().tensors(index).buffer()) return index;

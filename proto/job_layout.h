@@ -51,7 +51,6 @@ class JobLayout {
   // These return an index into the spec's tensors or tables.
   absl::StatusOr<int> FindTensor(const std::string& name) const;
   absl::StatusOr<int> FindTable(const std::string& name) const;
-  absl::StatusOr<int> FindTrained(const std::string& name) const;
   bool Has(const std::string& name) const {
     return tensors_.contains(name) || tables_.contains(name);
   }

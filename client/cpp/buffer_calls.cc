@@ -61,7 +61,7 @@ absl::StatusOr<v1::WriteResult> WriteWords(Session& session, const TurnQueue::Tu
     v1::WriteHeader header = spec.header;
     PARAMD_RETURN_IF_ERROR(prepare(header, layout));
     PARAMD_ASSIGN_OR_RETURN(const BufferWords words,
-                            BufferWords::Of(*layout, spec.dense, spec.out));
+                            BufferWords::Of(*layout, spec.dense, spec.out, header.has_push()));
     if (header.has_assign()) *header.mutable_assign()->mutable_buffers() = words.written();
     WriteSpec in_words{std::move(header), words.in(), spec.sparse, words.out(), spec.read};
     in_words.layout = std::move(layout);
@@ -93,14 +93,10 @@ absl::StatusOr<int64_t> PullArrays(Session& session, const std::vector<DenseOut>
 
 absl::StatusOr<v1::WriteResult> WriteArrays(Session& session, const TurnQueue::Turn& turn,
                                             const WriteSpec& spec) {
-  return WriteWords(session, turn, spec,
-                    [&](const v1::WriteHeader& header, const SharedLayout& layout) {
-                      // Before a gradient is converted to a buffer's type, which could fail too.
-                      for (size_t i = 0; header.has_push() && i < spec.dense.size(); ++i) {
-                        PARAMD_RETURN_IF_ERROR(layout->FindTrained(spec.dense[i].name).status());
-                      }
-                      return absl::OkStatus();
-                    });
+  const auto as_given = [](v1::WriteHeader& /*header*/, SharedLayout& /*layout*/) {
+    return absl::OkStatus();
+  };
+  return WriteWords(session, turn, spec, as_given);
 }
 
 absl::Status AssignDeclared(Session& session, const std::vector<NewTensor>& tensors, bool initial) {

@@ -25,8 +25,9 @@ bool AreWholeWords(std::span<const std::byte> bytes) {
 }  // namespace
 
 absl::StatusOr<BufferWords> BufferWords::Of(const JobLayout& layout, const std::vector<DenseIn>& in,
-                                            const std::vector<DenseOut>& out) {
+                                            const std::vector<DenseOut>& out, bool is_gradient) {
   BufferWords words(in, out);
+  words.is_gradient_ = is_gradient;
   PARAMD_RETURN_IF_ERROR(words.ToWords(layout, in, words.own_in_));
   PARAMD_RETURN_IF_ERROR(words.ToWords(layout, out, words.own_out_));
   return words;
@@ -48,6 +49,10 @@ absl::Status BufferWords::ToWords(const JobLayout& layout, const std::vector<Arr
 }
 
 absl::Status BufferWords::ToWords(const v1::TensorSpec& spec, DenseIn& array) {
+  if (is_gradient_ && spec.buffer()) {
+    return Invalid("%s is a buffer, which takes no gradient; assign it instead",
+                   Quote(spec.name()));
+  }
   PARAMD_ASSIGN_OR_RETURN(const Dtype* given, FindDtype(array.typed.dtype));
   const std::span<const std::byte> bytes = BytesIn(array);
   PARAMD_RETURN_IF_ERROR(CheckArraySize(spec, *given, bytes.size()));

@@ -22,7 +22,7 @@ std::span<const std::byte> BytesIn(const Array& array) {
 class BufferWords {
  public:
   static absl::StatusOr<BufferWords> Of(const JobLayout& layout, const std::vector<DenseIn>& in,
-                                        const std::vector<DenseOut>& out);
+                                        const std::vector<DenseOut>& out, bool is_gradient = false);
   BufferWords(BufferWords&&) = default;
 
   const std::vector<DenseIn>& in() const { return own_in_ ? *own_in_ : in_; }
@@ -51,6 +51,7 @@ class BufferWords {
 
   const std::vector<DenseIn>& in_;
   const std::vector<DenseOut>& out_;
+  bool is_gradient_ = false;
   // Only if the call has a buffer or a typed array.
   std::optional<std::vector<DenseIn>> own_in_;
   std::optional<std::vector<DenseOut>> own_out_;

@@ -29,6 +29,7 @@ def with_buffers(types):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf support")
 @pytest.mark.parametrize(
     "more", [[], [torch.complex128, torch.complex32]], ids=["safetensors", "other"]
 )
