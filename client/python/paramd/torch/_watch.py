@@ -41,7 +41,7 @@ def _share(tensor: Tensor) -> Floats | None:
     if not (_is_host_float(tensor) and is_only_user and is_whole):
         return None
     # One that cannot be resized, as from torch.load, may have no allocator to make the copy with.
-    if not storage.resizable() or torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+    if not storage.resizable() or torch._C._is_cow_tensor(tensor):
         return None
     try:
         keeper = torch._lazy_clone(tensor.detach())
@@ -49,7 +49,7 @@ def _share(tensor: Tensor) -> Floats | None:
         return None
     memory = (ctypes.c_float * tensor.numel()).from_address(_address(keeper))
     memory.keeper = keeper  # type: ignore[attr-defined]
-    return np.frombuffer(memory, np.float32).reshape(tensor.shape)
+    return np.frombuffer(memoryview(memory), np.float32).reshape(tensor.shape)
 
 
 class Watch:
