@@ -6,9 +6,27 @@ state. By that they mean to go on from the weights that they loaded, so those ar
 
 from collections.abc import Mapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from paramd.torch._digest import digest
+
+# DistributedDataParallel writes each tensor once as it wraps a model, which is not a load.
+_broadcasts = WeakIdKeyDictionary()
+
+
+def _count_broadcast(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
+        for tensor in (*child.parameters(), *child.buffers()):
+            _broadcasts[tensor] = _broadcasts.get(tensor, 0) + 1
+
+
+nn.modules.module.register_module_module_registration_hook(_count_broadcast)
+
+
+def _writes(tensor: Tensor) -> int:
+    return int(tensor._version - _broadcasts.get(tensor, 0))
 
 
 class OwnWeights:
@@ -20,7 +38,7 @@ class OwnWeights:
         self._parameter_names = list(parameters)
 
     def note_pulled(self) -> None:
-        self._versions = {name: tensor._version for name, tensor in self._tensors.items()}
+        self._versions = {name: _writes(tensor) for name, tensor in self._tensors.items()}
 
     def digest(self) -> str:
         return digest({name: self._kept[name] for name in self._parameter_names})
@@ -28,10 +46,13 @@ class OwnWeights:
     def are_parameters_written(self) -> bool:
         return any(map(self._is_written, self._parameter_names))
 
-    def put_back(self, edited: Mapping[str, object]) -> None:
-        """Leaves alone what the program has written since."""
-        for name, tensor in self._tensors.items():
+    def put_back(self, edited: Mapping[str, object], buffers: Mapping[str, Tensor]) -> None:
+        """Leaves alone what the program has written since. `Module.to` replaces buffers."""
+        for name, pulled in self._tensors.items():
+            tensor = buffers.get(name, pulled)
             if name in edited or self._is_written(name):
+                continue
+            if tensor is not pulled and not torch.equal(tensor, pulled.to(tensor)):
                 continue
             if tensor.shape == self._kept[name].shape:
                 tensor.detach().copy_(self._kept[name])
@@ -39,4 +60,4 @@ class OwnWeights:
                 tensor.data = self._kept[name].to(tensor.device)
 
     def _is_written(self, name: str) -> bool:
-        return self._tensors[name]._version != self._versions[name]
+        return _writes(self._tensors[name]) > self._versions[name]

@@ -142,7 +142,7 @@ class Replica:
         """
         own = self._own_weights
         if own and (self._prefers_own_weights if wanted is None else wanted == own.digest()):
-            own.put_back(self.parameters.edits())
+            own.put_back(self.parameters.edits(), self._buffers.tensors())
             self._own_weights = own = None
         present = self.digest()
         is_in_doubt = own is not None and own.digest() != present
