@@ -36,9 +36,7 @@ def main() -> None:
         schedule={"type": "cosine_decay", "decay_steps": EPOCHS * STEPS_PER_EPOCH},
     )
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    model.compile(
-        optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=False
-    )
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
 
     with optimizer:
         optimizer.pull_weights()  # Opens the job, so that a restarted worker knows where it is.

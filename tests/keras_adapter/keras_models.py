@@ -57,6 +57,24 @@ class Rotating(layers.Layer):
         return inputs * self.scale
 
 
+@keras.saving.register_keras_serializable("tests")
+class Counting(layers.Layer):
+    """Has non-trainable weights that float32 cannot hold."""
+
+    def build(self, shape):
+        self.seen = self.add_weight((), "zeros", "int64", trainable=False, name="seen")
+        self.time = self.add_weight((1,), "zeros", "float64", trainable=False, name="time")
+        self.odd = self.add_weight((), "zeros", "bool", trainable=False, name="odd")
+        self.seen.assign(2**53 + 1)
+
+    def call(self, inputs, training=False):
+        if training:
+            self.seen.assign_add(1)
+            self.time.assign(self.time._value + 1 + 2**-40)
+            self.odd.assign(tf.logical_not(self.odd))
+        return inputs
+
+
 class Centering(layers.Layer):
     """Computes from a copy of its weight that no graph could make."""
 
@@ -78,17 +96,43 @@ def fit(model, optimizer, data, batch_size, *, compiled_with=(), **options):
     return model
 
 
-def tape_step(model, optimizer, x, y, convert=lambda gradient: gradient):
+def tape_step(model, optimizer, x, y):
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean(keras.losses.sparse_categorical_crossentropy(y, model(x)))
     gradients = tape.gradient(loss, model.trainable_weights)
-    optimizer.apply_gradients(zip(map(convert, gradients), model.trainable_weights, strict=True))
+    optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
     return gradients
+
+
+def steps(model, start, stop):
+    """Eagerly, which is quicker than a trace, and with the compiled optimizer."""
+    for step in range(start, stop):
+        batch = slice(8 * step, 8 * step + 8)
+        x, y = (part[batch] for part in digits(8 * stop))
+        with tf.GradientTape() as tape:
+            losses = keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))
+            loss = model.optimizer.scale_loss(tf.reduce_mean(losses))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    return model
 
 
 def assert_same_weights(model, other):
     for weight, expected in zip(model.get_weights(), other.get_weights(), strict=True):
         assert_matches(weight, expected)
+
+
+def assert_same_bits(model, weights):
+    for weight, expected in zip(model.get_weights(), weights, strict=True):
+        np.testing.assert_array_equal(weight, expected, strict=True)
+
+
+def assert_held(weights, model):
+    """`weights` are a job's or a file's, by name."""
+    held, own = (
+        sorted((value.shape, str(value.dtype), value.tobytes()) for value in values)
+        for values in (weights.values(), model.get_weights())
+    )
+    assert held == own
 
 
 def vector(*values, name="w", **options):

@@ -51,18 +51,6 @@ def test_it_does_so_with_two_sync_workers(keras, models, remote):
         models.assert_same_weights(worker, local)
 
 
-def test_weights_loaded_into_such_a_model_are_still_refused_with_its_buffers(keras, models, remote):
-    data, optimizer = models.digits(8), remote("Adam")
-    model = models.fit(spectral(keras, models), optimizer, data, 8)
-    trained = model.get_weights()
-    model.set_weights([weight + 1 for weight in trained])
-    with pytest.warns(paramd.ConfigWarning, match="gradient is dropped"):
-        model.train_on_batch(*data)
-    for weight, expected in zip(model.get_weights(), trained, strict=True):
-        np.testing.assert_array_equal(weight, expected)
-    assert_job_has_the_weights(optimizer, model)
-
-
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_any_layer_may_assign_its_weights_in_a_graph(keras, models, remote, is_scaled):
     def run(optimizer):
@@ -72,31 +60,6 @@ def test_any_layer_may_assign_its_weights_in_a_graph(keras, models, remote, is_s
         return models.fit(model, optimizer, models.digits(48), 8)
 
     models.assert_same_weights(run(remote("Adam", 0.01)), run(keras.optimizers.Adam(0.01)))
-
-
-def test_the_adapters_own_assignments_in_a_graph_excuse_no_edit(tf, models, remote):
-    optimizer, w = remote("SGD", 1.0), models.vector(0)
-    two_steps = tf.function(lambda: [optimizer.apply([tf.ones(1)], [w]) for _ in range(2)])
-    two_steps()
-    w.assign([50])
-    with pytest.warns(paramd.ConfigWarning, match="gradient is dropped"):
-        two_steps()
-    assert w.numpy() == -3
-
-
-def test_an_edit_before_every_step_costs_one_gradient_and_then_counts(keras, models, remote):
-    def run(optimizer, steps):
-        w = models.vector(4, -8)
-        optimizer.build([w])
-        for _ in range(steps):
-            w.assign(w * 0.5)
-            optimizer.apply([w - 1], [w])
-        return w.numpy()
-
-    with pytest.warns(paramd.ConfigWarning) as caught:
-        result = run(remote("Adam", 0.1), 6)
-    assert ["is dropped" in str(warning.message) for warning in caught] == [True, False]
-    assert_matches(result, run(keras.optimizers.Adam(0.1), 5))
 
 
 def test_async_workers_neither_undo_steps_nor_repeat_an_assignment(tf, models, remote, caplog):
@@ -124,18 +87,6 @@ def test_async_workers_neither_undo_steps_nor_repeat_an_assignment(tf, models, r
     second_step()
     assert second.last_result.late
     assert "came too late" in caplog.text
-
-
-def test_a_fit_that_cannot_go_on_from_its_averages_says_so(models, remote, caplog):
-    optimizer, w = remote("SGD", 1.0, use_ema=True), models.vector(0)
-    optimizer.apply([np.ones(1)], [w])
-    optimizer.finalize_variable_values([w])
-    peer, other = remote("SGD", 1.0, use_ema=True), models.vector(0)
-    peer.build([other])
-    peer.apply([np.ones(1)], [other])
-    optimizer.apply([np.ones(1)], [w])
-    assert w.numpy() == -2
-    assert "has moved on" in caplog.text
 
 
 @pytest.fixture

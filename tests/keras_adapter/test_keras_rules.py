@@ -39,7 +39,12 @@ def train(keras, optimizer, before_step=lambda optimizer, step: None):
         ("Adam", {"gradient_accumulation_steps": 3, "global_clipnorm": 1.0}),
         ("Adam", {"use_ema": True, "ema_momentum": 0.9, "ema_overwrite_frequency": 5}),
         ("AdamW", {"clipvalue": 0.5}),
+        ("Adam", {"use_ema": True, "ema_momentum": 0.9, "gradient_accumulation_steps": 5}),
+        ("Adam", {"use_ema": True, "ema_overwrite_frequency": 2, "gradient_accumulation_steps": 3}),
         ("Lamb", {}),
+        ("Lamb", {"weight_decay": 0.5}),
+        ("Adagrad", {"weight_decay": 0.5}),
+        ("SGD", {"momentum": 1.0}),
         ("SGD", {"weight_decay": 0.1, "loss_scale_factor": 8.0, "nesterov": True}),
         ("SGD", {"momentum": 0.9, "nesterov": True}),
         ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
@@ -85,25 +90,99 @@ def test_sync_ranks_give_them_too_when_rank_0_comes_last(keras, remote):
         assert_matches(result, expected)
 
 
-@pytest.mark.parametrize("kind", ["Adam", "Adagrad"])
-def test_slices_of_distinct_rows_give_them_too(tf, keras, remote, kind):
+@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("decay", [None, 0.1])
+def test_sgd_follows_a_changing_rate(keras, remote, nesterov, decay):
+    def change(optimizer, step):
+        optimizer.learning_rate = [0.0, 0.2, 0.01, 0.05][step % 4]
+
+    options = {"momentum": 0.9, "nesterov": nesterov, "weight_decay": decay}
+    expected = train(keras, keras.optimizers.SGD(0.05, **options), change)
+    assert_matches(train(keras, remote("SGD", 0.05, **options), change), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Adam", {}),
+        ("AdamW", {"amsgrad": True, "weight_decay": 0.1, "use_ema": True, "ema_momentum": 0.5}),
+        ("Adam", {"clipvalue": 0.5}),
+        ("Adam", {"global_clipnorm": 1.0}),
+        ("Lamb", {"clipnorm": 1.0}),
+        ("Adagrad", {"weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9}),
+        ("SGD", {"clipnorm": 1.0}),
+    ],
+    ids=str,
+)
+def test_slices_give_them_too_whether_or_not_ids_repeat(tf, keras, remote, kind, options):
     def run(optimizer):
-        table = keras.Variable(start()["kernel"])
+        variables = [keras.Variable(value, name=name) for name, value in start().items()]
         for step in range(STEPS):
-            rows = tf.constant([step % 3, (step + 2) % 3])
-            slices = tf.IndexedSlices(
-                tf.constant(gradients(step)[0][:2]), rows, tf.constant([3, 4])
-            )
-            optimizer.apply([slices], [table])
-        return table.numpy()
+            rows = tf.constant([step % 3, 1])
+            values, bias = map(tf.constant, gradients(step))
+            slices = tf.IndexedSlices(values[:2], rows, tf.constant([3, 4]))
+            optimizer.apply([slices, bias], variables)
+            if step == 4:
+                variables[0].assign(-variables[0])
+        optimizer.finalize_variable_values(variables)
+        return np.concatenate([variable.numpy().ravel() for variable in variables])
 
-    assert_matches(run(remote(kind, 0.05)), run(getattr(keras.optimizers, kind)(0.05)))
+    expected = run(getattr(keras.optimizers, kind)(0.05, **options))
+    assert_matches(run(remote(kind, 0.05, **options)), expected)
 
 
-@pytest.mark.parametrize("kind", ["Lamb", "Adagrad"])
-def test_a_decay_unlike_keras_is_announced(remote, kind):
-    with pytest.warns(paramd.ConfigWarning, match=f"unlike in Keras, the weight decay of {kind}"):
-        remote(kind, weight_decay=0.1)
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Adam", {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 5}),
+        ("Lamb", {"gradient_accumulation_steps": 2}),
+    ],
+    ids=str,
+)
+def test_a_variable_may_miss_steps_and_the_count_may_be_assigned(keras, remote, kind, options):
+    def run(optimizer):
+        variables = [keras.Variable(value, name=name) for name, value in start().items()]
+        for step in range(STEPS):
+            kernel, bias = map(keras.ops.array, gradients(step))
+            optimizer.apply([None if step in (2, 3, 5) else kernel, bias], variables)
+            if step == 7:
+                optimizer._iterations.assign(2)
+        optimizer.finalize_variable_values(variables)
+        return [*variables[0].numpy().ravel(), int(optimizer.iterations)]
+
+    expected = run(getattr(keras.optimizers, kind)(0.05, **options))
+    assert_matches(run(remote(kind, 0.05, **options)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "keys"),
+    [
+        ("Lamb", {}, {"type": "lamb", "eps": 1e-7, "max_weight_norm": 1e30}),
+        ("SGD", {"momentum": 0.5}, {"type": "sgd", "momentum": 0.5}),
+        (
+            "SGD",
+            {"momentum": 0.5, "weight_decay": 0.2},
+            {"type": "qhm", "lr": 0.1, "momentum": 0.5, "nu": 1}
+            | {"weight_decay": 0.1, "weight_decay_type": "direct"},
+        ),
+    ],
+    ids=str,
+)
+def test_a_job_that_began_with_the_servers_own_rule_goes_on(
+    keras, remote, client, kind, options, keys
+):
+    with client.open_job("j", optimizer={"lr": 0.05, **keys}, dense=start()) as job:
+        for step in range(STEPS // 2):
+            job.push(dict(zip(start(), gradients(step), strict=True)))
+    optimizer = remote(kind, 0.05, **options)
+    variables = [keras.Variable(value, name=name) for name, value in start().items()]
+    optimizer.build(variables)
+    for step in range(STEPS // 2, STEPS):
+        optimizer.apply(gradients(step))
+    expected = train(keras, getattr(keras.optimizers, kind)(0.05, **options))
+    assert_matches(np.concatenate([v.numpy().ravel() for v in variables]), expected)
 
 
 @pytest.mark.parametrize("by", ["variable", "name"])

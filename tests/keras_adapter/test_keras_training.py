@@ -62,8 +62,7 @@ def test_a_tape_loop_works_eagerly_and_traced(tf, keras, models, remote):
         assert isinstance(models.tape_step(model, optimizer, x, y)[0], tf.IndexedSlices)
         traced()
     for _ in range(6):
-        # Keras would square each repeat of an id by itself.
-        models.tape_step(local, own, x, y, tf.convert_to_tensor)
+        models.tape_step(local, own, x, y)
     models.assert_same_weights(model, local)
 
 
@@ -76,6 +75,15 @@ def test_a_resumed_worker_pushes_no_gradient_of_its_own_initial_weights(models, 
     assert "the first gradient was not of the job's weights" in caplog.text
     assert resumed.job.step == int(resumed.iterations) == 1
     models.assert_same_weights(second, first)
+
+
+def test_an_eager_fit_that_joins_drops_no_gradient(keras, models, remote):
+    data = models.digits(16)
+    remote("Adam").build(models.classifier(0).trainable_weights)
+    eager = {"run_eagerly": True}
+    model = models.fit(models.classifier(1), remote("Adam"), data, 8, compiled_with=eager)
+    local = models.fit(models.classifier(0), keras.optimizers.Adam(), data, 8, compiled_with=eager)
+    models.assert_same_weights(model, local)
 
 
 def test_names_do_not_depend_on_what_the_process_built_before(keras, remote):
@@ -96,7 +104,8 @@ def test_names_do_not_depend_on_what_the_process_built_before(keras, remote):
 
 def test_non_trainable_weights_reach_the_export_and_a_new_worker(keras, models, remote, tmp_path):
     def build(seed):
-        model = models.classifier(seed, middle=[keras.layers.BatchNormalization()])
+        middle = [keras.layers.BatchNormalization(), models.Counting()]
+        model = models.classifier(seed, middle=middle)
         model.layers[0].trainable = False
         return model
 
@@ -104,13 +113,14 @@ def test_non_trainable_weights_reach_the_export_and_a_new_worker(keras, models, 
     model = models.fit(build(0), optimizer, models.digits(32), 8)
     optimizer.client.export("j", tmp_path / "model.safetensors")
     exported = load_file(tmp_path / "model.safetensors")
-    assert len(exported) == len(model.weights)
+    models.assert_held(exported, model)
+    assert exported["counting/seen"] == 2**53 + 5
     assert np.array_equal(exported["batch_normalization/moving_mean"], model.layers[1].moving_mean)
     assert exported["batch_normalization/moving_mean"].any()
     other = build(1)
     other.compile(remote("Adan"), models.LOSS)
     other.optimizer.pull_weights()
-    models.assert_same_weights(other, model)
+    models.assert_same_bits(other, model.get_weights())
 
 
 def test_callbacks_change_the_rate_and_swap_in_the_averages(keras, models, remote):
@@ -134,21 +144,6 @@ def test_callbacks_change_the_rate_and_swap_in_the_averages(keras, models, remot
     models.assert_same_weights(model, local)
 
 
-def test_weights_loaded_midway_are_refused_aloud_unless_they_are_assigned(models, remote):
-    batch, model, optimizer = models.digits(16), models.classifier(0), remote("SGD", 1e-9)
-    models.tape_step(model, optimizer, *batch)
-    loaded = models.classifier(1)
-    model.set_weights(loaded.get_weights())
-    with pytest.warns(paramd.ConfigWarning, match="'dense/kernel' was changed.*assign_weights"):
-        models.tape_step(model, optimizer, *batch)
-    models.assert_same_weights(model, models.classifier(0))
-    model.set_weights(loaded.get_weights())
-    optimizer.assign_weights()
-    models.tape_step(model, optimizer, *batch)
-    models.assert_same_weights(model, loaded)
-    assert optimizer.job.step == 2
-
-
 @pytest.mark.parametrize("accumulation", [None, 2])
 def test_an_overflow_under_loss_scaling_does_not_stall_a_peer(
     tf, keras, models, remote, accumulation
@@ -169,11 +164,9 @@ def test_an_overflow_under_loss_scaling_does_not_stall_a_peer(
 
 def test_xla_is_turned_off_under_fit_and_refused_elsewhere(tf, models, remote):
     data, optimizer = models.digits(32), remote("Adan")
-    with pytest.warns(paramd.ConfigWarning, match="jit_compile=False"):
-        model = models.fit(
-            models.classifier(), optimizer, data, 8, compiled_with={"jit_compile": True}
-        )
-    assert optimizer.job.step == 3
+    model = models.fit(models.classifier(), optimizer, data, 8, compiled_with={"jit_compile": True})
+    assert optimizer.job.step == 4
+    assert model.jit_compile
     with pytest.raises(paramd.FailedPreconditionError, match="jit_compile=False"):
         tf.function(lambda: models.tape_step(model, optimizer, *data), jit_compile=True)()
 

@@ -18,8 +18,11 @@ if keras.backend.backend() != "tensorflow":
         "set KERAS_BACKEND=tensorflow"
     )
 
+from paramd.keras import _hooks
 from paramd.keras.optimizer import Optimizer
 from paramd.keras.rules import QHM, SGD, AdaBound, Adagrad, Adam, AdamW, Adan, Lamb, RowwiseAdagrad
+
+_hooks.install()
 
 __all__ = [
     "QHM",

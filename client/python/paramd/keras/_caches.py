@@ -5,6 +5,7 @@ A graph holds such copies as constants, so it goes on using them after the weigh
 
 import functools
 import logging
+import weakref
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
@@ -49,7 +50,7 @@ class Caches:
                 self._layers += [(layer, own)] if own else []
         self.names = {name for _, own in self._layers for name in own}
         # Under `fit` the forward pass has been traced by now, with this worker's own copies.
-        self._first_graph = next(iter(_graphs.enclosing()), None) if self._layers else None
+        self._first_graphs = weakref.WeakSet(_graphs.enclosing()[:1])
         self._discarder: tf.Variable | None = None
         if fixed := [layer for layer, _ in self._layers if _is_normalization(layer)]:
             for layer in fixed:
@@ -72,7 +73,7 @@ class Caches:
 
     def redo_trace(self, loaded: Set[str]) -> None:
         """Keeps the graph under way from running, if it has copies of those from before."""
-        is_first = self._first_graph in _graphs.enclosing()
+        is_first = any(graph in self._first_graphs for graph in _graphs.enclosing())
         for layer, own in self._layers:
             if own.isdisjoint(loaded) or (_is_normalization(layer) and not is_first):
                 continue

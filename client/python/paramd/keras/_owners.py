@@ -1,20 +1,24 @@
 """Finds the model and the wrappers of an optimizer, of which Keras tells it nothing."""
 
-import gc
 import inspect
+import weakref
 from collections.abc import Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
+_noted: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
+
+
+def note(model: keras.Model) -> None:
+    _noted.setdefault(id(model), model)
+
 
 def _models() -> list[keras.Model]:
-    kinds = [keras.Model]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    # An object refers to its class. Listing all objects would hold the tuples that other threads
-    # are building, which then fail. Not isinstance, which would wake lazy proxies.
-    return [thing for thing in gc.get_referrers(*kinds) if issubclass(type(thing), keras.Model)]
+    # From a copy, since other threads may be making models.
+    alive = (reference() for reference in _noted.valuerefs())
+    # One whose constructor has failed, or is still running, may have no weights.
+    return [model for model in alive if hasattr(model, "weights")]
 
 
 def layers_of(model: keras.Layer | None) -> list[keras.Layer]:
@@ -24,24 +28,24 @@ def layers_of(model: keras.Layer | None) -> list[keras.Layer]:
 
 def models_with(layers: Sequence[keras.Layer]) -> list[keras.Model]:
     wanted = set(map(id, layers))
-    models = (model for model in _models() if hasattr(model, "_layers"))
-    return [model for model in models if not wanted.isdisjoint(map(id, layers_of(model)))]
+    return [model for model in _models() if not wanted.isdisjoint(map(id, layers_of(model)))]
 
 
-def is_compiled_with(model: keras.Layer | None, optimizer: keras.Optimizer) -> bool:
+def compiled_optimizer(model: keras.Layer) -> keras.Optimizer | None:
     outer = getattr(model, "optimizer", None)
-    return getattr(outer, "inner_optimizer", outer) is optimizer
+    return getattr(outer, "inner_optimizer", outer)
 
 
 def model_of(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> keras.Model | None:
     """Of the models that have all the variables, the one compiled with it, or else the smallest."""
     wanted = set(map(id, variables))
-    # One whose constructor has failed, or is still running on another thread, has no weights.
-    holders = [m for m in _models() if wanted <= set(map(id, getattr(m, "weights", ())))]
-    compiled = [model for model in holders if is_compiled_with(model, optimizer)]
-    if compiled or not variables:
-        return min(compiled, key=lambda model: len(model.weights), default=None)
-    return min(holders, key=lambda model: len(model.weights), default=None)
+    holders = [model for model in _models() if wanted <= set(map(id, model.weights))]
+    compiled = [model for model in holders if compiled_optimizer(model) is optimizer]
+    return min(
+        compiled if compiled or not variables else holders,
+        key=lambda model: (len(model.weights), len(layers_of(model))),
+        default=None,
+    )
 
 
 def _calls(*methods: str) -> Iterator[tuple[object, str]]:
@@ -61,8 +65,3 @@ def is_in_first_trace() -> bool:
     """Whether this call is inside the one trace in which a `tf.function` may create variables."""
     function = tf.types.experimental.PolymorphicFunction
     return any(isinstance(caller, function) for caller, _ in _calls("_initialize"))
-
-
-def is_fitting(model: keras.Layer | None) -> bool:
-    """Whether this call is inside the model's own training loop."""
-    return any(caller is model for caller, _ in _calls("fit", "train_on_batch"))

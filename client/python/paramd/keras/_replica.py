@@ -1,45 +1,61 @@
 """A worker's copy of a job's weights, in the variables of its model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from paramd._arrays import Floats
 from paramd._model_weights import ModelNames
 from paramd.errors import InvalidArgumentError
-from paramd.keras import _graphs, _owners
 from paramd.keras._caches import Caches
 from paramd.keras._names import names_of
 
-# Above the rounding that SwapEMAWeights leaves behind, which swaps by adding and subtracting.
-_CHANGE_THRESHOLD = 1e-5
+_UNSIGNED = {1: tf.uint8, 2: tf.uint16, 4: tf.uint32, 8: tf.uint64}
 
 
 def _plain(variable: keras.Variable) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else variable.value
 
 
+def _bits(variable: tf.Variable) -> tf.Tensor:
+    """So that a NaN equals itself, and the two zeros differ."""
+    value, dtype = variable.read_value(), variable.dtype
+    return tf.bitcast(value, _UNSIGNED[dtype.size]) if dtype.is_floating else value
+
+
+def _new_mark(variable: tf.Variable) -> tf.Variable:
+    with tf.init_scope(), tf.device(variable.device):
+        return tf.Variable(tf.zeros(variable.shape, variable.dtype), trainable=False)
+
+
 class Replica:
-    """The variables that an optimizer trains, and as buffers the model's non-trainable weights."""
+    """The variables that an optimizer trains, and as buffers the model's non-trainable weights.
+
+    Each has a mark, which is the value that it last had in common with the job. The two share
+    their memory until the variable is written.
+    """
 
     def __init__(self, variables: Sequence[keras.Variable], model: keras.Layer | None) -> None:
         known = set(map(id, variables))
         others = [
             weight
             for weight in ([] if model is None else model.non_trainable_weights)
-            if id(weight) not in known and _plain(weight).dtype.is_floating
+            if id(weight) not in known and _plain(weight).dtype != tf.string
         ]
         names = names_of([*variables, *others], model)
         self.trained = names[: len(variables)]
         self.buffers = names[len(variables) :]
+        self.names = names
         self._variables = dict(zip(names, map(_plain, [*variables, *others]), strict=True))
         known.update(map(id, others))
         rest = [] if model is None else [w for w in model.weights if id(w) not in known]
         rest_names = names_of([*variables, *others, *rest], model)[len(names) :]
         self._outside = dict(zip(rest_names, map(_plain, rest), strict=True))
-        self._constraints = {}
+        self.constraints = {}
         for name, variable in zip(self.trained, variables, strict=True):
             if getattr(variable, "overwrite_with_gradient", False):
                 raise InvalidArgumentError(
@@ -51,21 +67,10 @@ class Replica:
                     f"{name!r} is {variable.dtype}, but must be a real float"
                 )
             if variable.constraint is not None:
-                self._constraints[name] = variable.constraint
-        # Known by its type, since an eager loop has no graph in which to see what it assigns.
-        kernels = {
-            id(layer.kernel)
-            for layer in _owners.layers_of(model)
-            if isinstance(layer, keras.layers.SpectralNormalization) and layer.built
-        }
-        self.rewritten = {
-            name for name, v in zip(self.trained, variables, strict=True) if id(v) in kernels
-        }
-        """Trained variables that the training loop itself assigns, so that its changes count."""
+                self.constraints[name] = variable.constraint
+        self.shapes = [tuple(variable.shape) for variable in variables]
         self.caches = Caches(model, dict(zip(map(id, others), self.buffers, strict=True)))
-        with tf.init_scope():
-            self._norms = tf.Variable(tf.zeros(len(self.trained)), trainable=False)
-            self._checksums = tf.Variable(tf.zeros(len(self.buffers), tf.int64), trainable=False)
+        self._marks = {name: _new_mark(variable) for name, variable in self._variables.items()}
 
     def model_names(self) -> ModelNames:
         return ModelNames(
@@ -74,69 +79,104 @@ class Replica:
         )
 
     def load_outside(self, values: Mapping[str, Floats]) -> None:
-        """For the model's other weights: integers, and those that the optimizer was not given."""
+        """For the model's trainable weights that the optimizer was not given."""
         for name, value in values.items():
             variable = self._outside[name]
             variable.assign(value.astype(variable.dtype.as_numpy_dtype))
-
-    def find_rewritten(self) -> None:
-        """Adds those that the graph under way assigns."""
-        self.rewritten |= _graphs.written({name: self._variables[name] for name in self.trained})
 
     def has_values(self) -> bool:
         """False in the trace that creates the variables."""
         return all(variable.is_initialized() for variable in self._variables.values())
 
-    def read(self, names: Iterable[str]) -> dict[str, Floats]:
-        return {name: np.asarray(self._floats(name)) for name in names}
+    def trains_any_of(self, other: "Replica") -> bool:
+        own = {id(self._variables[name]) for name in self.trained}
+        return any(id(other._variables[name]) in own for name in other.trained)
 
-    def load(self, values: Mapping[str, Floats]) -> set[str]:
-        """Returns the names of those that had other values."""
-        differing = {
-            name
-            for name, value in values.items()
-            if not np.array_equal(value, self._floats(name), equal_nan=True)
-        }
-        self.assign({name: values[name] for name in differing})
+    def weights(self, names: Iterable[str] | None = None) -> dict[str, Floats]:
+        chosen = self.trained if names is None else names
+        return {name: np.asarray(self._read(name), np.float32) for name in chosen}
+
+    def marked_weight(self, name: str) -> Floats:
+        return np.asarray(self._marks[name].read_value(), np.float32)
+
+    def exact(self, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+        return {name: self._read(name) for name in names}
+
+    def load(self, values: Mapping[str, NDArray[Any]]) -> set[str]:
+        """Assigns and marks. Returns the names of those that had other values."""
+        differing = set()
+        for name, value in values.items():
+            own = self._read(name)
+            if (typed := value.astype(own.dtype, copy=False)).tobytes() != own.tobytes():
+                differing.add(name)
+                self._variables[name].assign(typed)
+        self.mark(values)
         self.caches.refresh(differing)
         return differing
 
-    def assign(self, values: Mapping[str, tf.Tensor]) -> None:
+    def assign(self, values: Mapping[str, tf.Tensor], *, marks: bool = False) -> list[tf.Operation]:
+        operations = []
         for name, value in values.items():
-            variable = self._variables[name]
-            variable.assign(tf.cast(tf.reshape(value, variable.shape), variable.dtype))
+            typed = tf.cast(value, self._variables[name].dtype)
+            operations.append(self._variables[name].assign(typed, read_value=False))
+            if marks:
+                operations.append(self._marks[name].assign(typed, read_value=False))
+        return operations
 
-    def constrained(self, values: Mapping[str, Floats]) -> dict[str, Floats]:
-        """The values that their constraints change."""
-        projected = {
-            name: np.asarray(constraint(tf.constant(values[name])), np.float32)
-            for name, constraint in self._constraints.items()
-        }
-        return {k: value for k, value in projected.items() if not np.array_equal(value, values[k])}
-
-    def mark(self) -> None:
-        """Notes that the variables are now as the server has them."""
-        norms, checksums = self._summaries()
-        self._norms.assign(norms)
-        self._checksums.assign(checksums)
+    def mark(self, names: Iterable[str]) -> None:
+        """Notes that the job has these as they are now."""
+        for name in names:
+            self._marks[name].assign(self._variables[name].read_value(), read_value=False)
 
     def changes(self) -> tf.Tensor:
-        """For the trained variables and then the buffers, whether each has changed since `mark`.
+        """For each of `names`, whether it differs from its mark. No weight leaves its device."""
+        if tf.executing_eagerly() and self._is_on_host():
+            return np.array([self._differs(name) for name in self.names])
+        return tf.stack(
+            [
+                tf.reduce_any(tf.not_equal(_bits(variable), _bits(self._marks[name])))
+                for name, variable in self._variables.items()
+            ]
+        )
 
-        It compares summaries, so that no weight has to leave its device.
-        """
-        marks, (norms, checksums) = self._norms.read_value(), self._summaries()
-        is_near = tf.equal(norms, marks) | (tf.abs(norms - marks) <= marks * _CHANGE_THRESHOLD)
-        return tf.concat([~is_near, tf.not_equal(checksums, self._checksums.read_value())], 0)
+    def changed(self, flags: Iterable[Any] | None = None) -> list[str]:
+        """The names for what `changes` gave, or gives now."""
+        flags = np.asarray(self.changes()) if flags is None else flags
+        return [name for name, flag in zip(self.names, flags, strict=True) if flag]
 
-    def _summaries(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """A buffer's is the sum of its bits, since a norm would miss a unit vector's turning."""
-        norms = [tf.nn.l2_loss(self._floats(name)) for name in self.trained]
-        checksums = [
-            tf.reduce_sum(tf.cast(tf.bitcast(self._floats(name), tf.int32), tf.int64))
-            for name in self.buffers
-        ]
-        return tf.convert_to_tensor(norms, tf.float32), tf.convert_to_tensor(checksums, tf.int64)
+    def _is_on_host(self) -> bool:
+        return all("CPU" in variable.device for variable in self._variables.values())
 
-    def _floats(self, name: str) -> tf.Tensor:
-        return tf.cast(self._variables[name].read_value(), tf.float32)
+    def _differs(self, name: str) -> bool:
+        # Views, without the cost of eager operations. The same memory needs no comparison.
+        own, mark = (v.value()._numpy() for v in (self._variables[name], self._marks[name]))
+        return not np.may_share_memory(own, mark) and own.tobytes() != mark.tobytes()
+
+    def _read(self, name: str) -> NDArray[Any]:
+        return np.asarray(self._variables[name].read_value())
+
+
+class Counter:
+    """Keras's count of batches, with a mark that shows whether the program has assigned it."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self._variable = variable
+        self._mark = _new_mark(variable)
+        self.expected: int | None = None
+        """What the latest step will assign, once it has assigned the weights."""
+
+    def has_arrived(self) -> bool:
+        return self.expected in (None, self.marked())
+
+    def read(self) -> list[tf.Tensor]:
+        return [self._variable.read_value(), self._mark.read_value()]
+
+    def marked(self) -> int:
+        return int(self._mark)
+
+    def assign(self, count: Any) -> None:
+        typed = tf.cast(count, self._variable.dtype)
+        self._variable.assign(typed, read_value=False)
+        self._mark.assign(typed, read_value=False)
+        if tf.executing_eagerly():
+            self.expected = None

@@ -1,7 +1,9 @@
 """The arguments that an optimizer takes beyond Keras's, and which of them a saved model keeps."""
 
+import contextlib
 import datetime
 import inspect
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -47,6 +49,8 @@ class Settings:
     model: keras.Layer | None = None
     undecayed_names: list[str] = field(default_factory=list)
     """As `exclude_from_weight_decay` was given them."""
+    undecayed: frozenset[str] = frozenset()
+    """The tensors that the patterns match."""
 
     @classmethod
     def take_from(cls, options: dict[str, Any], learning_rate: Any) -> "Settings":
@@ -68,12 +72,22 @@ class Settings:
     def has_schedule(self) -> bool:
         return bool(self.launch.get("schedule"))
 
-    def exclude_from_weight_decay(self, tensors: Iterable[str]) -> None:
+    @property
+    def place(self) -> tuple[str, str] | None:
+        """The address and the name of the job, if it has a name that others could give too."""
+        address = self.launch.get("address") or os.environ.get("PARAMD_ADDRESS")
+        job = self.launch.get("job")
+        return (str(_saved(address)), job) if address and job else None
+
+    def exclude_from_weight_decay(self, tensors: Iterable[str], every: Iterable[str]) -> None:
         given = self.rule_keys.get("exclude_from_weight_decay", [])
         patterns = {f"^{re.escape(name)}$" for name in tensors}
         patterns.update([given] if isinstance(given, str) else given)
         if patterns:
             self.rule_keys["exclude_from_weight_decay"] = sorted(patterns)
+        # A pattern that Python cannot read is left for the server to judge.
+        with contextlib.suppress(re.error):
+            self.undecayed = frozenset(n for n in every if any(re.search(p, n) for p in patterns))
 
     def config(self) -> Mapping[str, Any]:
         launch = {k: _saved(value) for k, value in self.launch.items() if k in _SAVED_LAUNCH_KEYS}

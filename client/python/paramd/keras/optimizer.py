@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import signal
-import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from paramd import _core
 from paramd._arrays import Floats
 from paramd.client import Client
-from paramd.errors import ConfigWarning, Error, FailedPreconditionError, InvalidArgumentError
+from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
-from paramd.keras import _graphs, _owners
-from paramd.keras._link import Link
-from paramd.keras._replica import Replica
+from paramd.keras import _loading, _loss_scale, _owners, _repeats
+from paramd.keras._replica import Counter, Replica
+from paramd.keras._rule import CLIPS, Namesake, Rule
+from paramd.keras._run import Run
+from paramd.keras._saved import CheckpointEntry
 from paramd.keras._settings import Settings
 from paramd.results import PushResult
 
@@ -46,7 +48,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     Args:
         address: HOST:PORT of any shard, a `Client` or a `LocalCluster`. The default is
             $PARAMD_ADDRESS, or else a local server that is started for the purpose.
-        job: The job to create or resume.
+        job: The job to create or resume. Without one, the optimizer gets a job of its own.
         schedule: A schedule for the server to follow, from `learning_rate` as its base.
         model: Gives names and non-trainable weights. By default it is found from the variables.
         base_lr: The job's `lr`, if `learning_rate` is a schedule of Keras's.
@@ -75,27 +77,28 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             setattr(self, name, value)
         self._argument_names = tuple(arguments)
         self._settings = settings
-        self._replica: Replica | None = None
-        self._link: Link | None = None
+        self._run = Run(settings, Counter(self._iterations.value))
         self._opens_in_build = True
-        self._is_averaged = False
-        self._local_averages = _LocalAverages()
+        own: Any = weakref.proxy(self)
+        self._paramd_state = CheckpointEntry(
+            functools.partial(_loading.save, own), functools.partial(_loading.load, own)
+        )
         if settings.model is not None:
             settings.model.supports_jit = False
 
     @property
     def job(self) -> Job:
         """For checkpoints, metrics and the step."""
-        return self._opened().job
+        return self._run.opened().job
 
     @property
     def client(self) -> Client:
-        return self._opened().worker.client
+        return self._run.opened().worker.client
 
     @property
     def last_result(self) -> PushResult | None:
         """Of the latest push."""
-        return None if self._link is None else self._link.last_result
+        return None if self._run.link is None else self._run.link.last_result
 
     @property
     def learning_rate(self) -> Any:
@@ -118,22 +121,22 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         callers = _owners.calling_optimizers()
         for caller, method in callers:
             if isinstance(caller, keras.optimizers.LossScaleOptimizer) and method == "build":
-                self._skip_overflows_of(caller)
+                _loss_scale.adapt(caller, self, lambda: self._step({}, {}))
         if self.built:
             return
         variables = list(variables)
         if self._settings.model is None:
             self._settings.model = _owners.model_of(self, variables)
-        self._replica = replica = Replica(variables, self._settings.model)
+        self._run.replica = replica = Replica(variables, self._settings.model)
         # Keras would make a variable for each average and each sum of gradients.
         kept = self.use_ema, self.gradient_accumulation_steps
         self.use_ema, self.gradient_accumulation_steps = False, None
         super().build(variables)
         self.use_ema, self.gradient_accumulation_steps = kept
+        named = zip(replica.trained, variables, strict=True)
         self._settings.exclude_from_weight_decay(
-            name
-            for name, variable in zip(replica.trained, variables, strict=True)
-            if not self._use_weight_decay(variable)
+            (name for name, variable in named if not self._use_weight_decay(variable)),
+            replica.trained,
         )
         # Inside `apply` there is a gradient already, and the step must see whether it still holds.
         is_applying = any(method == "apply" for _, method in callers)
@@ -158,45 +161,72 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             )
         self._check_variables_are_known(variables)
         gradients: dict[str, tf.Tensor] = {}
+        slices: dict[str, tf.IndexedSlices] = {}
         for gradient, variable in zip(*self._filter_empty_gradients(grads, variables), strict=True):
-            name = self._built_replica().trained[self._get_variable_index(variable)]
+            name = self._run.replica.trained[self._get_variable_index(variable)]
+            if isinstance(gradient, tf.IndexedSlices) and name not in gradients:
+                slices[name] = gradient
+            else:
+                slices.pop(name, None)
             dense = _dense(gradient, variable)
             gradients[name] = gradients[name] + dense if name in gradients else dense
-        self._step(gradients)
+        self._step(gradients, slices if slices and _repeats.matter_to(self._rule()) else {})
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Puts the server's weight averages into the model, and afterwards restores it."""
-        link, replica = self._opened(), self._built_replica()
-        kept = replica.read(replica.trained)
-        was_averaged, self._is_averaged = self._is_averaged, True
+        """Puts the weight averages into the model, and afterwards restores it."""
+        run = self._run
+        averages = run.read_averages()
+        run.send_changes()
+        kept = run.replica.exact(run.replica.trained)
+        was_lent, run.is_lent = run.is_lent, True
         try:
-            replica.assign(link.averages())
+            run.replica.assign(averages)
             yield
         finally:
-            self._is_averaged = was_averaged
-            replica.assign(kept)
+            run.is_lent = was_lent
+            run.replica.assign(kept)
 
     def assign_weights(self) -> None:
-        """Overwrites the job's weights with the model's, as after `load_weights`."""
+        """Overwrites the job's weights with the model's, whatever other workers made of them."""
         self._build_from_model()
-        (self._link or self._connect()).assign()
-        self._pull()
+        run = self._run
+        if run.link is None and run.held is not None:
+            self._open()
+        (run.link or run.connect(self._rule(), int(self._iterations))).assign()
+        self.pull_weights()
 
     def pull_weights(self) -> None:
         """Loads the job's present weights into the model. It opens the job if need be."""
         self._build_from_model()
-        self._open() if self._link is None else self._pull()
+        if self._run.link is None:
+            self._open()
+        else:
+            self._run.link.pull()
+            self._show_progress()
 
     def close(self) -> None:
-        """Leaves the job, so that its steps no longer wait for this worker."""
-        if self._link is not None:
-            self._link.worker.close()
+        """Leaves the job with the model's weights. Its steps no longer wait for this worker."""
+        with tf.init_scope():
+            self._run.close()
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        """With `use_ema` the model ends `fit` on its averages. The job keeps both."""
-        if self.use_ema and self._link is not None:
-            self._link.end_on_averages()
+        """With `use_ema` the model ends `fit` on its averages."""
+        if self._has_averages():
+            self._run.replica.assign(self._run.read_averages())
+
+    def save_own_variables(self, store: Any) -> None:
+        saved = _loading.save(self)
+        super().save_own_variables(store)
+        if saved is not None:
+            saved.write(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        _loading.load_store(self, store)
+
+    def set_weights(self, weights: Sequence[NDArray[Any]]) -> None:
+        """Takes the values of the `variables` of Keras's optimizer of the same name."""
+        _loading.set_weights(self, weights)
 
     def exclude_from_weight_decay(
         self,
@@ -236,49 +266,58 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         # For SwapEMAWeights. A property would also be read, and ask the server, at every save.
-        if name == "_model_variables_moving_average" and self._link is not None and self.use_ema:
-            return self._local_averages.get(self._link)
+        if name == "_model_variables_moving_average" and self._has_averages():
+            return self._run.averages.lend(self._run.read_averages)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _rule(self) -> dict[str, Any]:
-        """The server's type and keys. It understands Keras's spellings."""
-        arguments = {name: getattr(self, name) for name in self._argument_names}
-        return {"type": self._TYPE, "weight_decay": self.weight_decay or 0, **arguments}
+    def _trackable_children(self, save_type: str = "checkpoint", **options: Any) -> dict[str, Any]:
+        children: dict[str, Any] = super()._trackable_children(save_type, **options)
+        if save_type == "savedmodel":  # It would hold the state as a constant that nothing reads.
+            children.pop("_paramd_state", None)
+        return children
 
-    def _step_keys(self, update: int) -> dict[str, float]:
-        """The keys that give Keras's result only if they change with the update's number."""
-        # Keras's average starts at the weights after the first update, the server's before it.
-        return {"ema_momentum": self.ema_momentum if update > 1 else 0} if self.use_ema else {}
-
-    def _rate_factor(self) -> float:
-        """The server's rate over Keras's."""
-        return 1.0
+    def _arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._argument_names}
 
     def _keys(self) -> dict[str, Any]:
-        keys = self._rule() | self._settings.rule_keys
-        keys["lr"] = self._settings.base_lr * self._rate_factor()
-        for clip in ("clipnorm", "clipvalue", "global_clipnorm"):
+        """The server's type and keys. It understands Keras's spellings."""
+        return {"type": self._TYPE, "weight_decay": self.weight_decay or 0, **self._arguments()}
+
+    def _namesake(self) -> Namesake | None:
+        return None
+
+    def _alternative_to(self, rule: Rule) -> Rule | None:
+        return None
+
+    def _rule(self) -> Rule:
+        keys = self._keys() | self._settings.rule_keys
+        keys["lr"] = self._settings.base_lr
+        for clip in CLIPS:
             keys[clip] = getattr(self, clip) or 0
         if self.use_ema:
             keys["average"] = "ema"
             keys["ema_momentum"] = self.ema_momentum
             keys["ema_overwrite_frequency"] = self.ema_overwrite_frequency or 0
-        return keys
+        rule = Rule(
+            keys,
+            self._namesake(),
+            self._batches_per_step,
+            self.loss_scale_factor or 1,
+            self.ema_momentum if self.use_ema else None,
+            keys.get("ema_overwrite_frequency", 0),
+            self._settings.undecayed,
+        )
+        rule.alternative = self._alternative_to(rule)
+        return rule
 
     @property
     def _batches_per_step(self) -> int:
         return int(self.gradient_accumulation_steps or 1)
 
-    def _built_replica(self) -> Replica:
-        assert self._replica is not None
-        return self._replica
-
-    def _opened(self) -> Link:
-        if self._link is None:
-            raise FailedPreconditionError(
-                "the job is not open before the first step; optimizer.pull_weights() opens it"
-            )
-        return self._link
+    def _has_averages(self) -> bool:
+        run = self._run
+        is_open = run.link is not None and not run.is_closed
+        return bool(self.use_ema and self.built and (is_open or run.held is not None))
 
     def _build_from_model(self) -> None:
         if self.built:
@@ -292,91 +331,78 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._opens_in_build = False
         self.build(model.trainable_weights)
 
-    def _connect(self) -> Link:
-        start_step = int(self._iterations) // self._batches_per_step
-        self._link = Link(self._built_replica(), self._keys(), self._settings.launch, start_step)
-        return self._link
-
     def _open(self) -> set[str]:
-        self._connect()
-        return self._pull()
-
-    def _pull(self) -> set[str]:
         """Returns the names of the weights and buffers that changed."""
-        link = self._opened()
-        loaded = link.pull()
-        self._iterations.assign(self._count_of_batches())
-        if self._settings.has_schedule:
-            self._learning_rate.assign(link.job.learning_rate() / self._rate_factor())
+        self._notice_count()
+        loaded = self._run.open(self._rule(), int(self._iterations))
+        self._show_progress()
         return loaded
 
-    def _count_of_batches(self) -> int:
-        link = self._opened()
-        return link.step * self._batches_per_step + link.batches
+    def _show_progress(self) -> None:
+        rule = self._run.in_force(self._rule())
+        self._run.counter.assign(self._run.count(rule))
+        if self._settings.has_schedule:
+            self._learning_rate.assign(self.job.learning_rate() / rule.rate_factor)
 
-    def _skip_overflows_of(self, wrapper: keras.optimizers.LossScaleOptimizer) -> None:
-        """It does not call its inner optimizer after an overflow, for which peers would wait."""
-        lower_scale = wrapper._stateful_handle_non_finite_grads
-        if getattr(lower_scale, "optimizer", None) is self:  # It is being built again.
-            return
+    def _notice_count(self) -> None:
+        run, count = self._run, int(self._iterations)
+        if count != self._run.counter.marked() and (run.link is not None or run.held is not None):
+            run.move_to(self._rule(), count)
+            self._run.counter.assign(count)
 
-        def skip_and_lower_scale() -> None:
-            self._step({})
-            lower_scale()
-
-        skip_and_lower_scale.optimizer = self  # type: ignore[attr-defined]
-        wrapper._stateful_handle_non_finite_grads = skip_and_lower_scale
-
-    def _step(self, gradients: Mapping[str, tf.Tensor]) -> None:
+    def _step(
+        self, gradients: Mapping[str, tf.Tensor], slices: Mapping[str, tf.IndexedSlices]
+    ) -> None:
         """Runs `_exchange`, or puts it into the graph that is being traced."""
-        replica = self._built_replica()
+        replica = self._run.replica
         if tf.distribute.has_strategy():
             raise FailedPreconditionError(
                 "a paramd optimizer cannot run under a tf.distribute strategy; start one worker "
                 "process for each device instead"
             )
         if tf.__internal__.get_enclosing_xla_context() is not None:
-            self._leave_xla()
-            return
+            raise FailedPreconditionError(
+                "XLA cannot compile a call to a server; use jit_compile=False for the function "
+                "that applies the gradients"
+            )
         if not tf.executing_eagerly():
             self._prepare_graph()
 
         is_variable = not callable(self._learning_rate)
         rate = tf.cast(self._learning_rate.value, tf.float32) if is_variable else tf.zeros(())
-        inputs = [replica.changes(), rate, *gradients.values()]
-        exchange = functools.partial(self._exchange, list(gradients))
+        inputs = [replica.changes(), *self._run.counter.read(), rate, *gradients.values()]
+        for one in slices.values():
+            inputs += [one.indices, tf.cast(one.values, tf.float32)]
+        exchange = functools.partial(self._exchange, list(gradients), list(slices))
         if tf.executing_eagerly():
             # Directly, so that errors keep their types.
-            batches, has_weights, *weights = exchange(*(np.asarray(x) for x in inputs))
+            count, has_weights, *weights = exchange(*(np.asarray(x) for x in inputs))
         else:
             types = [tf.int64, tf.bool] + [tf.float32] * len(replica.trained)
-            batches, has_weights, *weights = tf.numpy_function(
+            count, has_weights, *weights = tf.numpy_function(
                 functools.partial(self._unless_interrupted, exchange),
                 inputs,
                 types,
                 name="paramd_step",
             )
 
-        def load() -> None:
-            replica.assign(dict(zip(replica.trained, weights, strict=True)))
-            replica.mark()
+        def load() -> tf.Tensor:
+            replica.mark(replica.buffers)
+            done = replica.assign(dict(zip(replica.trained, weights, strict=True)), marks=True)
+            with tf.control_dependencies(done):
+                return tf.identity(count)
 
         # Assigned here and not by `_exchange`, so that the graph orders later reads after it.
-        with _graphs.own_writes():
-            tf.cond(tf.reshape(has_weights, ()), load, lambda: None)
-        self._iterations.assign(tf.reshape(batches, ()))
+        self._run.counter.assign(tf.cond(has_weights, load, lambda: count))
 
     def _prepare_graph(self) -> None:
-        replica = self._built_replica()
+        replica = self._run.replica
+        # Nothing of the graph has run yet, so its first forward pass will see the job's weights.
         with tf.init_scope():
-            if self._link is None and not replica.has_values():
+            if self._run.link is not None or not replica.has_values():
                 return
-        replica.find_rewritten()
-        if self._link is None:
-            # Nothing of the graph has run yet, so its first forward pass will see these weights.
-            with tf.init_scope():
-                loaded = self._open()
-            replica.caches.redo_trace(loaded)
+            loaded = self._open()
+        replica.caches.redo_trace(loaded)
 
     def _unless_interrupted(self, exchange: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
         """Ctrl-C ends this step and those left in the graph, so that the main thread can raise it.
@@ -386,102 +412,72 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             _core.heed_ctrl_c()
         try:
-            if self._link is None or not _core.is_ctrl_c_pending():
+            if self._run.link is None or not _core.is_ctrl_c_pending():
                 return exchange(*inputs)
         except Error:
-            if self._link is None or not _core.is_ctrl_c_pending():
+            if self._run.link is None or not _core.is_ctrl_c_pending():
                 raise
         finally:
             _core.ignore_ctrl_c()
-        return self._outputs(None)
+        return self._outputs(self._rule(), None)
 
     def _exchange(
-        self, names: list[str], changes: NDArray[np.bool_], rate: Floats, *arrays: Floats
+        self,
+        names: list[str],
+        sliced: list[str],
+        changes: NDArray[np.bool_],
+        count: NDArray[np.int64],
+        marked_count: NDArray[np.int64],
+        rate: Floats,
+        *arrays: NDArray[Any],
     ) -> list[Any]:
-        if self._is_averaged:
+        run, rule = self._run, self._rule()
+        if run.is_lent:
             raise FailedPreconditionError("a step cannot be taken inside averaged()")
-        replica = self._built_replica()
-        changed = {
-            name
-            for name, flag in zip(replica.trained + replica.buffers, changes, strict=True)
-            if flag
-        }
-        if self._link is not None:
-            is_foreign = self._link.has_own_weights(changed)
-        else:
-            changed = set()
-            if is_foreign := not self._open().isdisjoint({*replica.trained, *replica.caches.names}):
+        if run.is_closed:
+            raise FailedPreconditionError("the optimizer is closed")
+        gradients = dict(zip(names, arrays, strict=False))
+        parts = iter(arrays[len(names) :])
+        slices = {name: (next(parts), next(parts)) for name in sliced}
+        changed = run.replica.changed(changes)
+        if run.link is None:
+            changed = []
+            if not self._open().isdisjoint({*run.replica.trained, *run.replica.caches.names}):
+                gradients, slices = {}, {}
                 _log.warning(
                     "paramd: the first gradient was not of the job's weights, and is dropped; "
                     "call optimizer.pull_weights() before the first forward pass"
                 )
-        link = self._opened()
-        own_rate = self._own_rate(rate)
-        link.add({} if is_foreign else dict(zip(names, arrays, strict=True)))
-        weights = None
-        if link.batches >= self._batches_per_step:
-            link.configure(self._keys(), self._step_keys(link.next_update))
-            weights = link.push(
-                own_rate, self.loss_scale_factor or 1, None if is_foreign else changed
-            )
-            if self._settings.has_schedule and link.last_result and link.last_result.applied:
-                self._learning_rate.assign(link.last_result.lr / self._rate_factor())
-        if is_foreign:
-            weights = link.restore()
-        return self._outputs(weights)
+        elif count != marked_count:
+            run.move_to(rule, int(count))
+        with run.stepping:
+            weights = run.step(rule, gradients, slices, changed, self._own_rate(rule, rate))
+            run.counter.expected = run.count(rule)
+        result = run.opened().last_result
+        if self._settings.has_schedule and weights is not None and result and result.applied:
+            self._learning_rate.assign(result.lr / run.in_force(rule).rate_factor)
+        return self._outputs(rule, weights)
 
-    def _outputs(self, weights: Mapping[str, Floats] | None) -> list[Any]:
+    def _outputs(self, rule: Rule, weights: Mapping[str, Floats] | None) -> list[Any]:
         """The count of batches, whether there are new weights, and those."""
-        nothing, trained = np.empty(0, np.float32), self._built_replica().trained
+        nothing, trained = np.empty(0, np.float32), self._run.replica.trained
         return [
-            np.int64(self._count_of_batches()),
+            np.int64(self._run.count(rule)),
             np.bool_(weights is not None),
             *(nothing if weights is None else weights[name] for name in trained),
         ]
 
-    def _own_rate(self, assigned: Floats) -> float | None:
+    def _own_rate(self, rule: Rule, assigned: Floats) -> float | None:
         """None leaves the rate to the server. Schedules are read here, outside any trace."""
         if self._settings.has_schedule:
             return None
         source = self._learning_rate
         if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-            rate = source(tf.constant(self._count_of_batches(), tf.int64))
+            rate = source(tf.constant(self._run.count(rule), tf.int64))
         elif callable(source):
             rate = source()
         elif assigned == np.float32(self._settings.base_lr):
             return None
         else:
             rate = assigned
-        return float(rate) * self._rate_factor()
-
-    def _leave_xla(self) -> None:
-        """Keras turns XLA on by itself where there is a GPU. The trace under way takes no step."""
-        model = self._settings.model
-        if model is None or not _owners.is_fitting(model):
-            raise FailedPreconditionError(
-                "XLA cannot compile a call to a server; use jit_compile=False for the function "
-                "that applies the gradients"
-            )
-        if model.jit_compile:
-            warnings.warn(
-                "XLA cannot compile a call to a server, so it is turned off, and the first batch "
-                "is not applied; compile the model with jit_compile=False",
-                ConfigWarning,
-                stacklevel=2,
-            )
-            model.jit_compile = False
-            model.make_train_function(force=True)
-
-
-class _LocalAverages:
-    """The server's averages in variables, which a caller may swap with the model's and back."""
-
-    def __init__(self) -> None:
-        self._variables: list[tf.Variable] = []
-        self._step: int | None = None
-
-    def get(self, link: Link) -> list[tf.Variable]:
-        if self._step != link.step:
-            self._variables = [tf.Variable(value) for value in link.averages().values()]
-            self._step = link.step
-        return self._variables
+        return float(rate)

@@ -1,17 +1,17 @@
 """One optimizer for each of the server's rules. `Optimizer` describes their `options`."""
 
-import math
-import warnings
+import dataclasses
 from typing import Any, Literal
 
 import keras
 
-from paramd.errors import ConfigWarning
+from paramd.keras._rule import Namesake, Rule
 from paramd.keras.optimizer import Optimizer
 
 # The server needs an epsilon above zero, and a finite cap.
 _TINY = 1e-30
 _HUGE = 1e30
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Adan(Optimizer):
@@ -50,8 +50,8 @@ class Adan(Optimizer):
         }
         super().__init__(learning_rate, arguments, weight_decay=weight_decay, **options)
 
-    def _rule(self) -> dict[str, Any]:
-        return super()._rule() | {"weight_decay": self.weight_decay}
+    def _keys(self) -> dict[str, Any]:
+        return super()._keys() | {"weight_decay": self.weight_decay}
 
 
 class AdaBound(Optimizer):
@@ -121,13 +121,13 @@ class Adam(Optimizer):
         arguments = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
         super().__init__(learning_rate, arguments, **options)
 
-    def _rule(self) -> dict[str, Any]:
-        return super()._rule() | {"decoupled_weight_decay": True}
+    def _keys(self) -> dict[str, Any]:
+        return super()._keys() | {"decoupled_weight_decay": True}
 
-    def _step_keys(self, update: int) -> dict[str, float]:
-        # Keras adds epsilon before the bias correction, the server after it.
-        epsilon = self.epsilon / math.sqrt(1 - self.beta_2**update)
-        return super()._step_keys(update) | {"epsilon": epsilon}
+    def _namesake(self) -> Namesake:
+        slots = [_MOMENTS, ["max_exp_avg_sq"]] if self.amsgrad else [_MOMENTS]
+        keys = {"epsilon": self.epsilon, "eps_hat": True, "count_steps": True}
+        return Namesake(keras.optimizers.Adam, self._arguments(), slots, keys=keys)
 
 
 class AdamW(Adam):
@@ -151,7 +151,7 @@ class AdamW(Adam):
 
 
 class Lamb(Optimizer):
-    """As `keras.optimizers.Lamb`, but weight decay goes through the trust ratio."""
+    """As `keras.optimizers.Lamb`."""
 
     _TYPE = "lamb"
 
@@ -165,14 +165,17 @@ class Lamb(Optimizer):
     ) -> None:
         arguments = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
         super().__init__(learning_rate, arguments, **options)
-        _warn_of_decay(self, "goes through the trust ratio, as in LAMB's paper")
 
-    def _rule(self) -> dict[str, Any]:
-        return super()._rule() | {"max_weight_norm": _HUGE}
+    def _keys(self) -> dict[str, Any]:
+        return super()._keys() | {"max_weight_norm": _HUGE}
+
+    def _namesake(self) -> Namesake:
+        keys = {"decoupled": True, "count_steps": True}
+        return Namesake(keras.optimizers.Lamb, self._arguments(), [_MOMENTS], keys=keys)
 
 
 class SGD(Optimizer):
-    """As `keras.optimizers.SGD`, but a new rate applies at once to all of the momentum."""
+    """As `keras.optimizers.SGD`."""
 
     _TYPE = "sgd"
 
@@ -184,28 +187,37 @@ class SGD(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, {"momentum": momentum, "nesterov": nesterov}, **options)
+        self._has_velocity = bool(momentum)
 
-    def _rule(self) -> dict[str, Any]:
-        if not self._needs_qhm():
-            return super()._rule() | {"nesterov": bool(self.nesterov and self.momentum)}
-        return {
+    def _keys(self) -> dict[str, Any]:
+        own = {"type": "keras_sgd"} if self._has_velocity else {"nesterov": False}
+        return super()._keys() | own
+
+    def _namesake(self) -> Namesake:
+        arguments = {"momentum": float(self.momentum), "nesterov": self.nesterov}
+        slots = [["velocity"]] if self._has_velocity else []
+        return Namesake(keras.optimizers.SGD, arguments, slots, squares_gradients=False)
+
+    def _alternative_to(self, rule: Rule) -> Rule | None:
+        """A job of `sgd` or `qhm`, which take the same steps as long as the rate stays."""
+        if not self._has_velocity or not 0 < self.momentum < 1:
+            return None
+        if not self.weight_decay:
+            return dataclasses.replace(rule, keys=rule.keys | {"type": "sgd"}, namesake=None)
+        # `sgd` would put the decay into the momentum.
+        factor = 1 / (1 - self.momentum)
+        keys = {key: value for key, value in rule.keys.items() if key != "nesterov"} | {
             "type": "qhm",
-            "momentum": self.momentum,
+            "lr": rule.keys["lr"] * factor,
             "nu": self.momentum if self.nesterov else 1,
-            "weight_decay": self.weight_decay / self._rate_factor(),
+            "weight_decay": self.weight_decay / factor,
             "weight_decay_type": "direct",
         }
-
-    def _rate_factor(self) -> float:
-        return float(1 / (1 - self.momentum)) if self._needs_qhm() else 1.0
-
-    def _needs_qhm(self) -> bool:
-        """The rule `sgd` would put the decay into the momentum. `qhm` is the same, rescaled."""
-        return bool(self.weight_decay and 0 < self.momentum < 1)
+        return dataclasses.replace(rule, keys=keys, namesake=None, rate_factor=factor)
 
 
 class Adagrad(Optimizer):
-    """As `keras.optimizers.Adagrad`, but weight decay is added to the gradient."""
+    """As `keras.optimizers.Adagrad`."""
 
     _TYPE = "adagrad"
 
@@ -218,12 +230,15 @@ class Adagrad(Optimizer):
     ) -> None:
         arguments = {"initial_accumulator_value": initial_accumulator_value, "epsilon": epsilon}
         super().__init__(learning_rate, arguments, **options)
-        _warn_of_decay(self, "is added to the gradient")
 
-    def _rule(self) -> dict[str, Any]:
+    def _keys(self) -> dict[str, Any]:
         # Keras's epsilon is under the root, which is the same as starting the sum that much higher.
         start = self.initial_accumulator_value + self.epsilon
-        return super()._rule() | {"initial_accumulator_value": start, "epsilon": _TINY}
+        return super()._keys() | {"initial_accumulator_value": start, "epsilon": _TINY}
+
+    def _namesake(self) -> Namesake:
+        kind, keys = keras.optimizers.Adagrad, {"decoupled": True}
+        return Namesake(kind, self._arguments(), [["sum"]], offset=self.epsilon, keys=keys)
 
 
 class RowwiseAdagrad(Optimizer):
@@ -240,15 +255,6 @@ class RowwiseAdagrad(Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, {"epsilon": epsilon, "decoupled": decoupled}, **options)
-
-
-def _warn_of_decay(optimizer: Optimizer, difference: str) -> None:
-    if optimizer.weight_decay:
-        warnings.warn(
-            f"unlike in Keras, the weight decay of {type(optimizer).__name__} {difference}",
-            ConfigWarning,
-            stacklevel=3,
-        )
 
 
 for _class in (Adan, AdaBound, QHM, Adam, AdamW, Lamb, SGD, Adagrad, RowwiseAdagrad):
