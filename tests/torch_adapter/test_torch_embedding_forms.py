@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from functools import partial
 
 import pytest
@@ -96,7 +97,8 @@ def test_each_form_trains_as_torchs_does(place, kind, arguments, inputs):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_any_id_may_be_padding_jagged_or_too_long(place):
-    bag = paramd.torch.EmbeddingBag(None, DIM, 0.5, mode="sum", padding_idx=2**63)
+    init = {"type": "uniform", "low": 1, "high": 2}
+    bag = paramd.torch.EmbeddingBag(None, DIM, 0.5, mode="sum", padding_idx=2**63, init=init)
     optimizer = paramd.torch.SGD(bag, lr=0, **place)
     ids = torch.nested.nested_tensor_from_jagged(FAR, torch.arange(4))
     assert bag(ids).norm(dim=1).tolist() == pytest.approx([0, 0.5, 0.5])
@@ -213,6 +215,49 @@ def test_an_edit_keeps_another_workers_update(place, library):
     optimizer.step()
     moved = theirs.state_dict()["weight"] - MATRIX
     assert moved[:4, 0].tolist() == pytest.approx([3, 2, -1, 0])
+
+
+@pytest.mark.parametrize("library", [paramd.torch, nn])
+@pytest.mark.parametrize("max_norm", [None, 0.7])
+def test_an_edit_that_every_rank_makes_counts_once(place, library, max_norm):
+    def run(model, optimizer, losses):
+        for step in range(4):
+            if max_norm is None:
+                model.weight.data.mul_(0.9)
+            train(model, optimizer, [step], losses)
+        return model
+
+    def rank(number):
+        def loss(model, step):
+            barrier.wait()
+            return step_loss(model, 2 * step + number)
+
+        model = pretrained(library, max_norm=max_norm, sparse=True)
+        options = {"rank": number, "world_size": 2, **place}
+        with paramd.torch.SGD(model, lr=0.1, **options) as optimizer:
+            return run(model, optimizer, loss)
+
+    def both(model, step):
+        return (step_loss(model, 2 * step) + step_loss(model, 2 * step + 1)) / 2
+
+    barrier = threading.Barrier(2, timeout=60)
+    local = pretrained(nn, max_norm=max_norm, sparse=True)
+    run(local, torch.optim.SGD(local.parameters(), lr=0.1), both)
+    for model in together(partial(rank, 0), partial(rank, 1)):
+        assert_models_match(model, local)
+
+
+def test_the_lowest_ranks_edit_of_a_table_wins(place):
+    def rank(number):
+        model = pretrained(paramd.torch)
+        with paramd.torch.SGD(model, lr=0, rank=number, world_size=2, **place) as optimizer:
+            model.weight.data[number] += 1 + number
+            barrier.wait()
+            train(model, optimizer, 1, step_loss)
+        return (model.weight - MATRIX)[:2, 0].tolist()
+
+    barrier = threading.Barrier(2, timeout=60)
+    assert together(partial(rank, 0), partial(rank, 1)) == [pytest.approx([1, 0])] * 2
 
 
 def test_functional_call_replaces_the_weight():

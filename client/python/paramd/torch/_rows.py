@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from paramd._arrays import Floats, Ids
+from paramd._launch import Worker
 from paramd.checkpoint import Checkpoint
 from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
@@ -97,12 +98,14 @@ class RowSource:
     """Shared by the tables of one job. Ids are distinct and ascending."""
 
     def __init__(
-        self, weights: Job | Checkpoint, *, average: bool = False, owner: object = None
+        self, weights: Job | Checkpoint, *, average: bool = False, owner: Worker | None = None
     ) -> None:
         self.weights = weights
         self.average = average
         self.has_optimizer = owner is not None
         """If so, it hears of each step, and its tables' edits will be sent."""
+        self.has_sync_peers = owner is not None and owner.is_sync and owner.world_size > 1
+        """If so, they are taken to run the same program."""
         # A model may outlive its optimizer, and with it the optimizer's own server.
         self._owner = owner
         self._fetched: _Batch | None = None

@@ -77,6 +77,8 @@ class TableCopy:
         """From a state dict, which means every row, also one that it left as it was."""
         self.moving: Ids | None = None
         """The rows that get a gradient in every step, for the sake of their momentum."""
+        self.is_edited_whole = False
+        """In this step of a sync job. If so, the next edit is likely to read every row too."""
         self._version = weight._version
         self._suspects: list[Ids] = []
         self._watch: Watch | None = None
@@ -164,17 +166,27 @@ class TableCopy:
         ids = self._all_ids() if is_whole else self._used_ids()
         return np.concatenate([ids[:0], *map(self._edited, _in_parts(ids))])
 
-    def edit(self, ids: Ids) -> tuple[Ids, Floats, Floats]:
+    def edit(self, ids: Ids, *, overwrite: bool) -> tuple[Ids, Floats, Floats]:
         """For `Job.edit`."""
         before, after = self._read[ids], to_array(self._rows(ids))
+        norms = {(m.max_norm, m.norm_type) for m in self._modules if m.max_norm is not None}
+        if not (norms or overwrite or self._source.has_sync_peers):
+            return ids, before, after
+        present = self._source.weights.lookup(self.name, ids)
+        if overwrite:
+            return ids, present, after
         # Another worker may have shortened the same rows, and the two changes must not add up.
-        for norm in {(m.max_norm, m.norm_type) for m in self._modules if m.max_norm is not None}:
+        for norm in norms:
             tolerance = 4 * torch.finfo(self.weight.dtype).eps + 1e-6
             short = np.isclose(after, renormed(before, *norm), rtol=tolerance, atol=0).all(1)
-            present = self._source.weights.lookup(self.name, ids)
             moved = short & (present != before).any(1)
             before[moved], after[moved] = present[moved], renormed(present[moved], *norm)
-        return ids, before, after
+        if not self._source.has_sync_peers:
+            return ids, before, after
+        self.is_edited_whole = 2 * ids.size > len(self.weight)
+        # Every rank makes the edit, and the one that trained a row last has that row as it is.
+        is_current = (present == before).all(1)
+        return ids[is_current], before[is_current], after[is_current]
 
     def note_sent(self, ids: Ids) -> None:
         if not self._is_shared():

@@ -37,6 +37,8 @@ class _View:
     ids: Ids
     before: Floats
     tensor: Tensor
+    whole: Snapshot | None
+    """The table as it was, if an edit is to count as a load of it."""
 
 
 class Table:
@@ -169,15 +171,18 @@ class Table:
             return view.tensor
         if view is not None or self._too_long:
             self.settle()
+        whole = None
         if row is None:
-            ids = np.arange(self.bound or 0)
-            values = self._with_padding(ids, self._snapshot(np.inf).read(ids))
+            ids, snapshot = np.arange(self.bound or 0), self._snapshot(np.inf)
+            values = self._with_padding(ids, snapshot.read(ids))
+            # The edits of several ranks would add up. Of their loads, the lowest rank's wins.
+            whole = snapshot if self.source and self.source.has_sync_peers else None
         else:
             ids = np.array([row])
             values = self._with_padding(ids, self._stored(ids))
         with torch.inference_mode(False):
             tensor = torch.from_numpy(values).to(device, dtype, copy=True)
-        self._views[row] = _View(ids, values, tensor)
+        self._views[row] = _View(ids, values, tensor, whole)
         return tensor
 
     def refuse_changes_to(self, state: Iterable[Tensor]) -> None:
@@ -306,6 +311,8 @@ class Table:
         before, after = [], []
         for view in views:
             changed = differing(view.tensor, torch.from_numpy(view.before).to(view.tensor))
+            if changed.size and view.whole is not None:
+                self.held = view.whole
             before.append((view.ids[changed], view.before[changed]))
             after.append((view.ids[changed], to_array(view.tensor[changed])))
         rows = Rows.gathered(after, self.dim)

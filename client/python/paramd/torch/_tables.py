@@ -145,7 +145,8 @@ class Tables:
             )
         )
 
-    def send_edits(self, *, before_push: bool = False) -> None:
+    def send_edits(self, *, before_push: bool = False, overwrite: bool = False) -> None:
+        """With `overwrite`, a sparse embedding's edited rows also erase other workers' updates."""
         edits = {}
         for name, table in (self._served if before_push else self._trained()).items():
             table.trainer = self._source
@@ -164,7 +165,11 @@ class Tables:
                 copy.note_sent(np.arange(len(copy.weight)))
             else:
                 edited[name] = copy.edited_ids(before_push=before_push)
-        edits |= {name: self._copies[name].edit(ids) for name, ids in edited.items() if ids.size}
+        edits |= {
+            name: self._copies[name].edit(ids, overwrite=overwrite)
+            for name, ids in edited.items()
+            if ids.size
+        }
         for name in sorted(self._unsent_states):
             self._load_table(name, None, self._states[name])
         if edits:
@@ -187,6 +192,10 @@ class Tables:
         if touched := {name: sparse[name][0] for name in self._copies if name in sparse}:
             for name, rows in self._worker.job.lookup(touched).items():
                 self._copies[name].take(touched[name], rows)
+        for copy in self._copies.values():
+            if copy.is_edited_whole:
+                copy.is_edited_whole = False
+                copy.refresh()
         if result.steps_lost or result.pushes_lost:
             self._source.forget()
 
