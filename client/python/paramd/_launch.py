@@ -30,7 +30,6 @@ _JOB_KEYS = inspect.signature(Client.open_job).parameters.keys() - {"self", "nam
 _CONNECTION_KEYS = ("timeout", "credentials", "insecure")
 _TLS_KEYS = ("credentials", "tls_ca", "tls_cert", "tls_key", "tls_server_name")
 LAUNCH_KEYS = frozenset({"address", "job", "world_size", *_CONNECTION_KEYS, *_JOB_KEYS})
-DEFAULT_JOB = None
 _POLL_SECONDS = 0.05
 _QUIET_WAIT_SECONDS = 5
 _DEFAULT_STEP_TIMEOUT = 600
