@@ -118,6 +118,39 @@ def test_a_run_is_resumed_between_rounds_or_within_one(place, saved_at, job, ord
     assert (diloco.job.step, diloco.local_steps) == (4, 2)
 
 
+@pytest.mark.parametrize("how", ["loaded", "pickled"])
+def test_the_inner_optimizer_may_have_its_state_before_it_is_wrapped(place, how):
+    whole, inner, diloco = started(place)
+    train(whole, inner, 7)
+    if how == "pickled":
+        model, other = through_a_file((whole, inner), weights_only=False)
+    else:
+        model = copy.deepcopy(whole)
+        other = torch.optim.AdamW(model.parameters())
+        other.load_state_dict(through_a_file(inner.state_dict()))
+    train(whole, inner, range(7, 14))
+    diloco.close()
+    paramd.torch.DiLoCo(model, other, 3, **place)
+    train(model, other, range(7, 14))
+    assert_same_bits(model, whole)
+
+
+def test_an_inner_optimizer_has_one_job_and_fixed_groups(place):
+    model, inner, first = started(place)
+    second = paramd.torch.DiLoCo(model, inner, 3, **place | {"job": place["job"] + "-2"})
+    train(model, inner, 3)
+    assert (first.client.describe_job(place["job"]).step, second.job.step) == (0, 1)
+    inner.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
+    with pytest.raises(paramd.FailedPreconditionError, match="groups are fixed"):
+        train(model, inner, 1)
+
+
+def test_a_second_worker_that_was_started_by_hand_asks_for_the_world_size(place):
+    _, _, first = started(place, lease=0.5)
+    with first, pytest.raises(paramd.FailedPreconditionError, match="world_size="):
+        started(place, lease=0.5)
+
+
 def test_a_load_within_a_round_counts_unless_it_is_undone(place):
     plain, inner, _ = started(place, job=place["job"] + "-plain")
     train(plain, inner, 3)
@@ -125,6 +158,7 @@ def test_a_load_within_a_round_counts_unless_it_is_undone(place):
     train(model, inner, 1)
     own = copy.deepcopy(model)
     model.load_state_dict(seeded(small, 1).state_dict())
+    inner.state_dict()
     model.load_state_dict(own.state_dict())
     train(model, inner, [1, 2])
     assert_same_bits(model, plain)

@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import os
 import pickle
+import subprocess
+import sys
 from collections import defaultdict
 from functools import partial
 
@@ -127,6 +130,46 @@ def test_a_parameter_may_lie_in_any_memory_and_be_put_to_any_use(place, tmp_path
     assert [weight.tolist() for _, weight in weights] == [[-2, -7]] * len(uses) + [[-7, -7]]
 
 
+def test_a_step_needs_no_copy_of_the_weights_until_a_thread_starts():
+    script = """if True:
+        import gc, threading, torch, paramd.torch
+        weight = torch.nn.Parameter(torch.zeros(2))
+        optimizer = paramd.torch.SGD([("w", weight)])
+        def is_shared_after(steps):
+            for _ in range(steps):
+                weight.sum().backward()
+                optimizer.step()
+            gc.collect()
+            return torch._C._is_cow_tensor(weight)
+        assert is_shared_after(5)
+        done = threading.Event()
+        thread = threading.Thread(target=done.wait, daemon=True)
+        thread.start()
+        assert not is_shared_after(0) and not is_shared_after(70)
+        done.set()
+        thread.join()
+        assert is_shared_after(70)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_threads_may_write_one_parameter_at_once(place):
+    weight = nn.Parameter(torch.zeros(4, 2**20))
+    optimizer = paramd.torch.SGD([("w", weight)], lr=1.0, **place)
+    together(*(partial(lambda row: weight.data[row].add_(row), row) for row in range(4)))
+    step_by(weight, optimizer, 1)
+    assert weight.mean(1).tolist() == [-1, 0, 1, 2]
+
+
+def test_parameters_may_share_a_storage_but_no_element(place):
+    memory = torch.zeros(2, 2)
+    columns = [nn.Parameter(memory[:, i]) for i in range(2)]
+    with pytest.raises(paramd.InvalidArgumentError, match="shares its memory"):
+        paramd.torch.SGD([*columns, nn.Parameter(memory[1])], **place)
+    step_by(columns[1], paramd.torch.SGD(columns, lr=1.0, **place), 1)
+    assert memory.tolist() == [[0, -1], [0, -1]]
+
+
 def test_data_that_was_set_aside_is_not_trained(place):
     weight, optimizer = scalar(place)
     aside, weight.data = weight.data, torch.full([2], 5.0)
@@ -182,6 +225,7 @@ def replace_state(optimizer):
 STATE_EDITS = {
     "clear": lambda optimizer: optimizer.state.clear(),
     "replace": replace_state,
+    "clear each": lambda optimizer: [entry.clear() for entry in optimizer.state.values()],
     "forget one": forget_one,
     "in place": lambda optimizer: [entry["exp_avg"].zero_() for entry in optimizer.state.values()],
 }
@@ -204,7 +248,7 @@ def test_the_optimizers_state_can_be_read_and_edited(place, edit):
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("end", ["close", "collect", "checkpoint", "export"])
+@pytest.mark.parametrize("end", ["close", "checkpoint", "export"])
 def test_the_job_ends_on_what_the_model_holds(stored, tmp_path, end):
     cluster, client = stored()
     place = {"address": cluster.address, "job": "best"}
@@ -216,9 +260,6 @@ def test_the_job_ends_on_what_the_model_holds(stored, tmp_path, end):
     assert_models_match(in_job(place, normed)[1], trained[1])
     if end == "close":
         optimizer.close()
-    elif end == "collect":
-        del optimizer
-        gc.collect()
     elif end == "checkpoint":
         optimizer.job.checkpoint()
         paramd.torch.load_weights(trained, client.open_checkpoint("best"))
@@ -226,6 +267,92 @@ def test_the_job_ends_on_what_the_model_holds(stored, tmp_path, end):
     else:
         optimizer.client.export("best", tmp_path / "export")
     assert_same_bits(in_job(place, normed), best)
+
+
+def test_the_end_of_the_process_counts_as_closing_but_dropping_the_optimizer_does_not(place):
+    script = """if True:
+        import torch, paramd.torch
+        def run(job):
+            weight = torch.nn.Parameter(torch.zeros(1))
+            optimizer = paramd.torch.SGD([("w", weight)], 1.0, job=job)
+            weight.sum().backward()
+            optimizer.step()
+            weight.data.fill_(5)
+            return optimizer
+        run("dropped")
+        kept = run("kept")
+    """
+    subprocess.run(
+        [sys.executable, "-c", script],
+        check=True,
+        env=os.environ | {"PARAMD_ADDRESS": place["address"]},
+    )
+    client = paramd.connect(place["address"])
+    assert [client.open_job(job).pull()["w"].item() for job in ("dropped", "kept")] == [-1, 5]
+
+
+def test_a_model_that_holds_its_optimizer_is_collected(place):
+    model = seeded(small)
+    model.optimizer = paramd.torch.Adam(model, **place)
+    train(model, model.optimizer, 1)
+    del model
+    gc.collect()
+    assert not paramd.connect(place["address"]).describe_job(place["job"]).workers
+
+
+def test_sharing_one_parameter_with_another_optimizer_loses_no_edit(place):
+    model = seeded(small)
+    with paramd.torch.SGD(model, **place) as optimizer:
+        train(model, optimizer, 1)
+        paramd.torch.SGD([("b", model[3].bias)], **place | {"job": place["job"] + "-bias"})
+        model[1].weight.data.zero_()
+    assert_same_bits(in_job(place), model)
+
+
+def test_conversions_may_swap_the_tensors(place):
+    pair = twins(small, place)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        for model, optimizer in pair:
+            train(model, optimizer, 2)
+            model.load_state_dict(seeded(small, 1).state_dict())
+            train(model, optimizer, 2)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_twins_match(pair)
+
+
+def test_a_write_to_state_from_before_a_step_is_refused(place):
+    model = seeded(small)
+    optimizer = paramd.torch.Adam(model, **place)
+    kept = optimizer.state[model[3].bias]["exp_avg"]
+    train(model, optimizer, 1)
+    kept.zero_()
+    with pytest.raises(paramd.FailedPreconditionError, match=r"'3\.bias'.*before a step"):
+        train(model, optimizer, 1)
+
+
+def test_reading_the_job_into_a_model_that_trains_it_is_no_edit(place):
+    models = [nn.Linear(1, 1, bias=False) for _ in range(2)]
+    nn.init.zeros_(models[0].weight)
+    first, second = (paramd.torch.SGD(model, lr=1.0, mode="async", **place) for model in models)
+    step_by(models[1].weight, second, 10)
+    paramd.torch.load_weights(models[0], first.job)
+    step_by(models[0].weight, first, 1)
+    assert models[0].weight.item() == -11
+
+
+def test_a_visitor_that_never_steps_leaves_a_running_job_alone(place):
+    model, visitor = seeded(normed), seeded(normed)
+    optimizer = paramd.torch.Adam(model, **place)
+    train(model, optimizer, 2)
+    with paramd.torch.Adam(visitor, **place):
+        visitor.load_state_dict(seeded(normed, 1).state_dict())
+    assert_same_bits(in_job(place, normed), model)
+    trained = copy.deepcopy(model)
+    model.to("meta")
+    optimizer.close()
+    assert_same_bits(in_job(place, normed), trained)
 
 
 def test_a_job_keeps_its_weights_when_its_model_goes_on_elsewhere(place):
@@ -246,14 +373,15 @@ def test_averages_that_are_lent_are_no_edit(stored):
     train(model, optimizer, 3)
     with optimizer.averaged():
         optimizer.job.checkpoint()
+        with pytest.raises(paramd.FailedPreconditionError, match="inside averaged"):
+            optimizer.assign_weights()
     assert_same_bits(in_job(place), model)
 
 
 def test_a_trial_that_the_program_undid_is_not_inherited(place):
     local, model = seeded(small), seeded(small)
     train(local, torch.optim.Adam(local.parameters(), lr=0.01), 3)
-    trial = paramd.torch.Adam(model, lr=1.0, **place)
-    train(model, trial, 4)
+    train(model, paramd.torch.Adam(model, lr=1.0, **place), 4)
     model.load_state_dict(seeded(small).state_dict())
     optimizer = paramd.torch.Adam(model, lr=0.01, **place)
     train(model, optimizer, 3)

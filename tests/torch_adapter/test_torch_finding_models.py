@@ -106,10 +106,9 @@ def test_two_modules_that_would_name_the_parameters_differently_ask_for_the_mode
     assert found(list(listed.parameters()))[1] is listed
 
 
-def test_buffers_that_would_stay_behind_ask_for_the_model():
-    first, second = normed(), small()
+def test_no_trained_modules_buffers_stay_behind():
+    first, second = small(), normed()
+    names, parts = found([*first.parameters(), *second.parameters()])
+    assert (names, list(parts)) == ([f"param.{i}" for i in range(10)], [second])
     around = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False))
-    for params in ([*first.parameters(), *second.parameters()], list(around.parameters())):
-        with pytest.raises(paramd.InvalidArgumentError, match=r"running_mean.*model="):
-            found(params)
-    assert found(list(around.parameters()), around) == (["0.weight", "0.bias"], around)
+    assert found(list(around.parameters())) == (["0.weight", "0.bias"], around)

@@ -96,6 +96,11 @@ def test_a_plateau_schedule_and_changed_settings_are_saved(place):
     assert optimizers[1].job.learning_rate() == 0.025
     assert optimizers[1].job.describe().config["optimizer"]["weight_decay"] == 0.25
 
+    state = optimizers[0].state_dict()
+    optimizers[0].job.report_metric(1.0)
+    optimizers[0].load_state_dict(state)
+    assert optimizers[0].job.learning_rate() == 0.05
+
 
 def test_a_new_process_and_an_empty_server(place, tmp_path):
     model = seeded(normed)
@@ -123,6 +128,7 @@ def test_a_copy_trains_apart_and_a_pickle_rolls_its_closed_job_back(place):
         train(*copies[0], range(5, 10))
         assert optimizer.job.step == 5
         train(model, optimizer, range(5, 10))
+    assert copies[1][1].job.step == 10
     train(*copies[1], range(5, 10))
     assert [other.job.name == place["job"] for _, other in copies] == [False, True]
     for other, _ in copies:
@@ -160,6 +166,8 @@ def test_a_run_moves_from_pytorch_and_back(place, rule, steps):
     for pair in ((local, theirs), (model, back)):
         train(*pair, range(10, 15))
     assert_models_match(model, local)
+    ours.load_state_dict(back.state_dict())
+    assert rule == "SGD" or ours.job.step == steps + 10
 
 
 def broken_states(model, optimizer):
@@ -206,6 +214,42 @@ def test_an_old_state_without_its_weights_is_not_trained_on_unasked(place):
     optimizer.pull_weights()
     assert_same_bits(model, whole)
     train(model, optimizer, 1)
+    assert optimizer.job.step == 11
+
+
+def test_weights_of_two_steps_are_not_mixed(place):
+    build = partial(paramd.torch.Adam, **place)
+    _, saved = halfway(small, build)
+    model, optimizer = resumed(small, build, saved, "model, build")
+    with torch.no_grad():
+        model[3].bias.clamp_(-9, 9)
+    with pytest.raises(paramd.FailedPreconditionError, match=r"'3\.bias' was changed"):
+        optimizer.load_state_dict(saved["state"])
+    assert optimizer.job.step == 10
+
+
+@pytest.mark.parametrize("embedding", [paramd.torch.Embedding, torch.nn.Embedding])
+def test_a_state_alone_leaves_the_jobs_weights_and_rows_if_they_are_its_own(place, embedding):
+    def make():
+        return torch.nn.Sequential(embedding(4, 2, sparse=True), torch.nn.Linear(2, 1))
+
+    trained, model = seeded(make), seeded(make, 1)
+    with paramd.torch.Adagrad(trained, **place) as optimizer:
+        train(trained, optimizer, 3, lambda model, step: model(torch.arange(4)).sum())
+        state = through_a_file(optimizer.state_dict())
+    with paramd.torch.Adagrad(model, **place) as optimizer:
+        optimizer.load_state_dict(state)
+    assert_same_bits(model, trained)
+
+
+def test_a_rate_that_is_changed_in_the_state_dict_counts(place):
+    model = seeded(small)
+    optimizer = paramd.torch.SGD(model, lr=0.1, **place)
+    state = optimizer.state_dict()
+    state["param_groups"][0]["lr"] = 0.25
+    optimizer.load_state_dict(state)
+    train(model, optimizer, 1)
+    assert optimizer.last_result.lr == 0.25
 
 
 def test_a_state_dict_of_the_first_release_restores_only_the_settings(place):

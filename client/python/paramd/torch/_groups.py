@@ -25,15 +25,18 @@ _SHARED_KEYS = (
 )
 # A group may get these later although the optimizer was not given them.
 _OPTIONAL_KEYS = ("decoupled", "decoupled_weight_decay", "decay", "variant", "double_decay")
+_IMPLEMENTATION_KEYS = ("foreach", "fused", "capturable", "differentiable")
 # PyTorch's own, its schedulers', and those that describe the group and not its rule.
 _OTHER_KEYS = {
-    *("params", "param_names", "foreach", "fused", "capturable", "differentiable"),
+    *("params", "param_names", *_IMPLEMENTATION_KEYS),
     *("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"),
     *("lr", "name", "type", "schedule", JOB_KEY),
 }
 
 # What decides a group's rate: its "lr", the job's own constant rate, or the job's schedule.
 RateSource: TypeAlias = Literal["program", "job", "schedule"]
+# With the "lr" that the group has unless the program has changed it.
+SavedRate: TypeAlias = tuple[RateSource, float]
 
 
 @dataclass
@@ -178,11 +181,8 @@ class Groups:
         for group in self._groups.values():
             group.keys = None
 
-    def rate_sources(self, param_groups: Sequence[Mapping[str, Any]]) -> list[RateSource]:
-        return [
-            "program" if g.source == "job" and self._sets_rate(g, param_groups[i]) else g.source
-            for i, g in self._groups.items()
-        ]
+    def saved_rates(self) -> list[SavedRate]:
+        return [(group.source, group.rate) for group in self._groups.values()]
 
     def merged(
         self,
@@ -199,9 +199,9 @@ class Groups:
             )
         merged = []
         for i, (present, loaded) in enumerate(zip(param_groups, saved, strict=True)):
-            kept = ("params", "param_names", "name", "type", "schedule")
+            kept = ("params", "param_names", "name", "type", "schedule", *_IMPLEMENTATION_KEYS)
             own = {key: present[key] for key in kept if key in present}
-            settings = {k: v for k, v in loaded.items() if k not in ("type", "schedule", JOB_KEY)}
+            settings = {k: v for k, v in loaded.items() if k not in (*kept, JOB_KEY)}
             if (group := self._groups.get(i)) is not None:
                 self._check_same_rule(i, group, loaded)
                 settings = group.values(present) | settings
@@ -211,17 +211,17 @@ class Groups:
         return merged
 
     def adopt_rates(
-        self, param_groups: Sequence[dict[str, Any]], sources: Sequence[RateSource] | None
+        self, param_groups: Sequence[dict[str, Any]], rates: Sequence[SavedRate] | None
     ) -> None:
-        """After a load. Without `sources` the job has kept its own schedules."""
+        """After a load. Without `rates` the job has kept its own schedules."""
         for n, (i, group) in enumerate(self._groups.items()):
-            if sources is not None:
-                group.source = sources[n]
+            if rates is not None:
+                group.source, group.rate = rates[n]
             elif group.source == "schedule":
                 param_groups[i].pop("initial_lr", None)
+                group.rate = number("lr", param_groups[i]["lr"])
             else:
                 group.source = "program"
-            group.rate = number("lr", param_groups[i]["lr"])
 
     def _sets_rate(self, group: _Group, given: Mapping[str, Any]) -> bool:
         is_set = group.source == "program" or "initial_lr" in given

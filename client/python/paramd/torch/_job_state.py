@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paramd.errors import Error, InvalidArgumentError
+from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.state import OptimizerState, State
 from paramd.torch._digest import digest
@@ -79,6 +79,9 @@ class JobState:
         self._replica = replica
         self._handed_out: tuple[int, str] | None = None
         self._left_behind: Saved | Error | None = None
+        # Loaded, but kept from the job until the weights that go with it are in the model.
+        self._pending: Saved | None = None
+        self._awaits_step = self._restores_rows = False
 
     @cached_property
     def keys(self) -> dict[str, list[str]]:
@@ -89,8 +92,9 @@ class JobState:
         return self._replica.worker.is_worth_a_last_read()
 
     def read_dense(self) -> dict[str, Entry]:
-        if isinstance(self._left_behind, Saved):
-            return {name: dict(self._left_behind.entries[name]) for name in self._replica.dense}
+        if (held := self._held()) is not None:
+            entries = {name: held.entries[name] for name in self._replica.dense}
+            return {n: {k: v for k, v in e.items() if k != MASTER} for n, e in entries.items()}
         if not self._replica.dense:
             return {}
         with self._reading() as job:
@@ -99,8 +103,8 @@ class JobState:
 
     def save(self, *, with_weights: bool = False) -> Saved:
         replica = self._replica
-        if isinstance(self._left_behind, Saved):
-            return self._left_behind
+        if (held := self._held()) is not None:
+            return held
         with self._reading() as job:
             state, tables = replica.tables.optimizer_state(list(replica.dense), job)
             dense = self._dense_entries(state, job)
@@ -126,7 +130,11 @@ class JobState:
     def is_present(self, saved: Saved) -> bool:
         """Whether it is what `save` has just given. Accelerate loads that, while peers train."""
         pushes, handed_out = self._handed_out or (None, None)
-        return pushes == self._replica.pushes and handed_out == digest(vars(saved))
+        if pushes != self._replica.pushes or handed_out != digest(vars(saved)):
+            return False
+        # A metric may have moved a schedule.
+        present = self._replica.worker.job.optimizer_state([])
+        return present.step != saved.step or present.schedules == saved.schedules
 
     def check(self, saved: Saved) -> None:
         dense, tables = self._split(saved)
@@ -136,19 +144,61 @@ class JobState:
         self._replica.worker.job.load_optimizer_state(dense, dry_run=True)
         self._replica.tables.check_state(tables)
 
-    def write(self, saved: Saved, *, restore_rows: bool = False) -> None:
-        """Changes the state alone, unless the tables are to get back the model's own rows."""
-        dense, tables = self._split(saved)
+    def write(self, saved: Saved) -> None:
+        """Changes the state of the parameters that it names."""
         self.note_change()
+        if self._pending is not None:
+            self._pending.entries |= saved.entries
+            return
+        dense, tables = self._split(saved)
         self._replica.worker.job.load_optimizer_state(dense)
-        self._replica.tables.load_state(tables, restore_rows=restore_rows)
-
-    def load(self, saved: Saved) -> bool:
-        """Also sees to the weights that go with it, and returns whether the model has them."""
-        self.write(saved, restore_rows=True)
-        has_weights = self._replica.expect_weights(saved.weights)
+        self._replica.tables.load_state(tables)
         self._replica.parameters.send(self._masters(saved), are_exact=True)
-        return has_weights
+
+    def load(self, saved: Saved, *, awaits_step: bool = False) -> None:
+        """Also sees to the weights that go with it. Call `check` first."""
+        replica = self._replica
+        self._restores_rows = replica.expect_weights(saved.weights) or not replica.dense
+        self.note_change()
+        self._pending, self._awaits_step = saved, awaits_step
+        if self._restores_rows and awaits_step:
+            replica.tables.put_back()
+        self.settle()
+
+    def settle(self, *, is_stepping: bool = False) -> bool:
+        """Lets the job have a loaded state if its time has come. Returns whether none is left."""
+        if (saved := self._pending) is None:
+            return True
+        replica = self._replica
+        if replica.is_closed or (self._awaits_step and not is_stepping):
+            return False
+        if replica.lacks_weights(saved.weights):
+            if not is_stepping:
+                return False
+            raise FailedPreconditionError(
+                "the optimizer state that was loaded goes with other weights than those that job "
+                f"{replica.worker.job.name!r} gave the model; load the model's weights after "
+                "making the optimizer, or call pull_weights() to go on from the job as it is"
+            )
+        self._pending = None
+        try:
+            self.write(saved)
+        except BaseException:
+            self._pending = saved
+            raise
+        if self._restores_rows:
+            replica.tables.put_back()
+        if saved.weights == replica.digest():
+            replica.send_edits()
+        return True
+
+    def drop_pending(self) -> None:
+        self._pending = None
+
+    def _held(self) -> Saved | None:
+        if not self.settle():
+            return self._pending
+        return self._left_behind if isinstance(self._left_behind, Saved) else None
 
     def _dense_entries(self, state: OptimizerState, job: Job) -> dict[str, Entry]:
         entries = {
@@ -168,9 +218,8 @@ class JobState:
     def _split(self, saved: Saved) -> tuple[OptimizerState, dict[str, Entry]]:
         dense = {n: _arrays(n, e) for n, e in saved.entries.items() if n in self._replica.dense}
         tables = {name: entry for name, entry in saved.entries.items() if name not in dense}
-        return OptimizerState(
-            saved.step, saved.schedules, _shift_sums(self._replica.worker.job, dense, -1)
-        ), tables
+        dense = _shift_sums(self._replica.worker.job, dense, -1)
+        return OptimizerState(saved.step, saved.schedules, dense), tables
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Job]:

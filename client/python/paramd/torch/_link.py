@@ -75,6 +75,15 @@ class Link:
         self.last_result: PushResult | None = None
         _links.add(self)
 
+    def send_changes(self, state: State, *, before_push: bool = False) -> bool:
+        """Returns False if they must wait with a state that was loaded."""
+        if self.replica.is_closed:
+            return True
+        self.live_state.send_changes(state)
+        if is_settled := self.job_state.settle(is_stepping=before_push):
+            self.replica.send_edits(before_push=before_push)
+        return is_settled
+
     def push(
         self,
         param_groups: ParamGroups,
@@ -96,7 +105,7 @@ class Link:
         for parameter in (p for group in param_groups for p in group["params"]):
             name = self._names[id(parameter)]
             whole[parameter] = saved.entries[name] | extras.get(name, {})
-        return whole, saved.summary() | {"rates": self.groups.rate_sources(param_groups)}
+        return whole, saved.summary() | {"rates": self.groups.saved_rates()}
 
     def load(
         self,
@@ -107,6 +116,9 @@ class Link:
     ) -> None:
         """Parameters are matched by their places, as in PyTorch."""
         summary = saved_groups[0].get(JOB_KEY) if saved_groups else None
+        # PyTorch's optimizers add this key to what they load, and pass the summary on, outdated.
+        if summary and "foreach" in saved_groups[0].keys() - param_groups[0].keys():
+            summary = None
         merged = self.groups.merged(param_groups, saved_groups, is_ours=bool(summary))
         parameters = {
             key: parameter
@@ -115,28 +127,33 @@ class Link:
         }
         if summary or _is_of_pytorch(saved_groups[0], saved_state):
             entries = {parameters.get(key, key): entry for key, entry in saved_state.items()}
-            sources = self._load(merged, state, entries, json.loads(summary) if summary else {})
+            rates = self._load(merged, state, entries, json.loads(summary) if summary else {})
         else:
-            sources = None
+            rates = None
         for present, loaded in zip(param_groups, merged, strict=True):
             present.clear()
             present.update(loaded)
         param_groups[0][JOB_KEY] = ""
-        self.groups.adopt_rates(param_groups, sources)
+        self.groups.adopt_rates(param_groups, rates)
 
     def load_copy(self, param_groups: ParamGroups, state: State) -> None:
         """The program may have changed the copy's weights, state and settings since it was made."""
         summary = json.loads(param_groups[0][JOB_KEY]) | {"weights": None}
-        sources = self._load(param_groups, state, dict(state), summary)
+        rates = self._load(param_groups, state, dict(state), summary, is_copy=True)
         param_groups[0][JOB_KEY] = ""
-        # A rate that the program has set meanwhile cannot be told from the job's.
-        self.groups.adopt_rates(param_groups, ["program" if s == "job" else s for s in sources])
+        self.groups.adopt_rates(param_groups, rates)
 
     def _load(
-        self, groups: ParamGroups, state: State, loaded: Mapping[Any, Any], summary: dict[str, Any]
+        self,
+        groups: ParamGroups,
+        state: State,
+        loaded: Mapping[Any, Any],
+        summary: dict[str, Any],
+        *,
+        is_copy: bool = False,
     ) -> Any:
         """Returns where the groups' rates come from, if the state says so."""
-        sources = summary.pop("rates", None)
+        rates = summary.pop("rates", None)
         saved, extras = Saved({}, **summary), dict[str, Entry]()
         for parameter in (p for group in groups for p in group["params"]):
             name = self._names[id(parameter)]
@@ -153,14 +170,15 @@ class Link:
 
         if not self.job_state.is_present(saved):
             self.job_state.check(saved)
-            self.groups.send_keys(self.replica.worker.job, groups)
-            if self.job_state.load(saved):
-                self.replica.send_edits()
+            job = self.replica.worker.job
+            self.groups.send_keys(job, groups)
+            # Looking at a copy must not take a job that exists back.
+            self.job_state.load(saved, awaits_step=is_copy and not job.created)
         self.live_state.forget()
         state.clear()
         state.update({key: value for key, value in loaded.items() if id(key) not in self._names})
         state.update(self.live_state.views(copy.deepcopy(extras)))
-        return sources
+        return rates
 
     def _has_open(self, job: str | None) -> bool:
         return not self.replica.is_closed and self.replica.worker.job.name == job

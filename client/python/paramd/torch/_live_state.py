@@ -1,5 +1,6 @@
 """`optimizer.state`, which reads the job's state when it is asked, and writes changes back."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paramd.errors import FailedPreconditionError
 from paramd.torch._digest import digest
 from paramd.torch._job_state import MASTER, Entry, JobState, Saved
 
@@ -38,6 +40,10 @@ class _View(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._live.read(self._name)) + len(self.extras)
 
+    def clear(self) -> None:
+        self.extras.clear()
+        self._live.reset(self._name)
+
     def __repr__(self) -> str:
         return repr(dict(self))
 
@@ -60,6 +66,9 @@ class LiveState:
         self._parameters = {**dense, **tables}
         self._read: dict[str, Entry] | None = None
         self._digests: dict[str, str] = {}
+        self._tables_to_reset: set[str] = set()
+        # Tensors from before a step that the program still holds, with their versions and names.
+        self._outdated: list[tuple[weakref.ref[Tensor], int, str]] = []
 
     def views(self, extras: Mapping[str, Entry]) -> defaultdict[Tensor, Any]:
         views = {p: _View(self, n, extras.get(n, {})) for n, p in self._parameters.items()}
@@ -72,9 +81,14 @@ class LiveState:
             # Lightning goes through the state while an exception ends the program.
             if not self._job_state.is_worth_reading():
                 return {}
-            self._read = self._job_state.read_dense()
+            with torch.inference_mode(False):
+                self._read = self._job_state.read_dense()
             self._digests = {name: digest(entry) for name, entry in self._read.items()}
         return self._read[name]
+
+    def reset(self, name: str) -> None:
+        self.read(name).clear()
+        self._tables_to_reset |= {name} - self._dense.keys()
 
     def device(self, name: str) -> torch.device:
         return self._dense[name].device
@@ -94,6 +108,7 @@ class LiveState:
 
     def send_changes(self, state: MutableMapping[Tensor, Any]) -> None:
         """An entry that the program has removed or replaced counts too."""
+        self._refuse_outdated_writes()
         replaced = {
             name: self.split(name, state.get(parameter, {}))
             for name, parameter in self._parameters.items()
@@ -101,6 +116,7 @@ class LiveState:
         }
         changed = {n: e for n, e in (self._read or {}).items() if digest(e) != self._digests[n]}
         changed |= {name: entry for name, (entry, _) in replaced.items()}
+        changed |= {name: {} for name in self._tables_to_reset}
         if changed:
             self._job_state.write(Saved(changed))
         for name, (_, extras) in replaced.items():
@@ -108,4 +124,18 @@ class LiveState:
         self.forget()
 
     def forget(self) -> None:
-        self._read = None
+        for name, entry in (self._read or {}).items():
+            tensors = [value for value in entry.values() if isinstance(value, Tensor)]
+            self._outdated += [(weakref.ref(t), t._version, name) for t in tensors]
+        self._read, self._tables_to_reset = None, set()
+
+    def _refuse_outdated_writes(self) -> None:
+        held = [
+            (t, version, name) for ref, version, name in self._outdated if (t := ref()) is not None
+        ]
+        self._outdated = [(weakref.ref(t), t._version, name) for t, _, name in held]
+        if written := [name for tensor, version, name in held if tensor._version != version]:
+            raise FailedPreconditionError(
+                f"a tensor of the state of {written[0]!r} was changed, but it is a copy from "
+                "before a step; take it from optimizer.state again"
+            )

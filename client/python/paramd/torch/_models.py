@@ -38,6 +38,10 @@ _LIBRARY_FOLDERS = tuple(
 _noted: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
+class Parts(nn.ModuleList):
+    """Stands for a model where no one module has all the parameters. It names only buffers."""
+
+
 def _note(module: nn.Module, name: str, value: object) -> None:
     if not torch.compiler.is_compiling():
         _noted[id(module)] = module
@@ -150,21 +154,21 @@ def _smallest(holders: list[nn.Module]) -> nn.Module:
     return model
 
 
-def _check_no_buffer_stays(
+def _with_stray_buffers(
     model: nn.Module | None, wanted: set[int], related: list[nn.Module]
-) -> None:
+) -> list[nn.Module]:
     """A module all of whose parameters are trained is being trained, and so are its buffers."""
     carried = {} if model is None else _stored_buffers(model)
-    for module in related:
-        if not wanted.issuperset(map(id, module.parameters())):
-            continue
-        for key, name in _stored_buffers(module).items():
-            if key not in carried:
-                raise InvalidArgumentError(
-                    f"the buffer {name!r} of a {type(module).__name__} would stay off the server; "
-                    "give model=, the module with all that is trained (for several, an "
-                    "nn.ModuleDict of them)"
-                )
+    trained = [m for m in related if wanted.issuperset(map(id, m.parameters()))]
+    return [module for module in trained if _stored_buffers(module).keys() - carried.keys()]
+
+
+def _gathered(modules: list[nn.Module], members: Sequence[Member]) -> "Parts":
+    """The outermost of the modules, in the order of their parameters."""
+    inner = {id(child) for module in modules for child in list(module.modules())[1:]}
+    places = {id(tensor): i for i, (_, tensor) in enumerate(members)}
+    outermost = [module for module in modules if id(module) not in inner]
+    return Parts(sorted(outermost, key=lambda m: min(places[id(p)] for p in m.parameters())))
 
 
 def _search(members: Sequence[Member]) -> nn.Module | None:
@@ -173,16 +177,25 @@ def _search(members: Sequence[Member]) -> nn.Module | None:
     related = _with_any_of(wanted, modules)
     if not any(_holds(module, members) for module in related):
         related = _with_any_of(wanted, modules + _within_reach())
+    related = [module for module in related if not isinstance(module, Parts)]
     holders = [module for module in related if _holds(module, members)]
     model = _smallest(holders) if holders else None
-    _check_no_buffer_stays(model, wanted, related)
-    return model
+    if not (strays := _with_stray_buffers(model, wanted, related)):
+        return model
+    if model is None:
+        return _gathered(strays, members)
+    if whole := [holder for holder in holders if not _with_stray_buffers(holder, wanted, related)]:
+        return _smallest(whole)
+    raise InvalidArgumentError(
+        f"the buffers of a {type(strays[0]).__name__} would stay off the server; give model=, the "
+        "module with all that is trained"
+    )
 
 
 def model_holding(members: Sequence[Member]) -> nn.Module | None:
     """The smallest module that has all of the parameters, under the names that they were given.
 
-    Asks for `model=` if there are two such, or if it lacks buffers that belong with them.
+    Asks for `model=` if there are two such, or none has all the buffers that belong with them.
     """
     with contextlib.suppress(InvalidArgumentError):
         return _search(members)

@@ -1,13 +1,15 @@
 """Gives each parameter the name that it has on the server."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from paramd.errors import InvalidArgumentError
-from paramd.torch._models import Member, model_holding
+from paramd.torch._models import Member, Parts, model_holding
 
 Params: TypeAlias = (
     nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -56,6 +58,27 @@ def _check(name: str, tensor: object) -> Tensor:
     return tensor
 
 
+def _check_apart(tensors: Mapping[str, Tensor]) -> None:
+    """PyTorch adds both updates to memory that two parameters share. A pull would keep one."""
+    by_storage = defaultdict(list)
+    for name, tensor in tensors.items():
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+            by_storage[tensor.untyped_storage()._cdata].append((name, tensor))
+    for sharers in (listed for listed in by_storage.values() if len(listed) > 1):
+        least = min(tensor.element_size() for _, tensor in sharers)
+        used = torch.zeros(sharers[0][1].untyped_storage().nbytes() // least, dtype=torch.bool)
+        for name, tensor in sharers:
+            width = tensor.element_size() // least
+            strides = [*(stride * width for stride in tensor.stride()), 1]
+            own = used.as_strided([*tensor.shape, width], strides, tensor.storage_offset() * width)
+            if own.any():
+                raise InvalidArgumentError(
+                    f"parameter {name!r} shares its memory with another; to tie weights, use one "
+                    "nn.Parameter in both places"
+                )
+            own.fill_(True)
+
+
 def named_groups(
     params: Params, model: nn.Module | None
 ) -> tuple[list[dict[str, Any]], nn.Module | None]:
@@ -78,7 +101,8 @@ def named_groups(
     if model is not None:
         model = unwrapped(model)
 
-    in_model = {} if model is None else {id(p): name for name, p in model.named_parameters()}
+    named = () if model is None or isinstance(model, Parts) else model.named_parameters()
+    in_model = {id(p): name for name, p in named}
     taken: dict[str, Tensor] = {}
     result = []
     for group, listed in zip(groups, members, strict=True):
@@ -95,4 +119,5 @@ def named_groups(
             names[id(tensor)] = name
         tensors = [taken[name] for name in names.values()]
         result.append({**group, "params": tensors, "param_names": list(names.values())})
+    _check_apart(taken)
     return result, model

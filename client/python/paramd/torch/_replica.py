@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +26,13 @@ from paramd.torch._table import Table
 from paramd.torch._tables import Tables
 
 _log = logging.getLogger("paramd")
+_open_replicas: weakref.WeakSet["Replica"] = weakref.WeakSet()
+
+
+def _finish_all() -> None:
+    is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for replica in () if is_crashing else list(_open_replicas):
+        replica.finish()
 
 
 class Replica:
@@ -36,14 +43,13 @@ class Replica:
         in_tables = set(map(id, self.tables.parameters.values()))
         self.dense = {name: p for name, p in parameters.items() if id(p) not in in_tables}
         self.moving: set[str] = set()
-        """Dense parameters that a local optimizer is training, whose changes are no edits."""
+        """Dense parameters that another optimizer is training, whose changes are no edits."""
         self.pushes = 0
         self.is_closed = False
         self._model = model
         self._buffers = Buffers(model)
         self._staging = Staging()
         self._own_weights: OwnWeights | None = None
-        self._awaits_weights = False
         self._is_averaged = False
         self._has_warned = False
 
@@ -53,7 +59,15 @@ class Replica:
 
     def open(self, launch: Mapping[str, Any], **configuration: Any) -> None:
         """Opens the job, and loads its weights. Both arguments go to `open_worker`."""
-        arguments = _runs.take_over(self.dense.values(), launch, self.digest)
+        arguments = dict(launch)
+        earlier = _runs.earlier_run(self.dense.values(), launch)
+        # A search for a learning rate tries a job and goes back. The next run must not inherit it.
+        if earlier is not None and earlier.was_undone(self.digest()):
+            arguments = earlier.restarting(launch)
+            _log.warning(
+                "paramd: job %r starts anew, since the model is back at its first weights",
+                launch["job"],
+            )
         files, outside = self._match(arguments.pop("from_weights", None))
         self.worker = _launch.open_worker(
             is_torch=True,
@@ -83,40 +97,45 @@ class Replica:
         if own is not None:
             own.note_pulled()
             self._own_weights = own
-        self._run = _runs.Run.begin(
-            self.dense.values(), launch, self.worker, step, self.digest, self._finish
-        )
+        # The earlier optimizer had no step left in which to send the program's last edits.
+        if own and earlier and not earlier.was_closed and earlier.is_where_it_left_off(step):
+            self.put_back()
+            self.tables.put_back()
+        self._run = _runs.Run(self, self._model, launch)
 
-    def belong_to(self, owner: object, send_changes: Callable[[], None]) -> None:
-        """Edits are sent before the job is saved, and when `owner` or the process ends."""
+    def send_with(self, send_changes: Callable[[], None]) -> None:
+        """Has the method called before the job is saved, and edits sent when the process ends."""
         method = weakref.WeakMethod(send_changes)
         self.worker.job.before_saving = lambda: (send := method()) and send()
-        self._finalizer = weakref.finalize(owner, self._finish)
-        # Again, to come before the end of a local server that ranks share.
-        atexit.register(self._finalizer)
+        _open_replicas.add(self)
+        # Anew, to come before the end of the job, and of a local server that ranks share.
+        atexit.unregister(_finish_all)
+        atexit.register(_finish_all)
 
-    def close(self, send_changes: Callable[[], None]) -> None:
+    def close(self, send_changes: Callable[[], None], keep_state: Callable[[], None]) -> None:
         if self.is_closed:
             return
-        self._finalizer.detach()
-        atexit.unregister(self._finalizer)
+        self._run.was_closed = True
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(setattr, self, "is_closed", True)
             afterwards.callback(self.worker.close)
             afterwards.callback(self.tables.leave)
-            if not self._run.is_superseded and self.worker.is_worth_a_last_read():
-                send_changes()
+            if self.worker.is_worth_a_last_read():
+                afterwards.callback(keep_state)
+                if self._keeps_any() and not self._is_only_visiting():
+                    send_changes()
 
     def digest(self) -> str:
         """Of the dense parameters, as the model has them."""
         return digest(self.dense)
 
     def pull(self) -> None:
-        self._refuse_if_averaged("pull_weights()")
+        self.refuse_if_averaged("pull_weights()")
         self._pull_dense()
         self.tables.pull()
 
     def assign(self) -> None:
+        self.refuse_if_averaged("assign_weights()")
         self.tables.send_edits()
         self.worker.job.assign(self._staging.read(self.dense))
         self._buffers.forget_server()
@@ -127,10 +146,7 @@ class Replica:
         """Lets the job have what the program has changed in the model."""
         if self._is_averaged or self.is_closed:
             return
-        edits = self.parameters.edits(self._still())
-        self.parameters.send(edits)
-        self._run.ends_on_edit |= bool(edits)
-        self._awaits_weights &= not edits
+        self.parameters.send(self._edits(before_push=before_push))
         self.tables.send_edits(before_push=before_push)
         if self._sends_buffers():
             self._buffers.send_changes(self.worker.job)
@@ -138,16 +154,25 @@ class Replica:
     def expect_weights(self, wanted: str | None) -> bool:
         """For an optimizer state that goes with the weights of this digest, or with any.
 
-        Returns whether the model has them now.
+        Puts the model's own back if they are those, and returns whether it did.
         """
         own = self._own_weights
         if own and (self._prefers_own_weights if wanted is None else wanted == own.digest()):
-            own.put_back(self.parameters.edits(), self._buffers.tensors())
-            self._own_weights = own = None
-        present = self.digest()
-        is_in_doubt = own is not None and own.digest() != present
-        self._awaits_weights = is_in_doubt and wanted not in (None, present)
-        return wanted == present
+            self.put_back()
+            return True
+        return False
+
+    def put_back(self) -> None:
+        if self._own_weights is not None:
+            self._own_weights.put_back(self.parameters.edits(), self._buffers.tensors())
+            self._own_weights = None
+
+    def lacks_weights(self, wanted: str | None) -> bool:
+        """Whether the model holds what the job gave it, which is neither its own nor `wanted`."""
+        own = self._own_weights
+        if own is None or wanted is None or own.written(self._edits()):
+            return False
+        return self.digest() not in (wanted, own.digest())
 
     def gradients(self) -> tuple[dict[str, Floats], dict[str, tuple[Ids, Floats]]]:
         dense = {name: grad for name, p in self.dense.items() if (grad := p.grad) is not None}
@@ -162,16 +187,6 @@ class Replica:
                     stacklevel=2,
                 )
         return self._staging.read(dense), self.tables.gradients()
-
-    def check_may_step(self) -> None:
-        self._refuse_if_averaged("step()")
-        own = self._own_weights
-        if self._awaits_weights and own and not own.are_parameters_written() and not self._edits():
-            raise FailedPreconditionError(
-                f"the optimizer state that was loaded goes with other weights than those that job "
-                f"{self.worker.job.name!r} gave the model; load the model's weights after making "
-                "the optimizer, or call pull_weights() to go on from the job's"
-            )
 
     def push(
         self,
@@ -200,7 +215,6 @@ class Replica:
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        self.send_edits()
         tensors = self.dense | self._buffers.tensors()
         kept = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
         was_averaged, self._is_averaged = self._is_averaged, True
@@ -214,15 +228,49 @@ class Replica:
             for name, tensor in tensors.items():
                 tensor.detach().copy_(kept[name])
 
-    def _refuse_if_averaged(self, call: str) -> None:
+    def refuse_if_averaged(self, call: str) -> None:
         if self._is_averaged:
             raise FailedPreconditionError(f"{call} cannot be called inside averaged()")
 
-    def _still(self) -> Iterable[str] | None:
-        return [name for name in self.dense if name not in self.moving] if self.moving else None
+    def finish(self) -> None:
+        """For an optimizer that is not closed. One that never stepped was there to evaluate."""
+        if (
+            self.is_closed
+            or os.getpid() != self.worker.pid
+            or not (self.pushes and self._keeps_any())
+        ):
+            return
+        if self.worker.own_server is not None:  # It ends with the launch.
+            return
+        name = self.worker.job.name
+        try:
+            if self._has_edits():
+                if not self.worker.answers_at_once():
+                    raise UnavailableError("it does not answer")
+                self.send_edits()
+                _log.warning("paramd: job %r has taken the model's edits since its last step", name)
+        except Error as error:
+            _log.warning("paramd: the model's last edits did not reach job %r: %s", name, error)
 
-    def _edits(self) -> dict[str, Floats]:
-        return self.parameters.edits(self._still())
+    def _keeps_any(self) -> bool:
+        """False once the model has gone on in another job, or has given up its values."""
+        if any(t.is_meta for t in (self.dense | self._buffers.tensors()).values()):
+            return False
+        return not self._run.taken or len(self._run.taken) < len(self.dense)
+
+    def _is_only_visiting(self) -> bool:
+        """One that never stepped, in a job that others train, was there to evaluate."""
+        if self.pushes or self.worker.world_size > 1 or not self._has_edits():
+            return False
+        return sum(not one.observer for one in self.worker.job.describe().workers) > 1
+
+    def _has_edits(self) -> bool:
+        has_buffers = self._sends_buffers() and self._buffers.has_changes()
+        return has_buffers or self.tables.has_edits() or bool(self._edits())
+
+    def _edits(self, *, before_push: bool = False) -> dict[str, Floats]:
+        others = self.moving if before_push else self.moving | self._run.taken
+        return self.parameters.edits([n for n in self.dense if n not in others] if others else None)
 
     def _sends_buffers(self) -> bool:
         """As under DistributedDataParallel they are rank 0's, while that is sure to be there."""
@@ -233,22 +281,6 @@ class Replica:
         self.parameters.pull()
         self._buffers.add_new(self.worker.job)
         self._buffers.pull(self.worker.job)
-
-    def _finish(self) -> None:
-        """For an optimizer that is not closed. One that never stepped was there to evaluate."""
-        is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-        if self.is_closed or is_crashing or os.getpid() != self.worker.pid:
-            return
-        if self._run.is_superseded or not self.pushes:
-            return
-        try:
-            has_buffers = self._sends_buffers() and self._buffers.has_changes()
-            if has_buffers or self.tables.has_edits() or self._edits():
-                if not self.worker.answers_at_once():
-                    raise UnavailableError("it does not answer")
-                self.send_edits()
-        except Error as error:
-            _log.warning("paramd: the model's last edits did not reach its job: %s", error)
 
     def _match(
         self, from_weights: object

@@ -2,91 +2,100 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paramd._launch import Worker
-from paramd.client import Client
 from paramd.errors import Error
 from paramd.results import PushResult
 
-_latest = WeakIdKeyDictionary()
+if TYPE_CHECKING:
+    from paramd.torch._replica import Replica
+
+# By a parameter's `id`, since PyTorch cannot swap a tensor to which there is a weak reference.
+_latest: weakref.WeakValueDictionary[int, "Run"] = weakref.WeakValueDictionary()
+# So that a run is remembered for as long as its model, and not only its optimizer.
+_of_model = WeakIdKeyDictionary()
 
 
 def _place(launch: Mapping[str, Any]) -> tuple[object, object]:
     return launch.get("address") or os.environ.get("PARAMD_ADDRESS"), launch.get("job")
 
 
-@dataclass(eq=False)
-class Run:
-    place: tuple[object, object]
-    client: Client | None
-    first_weights: str | None
-    """Their digest, if the job began with this run, and no other worker has stepped it."""
-    step: int
-    finish: "weakref.WeakMethod[Callable[[], None]]"
-    """Sends its last edits."""
-    ends_on_edit: bool = False
-    is_superseded: bool = False
+def _runs_of(parameters: Iterable[Tensor]) -> set["Run"]:
+    return {run for parameter in parameters if (run := _latest.get(id(parameter)))}
 
-    @classmethod
-    def begin(
-        cls,
-        parameters: Iterable[Tensor],
-        launch: Mapping[str, Any],
-        worker: Worker,
-        step: int,
-        weights: Callable[[], str],
-        finish: Callable[[], None],
-    ) -> "Run":
-        is_kept = launch.get("job") is not None and worker.own_server is None
-        first_weights = weights() if is_kept and step == launch.get("start_step", 0) else None
-        client = worker.client if is_kept else None
-        run = cls(_place(launch), client, first_weights, step, weakref.WeakMethod(finish))
-        for parameter in parameters:
-            if (earlier := _latest.get(parameter)) is not None:
-                earlier.is_superseded = True
-                if earlier.place == run.place and first_weights is None and earlier.step == step:
-                    run.first_weights = earlier.first_weights
-            _latest[parameter] = run
-        return run
+
+class Run:
+    """One optimizer's training of its dense parameters."""
+
+    def __init__(
+        self, replica: "Replica", model: nn.Module | None, launch: Mapping[str, Any]
+    ) -> None:
+        self.replica = weakref.ref(replica)
+        self.taken: set[str] = set()
+        """The parameters that another optimizer has opened a job for since this one's last step."""
+        self.was_closed = False
+        self._parameters = replica.dense
+        self._place = _place(launch)
+        self._step = replica.parameters.step
+        worker = replica.worker
+        is_lasting = launch.get("job") is not None and worker.own_server is None
+        self._client = worker.client if is_lasting else None
+        # Their digest, if the job began in this process, and no other worker has stepped it.
+        self._first_weights = None
+        if is_lasting and self._step == launch.get("start_step", 0):
+            self._first_weights = replica.digest()
+        ids = set(map(id, self._parameters.values()))
+        for earlier in _runs_of(self._parameters.values()):
+            earlier.taken |= {name for name, p in earlier._parameters.items() if id(p) in ids}
+            if (earlier._place, earlier._step) == (self._place, self._step):
+                self._first_weights = self._first_weights or earlier._first_weights
+        _latest.update(dict.fromkeys(ids, self))
+        if model is not None:
+            _of_model[model] = [*(r for r in _of_model.get(model, ()) if not r.taken), self]
 
     def count(self, result: PushResult) -> None:
-        if result.step != self.step + result.applied:
-            self.first_weights = None
-        self.step, self.ends_on_edit = result.step, False
+        if result.step != self._step + result.applied:
+            self._first_weights = None
+        self._step = result.step
+        if self.taken:
+            self.taken = set()
+            _latest.update(dict.fromkeys(map(id, self._parameters.values()), self))
 
-    def _is_untouched_since(self) -> bool:
+    def is_where_it_left_off(self, step: int) -> bool:
+        return step == self._step
+
+    def was_undone(self, weights: str) -> bool:
+        """Whether the model is back at the weights that the job began with, and the job is not."""
+        if self._client is None or weights != self._first_weights:
+            return False
         try:
-            return self.client is not None and (
-                self.client.describe_job(str(self.place[1])).step == self.step
-            )
+            with self._client.open_job(str(self._place[1]), role="observer") as job:
+                stored = job.pull(self._parameters)
+                step = job.step
         except Error:
             return False
+        return step == self._step and any(
+            not torch.equal(torch.from_numpy(stored[name]).to(parameter), parameter)
+            for name, parameter in self._parameters.items()
+        )
+
+    def restarting(self, launch: Mapping[str, Any]) -> dict[str, Any]:
+        run_id = launch.get("run_id")
+        return {**launch, "if_exists": "replace", "run_id": run_id and f"{run_id}-{self._step}"}
 
 
-def take_over(
-    parameters: Iterable[Tensor], launch: Mapping[str, Any], weights: Callable[[], str]
-) -> dict[str, Any]:
-    """Lets the job have the earlier optimizer's edits, and returns the arguments to open it with.
+def earlier_run(parameters: Iterable[Tensor], launch: Mapping[str, Any]) -> Run | None:
+    """The one that trained them in the job that `launch` resumes."""
+    if launch.get("job") is None or launch.get("if_exists", "resume") != "resume":
+        return None
+    return next((run for run in _runs_of(parameters) if run._place == _place(launch)), None)
 
-    A job is resumed, unless it was a trial that the program has undone by going back to the weights
-    that it began with, as a search for a learning rate does. The next run must not inherit from it.
-    """
-    runs = {run for p in parameters if (run := _latest.get(p)) and run.place == _place(launch)}
-    for run in runs if launch.get("job") is not None else ():
-        if (finish := run.finish()) is not None:
-            finish()
-        is_undone = run.ends_on_edit and run.first_weights and run.first_weights == weights()
-        if (
-            is_undone
-            and launch.get("if_exists", "resume") == "resume"
-            and run._is_untouched_since()
-        ):
-            run_id = launch.get("run_id")
-            return {**launch, "if_exists": "replace", "run_id": run_id and f"{run_id}-{run.step}"}
-    return dict(launch)
+
+def open_replicas(parameters: Iterable[Tensor]) -> list["Replica"]:
+    replicas = (run.replica() for run in _runs_of(parameters))
+    return [replica for replica in replicas if replica is not None and not replica.is_closed]

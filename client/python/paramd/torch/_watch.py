@@ -1,17 +1,15 @@
 """Tells what a program has changed in a tensor since the job's values were put there.
 
 A write through `data` moves no version, so only a copy of the values can show it, and comparing
-would cost each step two passes over the model. PyTorch's copy-on-write storage makes that copy only
-when something is about to write. Until then the two share their memory, and a pull fills both.
+would cost each step two passes over the model. So wherever they can, the two share their memory
+until something is about to write, and a pull fills both.
 """
 
-import ctypes
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from paramd._arrays import Floats
+from paramd.torch._sharing import address, share
 
 # After sharing that ended at once, since comparing is cheaper than a new copy in every step.
 _QUIET_STEPS = 64
@@ -25,31 +23,6 @@ def bits(tensor: Tensor) -> Tensor:
 
 def _is_host_float(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_cpu
-
-
-def _address(tensor: Tensor) -> int:
-    """Unlike `data_ptr`, it does not count as a write."""
-    return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
-
-
-def _share(tensor: Tensor) -> Floats | None:
-    """The tensor's memory, which it leaves behind when it is next written."""
-    storage = tensor.untyped_storage()
-    # Another user, such as a NumPy view, could have the address, and would be left behind too.
-    is_only_user = torch._C._storage_Use_Count(storage._cdata) == 2
-    is_whole = tensor.is_contiguous() and 0 < tensor.nbytes == storage.nbytes()
-    if not (_is_host_float(tensor) and is_only_user and is_whole):
-        return None
-    # One that cannot be resized, as from torch.load, may have no allocator to make the copy with.
-    if not storage.resizable() or torch._C._is_cow_tensor(tensor):
-        return None
-    try:
-        keeper = torch._lazy_clone(tensor.detach())
-    except RuntimeError:  # The memory is a file's, or is shared between processes.
-        return None
-    memory = (ctypes.c_float * tensor.numel()).from_address(_address(keeper))
-    memory.keeper = keeper  # type: ignore[attr-defined]
-    return np.frombuffer(memoryview(memory), np.float32).reshape(tensor.shape)
 
 
 class Watch:
@@ -73,7 +46,7 @@ class Watch:
         if self._shared_address is None:
             return False
         tensor = self.tensor
-        is_in_place = _address(tensor) == self._shared_address and tensor.is_contiguous()
+        is_in_place = address(tensor) == self._shared_address and tensor.is_contiguous()
         if is_in_place and tensor.shape == self.values.shape:
             return True
         # A copy, since the program may have kept the old storage.
@@ -127,9 +100,9 @@ class Watch:
             self._host.copy_(self.tensor.detach())
 
     def _try_sharing(self) -> bool:
-        if (shared := _share(self.tensor)) is None:
+        if (shared := share(self.tensor)) is None:
             return False
-        self.values, self._shared_address = shared, _address(self.tensor)
+        self.values, self._shared_address = shared, address(self.tensor)
         self._host = torch.from_numpy(shared)
         return True
 

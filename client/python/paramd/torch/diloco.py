@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ from paramd import _launch
 from paramd._arguments import integer
 from paramd._config import Typed
 from paramd._rendezvous import place_in_process_group
-from paramd.errors import InvalidArgumentError
+from paramd.errors import FailedPreconditionError, InvalidArgumentError
+from paramd.job import Job
 from paramd.results import PushResult
 from paramd.torch import _overflows
-from paramd.torch._groups import JOB_KEY
+from paramd.torch._groups import FIXED_GROUPS, JOB_KEY
 from paramd.torch._job_state import JobState, Saved
 from paramd.torch._names import named_groups
 from paramd.torch._replica import Replica
@@ -61,6 +62,8 @@ class DiLoCo:
             raise InvalidArgumentError(
                 f"DiLoCo has no option {next(iter(unknown))!r}; keys of the rule go in outer="
             )
+        if isinstance(earlier := inner.param_groups[0].get(JOB_KEY), _Mark):
+            earlier.diloco.close()
         (group,), found = named_groups([p for g in inner.param_groups for p in g["params"]], model)
         parameters = dict(zip(group["param_names"], group["params"], strict=True))
         self._replica = replica = Replica(parameters, found, sparse_as_tables=False)
@@ -72,17 +75,21 @@ class DiLoCo:
         replica.open(
             launch, optimizer=_PAPER_OUTER if outer is None else outer, needs_world_size=True
         )
-        replica.belong_to(self, self._send_edits)
-        self.job = replica.worker.job
+        replica.send_with(self._send_edits)
         self.client = replica.worker.client
         self.last_result: PushResult | None = None
         """Of the latest round."""
         self.local_steps = 0
         """Since then, counting those that GradScaler skipped."""
         self._inner = inner
+        self._group_sizes = [len(group["params"]) for group in inner.param_groups]
         self._job_state = JobState(replica)
         self._loads = _Loads(replica)
-        self._incoming: tuple[Saved, int] | None = None
+        self._incoming: tuple[Saved, int, list[str]] | None = None
+        # The inner optimizer may have been loaded or unpickled already.
+        if isinstance(earlier, Mapping):
+            self._check_state(inner, {"param_groups": inner.param_groups})
+        self._load_state(inner)
         _overflows.listen(inner, self._count_overflow)
         self._hooks = [
             inner.register_step_pre_hook(self._before_step),
@@ -93,11 +100,15 @@ class DiLoCo:
             *(module.register_load_state_dict_pre_hook(self._loads) for module in model.modules()),
         ]
 
+    @property
+    def job(self) -> Job:
+        self._job_state.settle()
+        return self._replica.worker.job
+
     def sync(self, *, weight: float | None = None, bookmark: bytes | None = None) -> PushResult:
         """Ends the round now. `weight` and `bookmark` are those of `Job.push`."""
         replica = self._replica
-        replica.check_may_step()
-        self._send_edits()
+        self._send_edits(before_push=True)
         moved = {}
         for name, parameter in replica.dense.items() if self.local_steps else ():
             # As the model had them, or the rounding to its type would count as movement.
@@ -111,12 +122,14 @@ class DiLoCo:
 
     def assign_weights(self) -> None:
         """Overwrites the job's weights with the model's, and begins a new round."""
+        self._job_state.settle(is_stepping=True)
         self._replica.assign()
         self._begin_round()
 
     def pull_weights(self) -> None:
         """Loads the job's present weights into the model, and begins a new round."""
         self._replica.pull()
+        self._job_state.drop_pending()
         self._begin_round()
 
     def state_dict(self) -> dict[str, Any]:
@@ -131,15 +144,16 @@ class DiLoCo:
 
     def close(self) -> None:
         """Leaves the job. Steps since the last round stay on this worker."""
-
-        def finish() -> None:
-            self._send_edits()
-            self._job_state.keep_from_own_server(with_weights=True)
-
         for hook in self._hooks:
             hook.remove()
+        if self._hooks:
+            self._inner.param_groups[0].pop(JOB_KEY, None)
+        self._hooks = []
         _overflows.stop_listening(self._inner)
-        self._replica.close(finish)
+        self._replica.close(
+            self._send_edits,
+            functools.partial(self._job_state.keep_from_own_server, with_weights=True),
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -147,26 +161,35 @@ class DiLoCo:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "pickle the model and the inner optimizer, which has this one's state, and make a "
+            "DiLoCo of them again"
+        )
+
     def _begin_round(self, local_steps: int = 0) -> None:
         self.local_steps = local_steps
         self._replica.moving = set(self._replica.dense) if local_steps else set()
         self._loads.forget()
 
-    def _send_edits(self) -> None:
+    def _send_edits(self, *, before_push: bool = False) -> None:
         """Within a round only a load is an edit. Any other change is part of the round's move."""
+        if not self._job_state.settle(is_stepping=before_push):
+            return
         moving = self._replica.moving
         loaded = self._loads.changed()
         moving -= loaded
         try:
-            self._replica.send_edits()
+            self._replica.send_edits(before_push=before_push)
         finally:
             moving |= loaded
         self._loads.forget()
 
     def _before_step(self, *hook_arguments: object) -> None:
+        if [len(group["params"]) for group in self._inner.param_groups] != self._group_sizes:
+            raise FailedPreconditionError(FIXED_GROUPS)
         if not self.local_steps or self._loads.has_any() or self._loads.is_resuming:
-            self._replica.check_may_step()
-            self._send_edits()
+            self._send_edits(before_push=True)
         if not self.local_steps:
             self._replica.moving = set(self._replica.dense)
         self._loads.is_resuming = False
@@ -184,11 +207,12 @@ class DiLoCo:
 
     def _add_state(self, inner: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
         """In a group, since torch.distributed.checkpoint keeps only those and each parameter's."""
-        if self._loads.has_any():
-            self._send_edits()
+        state_dict["param_groups"][0][JOB_KEY] = self._outer_state()
+
+    def _outer_state(self) -> dict[str, Any]:
         saved = self._job_state.save(with_weights=True)
-        summary = json.dumps(saved.summary() | {"local_steps": self.local_steps})
-        state_dict["param_groups"][0][JOB_KEY] = {"summary": summary, "state": saved.entries}
+        place = {"local_steps": self.local_steps, "loaded": sorted(self._loads.changed())}
+        return {"summary": json.dumps(saved.summary() | place), "state": saved.entries}
 
     def _check_state(
         self, inner: torch.optim.Optimizer, state_dict: dict[str, Any]
@@ -200,21 +224,32 @@ class DiLoCo:
         if not isinstance(ours, Mapping) or ours["state"].keys() != self._replica.dense.keys():
             raise InvalidArgumentError("the state dict is not of a DiLoCo with these parameters")
         summary = json.loads(ours["summary"])
-        local_steps = summary.pop("local_steps")
+        local_steps, loaded = summary.pop("local_steps"), summary.pop("loaded")
         saved = Saved(dict(ours["state"]), **summary)
         if not self._job_state.is_present(saved):
             self._job_state.check(saved)
-            self._incoming = saved, local_steps
+            self._incoming = saved, local_steps, loaded
         first = {key: value for key, value in first.items() if key != JOB_KEY}
         return state_dict | {"param_groups": [first, *others]}
 
     def _load_state(self, inner: torch.optim.Optimizer) -> None:
+        inner.param_groups[0][JOB_KEY] = _Mark(self)
         if self._incoming is None:
             return
-        (saved, local_steps), self._incoming = self._incoming, None
-        self._job_state.load(saved)
+        (saved, local_steps, loaded), self._incoming = self._incoming, None
         self._begin_round(local_steps)
-        self._loads.is_resuming = True
+        self._job_state.load(saved)
+        self._loads.is_resuming, self._loads.from_before_saving = True, set(loaded)
+
+
+class _Mark:
+    """Stands in the inner optimizer's groups, whose pickle so gets the outer state."""
+
+    def __init__(self, diloco: DiLoCo) -> None:
+        self.diloco = diloco
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.diloco._outer_state(),)
 
 
 def _do_nothing(*hook_arguments: object) -> None:
@@ -231,6 +266,7 @@ class _Loads:
         self._replica = replica
         self._names = replica.names()
         self._before: dict[str, Tensor] = {}
+        self.from_before_saving: set[str] = set()
         self.is_resuming = False
         """Whether weights that are loaded are those of the round that a saved state was in."""
 
@@ -245,10 +281,12 @@ class _Loads:
 
     def changed(self) -> set[str]:
         dense = self._replica.dense
-        return {n for n, was in self._before.items() if not torch.equal(bits(was), bits(dense[n]))}
+        return self.from_before_saving | {
+            n for n, was in self._before.items() if not torch.equal(bits(was), bits(dense[n]))
+        }
 
     def forget(self) -> None:
-        self._before.clear()
+        self._before, self.from_before_saving = {}, set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (_do_nothing,)

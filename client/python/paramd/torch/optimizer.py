@@ -75,6 +75,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def job(self) -> Job:
         """For checkpoints, metrics and the step."""
+        self._link.job_state.settle()
         return self._link.replica.worker.job
 
     @property
@@ -99,7 +100,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         link = self._link
         try:
-            link.replica.check_may_step()
+            link.replica.refuse_if_averaged("step()")
             loss = None
             if closure is not None:
                 with torch.enable_grad():
@@ -107,8 +108,8 @@ class Optimizer(torch.optim.Optimizer):
             if getattr(self, "found_inf", False):
                 self._skip()
                 return loss
-            rates = link.groups.follow(self.job, self.param_groups)
-            self._send_changes(before_push=True)
+            rates = link.groups.follow(link.replica.worker.job, self.param_groups)
+            link.send_changes(self.state, before_push=True)
             with self._loss_scale() as loss_scale:
                 link.push(
                     self.param_groups,
@@ -128,26 +129,27 @@ class Optimizer(torch.optim.Optimizer):
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Puts the server's weight averages into the model, and afterwards restores it."""
+        if not self._link.send_changes(self.state):
+            raise FailedPreconditionError(
+                "the job gets the state that was loaded, and so its averages, at the next step"
+            )
         with self._link.replica.averaged():
             yield
 
     def assign_weights(self) -> None:
         """Overwrites the job's weights and buffers with the model's, other workers' updates too."""
+        self._link.job_state.settle(is_stepping=True)
         self._link.replica.assign()
 
     def pull_weights(self) -> None:
         """Loads the job's present weights and buffers into the model, over any edits."""
         self._link.replica.pull()
+        self._link.job_state.drop_pending()
 
     def close(self) -> None:
         """Sends the last edits and leaves the job, so that its steps no longer wait for this."""
-
-        def finish() -> None:
-            self._send_changes()
-            self._link.job_state.keep_from_own_server()
-
-        if self._links:
-            self._link.replica.close(finish)
+        for link in self._links:
+            link.replica.close(self._send_changes, link.job_state.keep_from_own_server)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_recipe"):
@@ -217,27 +219,24 @@ class Optimizer(torch.optim.Optimizer):
 
     def _open(self, *, is_copy: bool) -> None:
         link = Link(self._recipe, self.param_groups, place_in_process_group(), is_copy=is_copy)
-        link.replica.belong_to(self, self._send_changes)
+        link.replica.send_with(self._send_changes)
         _overflows.listen(self, self._skip)
         if is_copy:
             try:
                 link.load_copy(self.param_groups, self.state)
             except BaseException:
-                link.replica.close(lambda: None)
+                link.replica.close(lambda: None, lambda: None)
                 raise
         else:
             self.state.update(link.live_state.views({}))
         self._links.append(link)
 
-    def _send_changes(self, *, before_push: bool = False) -> None:
-        link = self._link
-        if not link.replica.is_closed:
-            link.live_state.send_changes(self.state)
-            link.replica.send_edits(before_push=before_push)
+    def _send_changes(self) -> None:
+        self._link.send_changes(self.state)
 
     def _skip(self) -> None:
-        self._link.replica.check_may_step()
-        self._send_changes(before_push=True)
+        self._link.replica.refuse_if_averaged("step()")
+        self._link.send_changes(self.state, before_push=True)
         self._link.push(self.param_groups, {}, {})
 
     def _saved_state(self) -> tuple[Mapping[Any, Any], str]:
