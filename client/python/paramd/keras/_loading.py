@@ -40,18 +40,21 @@ def load(optimizer: "Optimizer", saved: Saved) -> None:
     optimizer._run.counter.assign(optimizer._run.count(optimizer._rule()))
 
 
-def load_store(optimizer: "Optimizer", store: Mapping[str, Any]) -> None:
+def load_store(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
+    """False if the state was skipped."""
     keys, own, run = set(store.keys()), len(optimizer.variables), optimizer._run
     if HEADER in keys:
-        _load_ours(optimizer, store)
-    elif len(keys) == own and (run.link is None or not _has_state(optimizer)):
+        return _load_ours(optimizer, store)
+    if len(keys) == own and (run.link is None or not _has_state(optimizer)):
         keras.optimizers.Optimizer.load_own_variables(optimizer, store)
         if run.link is None and _has_state(optimizer):
             run.first_step = int(optimizer.iterations)
-    elif not optimizer.built:
-        _warn_of_skipping(optimizer, _UNBUILT)
-    elif not _load_namesakes(optimizer, [store[str(index)] for index in range(len(keys))]):
-        _warn_of_skipping(optimizer, "the file does not have the state of such an optimizer")
+        return True
+    if optimizer.built and _load_namesakes(optimizer, [store[str(i)] for i in range(len(keys))]):
+        return True
+    reason = "the file does not have the state of such an optimizer"
+    _warn_of_skipping(optimizer, reason if optimizer.built else _UNBUILT)
+    return False
 
 
 def set_weights(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> None:
@@ -80,7 +83,7 @@ def _kind(optimizer: "Optimizer") -> str:
     return json.dumps([slots, average, rule.batches_per_step, len(optimizer.variables)])
 
 
-def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> None:
+def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
     saved, run = Saved.read(store), optimizer._run
     if not _has_state(optimizer):
         saved.tensors = []
@@ -94,12 +97,13 @@ def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> None:
         load(optimizer, saved)
         if len(optimizer.variables) > 1:
             optimizer._learning_rate.assign(store["1"])
-        return
+        return True
     _warn_of_skipping(optimizer, reason)
     if run.link is None and run.held is None:
         # The file's weights still count, even against a job that is further on.
         start = int(optimizer._settings.launch.get("start_step", 0))
         load(optimizer, Saved(start, first_step=start))
+    return False
 
 
 def _load_namesakes(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> bool:

@@ -1,13 +1,18 @@
 """Fits a `LossScaleOptimizer` to the optimizer of ours that it wraps."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
+from paramd.keras import _loading
+
+if TYPE_CHECKING:
+    from paramd.keras.optimizer import Optimizer
+
 
 def adapt(
-    wrapper: keras.optimizers.LossScaleOptimizer, inner: Any, skip: Callable[[], None]
+    wrapper: keras.optimizers.LossScaleOptimizer, inner: "Optimizer", skip: Callable[[], None]
 ) -> None:
     """`skip` stands in for a step that overflows, for which sync peers would wait."""
     lower_scale = wrapper._stateful_handle_non_finite_grads
@@ -18,17 +23,25 @@ def adapt(
         skip()
         lower_scale()
 
-    def load_own_variables(store: Any) -> None:
-        # It would count and assign the inner optimizer's variables too, which are on the server.
-        own = wrapper._variables
-        is_wrappers = str(len(own)) in set(store.keys()) and not store[str(len(own) - 1)].shape
-        if not is_wrappers:
-            type(wrapper).load_own_variables(wrapper, store)
-            return
-        for index, variable in enumerate(own):
-            variable.assign(store[str(index)])
-
     skip_and_lower_scale.optimizer = inner  # type: ignore[attr-defined]
     wrapper._stateful_handle_non_finite_grads = skip_and_lower_scale
     if wrapper.inner_optimizer is inner:
-        wrapper.load_own_variables = load_own_variables
+        _load_together(wrapper, inner)
+
+
+def _load_together(wrapper: keras.optimizers.LossScaleOptimizer, inner: "Optimizer") -> None:
+    """The wrapper loads if the count of variables fits, but most of them are on the server."""
+    values: list[Any] = []
+
+    def read_wrapper(store: Any) -> None:
+        keys = [str(index) for index in range(len(wrapper._variables))]
+        values[:] = [store[key] for key in keys] if set(keys) <= set(store.keys()) else []
+
+    def load_both(store: Any) -> None:
+        if _loading.load_store(inner, store):
+            for variable, value in zip(wrapper._variables, values, strict=False):
+                variable.assign(value)
+        values.clear()
+
+    wrapper.load_own_variables = read_wrapper
+    inner.load_own_variables = load_both  # type: ignore[method-assign]
