@@ -1,10 +1,11 @@
 """Each optimizer against Keras's own, or against the plain client, on the same gradients."""
 
+import shutil
 import time
 
 import numpy as np
 import pytest
-from support.common import assert_matches, normal, together
+from support.common import ROOT, assert_matches, normal, together
 
 import paramd
 
@@ -183,6 +184,16 @@ def test_a_job_that_began_with_the_servers_own_rule_goes_on(
         optimizer.apply(gradients(step))
     expected = train(keras, getattr(keras.optimizers, kind)(0.05, **options))
     assert_matches(np.concatenate([v.numpy().ravel() for v in variables]), expected)
+
+
+def test_a_job_from_before_a_key_existed_is_joined_with_its_first_configuration(stored, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/evicting-format-1", tmp_path / "data")
+    assert "eps_hat" not in (tmp_path / "data/jobs/j/job.json").read_text()
+    _, client = stored(2)
+    job = client.open_job("j")
+    first = job.describe().config
+    job.configure(optimizer={"eps_hat": True}, group="default")
+    assert not client.open_job("j", config=first).created
 
 
 @pytest.mark.parametrize("by", ["variable", "name"])

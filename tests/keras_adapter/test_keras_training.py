@@ -255,6 +255,13 @@ def test_the_example_learns_on_a_server_of_its_own_and_another_back_end_is_refus
     assert "set KERAS_BACKEND=tensorflow" in refused.stderr
 
 
+def test_a_model_from_before_the_import_is_found_once_it_gives_its_variables(models, remote):
+    model, optimizer = models.classifier(middle=[models.Counting()]), remote("SGD")
+    paramd.keras._owners._noted.clear()
+    optimizer.build(model.trainable_variables)
+    assert "counting/seen" in optimizer.job.pull()
+
+
 def test_finding_the_model_leaves_other_threads_alone(models, remote):
     model, done = models.classifier(), threading.Event()
 
