@@ -33,6 +33,8 @@ inline constexpr int64_t kMaxRowsPerWrite = int64_t{1} << 31;
 
 // Every step up to here is exact as a double.
 inline constexpr int64_t kMaxStep = int64_t{1} << 53;
+// Loaded counts of updates and idle steps go on rising, and must stay below kMaxStep.
+inline constexpr int64_t kMaxLoadedCount = kMaxStep / 2;
 inline constexpr int64_t kMaxRatesPerCall = 250'000;
 inline constexpr size_t kMaxRateChanges = 10000;
 // Protobuf writes JSON to a depth of 64, and a child in a list costs four levels.

@@ -14,7 +14,7 @@
 // What edits and loads share.
 namespace paramd::client {
 
-// Tells one edit or load from another. It is the same in every process, and is never stored.
+// Tells one edit or load from another. It is the same in every process.
 class Digest {
  public:
   template <class Item>

@@ -1,4 +1,4 @@
-// Job::Edit.
+// Job::Edit and Job::AwaitPeers.
 
 #include <algorithm>
 #include <deque>
@@ -78,6 +78,14 @@ class EditWrite {
 };
 
 }  // namespace
+
+absl::Status Job::AwaitPeers() const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::AwaitPeersRequest>());
+  if (!session_->is_sync) return absl::OkStatus();
+  request.set_worker_id(session_->worker_id);
+  v1::AwaitPeersResponse response;
+  return session_->AskLeader("AwaitPeers", request, response, session_->step_timeout);
+}
 
 absl::StatusOr<bool> Job::Edit(const std::vector<DenseEdit>& dense,
                                const std::vector<RowsEdit>& sparse,

@@ -25,8 +25,8 @@ class StateWrite {
 
   absl::Status Add(const TensorState& state, int tensor, const client::Outlined& job) {
     PARAMD_ASSIGN_OR_RETURN(const auto* slots, job.SlotsOfTensor(tensor));
-    if (state.updates < 0 || state.updates > kMaxStep) {
-      return Invalid("'updates' must be in [0, 2^53], but is %d", state.updates);
+    if (state.updates < 0 || state.updates > kMaxLoadedCount) {
+      return Invalid("'updates' must be in [0, 2^52], but is %d", state.updates);
     }
     header_.add_tensors(state.name);
     digest_.Add(state.name).Add(state.updates);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -44,6 +45,14 @@ std::vector<size_t> SortByIds(RowCounts& counts) {
   return order;
 }
 
+std::vector<std::string> NamesWithState(const JobLayout& layout, std::vector<std::string> tensors) {
+  std::erase_if(tensors, [&](const std::string& name) {
+    return layout.spec().tensors(*layout.FindTensor(name)).buffer();
+  });
+  for (const v1::TableSpec& table : layout.spec().tables()) tensors.push_back(table.name());
+  return tensors;
+}
+
 // Puts the pieces of a stored job's state together.
 class StateReader {
  public:
@@ -53,7 +62,7 @@ class StateReader {
   absl::StatusOr<OptimizerState> Read(const OptionalNames& names) && {
     const JobLayout& layout = job_->layout;
     request_.set_state(true);
-    for (const std::string& name : names ? *names : AllNames()) {
+    for (const std::string& name : names ? *names : NamesWithState(layout, job_->tensor_names)) {
       if (places_.contains(name)) continue;
       if (!layout.Has(name)) return layout.FindTensor(name).status();
       PARAMD_RETURN_IF_ERROR(
@@ -82,16 +91,6 @@ class StateReader {
   }
 
  private:
-  std::vector<std::string> AllNames() const {
-    const v1::JobSpec& spec = job_->layout.spec();
-    std::vector<std::string> names;
-    for (const std::string& name : job_->tensor_names) {
-      if (!spec.tensors(*job_->layout.FindTensor(name)).buffer()) names.push_back(name);
-    }
-    for (const v1::TableSpec& table : spec.tables()) names.push_back(table.name());
-    return names;
-  }
-
   absl::Status AddTensor(const std::string& name) {
     PARAMD_ASSIGN_OR_RETURN(const int index, job_->layout.FindTensor(name));
     PARAMD_ASSIGN_OR_RETURN(const auto* slots, outlined_.SlotsOfTensor(index));
@@ -180,25 +179,60 @@ absl::StatusOr<std::string> InitOfTable(const JobLayout& layout, const std::stri
   return ConfigToJson(map);
 }
 
-}  // namespace
-
-absl::StatusOr<OptimizerState> Job::ReadOptimizerState(const OptionalNames& names) const {
-  const client::Cluster& cluster = *session_->cluster;
-  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::OpenSnapshotRequest>());
+// Adds to `state` what a copy of the job's present step has.
+absl::Status ReadCopy(client::Session& session, const OptionalNames& names, OptimizerState& state) {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session.NewRequest<v1::OpenSnapshotRequest>());
   request.set_state(true);
   if (names) request.mutable_only()->mutable_names()->Add(names->begin(), names->end());
-  OptimizerState state;
   const auto read = [&](const std::shared_ptr<const StoredJob>& snapshot) {
-    PARAMD_ASSIGN_OR_RETURN(state, StateReader(snapshot).Read(names));
+    PARAMD_ASSIGN_OR_RETURN(OptimizerState part, StateReader(snapshot).Read(names));
+    state.step = part.step;
+    state.schedules = std::move(part.schedules);
+    std::ranges::move(part.tensors, std::back_inserter(state.tensors));
+    std::ranges::move(part.tables, std::back_inserter(state.tables));
     return absl::OkStatus();
   };
   const auto no_room = [](const absl::Status& cause) {
     return Within("optimizer state is read from a copy of one step", cause);
   };
-  PARAMD_RETURN_IF_ERROR(session_->RetryRead(cluster.Deadline(), [&] {
-    return StoredJob::WithSnapshot(session_->cluster, request, read, no_room);
-  }));
-  return state;
+  return session.RetryRead(session.cluster->Deadline(), [&] {
+    return StoredJob::WithSnapshot(session.cluster, request, read, no_room);
+  });
+}
+
+// Copies as many at a time as there is room for.
+absl::Status ReadInParts(client::Session& session, std::span<const std::string> names,
+                         OptimizerState& state) {
+  const size_t half = names.size() / 2;
+  for (const auto part : {names.first(half), names.subspan(half)}) {
+    const absl::Status status = ReadCopy(session, std::vector(part.begin(), part.end()), state);
+    const bool can_split = absl::IsResourceExhausted(status) && part.size() > 1;
+    PARAMD_RETURN_IF_ERROR(can_split ? ReadInParts(session, part, state) : status);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<OptimizerState> Job::ReadOptimizerState(const OptionalNames& names) const {
+  OptimizerState state;
+  absl::Status whole = ReadCopy(*session_, names, state);
+  if (whole.ok()) return state;
+  if (!absl::IsResourceExhausted(whole)) return whole;
+
+  // Parts are of one step only if nothing changes the job meanwhile.
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse before, session_->Refresh());
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> tensors, TensorNames());
+  PARAMD_ASSIGN_OR_RETURN(const auto layout, session_->LayoutWith({}));
+  std::vector<std::string> wanted = names ? *names : NamesWithState(*layout, tensors);
+  absl::flat_hash_set<std::string> seen;
+  std::erase_if(wanted, [&](const std::string& name) { return !seen.insert(name).second; });
+  if (wanted.size() < 2) return whole;
+  PARAMD_RETURN_IF_ERROR(ReadInParts(*session_, wanted, state));
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse after, session_->Refresh());
+  if (after.cursor().position() == before.cursor().position()) return state;
+  return Exhausted("%s; the job changed while it was read in parts, so pause its workers",
+                   whole.message());
 }
 
 absl::StatusOr<OptimizerState> CheckpointReader::ReadOptimizerState(

@@ -43,7 +43,8 @@ absl::Status TableLoader::CheckBatch(const TableSource::Batch& batch, const JobL
   for (const int64_t id : counts.ids) PARAMD_RETURN_IF_ERROR(layout.CheckId(table, id));
   for (const auto* column : {&counts.updates, &counts.idle}) {
     for (const int64_t count : *column) {
-      if (count < 0 || count > kMaxStep) return Invalid("a count is %d, not in [0, 2^53]", count);
+      if (count < 0 || count > kMaxLoadedCount)
+        return Invalid("a count is %d, not in [0, 2^52]", count);
     }
   }
   const size_t dim = layout.spec().tables(table).dim();

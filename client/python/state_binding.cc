@@ -30,6 +30,7 @@ std::vector<Element> CopyOf(const Array<const Element>& array) {
 
 std::vector<Slot> SlotsFrom(const GivenSlots& given) {
   std::vector<Slot> slots;
+  slots.reserve(given.size());
   for (const auto& [name, array] : given) slots.push_back({name, ShapeOf(array), CopyOf(array)});
   return slots;
 }
@@ -120,6 +121,7 @@ void BindLoads(nb::class_<Job>& job_class) {
           },
           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
           nb::arg(), nb::arg(), nb::arg())
+      .def("await_peers", [](const Job& job) { Blocking([&] { return job.AwaitPeers(); }); })
       .def("rolled_back_to",
            [](const Job& job) { return Blocking([&] { return job.Describe(); }).rolled_back_to; });
 }

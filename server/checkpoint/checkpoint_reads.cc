@@ -1,5 +1,6 @@
 #include "server/checkpoint/checkpoint_reads.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -245,6 +246,11 @@ void CheckpointReads::DropTemporary(const std::string& id) {
   mu_.Lock();
   const auto dropped = temporaries_.extract(id);
   mu_.Unlock();
+}
+
+bool CheckpointReads::HasTemporaries() {
+  const absl::MutexLock lock(&mu_);
+  return std::ranges::any_of(temporaries_, [](const auto& one) { return one.second != nullptr; });
 }
 
 void CheckpointReads::DropTemporaries() {

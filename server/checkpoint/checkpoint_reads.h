@@ -36,6 +36,7 @@ class CheckpointReads {
   void KeepTemporary(const std::string& id, std::shared_ptr<const Temporary> temporary);
   void DropTemporary(const std::string& id);
   void DropTemporaries();
+  bool HasTemporaries();
 
  private:
   absl::StatusOr<ShardFile> Open(const v1::Checkpoint& checkpoint, int shard);

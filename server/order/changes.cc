@@ -22,6 +22,11 @@ constexpr absl::Duration kRulingInterval = absl::Milliseconds(20);
 
 bool TakesEffect(Ruling ruling) { return ruling == Ruling::kApply || ruling == Ruling::kOverrule; }
 
+void NoteIfEarly(Referee::Subject subject, uint64_t digest, const Referee::Author& author,
+                 peer::Commit& commit) {
+  if (!author.has_pushed) commit.add_fingerprints(Referee::Fingerprint(subject, digest));
+}
+
 // The names in a header have been checked when it was staged.
 int TableIndex(const Model& model, const std::string& name) {
   return model.layout.FindTable(name).value();
@@ -32,6 +37,7 @@ std::vector<std::pair<Referee::Subject, uint64_t>> SubjectsOf(const StagedWrite&
                                                               const Model& model) {
   const v1::AssignOptions& assign = write.header.assign();
   std::vector<std::pair<Referee::Subject, uint64_t>> subjects;
+  subjects.reserve(write.tensors.size() + 1);
   for (int i = 0; i < std::ssize(write.tensors); ++i) {
     subjects.emplace_back(
         Referee::Subject(assign.has_edit() ? Kind::kTensor : Kind::kTensorState, write.tensors[i]),
@@ -131,6 +137,11 @@ absl::Status Sequencer::OrderChange(const StagedWrite& write, const Model& model
     PARAMD_RETURN_IF_ERROR(OrderStateLoad(write, model, author, commit));
   } else {
     PARAMD_RETURN_IF_ERROR(OrderTableLoad(write, model, *worker, commit));
+    const bool is_over =
+        commit.result().passed_over() ||
+        (commit.has_choice() && assign.load_table().stage() == v1::TableLoad::STAGE_END);
+    const auto [subject, digest] = SubjectsOf(write, model).back();
+    if (is_over) NoteIfEarly(subject, digest, author, commit);
   }
   if (commit.has_choice()) commit.set_action(peer::Commit::ACTION_ASSIGN);
   v1::WriteResult& result = *commit.mutable_result();
@@ -153,6 +164,7 @@ void Sequencer::OrderEdit(const StagedWrite& write, const Model& model,
     if (is_stale) result.add_stale(spec.name());
     if (is_stale && !merges) continue;
     referee_.Enter(subject, digest, author, ruling);
+    NoteIfEarly(subject, digest, author, commit);
     if (!TakesEffect(ruling)) {
       result.set_passed_over(true);
       continue;
@@ -185,6 +197,7 @@ absl::Status Sequencer::OrderStateLoad(const StagedWrite& write, const Model& mo
   for (const auto& [subject, digest] : SubjectsOf(write, model)) {
     const Ruling ruling = referee_.Judge(subject, digest, author);
     referee_.Enter(subject, digest, author, ruling);
+    NoteIfEarly(subject, digest, author, commit);
     if (!TakesEffect(ruling)) {
       commit.mutable_result()->set_passed_over(true);
     } else if (subject.first == Kind::kTensorState) {

@@ -9,12 +9,6 @@
 #include "server/order/sequencer.h"
 
 namespace paramd::server {
-namespace {
-
-// Workers renew at least every second, and their connections come back within another.
-constexpr absl::Duration kSurvivorsHeadStart = absl::Milliseconds(2500);
-
-}  // namespace
 
 v1::Membership MembershipFor(const v1::OpenJobRequest& request) {
   v1::Membership membership;

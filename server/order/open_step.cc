@@ -13,6 +13,14 @@ bool OpenStep::RankIsDone(int rank) const {
   return found != pushes_by_rank_.end() && found->second == mode_->accumulate();
 }
 
+std::pair<int, int> OpenStep::ProgressOf(int rank) const {
+  const auto count = [rank](const std::map<int, int>& counts) {
+    const auto found = counts.find(rank);
+    return found == counts.end() ? 0 : found->second;
+  };
+  return {count(pushes_by_rank_), count(waits_by_rank_)};
+}
+
 bool OpenStep::MayClose(const std::set<int>& members, bool gathering) const {
   if (!mode_->has_synchronous()) return ranks_done_ > 0;
   const v1::Mode::Sync& sync = mode_->synchronous();
@@ -37,6 +45,7 @@ void OpenStep::Add(uint64_t worker_id, int rank, const v1::PushOptions& push) {
   if (++pushes_by_rank_[rank] == mode_->accumulate() && ++ranks_done_ == 1 && round_seconds > 0) {
     round_end_ = absl::Now() + absl::Seconds(round_seconds);
   }
+  waits_by_rank_.erase(rank);
   contributors_.insert(worker_id);
   for (const auto& [group, rate] : push.rates()) own_rates_[group] = rate;
   if (push.skip()) return;

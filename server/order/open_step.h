@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -27,6 +28,10 @@ class OpenStep {
   // Refuses a push whose own rates contradict an earlier push's.
   absl::Status CheckRates(const v1::PushOptions& push) const;
   void Add(uint64_t worker_id, int rank, const v1::PushOptions& push);
+  // The rank has called AwaitPeers.
+  void NoteWait(int rank) { ++waits_by_rank_[rank]; }
+  // Its pushes, and its calls of AwaitPeers since the last of them.
+  std::pair<int, int> ProgressOf(int rank) const;
   // Counts the worker as one that has pushed to it, since it goes on from one that has.
   void AddHeir(uint64_t worker_id) { contributors_.insert(worker_id); }
   // Calls the step off at `time` at the latest, after a wait of `timeout`.
@@ -44,6 +49,7 @@ class OpenStep {
  private:
   const v1::Mode* mode_;
   std::map<int, int> pushes_by_rank_;
+  std::map<int, int> waits_by_rank_;
   int ranks_done_ = 0;
   absl::Time round_end_ = absl::InfiniteFuture();
   std::set<int> ranks_with_gradient_;

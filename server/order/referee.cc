@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "proto/hash.h"
+
 namespace paramd::server {
 namespace {
 
@@ -12,6 +14,19 @@ bool IsSinceRead(Referee::Moment moment, const Referee::Author& author) {
 }
 
 }  // namespace
+
+Referee::Referee(WorkerRoster& roster, const store::JobState& state) : roster_(roster) {
+  for (const store::EarlyChange& change : state.early_changes()) {
+    const auto makers =
+        std::make_shared<const Makers>(change.worker_ids().begin(), change.worker_ids().end());
+    for (const uint64_t fingerprint : change.fingerprints())
+      inherited_[fingerprint].push_back(makers);
+  }
+}
+
+uint64_t Referee::Fingerprint(Subject subject, uint64_t digest) {
+  return Mix(Mix(Mix(digest) + static_cast<uint64_t>(subject.first)) + subject.second);
+}
 
 void Referee::Changes::Note(uint64_t worker, Moment moment) {
   if (std::exchange(worker_, worker) != worker) by_another_ = last_;
@@ -57,9 +72,9 @@ bool Referee::IsOfSameStep(const Claim& claim, const Author& author) const {
 
 // A worker that was killed keeps its lease for a while, and the one that is started in its place
 // must not take that one's load for its own.
-Referee::Ruling Referee::JudgeLatecomer(const Claim& claim, const Author& author) const {
+Referee::Ruling Referee::JudgeLatecomer(const Makers& makers, const Author& author) const {
   Ruling ruling = Ruling::kApply;
-  for (const uint64_t id : claim.makers) {
+  for (const uint64_t id : makers) {
     const Worker* maker = FindPresent(id);
     if (maker == nullptr) continue;
     if (maker->heard_at >= author.worker.joined_at || maker->lease == absl::InfiniteDuration()) {
@@ -70,7 +85,26 @@ Referee::Ruling Referee::JudgeLatecomer(const Claim& claim, const Author& author
   return ruling;
 }
 
+Referee::Ruling Referee::JudgeInherited(uint64_t fingerprint, const Author& author) const {
+  const auto found = inherited_.find(fingerprint);
+  if (author.has_pushed || found == inherited_.end()) return Ruling::kApply;
+  const auto has_author = [&](const auto& makers) { return makers->contains(author.worker.id); };
+  if (std::ranges::any_of(found->second, has_author)) return Ruling::kApply;
+  // Those who have outlived the recovery may not be back yet.
+  Ruling ruling = absl::Now() < began_ + kSurvivorsHeadStart ? Ruling::kUndecided : Ruling::kApply;
+  for (const std::shared_ptr<const Makers>& makers : found->second) {
+    const Ruling one = JudgeLatecomer(*makers, author);
+    if (one == Ruling::kCounted) return one;
+    if (one == Ruling::kUndecided) ruling = one;
+  }
+  return ruling;
+}
+
 Referee::Ruling Referee::Judge(Subject subject, uint64_t digest, const Author& author) const {
+  if (const Ruling inherited = JudgeInherited(Fingerprint(subject, digest), author);
+      inherited != Ruling::kApply) {
+    return inherited;
+  }
   const auto found = histories_.find(subject);
   if (found == histories_.end()) return Ruling::kApply;
   const History& history = found->second;
@@ -80,13 +114,13 @@ Referee::Ruling Referee::Judge(Subject subject, uint64_t digest, const Author& a
   Ruling ruling = Ruling::kApply;
   if (latest != nullptr && latest->Repeats(digest, author)) {
     if (is_same_step || IsSinceRead(latest->moment, author)) return Ruling::kCounted;
-    if (!author.has_pushed) ruling = JudgeLatecomer(*latest, author);
+    if (!author.has_pushed) ruling = JudgeLatecomer(latest->makers, author);
   }
   for (const Claim& claim : history.early) {
     // Within one step, the ranks decide.
     if (is_same_step && claim.moment.clock == author.now.clock) continue;
     if (ruling == Ruling::kApply && !author.has_pushed && claim.Repeats(digest, author)) {
-      ruling = JudgeLatecomer(claim, author);
+      ruling = JudgeLatecomer(claim.makers, author);
     }
   }
   if (ruling != Ruling::kApply || latest == nullptr) return ruling;
@@ -125,6 +159,10 @@ void Referee::Enter(Subject subject, uint64_t digest, const Author& author, Ruli
   if (ruling == Ruling::kApply || ruling == Ruling::kOverrule) {
     Retire(history);
     history.latest = Claim{digest, author.now, !is_table, !author.has_pushed, {id}, standing, id};
+  }
+  if (const auto found = inherited_.find(Fingerprint(subject, digest));
+      found != inherited_.end() && ruling == Ruling::kCounted) {
+    found->second.push_back(std::make_shared<const Makers>(Makers{id}));
   }
   for (Claim& claim : history.early) {
     if (claim.digest == digest) claim.makers.insert(id);

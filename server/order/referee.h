@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "server/order/worker_roster.h"
+#include "server/step/records.h"
 
 namespace paramd::server {
 
@@ -50,7 +52,11 @@ class Referee {
     kUndecided,
   };
 
-  explicit Referee(WorkerRoster& roster) : roster_(roster) {}
+  // `state` is that in which the epoch began.
+  Referee(WorkerRoster& roster, const store::JobState& state);
+
+  // As in EarlyChange.
+  static uint64_t Fingerprint(Subject subject, uint64_t digest);
 
   // The worker is 0 if there were several, or it has no id.
   void NoteStep(uint64_t worker, Moment moment) { steps_.Note(worker, moment); }
@@ -68,6 +74,8 @@ class Referee {
   void CompleteLoad(Subject subject, Moment moment);
 
  private:
+  using Makers = absl::flat_hash_set<uint64_t>;
+
   // The last change, and the last by another worker than that one's.
   class Changes {
    public:
@@ -91,7 +99,7 @@ class Referee {
     bool is_complete = false;
     // Its first maker had not pushed yet.
     bool is_early = false;
-    absl::flat_hash_set<uint64_t> makers;
+    Makers makers;
     // The lowest among its makers, in a sync job, and who has that.
     std::pair<int, int> standing;
     uint64_t holder = 0;
@@ -111,11 +119,16 @@ class Referee {
   static std::pair<int, int> StandingOf(const History& history, const Author& author);
   const Worker* FindPresent(uint64_t id) const;
   bool IsOfSameStep(const Claim& claim, const Author& author) const;
-  // kCounted if one of its makers is still there, and otherwise kApply or kUndecided.
-  Ruling JudgeLatecomer(const Claim& claim, const Author& author) const;
+  // kCounted if one of the makers is still there, and otherwise kApply or kUndecided.
+  Ruling JudgeLatecomer(const Makers& makers, const Author& author) const;
+  // The same for what was made before a recovery.
+  Ruling JudgeInherited(uint64_t fingerprint, const Author& author) const;
   void Retire(History& history) const;
 
   WorkerRoster& roster_;
+  const absl::Time began_ = absl::Now();
+  // By fingerprint: who made it before a recovery, for each write that had it.
+  absl::flat_hash_map<uint64_t, std::vector<std::shared_ptr<const Makers>>> inherited_;
   Changes steps_;
   absl::flat_hash_map<Subject, History> histories_;
 };

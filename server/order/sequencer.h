@@ -86,6 +86,7 @@ class Sequencer {
   absl::Status Acknowledge(uint64_t worker_id, const v1::Progress& seen, const Call& call,
                            v1::WriteResult& result);
   absl::StatusOr<std::optional<v1::WriteResult>> Resolve(const v1::WriteId& id, const Call& call);
+  absl::Status AwaitPeers(uint64_t worker_id, const Call& call);
 
   absl::StatusOr<v1::Rates> AdvanceTo(const v1::AdvanceToRequest& request);
   absl::StatusOr<v1::Rates> ReportMetric(const v1::ReportMetricRequest& request);
@@ -211,7 +212,7 @@ class Sequencer {
   absl::Time last_tick_ = began_;
 
   WorkerRoster roster_;
-  Referee referee_{roster_};
+  Referee referee_{roster_, job_->opening_state()};
   int64_t last_ticket_;
   // Steps wait until then, or until the job's number of workers have been seen.
   absl::Time gathering_until_ = absl::InfinitePast();

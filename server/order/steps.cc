@@ -68,6 +68,35 @@ void Sequencer::CloseStep(v1::WriteResult result, const Model& model, peer::Comm
   *commit.mutable_result() = std::move(result);
 }
 
+absl::Status Sequencer::AwaitPeers(uint64_t worker_id, const Call& call) {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(ended_);
+  PARAMD_ASSIGN_OR_RETURN(const Worker* worker, FindWorker(worker_id));
+  PARAMD_RETURN_IF_ERROR(worker->CheckMayWrite());
+  if (!sync_ || !worker->rank) return absl::OkStatus();
+  open_step_.NoteWait(*worker->rank);
+  const std::pair<int, int> own = open_step_.ProgressOf(*worker->rank);
+  const auto is_there = [&](int rank) { return open_step_.ProgressOf(rank) >= own; };
+  const int64_t steps_ended = counts_.steps + counts_.steps_called_off;
+  const int quorum = mode_.synchronous().quorum();
+  const double round_seconds = mode_.synchronous().round_timeout_seconds();
+  const absl::Time round_end =
+      round_seconds > 0 ? absl::Now() + absl::Seconds(round_seconds) : absl::InfiniteFuture();
+  const auto may_go_on = [&] {
+    const int64_t there = std::ranges::count_if(roster_.members(), is_there);
+    return !ended_.ok() || counts_.steps + counts_.steps_called_off != steps_ended ||
+           (!IsGathering() && there == std::ssize(roster_.members())) ||
+           (quorum > 0 && there >= quorum) || absl::Now() >= round_end;
+  };
+  PARAMD_RETURN_IF_ERROR(call.Until(absl::Now() + worker->step_timeout).Await(mu_, may_go_on, [&] {
+    const auto late = std::ranges::find_if_not(roster_.members(), is_there);
+    return absl::StrCat(
+        late == roster_.members().end() ? "more workers" : absl::StrCat("rank ", *late),
+        " to reach step ", step_, " (step_timeout)");
+  }));
+  return ended_;
+}
+
 // Closes the step if it need no longer wait, though no push has come.
 void Sequencer::SettleStep() {
   if (!open_step_.MayClose(roster_.members(), IsGathering()) || !CheckOpenForChange().ok()) return;

@@ -21,14 +21,16 @@ void Timeline::NoteJump(int64_t position, int64_t from, int64_t to) {
 
 int64_t Timeline::LatestClockOf(int64_t step, const v1::Progress& seen, int64_t present) const {
   if (step >= first_step_ && step <= present) return ClockOf(step);
-  const auto found = std::find_if(past_.rbegin(), past_.rend(),
-                                  [&](const Stretch& one) { return one.MayHold(step, seen); });
+  const auto found = std::find_if(past_.rbegin(), past_.rend(), [&](const Stretch& one) {
+    return one.Holds(step) && (step < first_step_ || one.EndedAfter(seen));
+  });
   return found != past_.rend() ? step + found->offset : ClockOf(std::min(step, kMaxStep));
 }
 
 int64_t Timeline::EarliestClockOf(int64_t step, const v1::Progress& seen, int64_t present) const {
   for (const Stretch& stretch : past_) {
-    if (step >= seen.step() && stretch.MayHold(step, seen)) return step + stretch.offset;
+    if (step >= seen.step() && stretch.Holds(step) && stretch.EndedAfter(seen))
+      return step + stretch.offset;
   }
   const int64_t clock = LatestClockOf(step, seen, present);
   // A step that is yet to come can only be from before the last jump, or from before a recovery.

@@ -24,9 +24,8 @@ class Timeline {
  private:
   // The steps between two jumps.
   struct Stretch {
-    bool MayHold(int64_t step, const v1::Progress& seen) const {
-      return step >= first_step && step <= last_step && seen.position() < end_position;
-    }
+    bool Holds(int64_t step) const { return step >= first_step && step <= last_step; }
+    bool EndedAfter(const v1::Progress& seen) const { return seen.position() < end_position; }
 
     int64_t first_step;
     int64_t last_step;

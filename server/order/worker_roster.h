@@ -14,6 +14,9 @@
 
 namespace paramd::server {
 
+// Workers renew at least every second, and their connections come back within another.
+inline constexpr absl::Duration kSurvivorsHeadStart = absl::Milliseconds(2500);
+
 // One opening of a job.
 struct Worker {
   struct LastPush {

@@ -293,6 +293,17 @@ class ParameterService final : public v1::ParameterService::Service {
     });
   }
 
+  grpc::Status AwaitPeers(ServerContext* context, const v1::AwaitPeersRequest* request,
+                          v1::AwaitPeersResponse* /*response*/) override {
+    return Coordinate(
+        *context, Writes(__func__), [&](Coordinator& coordinator, const Call& /*call*/) {
+          PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
+                                  coordinator.jobs().Find(request->job(), request->cursor()));
+          return sequencer->AwaitPeers(request->worker_id(),
+                                       coordinator.feed().UnlessAway(gate_.Unbounded(*context)));
+        });
+  }
+
   grpc::Status AdvanceTo(ServerContext* context, const v1::AdvanceToRequest* request,
                          v1::AdvanceToResponse* response) override {
     return Sequence(

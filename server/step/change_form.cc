@@ -15,8 +15,8 @@ absl::Status CheckTensorState(const v1::StateLoad::TensorState& state, int tenso
   if (model.layout.spec().tensors(tensor).buffer()) {
     return Invalid("it is a buffer, which has no optimizer state");
   }
-  if (state.updates() < 0 || state.updates() > kMaxStep) {
-    return Invalid("'updates' must be in [0, 2^53], but is %d", state.updates());
+  if (state.updates() < 0 || state.updates() > kMaxLoadedCount) {
+    return Invalid("'updates' must be in [0, 2^52], but is %d", state.updates());
   }
   const DenseTensor::Geometry& geometry = model.tensors[tensor]->geometry();
   const int64_t wide = geometry.has_norm_state && !state.reset() ? geometry.SpanningNorms() : 0;

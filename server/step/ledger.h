@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -41,12 +42,14 @@ class Ledger {
  private:
   void ApplyCommit(const peer::Commit& commit, int64_t position);
   Writer& Touch(uint64_t worker_id, int64_t position);
+  void NoteEarlyChange(const peer::Commit& commit);
   void ForgetOpenStep();
 
   absl::flat_hash_map<uint64_t, Writer> writers_;
   std::map<int, std::string> bookmarks_;
   std::set<int> awaiting_values_;
   bool starting_;
+  std::deque<store::EarlyChange> early_changes_;
 
   // Of the open step.
   std::optional<int64_t> open_since_;

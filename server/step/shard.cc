@@ -18,6 +18,21 @@ namespace {
 // A job has at most a checkpoint and a proposal open.
 constexpr size_t kMaxRecentVerdicts = 2 * kMaxJobs;
 
+constexpr absl::Duration kWaitForEarlierCopies = absl::Seconds(2);
+
+// The copy that a reader has just finished with takes a moment to go.
+std::optional<MemoryPool::Reservation> MakeRoomForCopy(int64_t bytes, MemoryPool& pool,
+                                                       CheckpointReads& reads) {
+  const absl::Time latest = absl::Now() + kWaitForEarlierCopies;
+  for (bool had_copies = true;;) {
+    // Once more after the last has gone, since its memory is freed after that.
+    const bool may_wait = std::exchange(had_copies, reads.HasTemporaries());
+    std::optional<MemoryPool::Reservation> memory = pool.TryCopy(bytes);
+    if (memory || !may_wait || absl::Now() >= latest) return memory;
+    absl::SleepFor(absl::Milliseconds(50));
+  }
+}
+
 }  // namespace
 
 absl::Status NoSuchJob(const std::string& name, const v1::Cursor& cursor,
@@ -180,7 +195,8 @@ absl::StatusOr<v1::CheckpointFile> Shard::SaveTemporary(const peer::Record& reco
   std::optional<MemoryPool::Reservation> memory;
   if (resources_.folder != nullptr) {
     disk = resources_.folder->root();
-  } else if (!(memory = resources_.memory.TryCopy(snapshot.model_bytes()))) {
+  } else if (!(memory =
+                   MakeRoomForCopy(snapshot.model_bytes(), resources_.memory, checkpoint_reads_))) {
     return Exhausted("a copy of the job takes %s, which the memory limit of %s cannot spare",
                      FormatBytes(snapshot.model_bytes()),
                      FormatBytes(resources_.memory.limit_bytes()));

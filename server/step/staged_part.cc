@@ -280,8 +280,8 @@ absl::Status StagedPart::AddCounts(const v1::Rows& piece, Sparse& sparse) const 
   for (int64_t i = 0; i < std::ssize(piece.ids()) / int64_t{sizeof(int64_t)}; ++i) {
     const int64_t updates = IdAt(piece.updates(), i);
     const int64_t idle = IdAt(piece.idle(), i);
-    if (updates < 0 || idle < 0 || idle > kMaxStep) {
-      return Invalid("id %d of table %s has %d updates and %d idle steps; counts are in [0, 2^53]",
+    if (updates < 0 || idle < 0 || idle > kMaxLoadedCount) {
+      return Invalid("id %d of table %s has %d updates and %d idle steps; counts are in [0, 2^52]",
                      IdAt(piece.ids(), i), Quote(piece.table()), updates, idle);
     }
     sparse.updates.push_back(std::min<int64_t>(updates, std::numeric_limits<uint32_t>::max()));

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import test_golden
 import test_properties
+from support import states
 from support.common import (
     SPANNING,
     assert_same_bits,
@@ -69,6 +70,13 @@ def test_golden_sparse(new_job, case):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_job_follows_the_model(client, new_job, seed):
     test_properties.test_random_job_follows_the_model(client, new_job, seed)
+
+
+def test_edits_and_loads_give_the_results_of_a_cpu(new_job, stored):
+    jobs = [new_job(**states.LOADING_JOB), stored(1)[1].open_job("j", **states.LOADING_JOB)]
+    for job in jobs:
+        list(states.changes(job))
+    states.assert_close_saved(*map(states.save, jobs))
 
 
 @pytest.mark.parametrize("wire", ["float32", "bfloat16", "float16"])

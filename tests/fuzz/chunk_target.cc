@@ -5,6 +5,7 @@
 
 #include "inputs.pb.h"
 #include "server/config/placement.h"
+#include "server/step/apply_change.h"
 #include "server/step/update.h"
 #include "tests/fuzz/bare_shard.h"
 #include "tests/support/thread_worker.h"
@@ -30,6 +31,31 @@ v1::JobLayout LayoutFor(bool sharded, const kernels::Backend& backend) {
   return layout;
 }
 
+// An edit and two loads, made of a float32 write to a lone shard.
+void AddChanges(const WriteInput& write, std::vector<WriteInput>& seeds) {
+  WriteInput edit = write;
+  v1::Edit& options = *edit.mutable_header()->mutable_assign()->mutable_edit();
+  options.set_merge(true);
+  options.mutable_digests()->Resize(write.header().tensors_size(), 1);
+  edit.mutable_chunks(0)->mutable_dense()->MergeFrom(write.chunks(0).dense());
+  for (v1::Rows& rows : *edit.mutable_chunks(0)->mutable_sparse()) {
+    rows.set_data(rows.data() + rows.data());
+  }
+
+  WriteInput state;
+  state.mutable_header()->add_tensors("a");
+  state.mutable_header()->mutable_assign()->mutable_load_state()->add_tensors()->set_updates(3);
+
+  WriteInput table;
+  v1::Rows& rows = *table.add_chunks()->add_sparse() = write.chunks(0).sparse(0);
+  const auto count = static_cast<int64_t>(rows.ids().size() / sizeof(int64_t));
+  (*table.mutable_header()->mutable_row_counts())[rows.table()] = count;
+  v1::TableLoad& load = *table.mutable_header()->mutable_assign()->mutable_load_table();
+  load.set_table(rows.table());
+  load.set_stage(v1::TableLoad::STAGE_ROWS);
+  seeds.insert(seeds.end(), {edit, state, table});
+}
+
 std::vector<WriteInput> Seeds() {
   const server::Values values{
       {{"a", std::vector(20, 0.5F)}, {"b", {2}}, {"c", {}}},
@@ -53,11 +79,25 @@ std::vector<WriteInput> Seeds() {
       for (v1::Rows& piece : *chunk.mutable_sparse()) narrow(piece);
     }
   }
+  AddChanges(WriteInput(seeds.front()), seeds);
   return seeds;
 }
 
 absl::Status Apply(const StagedPart& part, bool is_push, const server::Model& model,
                    const server::ShardResources& resources) {
+  if (server::IsChange(part.assign())) {
+    server::peer::Choice choice;
+    for (const StagedPart::Dense& dense : part.dense()) {
+      (dense.copies == 2 ? choice.mutable_merged_tensors() : choice.mutable_set_tensors())
+          ->Add(dense.tensor);
+    }
+    for (const StagedPart::Sparse& sparse : part.sparse()) {
+      choice.add_set_tables(sparse.table);
+      choice.add_merged_tables(sparse.table);
+    }
+    ApplyChange(part, choice, model, resources, nullptr);
+    return absl::OkStatus();
+  }
   if (!is_push) {
     ApplyAssignment(part, model, resources, nullptr);
     return absl::OkStatus();

@@ -182,6 +182,13 @@ class Job(Weights):
             None if base_step is None else integer("base_step", base_step),
         )
 
+    def await_peers(self) -> None:
+        """In a sync job, waits until the other ranks are in this call too, or have pushed.
+
+        Ranks that call it between reading rows and editing them never read each other's edits.
+        """
+        self._core.await_peers()
+
     def load_optimizer_state(self, state: OptimizerState, *, dry_run: bool = False) -> None:
         """Sets the state of its tensors, the step and the schedules, then that of its tables.
 

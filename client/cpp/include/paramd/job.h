@@ -116,6 +116,9 @@ class Job {
   absl::StatusOr<bool> Edit(const std::vector<DenseEdit>& dense,
                             const std::vector<RowsEdit>& sparse = {},
                             std::optional<int64_t> base_step = std::nullopt) const;
+  // In a sync job, waits until the other ranks are in this call too, or have pushed. A rank that
+  // reads rows, changes them and then calls this cannot have read a peer's edit that followed it.
+  absl::Status AwaitPeers() const;
 
   // These push and read in the background. A future waits for its call when it is destroyed.
   std::future<absl::StatusOr<WriteResult>> PushAsync(Gradient gradient) const;
