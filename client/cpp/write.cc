@@ -171,6 +171,12 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
   if (const v1::StateLoad& load = header.assign().load_state();
       load.has_step() && !load.dry_run() && load.step() == log.result->step()) {
     log.reached_step = load.step();
+    // So that a recovery that undoes the load counts as a loss.
+    if (!log.result->passed_over()) {
+      log.seen.Clear();
+      log.seen.set_position(log.result->cursor().position());
+      log.seen.set_step(load.step());
+    }
   }
   NoteTold(log);
   return *log.result;

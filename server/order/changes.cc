@@ -165,7 +165,9 @@ void Sequencer::OrderEdit(const StagedWrite& write, const Model& model,
     if (is_stale && !merges) continue;
     referee_.Enter(subject, digest, author, ruling);
     NoteIfEarly(subject, digest, author, commit);
-    if (!TakesEffect(ruling)) {
+    if (is_stale) referee_.NoteMerged(tensor);
+    if (!TakesEffect(ruling) &&
+        !(ruling == Ruling::kCounted && referee_.TakeOverMerged(tensor, digest, author))) {
       result.set_passed_over(true);
       continue;
     }
@@ -192,6 +194,13 @@ absl::Status Sequencer::OrderStateLoad(const StagedWrite& write, const Model& mo
   PARAMD_ASSIGN_OR_RETURN(PlannedJump planned, PlanJump(load, present, backend));
   PARAMD_ASSIGN_OR_RETURN(std::optional<peer::Revision> revision,
                           RevisionTo(planned.spec, model, backend));
+  // Pushes that are being accumulated belong to the run that a load of a step ends. Those of one
+  // rank cannot be taken out of the sum.
+  const bool has_accumulated = author.rank && open_step_.ProgressOf(*author.rank).first > 0;
+  if (load.has_step() && has_accumulated && roster_.members().size() > 1) {
+    return Forbidden("rank %d has accumulated pushes in step %d; load when the step has closed",
+                     *author.rank, step_);
+  }
   if (load.dry_run()) return absl::OkStatus();
 
   for (const auto& [subject, digest] : SubjectsOf(write, model)) {
@@ -211,6 +220,11 @@ absl::Status Sequencer::OrderStateLoad(const StagedWrite& write, const Model& mo
   if (!commit.has_jump()) return absl::OkStatus();
   spdlog::info("job {}: {} loads the optimizer state of step {} at step {}", Quote(identity().name),
                author.worker.Describe(), load.step(), step_);
+  if (sync_ ? has_accumulated : !open_step_.empty()) {
+    CancelStep(
+        Forbidden("step %d of job %s was called off by a load", step_, Quote(identity().name)));
+    roster_.Lookup(author.worker.id)->untold_loss = absl::OkStatus();
+  }
   timeline_.NoteJump(position_ + 1, step_, load.step());
   checkpoints_.NoteJump(load.step());
   if (load.step() < step_) {

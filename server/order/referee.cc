@@ -176,6 +176,22 @@ void Referee::Enter(Subject subject, uint64_t digest, const Author& author, Ruli
   }
 }
 
+void Referee::NoteMerged(int tensor) {
+  History& history = histories_[{Kind::kTensor, tensor}];
+  if (history.latest) history.latest->merged_into = history.changes;
+}
+
+bool Referee::TakeOverMerged(int tensor, uint64_t digest, const Author& author) {
+  std::optional<Claim>& latest = histories_[{Kind::kTensor, tensor}].latest;
+  if (!author.has_pushed || !latest || latest->digest != digest || !latest->merged_into ||
+      latest->moment.clock != author.now.clock || steps_.AnyByOthersSince(author) ||
+      latest->merged_into->AnyByOthersSince(author)) {
+    return false;
+  }
+  latest->merged_into.reset();
+  return true;
+}
+
 bool Referee::IsLoading(Subject subject, uint64_t digest, uint64_t worker) const {
   const auto found = histories_.find(subject);
   if (found == histories_.end()) return false;

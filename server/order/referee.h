@@ -69,6 +69,11 @@ class Referee {
   Ruling Judge(Subject subject, uint64_t digest, const Author& author) const;
   // Notes that Judge's ruling was carried out. A table's load is then under way.
   void Enter(Subject subject, uint64_t digest, const Author& author, Ruling ruling);
+  // The edit that has just been entered was added as a difference. Call it before NoteWrite.
+  void NoteMerged(int tensor);
+  // For an edit that is counted. If the first to make it was behind, and this author has read all
+  // updates, it is set after all, as it would have been had it come first.
+  bool TakeOverMerged(int tensor, uint64_t digest, const Author& author);
   // Whether this worker's load of a table is still the one that is under way.
   bool IsLoading(Subject subject, uint64_t digest, uint64_t worker) const;
   void CompleteLoad(Subject subject, Moment moment);
@@ -103,6 +108,8 @@ class Referee {
     // The lowest among its makers, in a sync job, and who has that.
     std::pair<int, int> standing;
     uint64_t holder = 0;
+    // If it was added as a difference: the tensor's changes before it.
+    std::optional<Changes> merged_into = std::nullopt;
   };
 
   struct History {

@@ -22,7 +22,9 @@ void Timeline::NoteJump(int64_t position, int64_t from, int64_t to) {
 int64_t Timeline::LatestClockOf(int64_t step, const v1::Progress& seen, int64_t present) const {
   if (step >= first_step_ && step <= present) return ClockOf(step);
   const auto found = std::find_if(past_.rbegin(), past_.rend(), [&](const Stretch& one) {
-    return one.Holds(step) && (step < first_step_ || one.EndedAfter(seen));
+    // The worker that has made the jump has seen it, but need not have read since.
+    const bool is_own = seen.position() == one.end_position;
+    return one.Holds(step) && (step < first_step_ || is_own || one.EndedAfter(seen));
   });
   return found != past_.rend() ? step + found->offset : ClockOf(std::min(step, kMaxStep));
 }

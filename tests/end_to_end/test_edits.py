@@ -87,6 +87,15 @@ def test_the_same_edit_counts_once(client):
     assert w(first) == 5
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)], ids=str)
+def test_the_same_edit_is_exact_if_one_of_its_makers_has_read_every_update(client, order):
+    jobs = workers(client, 3)
+    read = [job.push_pull({"w": ONE}).weights["w"].item() for job in jobs]
+    for rank in order:
+        set_w(jobs[rank], read[rank], 5)
+    assert w(jobs[0]) == 5
+
+
 def test_a_worker_that_starts_late_does_not_undo_the_others_work(client):
     (first,) = workers(client, 1)
     saved = (
@@ -204,15 +213,27 @@ def test_a_load_makes_no_push_late_and_drops_none(client, caplog, step, loaders)
 
     push_all(6, 6)
     assert w(jobs[0]) == -6
+    if 1 in loaders:
+        jobs[1].load_optimizer_state(OptimizerState(step))
     jobs[1].push({"w": ONE})
-    for rank in loaders:
-        jobs[rank].load_optimizer_state(OptimizerState(step))
+    with pytest.raises(paramd.FailedPreconditionError, match="rank 1 has accumulated pushes"):
+        jobs[1].load_optimizer_state(OptimizerState(7))
+    jobs[0].load_optimizer_state(OptimizerState(step))
     assert set_w(jobs[0], -6, 0)
     assert [result.step for result in push_all(2, 1)] == [step + 1] * 2
     assert not any(result.late for result in together(*[job.skip for job in jobs]))
     assert [result.step for result in push_all(1, 1)] == [step + 2] * 2
     assert w(jobs[1]) == -3
     assert "recovered" not in caplog.text
+
+
+@pytest.mark.parametrize("mode", [sync(1), {"type": "async"}], ids=["sync", "async"])
+def test_a_load_of_a_step_drops_the_pushes_being_accumulated(client, mode):
+    (job,) = workers(client, 1, mode=mode | {"accumulate": 2})
+    job.push({"w": 100 * ONE})
+    job.load_optimizer_state(OptimizerState(5))
+    assert [job.push({"w": ONE}).step for _ in range(2)] == [5, 6]
+    assert w(job) == -2
 
 
 def test_staleness_counts_updates_across_a_load(client):

@@ -118,10 +118,8 @@ def test_a_worker_is_told_of_a_lost_load_but_not_of_anothers(stored, durability)
     job = client.open_job("j", **LOADING_JOB, durability=durability)
     run(job, range(5))
     job.checkpoint()
-    with client.open_job("j") as other:
-        other.load_optimizer_state(OptimizerState(1))
-    if durability == "checkpoint":
-        run(job, [0])
+    loader = job if durability == "checkpoint" else client.open_job("j")
+    loader.load_optimizer_state(OptimizerState(1))
     cluster.kill()
     cluster.restart()
     result = job.push({"w": np.ones(4)})
