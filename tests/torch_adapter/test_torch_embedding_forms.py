@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-import threading
+import time
 from functools import partial
 
 import pytest
@@ -220,8 +220,9 @@ def test_an_edit_keeps_another_workers_update(place, library):
 @pytest.mark.parametrize("library", [paramd.torch, nn])
 @pytest.mark.parametrize("max_norm", [None, 0.7])
 def test_an_edit_that_every_rank_makes_counts_once(place, library, max_norm):
-    def run(model, optimizer, losses):
+    def run(model, optimizer, losses, late_steps=()):
         for step in range(4):
+            time.sleep(0.03 * (step in late_steps))
             if max_norm is None:
                 model.weight.data.mul_(0.9)
             train(model, optimizer, [step], losses)
@@ -229,18 +230,16 @@ def test_an_edit_that_every_rank_makes_counts_once(place, library, max_norm):
 
     def rank(number):
         def loss(model, step):
-            barrier.wait()
             return step_loss(model, 2 * step + number)
 
         model = pretrained(library, max_norm=max_norm, sparse=True)
         options = {"rank": number, "world_size": 2, **place}
         with paramd.torch.SGD(model, lr=0.1, **options) as optimizer:
-            return run(model, optimizer, loss)
+            return run(model, optimizer, loss, range(number, 4, 2))
 
     def both(model, step):
         return (step_loss(model, 2 * step) + step_loss(model, 2 * step + 1)) / 2
 
-    barrier = threading.Barrier(2, timeout=60)
     local = pretrained(nn, max_norm=max_norm, sparse=True)
     run(local, torch.optim.SGD(local.parameters(), lr=0.1), both)
     for model in together(partial(rank, 0), partial(rank, 1)):
@@ -252,11 +251,9 @@ def test_the_lowest_ranks_edit_of_a_table_wins(place):
         model = pretrained(paramd.torch)
         with paramd.torch.SGD(model, lr=0, rank=number, world_size=2, **place) as optimizer:
             model.weight.data[number] += 1 + number
-            barrier.wait()
             train(model, optimizer, 1, step_loss)
         return (model.weight - MATRIX)[:2, 0].tolist()
 
-    barrier = threading.Barrier(2, timeout=60)
     assert together(partial(rank, 0), partial(rank, 1)) == [pytest.approx([1, 0])] * 2
 
 

@@ -147,29 +147,38 @@ class Tables:
 
     def send_edits(self, *, before_push: bool = False, overwrite: bool = False) -> None:
         """With `overwrite`, a sparse embedding's edited rows also erase other workers' updates."""
-        edits = {}
-        for name, table in (self._served if before_push else self._trained()).items():
+        served = self._served if before_push else self._trained()
+        for table in served.values():
             table.trainer = self._source
             table.settle()
-            if self._is_loaded(table):
-                self._load(name, table.snapshot(to_save=False), self._states.get(name))
-                self._own_rows.pop(name, None)
-                table.follow(name, self._source)
-            elif table.edits.ids.size:
-                edits[name] = table.edits.ids, table.unedited.values, table.edits.values
-        edited = {}
-        for name, copy in self._copies.items():
-            if copy.was_loaded:
-                self._load_table(name, _sparse.all_rows(copy.weight), self._states.get(name))
-                self._own_weights.pop(name, None)
-                copy.note_sent(np.arange(len(copy.weight)))
-            else:
-                edited[name] = copy.edited_ids(before_push=before_push)
-        edits |= {
-            name: self._copies[name].edit(ids, overwrite=overwrite)
-            for name, ids in edited.items()
-            if ids.size
+        loaded = {n: t.snapshot(to_save=False) for n, t in served.items() if self._is_loaded(t)}
+        edits = {
+            name: (table.edits.ids, table.unedited.values, table.edits.values)
+            for name, table in served.items()
+            if table.edits.ids.size and name not in loaded
         }
+        edited = {
+            name: copy.edited_ids(before_push=before_push)
+            for name, copy in self._copies.items()
+            if not copy.was_loaded
+        }
+        edits |= {
+            n: self._copies[n].edit(i, overwrite=overwrite) for n, i in edited.items() if i.size
+        }
+        loaded_copies = [name for name in self._copies if name not in edited]
+        if before_push and self._source.has_sync_peers and (loaded or edits or loaded_copies):
+            # Or a slower rank would read the result, and make the same edit again.
+            self._worker.job.await_peers()
+
+        for name, snapshot in loaded.items():
+            self._load(name, snapshot, self._states.get(name))
+            self._own_rows.pop(name, None)
+            served[name].follow(name, self._source)
+        for name in loaded_copies:
+            weight = self._copies[name].weight
+            self._load_table(name, _sparse.all_rows(weight), self._states.get(name))
+            self._own_weights.pop(name, None)
+            self._copies[name].note_sent(np.arange(len(weight)))
         for name in sorted(self._unsent_states):
             self._load_table(name, None, self._states[name])
         if edits:
