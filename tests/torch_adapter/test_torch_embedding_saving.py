@@ -103,7 +103,11 @@ def test_a_resume_gives_the_same_bits_in_any_order_and_job(kept, limit):
 @pytest.mark.parametrize("library", [paramd.torch, nn])
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_an_optimizers_state_rolls_back_only_rows_that_were_loaded(place, library, is_loaded):
-    model, again = (library.Embedding(ROWS, 2, sparse=True) for _ in range(2))
+    def make():
+        table = library.Embedding.from_pretrained(torch.zeros(ROWS, 2), freeze=False, sparse=True)
+        return nn.Sequential(table, nn.PReLU().requires_grad_(False))
+
+    model, again = make(), make()
     with adam(model, place) as optimizer:
         train(model, optimizer, 2, loss)
         weights, state = states(model, optimizer)
@@ -111,7 +115,36 @@ def test_an_optimizers_state_rolls_back_only_rows_that_were_loaded(place, librar
     if is_loaded:
         again.load_state_dict(weights)
     adam(again, place).load_state_dict(state)
-    assert torch.equal(again(EVERY), weights["weight"] if is_loaded else model(EVERY))
+    assert torch.equal(again[0](EVERY), weights["0.weight"] if is_loaded else model[0](EVERY))
+
+
+@pytest.mark.parametrize("key", ["free.rows", "bound.weight", "plain.weight"])
+def test_changing_and_loading_a_state_dict_keeps_an_async_peers_update(place, key):
+    mine, theirs = Model(), Model()
+    optimizer, other = adam(mine, place), adam(theirs, place)
+    train(mine, optimizer, 3, loss)
+    state = copy.deepcopy(mine.state_dict())
+    train(theirs, other, 1, loss)
+    expected = theirs.state_dict()[key].clone()
+    expected[0] += 1
+    state[key][0] += 1
+    mine.load_state_dict(state)
+    optimizer.close()
+    torch.testing.assert_close(theirs.state_dict()[key], expected)
+
+
+def test_a_state_dict_sends_no_edits_and_a_late_write_to_it_is_refused(kept):
+    model = Model()
+    model.free = paramd.torch.Embedding(None, 2, max_carried_bytes=0)
+    optimizer = adam(model, kept)
+    train(model, optimizer, 1, loss)
+    model.head.bias.data.fill_(7)
+    state = model.state_dict()
+    assert optimizer.job.pull("head.bias")["head.bias"] != 7
+    train(model, optimizer, 1, loss)
+    state["bound.weight"].zero_()
+    with pytest.raises(paramd.FailedPreconditionError, match="changed in place"):
+        model()
 
 
 @pytest.mark.parametrize("limit", [2**30, 0])
@@ -214,7 +247,11 @@ def test_a_reference_needs_its_checkpoint(kept, place):
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize(
     ("library", "rule", "keys"),
-    [(paramd.torch, "Adagrad", {}), (nn, "Adagrad", {}), (nn, "SGD", {"momentum": 0.9})],
+    [
+        (paramd.torch, "Adagrad", {}),
+        (nn, "Adagrad", {"initial_accumulator_value": 0.5}),
+        (nn, "SGD", {"momentum": 0.9}),
+    ],
 )
 def test_a_run_of_torchs_moves_here_midway(place, library, rule, keys):
     local, model = (one.Embedding(ROWS, 2, sparse=True) for one in (nn, library))
@@ -226,6 +263,12 @@ def test_a_run_of_torchs_moves_here_midway(place, library, rule, keys):
     for pair in [(local, theirs), (model, ours)]:
         train(*pair, range(3, 6), loss)
     assert_models_match(model, local)
+    # And back, and here again.
+    for source, optimizer in [(ours, theirs), (theirs, ours)]:
+        optimizer.load_state_dict(through_a_file(source.state_dict()))
+        for pair in [(local, theirs), (model, ours)]:
+            train(*pair, range(6, 8), loss)
+        assert_models_match(model, local)
 
 
 def test_exports_and_state_dicts_serve_as_each_other(place, tmp_path):

@@ -136,7 +136,7 @@ class Replica:
 
     def assign(self) -> None:
         self.refuse_if_averaged("assign_weights()")
-        self.tables.send_edits()
+        self.tables.send_edits(overwrite=True)
         self.worker.job.assign(self._staging.read(self.dense))
         self._buffers.forget_server()
         self._buffers.send_changes(self.worker.job)

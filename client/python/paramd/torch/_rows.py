@@ -106,6 +106,7 @@ class RowSource:
         """If so, it hears of each step, and its tables' edits will be sent."""
         self.has_sync_peers = owner is not None and owner.is_sync and owner.world_size > 1
         """If so, they are taken to run the same program."""
+        self.is_async_worker = owner is not None and not owner.is_sync
         # A model may outlive its optimizer, and with it the optimizer's own server.
         self._owner = owner
         self._fetched: _Batch | None = None
@@ -202,6 +203,8 @@ class RowSource:
         job, client = self.weights, self.weights._client
         # While a job does not change, a tag gives the same checkpoint again, to any rank.
         tag = f"state-dict-{job.step}" if for_good else f"copy-{uuid.uuid4().hex}"
+        # Reading a state dict is no reason to send the model's edits.
+        before_saving, job.before_saving = job.before_saving, None
         try:
             taken = job.checkpoint(tag)
         except FailedPreconditionError as error:
@@ -209,6 +212,8 @@ class RowSource:
                 f"table {table!r} is beyond its max_carried_bytes, so it is saved as a reference "
                 f"to a checkpoint, but {error}"
             ) from error
+        finally:
+            job.before_saving = before_saving
         delete_unused_checkpoints()
         opened = client.open_checkpoint(job.name, taken)
         reference = Reference(job.name, taken.id, table, client.address, opened)

@@ -166,6 +166,15 @@ class Snapshot:
     has_drawn_key: bool = False
     """The key of `init` came from PyTorch's generator, so a job's `seed` goes before it."""
 
+    def difference_from(self, older: "Snapshot") -> tuple[Ids, Floats, Floats] | None:
+        """The rows that differ, before and after, unless no list can hold them."""
+        if self.base or older.base or self.init != older.init:
+            return None
+        ids = np.union1d(self.rows.ids, older.rows.ids)
+        before, after = older.read(ids), self.read(ids)
+        changed = (before != after).any(1)
+        return ids[changed], before[changed], after[changed]
+
     def read(self, ids: Ids) -> Floats:
         dim = self.rows.values.shape[1]
         values = np.empty((ids.size, dim), np.float32)

@@ -75,6 +75,8 @@ class TableCopy:
         self.name, self.weight, self._modules = name, weight, modules
         self.was_loaded = False
         """From a state dict, which means every row, also one that it left as it was."""
+        self.was_read = False
+        """Into a state dict, since the last push."""
         self.moving: Ids | None = None
         """The rows that get a gradient in every step, for the sake of their momentum."""
         self.is_edited_whole = False
@@ -284,6 +286,7 @@ class _BeforeReading:
     def __call__(self, module: nn.Module, given: tuple[Any, ...] | str, named: Any) -> None:
         if isinstance(given, str):  # The prefix of a state dict.
             self._table.refresh()
+            self._table.was_read |= not self._table.was_loaded
         else:
             self._table.prepare(module, given[0] if given else named["input"])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,22 @@ class _View:
     """The table as it was, if an edit is to count as a load of it."""
 
 
+class _Probe:
+    """Tells whether a tensor has been written, without keeping its values alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = weakref.ref(tensor), tensor._version
+        with torch.inference_mode(False):
+            self._alias = tensor.detach()
+            self._alias.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+    def was_written(self) -> bool:
+        return self._alias._version != self._version
+
+    def matters(self) -> bool:
+        return self._tensor() is not None or self.was_written()
+
+
 class Table:
     """It reads from `held`, or without that from `source`, with `edits` laid over it."""
 
@@ -64,6 +81,10 @@ class Table:
         self.source: RowSource | None = None
         self.trainer: RowSource | None = None
         """That of the optimizer that was last made for it, or last stepped."""
+        self.is_new = held is None
+        """Until it has been loaded, or has followed a job."""
+        self.last_read: Snapshot | None = None
+        """The job's rows, if the program has read them all since an async worker's last push."""
         self.gradient = Gradient(self.bound, self.dim)
         self.held: Snapshot | None
         self.edits: Rows
@@ -72,7 +93,7 @@ class Table:
         self._views: dict[int | None, _View]
         self._too_long: set[int]
         self._padding: Floats | None
-        self._probes: list[Tensor]
+        self._probes: list[_Probe]
         self._norm = (np.inf, 2.0)
         if held is None:
             self.initialize()
@@ -112,7 +133,7 @@ class Table:
 
     def follow(self, name: str, source: RowSource) -> None:
         self._reset(None, source.weights.initializer(name))
-        self.name, self.source = name, source
+        self.name, self.source, self.is_new, self.last_read = name, source, False, None
         if self.padding_id is not None:
             self._padding_row()
 
@@ -127,9 +148,9 @@ class Table:
 
     def rows(self, handle: Tensor, ids: Ids, max_norm: float | None, norm_type: float) -> Tensor:
         """For a forward pass, of distinct ids in ascending order."""
-        if self._probes and any(probe._version for probe in self._probes):
+        if self._probes and any(probe.was_written() for probe in self._probes):
             raise FailedPreconditionError(
-                "a paramd embedding's state dict was changed in place, which does not reach it; "
+                "a copy of a paramd embedding's rows, as in a state dict, was changed in place; "
                 'call load_state_dict, or for an average give the optimizer average="ema"'
             )
         self._close_views()
@@ -186,12 +207,9 @@ class Table:
         return tensor
 
     def refuse_changes_to(self, state: Iterable[Tensor]) -> None:
-        """For a state dict with ids. Unlike a matrix, it cannot be loaded or averaged in place."""
-        self._probes = [probe for probe in self._probes if probe._version]
-        for tensor in state:
-            self._probes.append(tensor.detach())
-            # That frees the values, and still shares their version.
-            self._probes[-1].data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        """For tensors that the program may keep, and that do not stand for the table any more."""
+        self._probes = [probe for probe in self._probes if probe.matters()]
+        self._probes += map(_Probe, state)
 
     def settle(self) -> None:
         """Afterwards `held`, or `edits`, has all that the program has done."""
@@ -246,6 +264,13 @@ class Table:
         finally:
             vars(self).update(kept)
 
+    def turn_load_into_edits(self) -> None:
+        """Of `last_read`, if that can be done."""
+        assert self.held is not None
+        if self.last_read and (difference := self.held.difference_from(self.last_read)):
+            ids, before, after = difference
+            self.held, self.edits, self.unedited = None, Rows(ids, after), Rows(ids, before)
+
     def has_edits(self) -> bool:
         """A load is none."""
         self._close_views()
@@ -253,6 +278,7 @@ class Table:
 
     def note_sent(self) -> None:
         self.edits = self.unedited = Rows.none(self.dim)
+        self.last_read = None
 
     def take_gradient(self, handle: Tensor) -> tuple[Ids, Floats] | None:
         if self.gradient.is_whole:
@@ -307,6 +333,8 @@ class Table:
     def _close_views(self) -> None:
         if not self._views:
             return
+        if None in self._views:
+            self.refuse_changes_to([self._views[None].tensor])
         views, self._views = self._views.values(), {}
         before, after = [], []
         for view in views:
@@ -325,7 +353,10 @@ class Table:
         # A reference cannot stand for averages.
         rows = self.source.scan(self.name, np.inf if self.source.average else max_bytes)
         if rows is not None:
-            return self._snapshot_with(rows)
+            snapshot = self._snapshot_with(rows)
+            if self.source.is_async_worker and not self.edits.ids.size:
+                self.last_read = snapshot
+            return snapshot
         base = self.source.keep(self.name, for_good=to_save)
         return dataclasses.replace(self._snapshot_with(Rows.none(self.dim)), base=base)
 

@@ -25,6 +25,7 @@ State: TypeAlias = dict[str, NDArray[Any]] | Reference
 MODEL_KEY = re.compile(r"weight|table|(weight\.)?(ids|rows)(\.\d+)?")
 # The text of "table" is padded to this, so that it can be loaded in place.
 _ORIGIN_BYTES = 2048
+_UPDATES = "row_updates"
 
 
 class _OfAnyLength(Tensor):
@@ -144,7 +145,28 @@ def origin_in_files(path: bytes, key: str, dim: int) -> Snapshot:
     raise InvalidArgumentError(f"no file in {str(folder)!r} has {key!r}")
 
 
-def optimizer_entry(state: State) -> dict[str, Any]:
+def matrix_entry(
+    state: dict[str, NDArray[Any]], count: int, rule: Mapping[str, Any]
+) -> dict[str, Any]:
+    """As an optimizer of torch.optim has it, and each row's own count of updates."""
+    ids, updates = state.get("ids", []), np.zeros(count, np.int64)
+    updates[ids] = state.get("updates", 0)
+    entry = {"step": torch.tensor(float(updates.max())), _UPDATES: torch.from_numpy(updates)}
+    for key in sorted(state.keys() - {"ids", "updates", "idle"}):
+        slot = np.zeros((count, *state[key].shape[1:]), np.float32)
+        slot[ids] = state[key]
+        if key == "sum":  # A job adds it at a row's first update.
+            slot[updates == 0] = rule.get("initial_accumulator_value", 0)
+        entry[key] = torch.from_numpy(slot)
+    return entry
+
+
+def is_ours(entry: Mapping[str, Any]) -> bool:
+    """PyTorch's optimizers keep our keys without updating them, and make their tensors floats."""
+    return "table" in entry or getattr(entry.get(_UPDATES), "dtype", None) == torch.int64
+
+
+def listed_entry(state: State) -> dict[str, Any]:
     """One tuple, which torch.distributed.checkpoint stores whole, whatever its lengths."""
     if isinstance(state, Reference):
         return {"table": tuple(state.saved().items())}
@@ -160,19 +182,27 @@ def optimizer_state(name: str, entry: Mapping[str, Any], bound: int | None, dim:
         if "checkpoint" in items:
             return Reference(**items)
         return {key: value.cpu().numpy().copy() for key, value in items.items()}
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
         raise InvalidArgumentError(
             f"the optimizer state of embedding {name!r} does not fit: {error}"
         ) from None
 
 
 def _matrix_state(entry: Mapping[str, Any], bound: int | None, dim: int) -> State:
-    state: dict[str, NDArray[Any]] = {}
-    for key, slot in entry.items():
-        if key != "step" and slot is not None:
-            _check_matrix(key, slot, bound, dim)
-            rows = matrix_rows(slot.to_dense())
-            state |= {"ids": rows.ids, key: rows.values}
+    slots = {
+        key: slot.to_dense()
+        for key, slot in entry.items()
+        if key not in ("step", "weights", _UPDATES) and slot is not None
+    }
+    for key, slot in slots.items():
+        is_by_row = key == "sum" and slot.dim() == 1
+        _check_matrix(key, slot[:, None] if is_by_row else slot, bound, 1 if is_by_row else dim)
     # SGD counts no steps, and has a buffer only after its first.
-    updates = int(entry.get("step", 1))
-    return state | {"updates": np.array(updates, np.int64)} if state and updates else {}
+    step = int(entry.get("step", 1))
+    updates = np.full(min(map(len, slots.values()), default=0), step)
+    if is_ours(entry) and step == int(entry[_UPDATES].max().float()):
+        _check_matrix(_UPDATES, entry[_UPDATES][:, None], bound, 1)
+        updates = entry[_UPDATES].cpu().numpy()
+    ids = np.flatnonzero(updates)
+    arrays = {key: to_array(slot[torch.from_numpy(ids)]) for key, slot in slots.items()}
+    return {"ids": ids, "updates": updates[ids], **arrays} if ids.size else {}

@@ -47,9 +47,10 @@ class Tables:
             elif modules := sparse_modules.get(id(parameter)):
                 self._copies[name] = _sparse.TableCopy(name, parameter, modules)
                 self.parameters[name] = parameter
-        # Without dense weights, only the tables can tell a loaded model from a new one.
-        self._is_alone = len(self.parameters) == len(parameters)
-        self._wanted_weights: dict[str, str | None] = {}
+        taken = set(map(id, self.parameters.values()))
+        self._dense = [parameter for parameter in parameters.values() if id(parameter) not in taken]
+        self._wanted_weights: dict[str, str] = {}
+        self._new: set[str] = set()
         # What the model had before the job's rows came, until the first push.
         self._own_rows: dict[str, Snapshot] = {}
         self._own_weights: dict[str, Tensor] = {}
@@ -93,6 +94,7 @@ class Tables:
                 # Now, since opening the job may replace the one that has them.
                 own = table.snapshot(to_save=False)
             self._own_rows[name] = own
+            self._new |= {name} if table.is_new else set()
             if not (has_seed and own.has_drawn_key):
                 declared["key"] = own.init["key"]
             if own.base is None and own.rows.ids.size:
@@ -151,6 +153,8 @@ class Tables:
         for table in served.values():
             table.trainer = self._source
             table.settle()
+        if not overwrite:
+            self._turn_loads_into_edits(served)
         loaded = {n: t.snapshot(to_save=False) for n, t in served.items() if self._is_loaded(t)}
         edits = {
             name: (table.edits.ids, table.unedited.values, table.edits.values)
@@ -201,7 +205,10 @@ class Tables:
         if touched := {name: sparse[name][0] for name in self._copies if name in sparse}:
             for name, rows in self._worker.job.lookup(touched).items():
                 self._copies[name].take(touched[name], rows)
+        for table in self._served.values():
+            table.last_read = None
         for copy in self._copies.values():
+            copy.was_read = False
             if copy.is_edited_whole:
                 copy.is_edited_whole = False
                 copy.refresh()
@@ -261,17 +268,14 @@ class Tables:
         self, dense_names: list[str], job: Job
     ) -> tuple[OptimizerState, dict[str, dict[str, Any]]]:
         states = {name: self._states[name] for name in self._unsent_states}
-        counts = job.describe().tables if self._served else {}
+        status = job.describe() if self.parameters else None
         for name, table in self._served.items():
-            if name not in states and counts[name].rows * table.dim * 4 > table.max_carried_bytes:
+            is_large = status and status.tables[name].rows * table.dim * 4 > table.max_carried_bytes
+            if is_large and name not in states:
                 states[name] = RowSource(job).keep(name, for_good=True)
         state = job.optimizer_state([*dense_names, *(self.parameters.keys() - states.keys())])
         states |= state.tables
-        entries = {name: _table_state.optimizer_entry(states[name]) for name in self.parameters}
-        for name in self.parameters.keys() - self._served.keys() if self._is_alone else ():
-            if name in self._copies:
-                self._copies[name].refresh()
-            entries[name]["weights"] = digest(self.parameters[name])
+        entries = {name: self._entry(name, states[name], status) for name in states if status}
         return dataclasses.replace(state, tables={}), entries
 
     def check_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
@@ -283,20 +287,20 @@ class Tables:
             else:
                 job.load_table(name, state=state, dry_run=True)
 
-    def load_state(
-        self, entries: Mapping[str, Mapping[str, Any]], *, restore_rows: bool = False
-    ) -> None:
+    def load_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
         self._states |= self._parsed(entries)
         self._unsent_states |= entries.keys()
-        self._wanted_weights = {name: entry.get("weights") for name, entry in entries.items()}
-        if restore_rows:
-            self.put_back()
+        self._wanted_weights = {
+            name: entry.get("weights", "")
+            for name, entry in entries.items()
+            if _table_state.is_ours(entry)
+        }
 
     def put_back(self) -> None:
         """Loads the rows that the model had before it joined, if it had been given any."""
         for name, own in self._own_rows.items():
-            is_blank = own.has_drawn_key and not own.rows.ids.size
-            if not (is_blank and self._is_alone) and not self._is_loaded(self._served[name]):
+            is_in_doubt = self._wanted_weights.get(name) or not own.rows.ids.size
+            if not (name in self._new and is_in_doubt) and not self._is_loaded(self._served[name]):
                 self._served[name].hold(own)
         for name, weight in self._own_weights.items():
             copy, wanted = self._copies[name], self._wanted_weights.get(name)
@@ -304,6 +308,36 @@ class Tables:
                 copy.weight.detach().copy_(weight)
                 copy.was_loaded = True
         self._own_rows, self._own_weights = {}, {}
+
+    def _entry(self, name: str, state: State, status: JobStatus) -> dict[str, Any]:
+        table, parameter = self._served.get(name), self.parameters[name]
+        if isinstance(state, Reference) or (table and table.key != "weight"):
+            entry = _table_state.listed_entry(state)
+        else:
+            rule = rules_by_group(status)[status.tables[name].group]
+            entry = _table_state.matrix_entry(state, len(parameter), rule)
+        # Dense weights that are trained show whether a model has been loaded. Others do not.
+        if any(dense.requires_grad for dense in self._dense):
+            return entry | {"weights": ""}
+        if name in self._copies:
+            self._copies[name].refresh()
+        return entry | {"weights": "loaded" if table else digest(parameter)}
+
+    def _turn_loads_into_edits(self, served: Mapping[str, Table]) -> None:
+        """To change a state dict and load it must not erase what async peers did meanwhile."""
+        tables = [t for n, t in served.items() if t.held and t.last_read and n not in self._states]
+        copies = [
+            copy
+            for name, copy in self._copies.items()
+            if copy.was_loaded and copy.was_read and name not in self._states
+        ]
+        if self._worker.is_sync or not (tables or copies):
+            return
+        if sum(not one.observer for one in self._worker.job.describe().workers) > 1:
+            for table in tables:
+                table.turn_load_into_edits()
+            for copy in copies:
+                copy.was_loaded = False
 
     def _trained(self) -> dict[str, Table]:
         """Without those that a later optimizer has taken over."""

@@ -209,6 +209,7 @@ class _TableModule(nn.Module):
             state = {key[len(prefix) :]: state_dict[key] for key in own}
             try:
                 _table_state.load_model_state(self._table, state)
+                self._table.is_new = False
             except InvalidArgumentError as error:
                 error_msgs.append(f"While loading {own[0]!r}: {error}")
         elif local_metadata.get("version", 1) > 1:
