@@ -244,7 +244,7 @@ def test_a_reference_needs_its_checkpoint(kept, place):
     assert optimizer.job.step == 4
 
 
-@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.filterwarnings("ignore:Sparse invariant", "ignore:Optimizer.load_state_dict")
 @pytest.mark.parametrize(
     ("library", "rule", "keys"),
     [

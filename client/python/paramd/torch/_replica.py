@@ -292,7 +292,6 @@ class Replica:
         names = _model_weights.ModelNames(
             {name: tuple(tensor.shape) for name, tensor in (self.dense | buffers).items()}
         )
-        self.tables.describe(names)
         known = self.names() | {id(buffer): name for name, buffer in buffers.items()}
         outside = {}
         if self._model is not None:
@@ -302,6 +301,7 @@ class Replica:
                 names.aliases[name] = known.get(id(parameter), name)
             for name, buffer in self._model.named_buffers(remove_duplicate=False):
                 names.aliases[name] = known.get(id(buffer), "")
+        self.tables.describe(names)
         names.outside = {name: tuple(parameter.shape) for name, parameter in outside.items()}
         files = _model_weights.match(from_weights, names)
         return files, {name: outside[name] for name in files.outside}

@@ -203,6 +203,8 @@ def _matrix_state(entry: Mapping[str, Any], bound: int | None, dim: int) -> Stat
     if is_ours(entry) and step == int(entry[_UPDATES].max().float()):
         _check_matrix(_UPDATES, entry[_UPDATES][:, None], bound, 1)
         updates = entry[_UPDATES].cpu().numpy()
+        if "momentum_buffer" in slots:  # PyTorch's SGD may have gone on from it.
+            updates = np.maximum(updates, slots["momentum_buffer"].any(1).cpu().numpy())
     ids = np.flatnonzero(updates)
     arrays = {key: to_array(slot[torch.from_numpy(ids)]) for key, slot in slots.items()}
     return {"ids": ids, "updates": updates[ids], **arrays} if ids.size else {}
