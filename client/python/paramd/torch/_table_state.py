@@ -149,7 +149,7 @@ def matrix_entry(
     state: dict[str, NDArray[Any]], count: int, rule: Mapping[str, Any]
 ) -> dict[str, Any]:
     """As an optimizer of torch.optim has it, and each row's own count of updates."""
-    ids, updates = state.get("ids", []), np.zeros(count, np.int64)
+    ids, updates = state.get("ids", np.arange(0)), np.zeros(count, np.int64)
     updates[ids] = state.get("updates", 0)
     entry = {"step": torch.tensor(float(updates.max())), _UPDATES: torch.from_numpy(updates)}
     for key in sorted(state.keys() - {"ids", "updates", "idle"}):
