@@ -322,6 +322,27 @@ def test_conversions_may_swap_the_tensors(place):
     assert_twins_match(pair)
 
 
+def test_a_tables_state_can_be_cleared_but_is_not_passed_over(place):
+    def make():
+        return nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Linear(2, 1))
+
+    def loss(model, step):
+        return model(torch.arange(4)).square().sum()
+
+    pair = twins(make, place, rule="SGD", lr=0.01, momentum=0.9)
+    for model, optimizer in pair:
+        train(model, optimizer, 3, loss)
+    for entry in optimizer.state.values():
+        for value in entry.values():
+            value.zero_()
+    with pytest.raises(paramd.FailedPreconditionError, match=r"table '0\.weight'"):
+        optimizer.step()
+    for model, optimizer in pair:
+        STATE_EDITS["clear each"](optimizer)
+        train(model, optimizer, 3, loss)
+    assert_twins_match(pair)
+
+
 def test_a_write_to_state_from_before_a_step_is_refused(place):
     model = seeded(small)
     optimizer = paramd.torch.Adam(model, **place)

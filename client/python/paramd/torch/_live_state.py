@@ -67,6 +67,7 @@ class LiveState:
         self._read: dict[str, Entry] | None = None
         self._digests: dict[str, str] = {}
         self._tables_to_reset: set[str] = set()
+        self._tables_looked_at: set[str] = set()
         # Tensors from before a step that the program still holds, with their versions and names.
         self._outdated: list[tuple[weakref.ref[Tensor], int, str]] = []
 
@@ -76,6 +77,7 @@ class LiveState:
 
     def read(self, name: str) -> Entry:
         if name not in self._dense:
+            self._tables_looked_at.add(name)
             return {}
         if self._read is None:
             # Lightning goes through the state while an exception ends the program.
@@ -94,7 +96,10 @@ class LiveState:
         return self._dense[name].device
 
     def is_job_key(self, name: str, key: str) -> bool:
-        return name in self._dense and key in self._job_state.keys[name]
+        if name not in self._dense:
+            self._tables_looked_at.add(name)
+            return False
+        return key in self._job_state.keys[name]
 
     def split(self, name: str, entry: Mapping[str, Any]) -> tuple[Entry, Entry]:
         """The job's part of an entry, and the rest."""
@@ -115,6 +120,12 @@ class LiveState:
             if type(state.get(parameter)) is not _View
         }
         changed = {n: e for n, e in (self._read or {}).items() if digest(e) != self._digests[n]}
+        if changed and (missed := self._tables_looked_at - self._tables_to_reset - replaced.keys()):
+            self.forget()
+            raise FailedPreconditionError(
+                f"optimizer.state does not show the state of table {min(missed)!r}, so the changes "
+                "to the other entries are dropped too; clear() its entry, or change a state_dict()"
+            )
         changed |= {name: entry for name, (entry, _) in replaced.items()}
         changed |= {name: {} for name in self._tables_to_reset}
         if changed:
@@ -127,7 +138,7 @@ class LiveState:
         for name, entry in (self._read or {}).items():
             tensors = [value for value in entry.values() if isinstance(value, Tensor)]
             self._outdated += [(weakref.ref(t), t._version, name) for t in tensors]
-        self._read, self._tables_to_reset = None, set()
+        self._read, self._tables_to_reset, self._tables_looked_at = None, set(), set()
 
     def _refuse_outdated_writes(self) -> None:
         held = [

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from paramd._arrays import Floats, Ids
+from paramd.torch._hooks import JobHook, do_nothing
 from paramd.torch._rows import RowSource, differing, distinct_ids, eager, renormed
 from paramd.torch._snapshot import matrix_rows
 from paramd.torch._staging import to_array
@@ -272,11 +272,7 @@ class TableCopy:
         return ids[differing(rows, torch.from_numpy(self._read[ids]).to(rows))]
 
 
-def _do_nothing(*hook_arguments: object) -> None:
-    """Stands for the hooks in a copy of the model, which keeps its weights to itself."""
-
-
-class _BeforeReading:
+class _BeforeReading(JobHook):
     """A hook that brings other workers' updates in before they are needed."""
 
     def __init__(self, table: TableCopy) -> None:
@@ -293,21 +289,18 @@ class _BeforeReading:
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
         self._table.refresh()
         copy.deepcopy(self._table.weight, memo).data.copy_(self._table.weight.data)
-        return _do_nothing
+        return do_nothing
 
     def __reduce__(self) -> tuple[Any, ...]:
         # In time for torch.save, which writes tensors last.
         self._table.refresh()
-        return functools.partial, (_do_nothing,)
+        return super().__reduce__()
 
 
-class _BeforeLoading:
+class _BeforeLoading(JobHook):
     def __init__(self, table: TableCopy) -> None:
         self._table = table
 
     def __call__(self, module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
         shape = getattr(state.get(prefix + "weight"), "shape", None)
         self._table.was_loaded |= shape == self._table.weight.shape
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (_do_nothing,)

@@ -17,6 +17,7 @@ from paramd.job import Job
 from paramd.results import PushResult
 from paramd.torch import _overflows
 from paramd.torch._groups import FIXED_GROUPS, JOB_KEY
+from paramd.torch._hooks import JobHook
 from paramd.torch._job_state import JobState, Saved
 from paramd.torch._names import named_groups
 from paramd.torch._replica import Replica
@@ -252,11 +253,7 @@ class _Mark:
         return dict, (self.diloco._outer_state(),)
 
 
-def _do_nothing(*hook_arguments: object) -> None:
-    """Stands for a hook in a copy of the model."""
-
-
-class _Loads:
+class _Loads(JobHook):
     """A hook that notes the weights from before a load in the middle of a round.
 
     A program that loads other weights to evaluate them, and then its own again, has edited nothing.
@@ -287,6 +284,3 @@ class _Loads:
 
     def forget(self) -> None:
         self._before, self.from_before_saving = {}, set()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (_do_nothing,)
