@@ -43,7 +43,7 @@ void AddChanges(const WriteInput& write, std::vector<WriteInput>& seeds) {
   }
 
   WriteInput state;
-  state.mutable_header()->add_tensors("a");
+  state.mutable_header()->add_tensors(write.header().tensors(0));
   state.mutable_header()->mutable_assign()->mutable_load_state()->add_tensors()->set_updates(3);
 
   WriteInput table;
