@@ -168,14 +168,16 @@ def test_two_ranks_resume_together(kept, limit):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("limit", [2**30, 0])
-def test_distributed_checkpoints_take_tables_of_any_length(kept, tmp_path, limit):
+@pytest.mark.parametrize("has_writer", [False, True])
+def test_distributed_checkpoints_take_tables_of_any_length(kept, tmp_path, limit, has_writer):
     model, fresh = (seeded(partial(Model, max_carried_bytes=limit), seed) for seed in (0, 1))
     optimizer, resumed = adam(model, kept), adam(fresh, kept, "b")
     train(model, optimizer, 4, loss)
     # Like DistributedDataParallel, it gives all keys a prefix.
     wrapped = torch.compile(fresh)
     saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
-    dcp.async_save(saved, checkpoint_id=tmp_path, no_dist=True).result()
+    writer = dcp.FileSystemWriter(tmp_path) if has_writer else None
+    dcp.async_save(saved, checkpoint_id=tmp_path, storage_writer=writer, no_dist=True).result()
     state = dict(zip("mo", get_state_dict(wrapped, resumed), strict=True))
     dcp.load(state, checkpoint_id=tmp_path)
     with pytest.raises(paramd.FailedPreconditionError, match="call load_state_dict"):

@@ -31,7 +31,13 @@ _UPDATES = "row_updates"
 class _OfAnyLength(Tensor):
     """torch.distributed.checkpoint loads tensors in place, so it must store this as an object."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Results are plain, but for the copy that a FileSystemWriter stages for `async_save`."""
+        if func is Tensor.copy_ and type(args[0]) is Tensor and "non_blocking" in (kwargs or {}):
+            args[0].__class__ = cls
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint.metadata import MetadataIndex
