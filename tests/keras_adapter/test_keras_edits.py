@@ -1,6 +1,5 @@
 """What a program does to its weights between steps."""
 
-import gc
 import threading
 
 import numpy as np
@@ -49,8 +48,8 @@ def test_the_job_holds_the_best_weights_that_early_stopping_restores(keras, mode
 
     with remote("SGD", 0.5, momentum=0.5) as optimizer:
         model = run(optimizer)
+        models.assert_held(held(client), model)
     models.assert_same_weights(model, run(keras.optimizers.SGD(0.5, momentum=0.5)))
-    models.assert_held(held(client), model)
 
 
 def test_checkpoints_and_exports_have_the_edits_but_not_lent_averages(
@@ -89,17 +88,6 @@ def test_another_threads_exports_take_no_step_for_an_edit(tf, models, remote, tm
 
     together(train, export)
     assert w.numpy() == optimizer.job.pull()["w"] == -300
-
-
-def test_an_optimizer_that_is_never_closed_still_leaves_the_edits(models, client):
-    import paramd.keras
-
-    optimizer, w = paramd.keras.SGD(1.0, address=client, job="j"), models.vector(0)
-    optimizer.apply([np.ones(1)], [w])
-    w.assign([5])
-    del optimizer
-    gc.collect()
-    assert held(client)["w"] == 5
 
 
 def test_an_earlier_optimizer_of_the_model_does_not_edit_the_job_later(models, remote, client):

@@ -110,6 +110,9 @@ def test_sgd_follows_a_changing_rate(keras, remote, nesterov, decay):
         ("Adam", {"clipvalue": 0.5}),
         ("Adam", {"global_clipnorm": 1.0}),
         ("Lamb", {"clipnorm": 1.0}),
+        ("Lamb", {"weight_decay": 0.5}),
+        ("Adagrad", {"clipvalue": 0.5, "initial_accumulator_value": 0.0}),
+        ("SGD", {"momentum": 0.9, "clipvalue": 0.5}),
         ("Adagrad", {"weight_decay": 0.1}),
         ("SGD", {"momentum": 0.9}),
         ("SGD", {"clipnorm": 1.0}),
@@ -131,6 +134,45 @@ def test_slices_give_them_too_whether_or_not_ids_repeat(tf, keras, remote, kind,
 
     expected = run(getattr(keras.optimizers, kind)(0.05, **options))
     assert_matches(run(remote(kind, 0.05, **options)), expected)
+
+
+def test_repeats_alone_and_beside_an_evaluator_give_them_too(tf, keras, remote):
+    def run(optimizer, after_first_step=lambda: None):
+        # Of several blocks, and for more steps than lie between two flushes.
+        table, rng = (
+            keras.Variable(np.ones((1100, 64), np.float32), name="t"),
+            np.random.default_rng(0),
+        )
+        for step in range(18):
+            ids = np.append(rng.integers(0, 1100, 200), [1099, 1099])
+            slices = tf.IndexedSlices(
+                tf.constant(normal(rng, 202, 64)), ids, tf.constant([1100, 64])
+            )
+            optimizer.apply([slices], [table])
+            if step == 0:
+                after_first_step()
+        return table.numpy()
+
+    def evaluate():
+        remote("Adam", 0.05).build([keras.Variable(np.zeros((1100, 64), np.float32), name="t")])
+
+    assert_matches(run(remote("Adam", 0.05), evaluate), run(keras.optimizers.Adam(0.05)))
+
+
+def test_a_nan_among_repeats_leaves_the_job_as_it_was(tf, models, remote):
+    optimizer = remote("Adam")
+    slices = tf.IndexedSlices(tf.constant([1, np.nan]), tf.constant([0, 0]))
+    with pytest.raises(paramd.InvalidArgumentError, match="'table'"):
+        optimizer.apply([slices, tf.ones(1)], [models.vector(0, name="table"), models.vector(0)])
+    assert optimizer.job.step == 0
+
+
+def test_a_job_is_still_clipped_after_a_worker_clipped_repeats_itself(tf, models, remote):
+    w = models.vector(0)
+    with remote("SGD", 1.0, global_clipnorm=5.0) as first:
+        first.apply([tf.IndexedSlices(tf.constant([6.0, 8.0]), tf.constant([0, 0]))], [w])
+    remote("SGD", 1.0, global_clipnorm=5.0).apply([tf.constant([100.0])], [w])
+    assert_matches(w.numpy(), [-7 - 5])
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")

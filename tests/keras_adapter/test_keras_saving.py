@@ -171,6 +171,29 @@ def test_set_weights_takes_the_whole_state_or_refuses(keras, models, remote, com
     models.assert_same_weights(models.steps(model, 2, 4), models.steps(local, 2, 4))
 
 
+@pytest.mark.parametrize("how", ["tree", "zeros"])
+def test_assigning_all_of_its_variables_is_refused(models, remote, compiled, path, how):
+    model = models.steps(compiled(remote("Adam")), 0, 1)
+    tree = model.get_state_tree("numpy_array")
+    models.steps(model, 1, 2).save_weights(path)
+    if how == "tree":
+        model.set_state_tree(tree)
+    else:
+        for variable in model.optimizer.variables:
+            variable.assign(0)
+    with pytest.raises(paramd.FailedPreconditionError, match="variables were assigned"):
+        models.steps(model, 2, 3)
+    assert model.optimizer.job.step == 2
+    model.load_weights(path)
+    assert models.steps(model, 2, 3).optimizer.job.step == 3
+
+
+def test_a_model_in_the_legacy_format_loads(keras, models, remote, compiled, tmp_path):
+    model = models.steps(compiled(remote("Adam")), 0, 1)
+    model.save(tmp_path / "model.h5")
+    models.assert_same_bits(keras.saving.load_model(tmp_path / "model.h5"), model.get_weights())
+
+
 def test_state_that_keras_skips_is_skipped_aloud(keras, models, remote, compiled, path):
     def run(make):
         model = models.steps(compiled(make("Adam", 0.01)), 0, 2)
@@ -195,8 +218,7 @@ def test_a_file_without_state_joins_its_job_or_starts_one_at_its_step(
 ):
     model = models.steps(compiled(remote("Adam", 0.01)), 0, 2)
     with monkeypatch.context() as patch:
-        plain = keras.optimizers.Optimizer.save_own_variables
-        patch.setattr(paramd.keras.Optimizer, "save_own_variables", plain)
+        patch.setattr(paramd.keras._loading, "save", lambda optimizer: None)
         model.save(tmp_path / "model.keras")
     saved = model.get_weights()
     models.steps(model, 2, 3).optimizer.close()

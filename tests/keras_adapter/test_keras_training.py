@@ -26,7 +26,7 @@ def test_fit_through_two_shards_follows_keras_adam_for_50_steps(keras, models, r
     models.assert_same_weights(model, local)
     assert isinstance(optimizer, keras.optimizers.Optimizer)
     assert optimizer.job.step == optimizer.last_result.step == int(optimizer.iterations) == 50
-    assert len(optimizer.variables) == 2
+    assert len(optimizer.variables) == 3
 
 
 def test_two_sync_workers_match_one_with_the_doubled_batch(keras, models, remote):

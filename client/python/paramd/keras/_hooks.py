@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from paramd.keras import _owners
+from paramd.keras import _owners, _runs
 from paramd.keras.optimizer import Optimizer
 
 
@@ -18,6 +18,7 @@ def install() -> None:
         inherited = getattr(keras.Model, name)
         setattr(keras.Model, name, inherited.getter(_noting(inherited.fget)))
     keras.Model.make_train_function = _without_xla(keras.Model.make_train_function)
+    keras.Model.fit = _sending_edits(keras.Model.fit)
 
 
 def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,6 +37,21 @@ def _ours_among(things: Iterable[Any]) -> Iterator[Optimizer]:
         elif isinstance(thing, keras.Optimizer):
             wrapped = [getattr(thing, "inner_optimizer", None), *getattr(thing, "optimizers", ())]
             yield from _ours_among(wrapped)
+
+
+def _sending_edits(inherited: Callable[..., Any]) -> Callable[..., Any]:
+    """Callbacks such as EarlyStopping edit the weights after the last step."""
+
+    @functools.wraps(inherited)
+    def fit(model: keras.Model, *arguments: Any, **options: Any) -> Any:
+        _runs.supersede(model.trainable_weights)
+        history = inherited(model, *arguments, **options)
+        for optimizer in _ours_among(vars(model).values()):
+            if optimizer._run.has_stepped and not optimizer._run.is_superseded:
+                optimizer._run.send_changes()
+        return history
+
+    return fit
 
 
 def _without_xla(make: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,9 +79,9 @@ def _open_and_train(model: keras.Model, train: Callable[[Any], Any], batches: An
     optimizer = _owners.compiled_optimizer(model)
     # Another `train_step` may train only some of the variables.
     is_stock = type(model).train_step is keras.Model.train_step
-    if isinstance(optimizer, Optimizer) and optimizer._run.link is None:
+    if isinstance(optimizer, Optimizer) and optimizer._run.must_open:
         if is_stock and model.built and model.trainable_weights and not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
-        if optimizer.built and optimizer._run.link is None:
-            optimizer.pull_weights()
+        if optimizer.built and optimizer._run.must_open:
+            optimizer._open()
     return train(batches)

@@ -1,7 +1,6 @@
 """Keeps a replica and its job alike. It runs in Python, outside any graph."""
 
 import logging
-import math
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -45,7 +44,12 @@ class Link:
             or self.worker.world_size > 1
             or (launch.get("mode") is not None and not self.worker.is_sync)
         )
-        self._saw_company_at = -math.inf
+        self._saw_company_at: float | None = None
+        self.has_own_weights = self.job.created and all(
+            launch.get(key) is None for key in ("from_weights", "from_checkpoint")
+        )
+        """Whether the job was given the replica's, and has taken no push of this worker since."""
+        self._opening_step = status.step
         self._sent_keys = dict(keys)
         self._changed_keys: set[str] = set()
         self._sent_own_keys: dict[str, Any] = {}
@@ -55,14 +59,27 @@ class Link:
         """That of the replica's weights."""
         self.last_result: PushResult | None = None
 
+    def has_company(self) -> bool:
+        """Whether another worker is in the job. It asks the server."""
+        return sum(not worker.observer for worker in self.job.describe().workers) > 1
+
     def is_alone(self) -> bool:
-        """Whether nobody else trains the job, or is meant to. It may ask the server."""
-        if self._expects_company or time.monotonic() < self._saw_company_at + _COMPANY_SECONDS:
-            return False
-        if sum(not worker.observer for worker in self.job.describe().workers) <= 1:
-            return True
-        self._saw_company_at = time.monotonic()
-        return False
+        """Whether nobody else trains the job, or is meant to.
+
+        Steps show that better than seats, which evaluators and dead workers have too.
+        """
+        seen = self._saw_company_at
+        if seen is not None and time.monotonic() > seen + _COMPANY_SECONDS:
+            self._saw_company_at = time.monotonic() if self.has_company() else None
+        return not self._expects_company and self._saw_company_at is None
+
+    def is_behind(self) -> bool:
+        """Whether others have stepped since the replica's weights. It asks the server."""
+        return self.job.step > self.step
+
+    def is_untrained(self) -> bool:
+        """Whether this worker made the job, and nobody has taken a step in it."""
+        return self.job.created and self.job.step == self._opening_step
 
     def pull(self) -> set[str]:
         """Loads the server's weights and buffers. Returns the names of those that changed."""
@@ -85,7 +102,8 @@ class Link:
         if retyped := {n: value for n, value in own.items() if value.dtype != present[n].dtype}:
             self.job.replace_buffers(retyped)
         own |= self._replica.weights()
-        self.edit({name: (present[name], value) for name, value in own.items()})
+        pairs = {name: (present[name], value) for name, value in own.items()}
+        self.has_own_weights = self.job.edit(dense=pairs, base_step=self.step)
         self._replica.mark(self._replica.names)
 
     def assign(self) -> None:
@@ -146,7 +164,9 @@ class Link:
             result = self.job.skip(out=weights)
         else:
             result = self.job.push_pull(gradients, out=weights, lr=rate, loss_scale=loss_scale)
-        self.last_result, self.step = result, result.step
+        if result.step > self.step + 1:
+            self._saw_company_at = time.monotonic()
+        self.last_result, self.step, self.has_own_weights = result, result.step, False
         if result.late and gradients:
             self._late_pushes += 1
             if self._late_pushes.bit_count() == 1:

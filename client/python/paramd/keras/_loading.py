@@ -1,5 +1,6 @@
 """Saves an optimizer's state, and loads it wherever Keras's optimizer would load its own."""
 
+import dataclasses
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ import keras
 from numpy.typing import NDArray
 
 from paramd.errors import Error, InvalidArgumentError
-from paramd.keras._saved import HEADER, Saved
+from paramd.keras._saved import HEADER, Saved, checksums
 
 if TYPE_CHECKING:
     from paramd.keras.optimizer import Optimizer
@@ -25,14 +26,23 @@ def save(optimizer: "Optimizer") -> Saved | None:
     problem = "the job did not answer when the optimizer was closed"
     try:
         if run.held is not None or not run.is_closed:
-            optimizer._notice_count()
-            saved = run.held or run.read_state()
-            saved.kind = _kind(optimizer)
+            state = run.held or run.read_state()
+            saved = dataclasses.replace(state, kind=_kind(optimizer), checksums=[])
+            if (count := int(optimizer._iterations)) != run.counter.marked():  # It was assigned.
+                saved.step, saved.batches = divmod(count, optimizer._batches_per_step)
             return saved
     except Error as error:  # The weights are worth saving all the more.
         problem = str(error)
     warnings.warn(f"the weights are saved without the optimizer's state: {problem}", stacklevel=2)
     return None
+
+
+def save_apart(optimizer: "Optimizer") -> Saved | None:
+    """For a `tf.train.Checkpoint`, which may leave the model out."""
+    saved = save(optimizer)
+    if saved is not None and optimizer.built:
+        saved.checksums = checksums(optimizer._run.replica.weights().values())
+    return saved
 
 
 def load(optimizer: "Optimizer", saved: Saved) -> None:
@@ -42,12 +52,13 @@ def load(optimizer: "Optimizer", saved: Saved) -> None:
 
 def load_store(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
     """False if the state was skipped."""
-    keys, own, run = set(store.keys()), len(optimizer.variables), optimizer._run
+    keys, own, run = set(store.keys()), len(optimizer._variables), optimizer._run
     if HEADER in keys:
         return _load_ours(optimizer, store)
-    if len(keys) == own and (run.link is None or not _has_state(optimizer)):
-        keras.optimizers.Optimizer.load_own_variables(optimizer, store)
-        if run.link is None and _has_state(optimizer):
+    if len(keys) == own and (run.link is None or not optimizer._rule().has_state):
+        for index, variable in enumerate(optimizer._variables):
+            variable.assign(store[str(index)])
+        if run.link is None and optimizer._rule().has_state:
             run.first_step = int(optimizer.iterations)
         return True
     if optimizer.built and _load_namesakes(optimizer, [store[str(i)] for i in range(len(keys))]):
@@ -59,7 +70,7 @@ def load_store(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
 
 def set_weights(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> None:
     keeps_count = not arrays or int(arrays[0]) == int(optimizer._iterations)
-    is_harmless = keeps_count or not _has_state(optimizer)
+    is_harmless = keeps_count or not optimizer._rule().has_state
     if not optimizer.built or (is_harmless and len(arrays) <= len(optimizer.variables)):
         keras.optimizers.Optimizer.set_weights(optimizer, arrays)
     elif not _load_namesakes(optimizer, arrays):
@@ -69,33 +80,26 @@ def set_weights(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> None:
         )
 
 
-def _has_state(optimizer: "Optimizer") -> bool:
-    """Whether there is more to it than the count and the rate."""
-    rule = optimizer._rule()
-    has_slots = rule.namesake is None or rule.namesake.slots or "average" in rule.keys
-    return bool(has_slots or rule.batches_per_step > 1)
-
-
 def _kind(optimizer: "Optimizer") -> str:
     rule = optimizer._rule()
     slots = rule.namesake.slots if rule.namesake else [rule.keys["type"], rule.keys.get("amsbound")]
     average = rule.keys.get("average", "none")
-    return json.dumps([slots, average, rule.batches_per_step, len(optimizer.variables)])
+    return json.dumps([slots, average, rule.batches_per_step, len(optimizer._variables)])
 
 
 def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
     saved, run = Saved.read(store), optimizer._run
-    if not _has_state(optimizer):
+    if not optimizer._rule().has_state:
         saved.tensors = []
     if saved.kind != _kind(optimizer):
         reason = "the file has the state of another kind of optimizer"
-    elif not optimizer.built and _has_state(optimizer):
+    elif not optimizer.built and optimizer._rule().has_state:
         reason = _UNBUILT
     elif len(saved.tensors) not in (0, len(optimizer._trainable_variables)):
         reason = "the file has the state of another number of variables"
     else:
         load(optimizer, saved)
-        if len(optimizer.variables) > 1:
+        if len(optimizer._variables) > 1:
             optimizer._learning_rate.assign(store["1"])
         return True
     _warn_of_skipping(optimizer, reason)
@@ -108,7 +112,7 @@ def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
 
 def _load_namesakes(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> bool:
     """Takes the variables of Keras's own optimizer, if that is what they are."""
-    own, size = len(optimizer.variables), len(optimizer._trainable_variables)
+    own, size = len(optimizer._variables), len(optimizer._trainable_variables)
     if len(arrays) <= own:
         return False
     saved = Saved.from_keras(int(arrays[0]), arrays[own:], optimizer._rule(), size)

@@ -1,13 +1,13 @@
 """Steps in which an `IndexedSlices` names a row more than once.
 
-Keras squares and clips each slice by itself. The server only sees their
-sum. So a lone worker has Keras update such a variable, and writes the outcome to the job.
+Keras clips and squares each slice by itself, but the server only sees their sum. So a lone worker
+does the clipping, and where the rule squares, it updates such a variable and writes the outcome to
+the job.
 """
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -18,6 +18,13 @@ from paramd.keras._rule import CLIPS, Rule
 from paramd.keras._saved import Slots
 
 Slices: TypeAlias = Mapping[str, tuple[NDArray[Any], Floats]]
+_Totals: TypeAlias = tuple[NDArray[Any], Floats, Floats]
+
+# So many floats of each array stay in the cache from one pass to the next.
+_BLOCK = 2**15
+# The moments of rows that are not seen decay into denormals, which are slow. TensorFlow has none.
+_NEGLIGIBLE = 1e-36
+_FLUSH_STEPS = 16
 
 
 def matter_to(rule: Rule) -> bool:
@@ -26,24 +33,64 @@ def matter_to(rule: Rule) -> bool:
         return False
     if rule.ema_momentum is None and rule.keys.get("average", "none") != "none":
         return False
-    return rule.namesake.squares_gradients or any(rule.keys[clip] for clip in CLIPS)
+    return rule.namesake.squares_gradients or clip_of(rule) is not None
+
+
+def clip_of(rule: Rule) -> str | None:
+    return next((clip for clip in CLIPS if rule.keys[clip]), None)
 
 
 def among(slices: Slices) -> Slices:
-    return {name: pair for name, pair in slices.items() if np.unique(pair[0]).size < pair[0].size}
+    """Returns none if any is not finite, so that the server refuses the whole step."""
+    repeats = {
+        n: (ids, rows) for n, (ids, rows) in slices.items() if len(np.unique(ids)) < len(ids)
+    }
+    return repeats if all(np.isfinite(rows).all() for _, rows in repeats.values()) else {}
 
 
-def clipped(gradients: Mapping[str, Floats], slices: Slices, bound: float) -> dict[str, Floats]:
-    """By Keras's global norm, after which it adds the slices up."""
-    parts = (slices[name][1] if name in slices else dense for name, dense in gradients.items())
-    norm = np.sqrt(sum(np.square(part, dtype=np.float64).sum() for part in parts))
-    factor = np.float32(bound / max(norm, bound))
-    return {name: gradient * factor for name, gradient in gradients.items()}
+def clipped(
+    gradients: Mapping[str, Floats], slices: Slices, rule: Rule
+) -> tuple[dict[str, Floats], Slices]:
+    """Returns the gradients, and those slices that Keras goes on to square."""
+    assert rule.namesake is not None
+    clip, parts = clip_of(rule), {**gradients, **{n: rows for n, (_, rows) in slices.items()}}
+    if clip is not None:
+        parts = _clip(parts, clip, rule.keys[clip] * rule.loss_scale)
+    slices = {name: (ids, parts[name]) for name, (ids, _) in slices.items()}
+    if rule.namesake.squares_gradients and clip != "global_clipnorm":
+        return {name: part for name, part in parts.items() if name not in slices}, slices
+    for name, (ids, rows) in slices.items():
+        distinct, sums, _ = _add_up(ids, rows)
+        parts[name] = np.zeros_like(gradients[name])
+        parts[name][distinct] = sums
+    return parts, {}
+
+
+def _clip(parts: Mapping[str, Floats], clip: str, bound: float) -> dict[str, Floats]:
+    if clip == "clipvalue":
+        # An infinity stays, for the server to refuse.
+        return {n: np.where(np.isinf(p), p, p.clip(-bound, bound)) for n, p in parts.items()}
+    squares = {name: np.square(part, dtype=np.float64).sum() for name, part in parts.items()}
+    if clip == "global_clipnorm":
+        squares = dict.fromkeys(squares, sum(squares.values()))
+    return {
+        name: np.asarray(part * np.float32(bound / max(np.sqrt(squares[name]), bound)))
+        for name, part in parts.items()
+    }
+
+
+def _add_up(ids: NDArray[Any], rows: Floats) -> _Totals:
+    """The distinct ids, the sum of each one's rows, and the sum of their squares."""
+    distinct, places = np.unique(ids, return_inverse=True)
+    sums, squares = (
+        np.asarray(tf.math.unsorted_segment_sum(values, places, len(distinct)))
+        for values in (rows, np.square(rows))
+    )
+    return distinct, sums, squares
 
 
 class LocalUpdates:
     def __init__(self) -> None:
-        self._optimizers: dict[str, keras.Optimizer] = {}
         self._states: dict[str, Slots] = {}
         """As the job had them after `_step`."""
         self._step: int | None = None
@@ -54,56 +101,63 @@ class LocalUpdates:
     def update(
         self, link: Link, rule: Rule, slices: Slices, weights: Mapping[str, Floats], count: int
     ) -> dict[str, Floats]:
-        """For the step just taken without them, which `count` others came before.
+        """For the step just taken without them, which is Keras's `count`th.
 
         Writes the new state to the job, and returns the new weights.
         """
         assert link.last_result is not None
-        known = self._states if self._step == link.step - 1 else {}
+        known, self._states = self._states if self._step == link.step - 1 else {}, {}
         if missing := [name for name in slices if name not in known]:
-            known = known | link.job.optimizer_state(missing).tensors
-        states, updated = {}, {}
+            known |= link.job.optimizer_state(missing).tensors
+        states, updated, rate = {name: known[name] for name in slices}, {}, link.last_result.lr
         for name, (ids, rows) in slices.items():
-            optimizer = self._optimizer_for(name, weights[name], rule)
-            optimizer.iterations.assign(count)
-            optimizer.learning_rate = link.last_result.lr
-            shape = tf.constant(weights[name].shape)
-            gradient = tf.IndexedSlices(
-                tf.constant(rows / rule.loss_scale), tf.constant(ids), shape
-            )
-            states[name] = _apply(optimizer, gradient, known[name], rule)
-            updated[name] = optimizer._trainable_variables[0].numpy()
+            decay = 0 if name in rule.undecayed else rule.keys["weight_decay"]
+            updated[name] = weights[name] * np.float32(1 - rate * decay)
+            totals = _add_up(ids, rows / np.float32(rule.loss_scale))
+            if rule.keys["type"] == "adagrad":
+                _adagrad(updated[name], states[name], totals, rule.keys, rate)
+            else:
+                _adam_or_lamb(updated[name], states[name], totals, rule.keys, rate, count)
+            states[name]["updates"] = np.asarray(states[name]["updates"] + 1)
         link.load_state(None, states)
         self._states, self._step = states, link.step
         return updated
 
-    def _optimizer_for(self, name: str, weights: Floats, rule: Rule) -> keras.Optimizer:
-        assert rule.namesake is not None
-        if name not in self._optimizers:
-            self._optimizers[name] = rule.namesake.kind(**rule.namesake.arguments)
-            self._optimizers[name].build([keras.Variable(weights)])
-        optimizer = self._optimizers[name]
-        optimizer._trainable_variables[0].assign(weights)
-        for key, value in rule.namesake.arguments.items():
-            setattr(optimizer, key, value)
-        optimizer.clipnorm = rule.keys["clipnorm"] or None
-        optimizer.clipvalue = rule.keys["clipvalue"] or None
-        optimizer.weight_decay = None if name in rule.undecayed else rule.keys["weight_decay"]
-        return optimizer
+
+def _adagrad(
+    weights: Floats, state: Slots, totals: _Totals, keys: Mapping[str, Any], rate: float
+) -> None:
+    ids, sums, squares = totals
+    if not state["updates"]:
+        state["sum"].fill(keys["initial_accumulator_value"])
+    state["sum"][ids] += squares
+    weights[ids] -= rate * sums / (np.sqrt(state["sum"][ids]) + keys["epsilon"])
 
 
-def _apply(
-    optimizer: keras.Optimizer, gradient: tf.IndexedSlices, state: Slots, rule: Rule
-) -> Slots:
-    assert rule.namesake is not None
-    names = [name for group in rule.namesake.slots for name in group]
-    slots = dict(zip(names, optimizer.variables[2:], strict=True))
-    offset = np.float32(rule.namesake.offset)
-    for name, variable in slots.items():
-        fresh = np.float32(getattr(optimizer, "initial_accumulator_value", 0))
-        variable.assign(
-            state[name] - offset if state["updates"] else np.full_like(state[name], fresh)
-        )
-    optimizer.apply([gradient])
-    changed = {name: variable.numpy() + offset for name, variable in slots.items()}
-    return state | changed | {"updates": np.asarray(state["updates"] + 1)}
+def _adam_or_lamb(
+    weights: Floats, state: Slots, totals: _Totals, keys: Mapping[str, Any], rate: float, count: int
+) -> None:
+    ids, sums, squares = totals
+    beta_1, beta_2, epsilon = (float(keys[key]) for key in ("beta_1", "beta_2", "epsilon"))
+    mean, square = state["exp_avg"], state["exp_avg_sq"]
+    for moment, beta, news in ((mean, beta_1, sums), (square, beta_2, squares)):
+        moment *= beta
+        moment[ids] += (1 - beta) * news
+        if count % _FLUSH_STEPS == 0:
+            moment *= np.abs(moment) > _NEGLIGIBLE
+    if "max_exp_avg_sq" in state:
+        square = np.maximum(square, state["max_exp_avg_sq"], out=state["max_exp_avg_sq"])
+    root = (1 - beta_2**count) ** 0.5
+    if keys["type"] == "lamb":
+        update = mean / (np.sqrt(square) + epsilon * root)
+        norms = [np.sqrt(np.square(x).sum(dtype=np.float64)) for x in (weights, update)]
+        ratio = norms[0] / norms[1] if all(norms) else root / (1 - beta_1**count)
+        weights -= np.float32(rate * ratio) * update
+        return
+    size = max(_BLOCK * len(weights) // max(weights.size, 1), 1)
+    for block in (slice(start, start + size) for start in range(0, len(weights), size)):
+        update = np.sqrt(square[block])
+        update += epsilon
+        np.divide(mean[block], update, out=update)
+        update *= rate * root / (1 - beta_1**count)
+        weights[block] -= update

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from paramd._arrays import Floats
 from paramd._model_weights import ModelNames
-from paramd.errors import InvalidArgumentError
+from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.keras._caches import Caches
 from paramd.keras._names import names_of
 
@@ -50,6 +50,7 @@ class Replica:
         self.trained = names[: len(variables)]
         self.buffers = names[len(variables) :]
         self.names = names
+        self.given = list(variables)
         self._variables = dict(zip(names, map(_plain, [*variables, *others]), strict=True))
         known.update(map(id, others))
         rest = [] if model is None else [w for w in model.weights if id(w) not in known]
@@ -88,9 +89,9 @@ class Replica:
         """False in the trace that creates the variables."""
         return all(variable.is_initialized() for variable in self._variables.values())
 
-    def trains_any_of(self, other: "Replica") -> bool:
+    def trains_any_of(self, variables: Iterable[keras.Variable]) -> bool:
         own = {id(self._variables[name]) for name in self.trained}
-        return any(id(other._variables[name]) in own for name in other.trained)
+        return any(id(_plain(variable)) in own for variable in variables)
 
     def weights(self, names: Iterable[str] | None = None) -> dict[str, Floats]:
         chosen = self.trained if names is None else names
@@ -162,6 +163,9 @@ class Counter:
     def __init__(self, variable: tf.Variable) -> None:
         self._variable = variable
         self._mark = _new_mark(variable)
+        with tf.init_scope():
+            self.stand_in = keras.Variable(1, dtype="int64", trainable=False, name="paramd_state")
+        """For the state among the optimizer's `variables`. It is one more than the mark."""
         self.expected: int | None = None
         """What the latest step will assign, once it has assigned the weights."""
 
@@ -169,7 +173,17 @@ class Counter:
         return self.expected in (None, self.marked())
 
     def read(self) -> list[tf.Tensor]:
-        return [self._variable.read_value(), self._mark.read_value()]
+        return [v.read_value() for v in (self._variable, self._mark, self.stand_in.value)]
+
+    @staticmethod
+    def was_assigned(count: Any, mark: Any, stand_in: Any) -> bool:
+        """For what `read` gave."""
+        if int(stand_in) != int(mark) + 1:
+            raise FailedPreconditionError(
+                "optimizer.variables were assigned, but the state of a paramd optimizer is not in "
+                "them; restore it with save_weights and load_weights, or make a new optimizer"
+            )
+        return int(count) != int(mark)
 
     def marked(self) -> int:
         return int(self._mark)
@@ -178,5 +192,6 @@ class Counter:
         typed = tf.cast(count, self._variable.dtype)
         self._variable.assign(typed, read_value=False)
         self._mark.assign(typed, read_value=False)
+        self.stand_in.value.assign(tf.cast(typed + 1, tf.int64), read_value=False)
         if tf.executing_eagerly():
             self.expected = None

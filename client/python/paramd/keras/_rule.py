@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
-
 CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
@@ -13,8 +11,6 @@ CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 class Namesake:
     """Keras's optimizer of the same name, and how its variables map to the server's slots."""
 
-    kind: type[keras.Optimizer]
-    arguments: Mapping[str, Any]
     slots: Sequence[Sequence[str]]
     """It makes one group's variables for each weight in turn, and then the next group's."""
     squares_gradients: bool = True
@@ -39,3 +35,9 @@ class Rule:
     """The server's rate over Keras's."""
     alternative: "Rule | None" = None
     """For joining a job whose state is of another type."""
+
+    @property
+    def has_state(self) -> bool:
+        """Whether there is more to it than the count and the rate."""
+        has_slots = self.namesake is None or self.namesake.slots or "average" in self.keys
+        return bool(has_slots or self.batches_per_step > 1)

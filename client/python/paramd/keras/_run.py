@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import sys
 import threading
@@ -14,36 +13,13 @@ import tensorflow as tf
 
 from paramd._arrays import Floats
 from paramd.errors import Error, FailedPreconditionError
-from paramd.keras import _repeats
+from paramd.keras import _repeats, _runs
 from paramd.keras._averages import Averages
 from paramd.keras._link import Link
 from paramd.keras._replica import Counter, Replica
 from paramd.keras._rule import Rule
 from paramd.keras._saved import Saved
 from paramd.keras._settings import Settings
-
-_log = logging.getLogger("paramd")
-_open_runs: weakref.WeakValueDictionary[int, "Run"] = weakref.WeakValueDictionary()
-
-
-class _LastEdits:
-    """Sends the edits that came after the last step, if the optimizer is never closed."""
-
-    def __init__(self, run: "Run", link: Link, replica: Replica) -> None:
-        self._finalizer = weakref.finalize(run, self._send, link, replica)
-        self.cancel = self._finalizer.detach
-
-    @staticmethod
-    def _send(link: Link, replica: Replica) -> None:
-        has_crashed = hasattr(sys, "last_value")
-        if has_crashed or os.getpid() != link.worker.pid or link.worker.own_server is not None:
-            return
-        with tf.init_scope():
-            try:
-                if (changed := replica.changed()) and link.worker.answers_at_once():
-                    link.send_changes(changed)
-            except Error as error:
-                _log.warning("paramd: the model's last changes did not reach the job: %s", error)
 
 
 class Run:
@@ -54,7 +30,10 @@ class Run:
         self.link: Link | None = None
         self.averages = Averages()
         self.held: Saved | None = None
-        """The state while no job has it. The job that is opened next takes it, with the weights."""
+        """The state while no job has it. The next step gives it to the job, with the weights."""
+        self.has_stepped = False
+        self.is_superseded = False
+        """Whether another optimizer has taken the variables over since the last step."""
         self.is_closed = False
         self.is_lent = False
         """Whether the model holds other weights for a while, which are no edit."""
@@ -66,7 +45,6 @@ class Run:
         self._summed = 0
         self._batches = 0
         self._local_updates = _repeats.LocalUpdates()
-        self._last_edits: _LastEdits | None = None
         self.stepping = threading.Lock()
 
     @property
@@ -94,25 +72,46 @@ class Run:
     def in_force(self, rule: Rule) -> Rule:
         return rule.alternative if self._has_alternative_rule and rule.alternative else rule
 
+    @property
+    def must_open(self) -> bool:
+        """Whether `open` has to come before a step."""
+        return not self.is_closed and (self.link is None or self.held is not None)
+
     def open(self, rule: Rule, count: int) -> set[str]:
-        """Returns the names of the weights and buffers that the job changed."""
-        held = self.held
-        if held is not None:
-            held.check_shapes(self.replica.trained, self.replica.shapes)
-        link = self.connect(rule, count)
-        if held is not None:
+        """Gives the job what is held. Returns the names of the weights and buffers that changed."""
+        if self.link is not None:
+            self._send_held()
+        else:
+            link = self.connect(rule, count, takes_over=self.held is not None)
             try:
-                self._send_state(held)
-                link.overwrite()
+                self._send_held(with_weights=link.job.created or self._has_weights_for_held())
             except BaseException:
                 self._leave()
                 raise
-            self.held = None
-        return link.pull()
+        link = self.opened()
+        loaded = link.pull()
+        # The model's own weights may come back rounded.
+        return loaded.difference(self.replica.trained) if link.has_own_weights else loaded
 
-    def connect(self, rule: Rule, count: int) -> Link:
+    def pull(self, rule: Rule, count: int) -> None:
+        """The job wins over what is held, unless it has to be made first."""
+        if self.link is None and self.connect(rule, count).job.created:
+            self._send_held()
+        self.opened().pull()
+        if self.held is not None and not self.is_closed:
+            self.held, self.averages = None, Averages()
+
+    def assign(self, rule: Rule, count: int) -> None:
+        link = self.link or self.connect(rule, count, takes_over=self.held is not None)
+        if not self.is_closed:
+            self._send_held(with_weights=False)
+        link.assign()
+
+    def connect(self, rule: Rule, count: int, *, takes_over: bool = False) -> Link:
+        if self.held is not None:
+            self.held.check_shapes(self.replica.trained, self.replica.shapes)
         launch = self._settings.launch | ({"if_exists": "resume"} if self._has_opened else {})
-        self._make_way()
+        self._make_way(takes_over=takes_over)
         rules = [rule]
         may_exist = launch.get("job") and launch.get("if_exists", "resume") == "resume"
         if rule.alternative and self.held and self.held.has_alternative_rule:
@@ -131,8 +130,7 @@ class Run:
         self.link, self._has_opened, self._has_alternative_rule = link, True, tried is not rule
         self.first_step = int(launch.get("start_step", self.first_step if link.job.created else 0))
         link.job.before_saving = _weakly(self)
-        self._last_edits = _LastEdits(self, link, self.replica)
-        _open_runs[id(self)] = self
+        _runs.add(self)
         return link
 
     def step(
@@ -148,11 +146,12 @@ class Run:
         A batch without gradients counts only where it must keep the peers' pace.
         """
         link, rule = self.opened(), self.in_force(rule)
+        self.has_stepped, self.is_superseded = True, False
         if not gradients and not link.has_peers:
             return None
-        repeats = _repeats.among(slices) if _repeats.matter_to(rule) else {}
         is_exact = self._settings.launch.get("pull_dtype", "float32") == "float32"
-        repeats = repeats if repeats and is_exact and link.is_alone() else {}
+        is_imitated = slices and is_exact and _repeats.matter_to(rule) and link.is_alone()
+        repeats = _repeats.among(slices) if is_imitated else {}
         self.averages.recall()
         is_partial = len(gradients) < len(self.replica.trained) or bool(repeats)
         if is_partial or rule.batches_per_step > 1:
@@ -172,20 +171,21 @@ class Run:
         # As in Keras, a variable that the last batch leaves out is not updated.
         pushed = {name: sums[name] for name in gradients or sums}
         own_keys = self._own_keys(rule)
-        if repeats and (bound := rule.keys["global_clipnorm"]):
-            pushed = _repeats.clipped(pushed, repeats, bound * rule.loss_scale)
-            own_keys["global_clipnorm"], repeats = 0, {}
+        if rule.namesake and (clip := _repeats.clip_of(rule)):
+            # Sent either way, since an earlier worker may have left it off.
+            own_keys[clip] = 0 if repeats else rule.keys[clip]
+        dense, repeats = _repeats.clipped(pushed, repeats, rule) if repeats else (pushed, {})
         link.configure(rule.keys, own_keys)
         link.send_changes(changed)
         weights = link.push(
-            {name: pushed[name] for name in pushed if name not in repeats} if pushed else None,
+            dense if pushed else None,
             None if rate is None else rate * rule.rate_factor,
             rule.loss_scale * summed,
         )
         if link.last_result and link.last_result.applied:
             altered = {}
             if repeats:
-                count = max(step - self.first_step, 0)
+                count = max(step - self.first_step, 0) + 1
                 altered = self._local_updates.update(link, rule, repeats, weights, count)
             altered |= self._finish(rule, step, weights | altered, pushed)
             link.edit({name: (weights[name], value) for name, value in altered.items()})
@@ -211,22 +211,36 @@ class Run:
         pairs = zip(weights, self.held.tensors, strict=False)
         return weights | {name: slots["average"] for name, slots in pairs if "average" in slots}
 
+    def end_on_averages(self) -> None:
+        """Among async peers that is no edit, or each would add its difference to the job."""
+        link = None if self.is_closed or self.held is not None else self.link
+        is_shared = link is not None and not link.worker.is_sync and self._is_trained_by_others()
+        self.replica.assign(self.read_averages(), marks=is_shared)
+
+    def has_changes(self) -> bool:
+        """Whether there is anything for `send_changes` to send."""
+        if self.link is None or self.is_closed or self.is_lent:
+            return False
+        return self.held is not None or bool(self.replica.changed())
+
     def send_changes(self) -> None:
         """Makes the job hold what the model holds."""
-        if self.link is None or self.is_closed or self.is_lent:
-            return
         with tf.init_scope():
+            if not self.has_changes() or self._is_only_visiting():
+                return
+            self._send_held()
             changed = self.replica.changed()
-            self.link.send_changes(changed)
+            self.opened().send_changes(changed)
             self.replica.mark(changed)
 
     def settle(self) -> None:
         """Makes the job hold all that this worker does, so that it can be saved."""
         self.send_changes()
         self.averages.notice_edits()
-        if self.link and not self.is_closed and self.averages.own and self.link.is_alone():
+        link = None if self.is_closed or self.held is not None else self.link
+        if link and self.averages.own and link.is_alone() and not self._is_only_visiting():
             tensors = self.read_state().tensors
-            self.link.load_state(None, dict(zip(self.replica.trained, tensors, strict=True)))
+            link.load_state(None, dict(zip(self.replica.trained, tensors, strict=True)))
 
     def settle_between_steps(self) -> None:
         """Another thread may save the job. A step under way sends the edits itself."""
@@ -238,13 +252,21 @@ class Run:
                 self.stepping.release()
 
     def load(self, saved: Saved) -> None:
+        """One that has not stepped may only be there to evaluate, so a trained job has to wait."""
+        self.refuse_if_lent("a state cannot be loaded")
         if self._replica is not None:
             saved.check_shapes(self.replica.trained, self.replica.shapes)
-        if self.link is None or self.is_closed:
+        link = None if self.is_closed else self.link
+        if link is not None and (self.has_stepped or link.is_untrained()):
+            self._send_state(saved)
+            self.held = None
+            self.send_changes()
+        else:
             self.held, self.averages = saved, Averages()
-            return
-        self._send_state(saved)
-        self.send_changes()
+
+    def refuse_if_lent(self, refusal: str) -> None:
+        if self.is_lent:
+            raise FailedPreconditionError(f"{refusal} inside averaged()")
 
     def close(self) -> None:
         """The state is kept, so that the model can still be saved with it."""
@@ -254,47 +276,73 @@ class Run:
         try:
             if os.getpid() != link.worker.pid:
                 return
-            has_edits = not self.is_lent and self.replica.changed()
+            has_edits = not self.is_superseded and self.has_changes()
             # Edits are worth waiting for a shard, unless an exception is ending the program.
             if (has_edits and sys.exception() is None) or link.worker.answers_at_once():
-                self.send_changes()
+                if has_edits:
+                    self.send_changes()
                 with contextlib.suppress(Error):  # A save will say so.
-                    self.settle()
-                    self.held = self.read_state()
+                    self._hold_state()
         finally:
             self._leave()
             self.link, self.is_closed = link, True
 
     def _leave(self) -> None:
-        self._cancel_last_edits()
-        _open_runs.pop(id(self), None)
+        _runs.remove(self)
         link, self.link = self.opened(), None
         link.job.before_saving = None
         link.worker.close()
 
-    def _cancel_last_edits(self) -> None:
-        if self._last_edits is not None:
-            self._last_edits.cancel()
+    def _hold_state(self) -> None:
+        if self.held is None:
+            if not self.is_superseded:
+                self.settle()
+            self.held = self.read_state()
 
-    def _make_way(self) -> None:
+    def _is_trained_by_others(self) -> bool:
+        return self.opened().is_behind() or self.opened().has_company()
+
+    def _is_only_visiting(self) -> bool:
+        """One that never stepped, in a job that others train, is there to evaluate."""
+        link = self.opened()
+        if self.has_stepped or link.worker.world_size > 1 or link.is_untrained():
+            return False
+        return self._is_trained_by_others()
+
+    def _make_way(self, *, takes_over: bool) -> None:
         """Deals with this process's earlier optimizers for the same variables or the same job."""
-        place = self._settings.place
-        for reference in _open_runs.valuerefs():
-            if (other := reference()) is None or other.link is None:
-                continue
-            is_same_job = place is not None and other._settings.place == place
-            is_same_model = self.replica.trains_any_of(other.replica)
-            if is_same_job or is_same_model:
-                other._cancel_last_edits()
-            is_one_worker = other.link.worker.world_size == 1 and not any(
-                self._settings.launch.get(key) is not None for key in ("mode", "rank")
-            )
-            # A loaded or copied model must not become one with its original. Each takes the job
-            # when it is trained.
-            if is_same_job and is_one_worker and (self.held is not None or is_same_model):
-                other.settle()
-                other.held = other.read_state()
-                other._leave()
+        place, launch = self._settings.place, self._settings.launch
+        if place is not None and launch.get("mode") is None and launch.get("rank") is None:
+            for other in _runs.every():
+                if other._settings.place != place or other.opened().worker.world_size > 1:
+                    continue
+                # A loaded or copied model must not become one with its original. Each takes the
+                # job when it is trained.
+                if takes_over or other.replica.trains_any_of(self.replica.given):
+                    other._hold_state()
+                    other._leave()
+        _runs.supersede(self.replica.given)
+
+    def _has_weights_for_held(self) -> bool:
+        """False if the state was loaded alone, and goes with the job's weights."""
+        held, job = self.held, self.opened().job
+        if held is None or not held.checksums or held.goes_with(self.replica.weights().values()):
+            return True
+        present = job.pull(self.replica.trained)
+        if held.goes_with(present[name] for name in self.replica.trained):
+            return False
+        raise FailedPreconditionError(
+            "the optimizer state that was loaded goes with other weights than the model's and "
+            f"those of job {job.name!r}; load them too, or call optimizer.assign_weights() to "
+            "overwrite the job, or optimizer.pull_weights() to resume it"
+        )
+
+    def _send_held(self, *, with_weights: bool = True) -> None:
+        if self.held is not None:
+            self._send_state(self.held)
+            if with_weights:
+                self.opened().overwrite()
+            self.held = None
 
     def read_state(self) -> Saved:
         state = self.opened().job.optimizer_state()
@@ -344,7 +392,7 @@ class Run:
         if rule.ema_momentum is None or self.averages.own is not None:
             return
         link = self.opened()
-        if (among_peers and link.has_peers) or link.is_alone():
+        if (among_peers and link.has_peers) or (link.is_alone() and not link.is_behind()):
             self.averages.own = link.averages()
 
     def _own_keys(self, rule: Rule) -> dict[str, object]:

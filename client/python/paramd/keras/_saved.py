@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -19,6 +20,10 @@ Slots = dict[str, NDArray[Any]]
 HEADER = "paramd"
 _FORMAT = 1
 _SUM = "gradient_sum"
+
+
+def checksums(weights: Iterable[Floats]) -> list[int]:
+    return [zlib.crc32(weight.tobytes()) for weight in weights]
 
 
 @dataclass
@@ -40,6 +45,8 @@ class Saved:
     """Optimizers of one kind have the same state."""
     rates: str = ""
     """The arguments that `schedules` came from."""
+    checksums: list[int] = field(default_factory=list)
+    """Of the weights that go with it, in a file from which it can be loaded without them."""
 
     def write(self, store: MutableMapping[str, Any]) -> None:
         header = {key.name: getattr(self, key.name) for key in fields(self)}
@@ -99,6 +106,11 @@ class Saved:
                 offset = 0 if name == "average" else rule.namesake.offset
                 tensors[index][name] = np.asarray(value + np.float32(offset))
         return saved
+
+    def goes_with(self, weights: Iterable[Floats]) -> bool:
+        """Half of them will do, since a layer such as SpectralNormalization changes its kernel."""
+        pairs = zip(self.checksums, checksums(weights), strict=False)
+        return 2 * sum(saved == found for saved, found in pairs) >= len(self.checksums)
 
     def check_shapes(self, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> None:
         if self.tensors and len(self.tensors) != len(names):

@@ -5,7 +5,7 @@ import functools
 import logging
 import signal
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -81,7 +81,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._opens_in_build = True
         own: Any = weakref.proxy(self)
         self._paramd_state = CheckpointEntry(
-            functools.partial(_loading.save, own), functools.partial(_loading.load, own)
+            functools.partial(_loading.save_apart, own), functools.partial(_loading.load, own)
         )
         if settings.model is not None:
             settings.model.supports_jit = False
@@ -94,6 +94,12 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     @property
     def client(self) -> Client:
         return self._run.opened().worker.client
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The count, the rate, and a stand-in for the state, which shows if it is assigned."""
+        has_state = self.built and self._rule().has_state
+        return [*self._variables, *[self._run.counter.stand_in] * has_state]
 
     @property
     def last_result(self) -> PushResult | None:
@@ -140,7 +146,9 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         )
         # Inside `apply` there is a gradient already, and the step must see whether it still holds.
         is_applying = any(method == "apply" for _, method in callers)
-        if self._opens_in_build and not is_applying and tf.executing_eagerly():
+        # A state that was loaded already waits for the first step.
+        is_free = self._opens_in_build and self._run.held is None
+        if is_free and not is_applying and tf.executing_eagerly():
             self._open()
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -177,7 +185,8 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         """Puts the weight averages into the model, and afterwards restores it."""
         run = self._run
         averages = run.read_averages()
-        run.send_changes()
+        if run.has_stepped:
+            run.send_changes()
         kept = run.replica.exact(run.replica.trained)
         was_lent, run.is_lent = run.is_lent, True
         try:
@@ -189,21 +198,20 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def assign_weights(self) -> None:
         """Overwrites the job's weights with the model's, whatever other workers made of them."""
+        self._run.refuse_if_lent("assign_weights() cannot be called")
         self._build_from_model()
-        run = self._run
-        if run.link is None and run.held is not None:
-            self._open()
-        (run.link or run.connect(self._rule(), int(self._iterations))).assign()
+        self._notice_count()
+        self._run.assign(self._rule(), int(self._iterations))
         self.pull_weights()
 
     def pull_weights(self) -> None:
         """Loads the job's present weights into the model. It opens the job if need be."""
+        self._run.refuse_if_lent("pull_weights() cannot be called")
         self._build_from_model()
         if self._run.link is None:
-            self._open()
-        else:
-            self._run.link.pull()
-            self._show_progress()
+            self._notice_count()
+        self._run.pull(self._rule(), int(self._iterations))
+        self._show_progress()
 
     def close(self) -> None:
         """Leaves the job with the model's weights. Its steps no longer wait for this worker."""
@@ -213,11 +221,12 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         """With `use_ema` the model ends `fit` on its averages."""
         if self._has_averages():
-            self._run.replica.assign(self._run.read_averages())
+            self._run.end_on_averages()
 
     def save_own_variables(self, store: Any) -> None:
         saved = _loading.save(self)
-        super().save_own_variables(store)
+        for index, variable in enumerate(self._variables):
+            store[str(index)] = variable.numpy()
         if saved is not None:
             saved.write(store)
 
@@ -226,7 +235,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def set_weights(self, weights: Sequence[NDArray[Any]]) -> None:
         """Takes the values of the `variables` of Keras's optimizer of the same name."""
-        _loading.set_weights(self, weights)
+        _loading.set_weights(self, [np.asarray(weight) for weight in weights])
 
     def exclude_from_weight_decay(
         self,
@@ -238,7 +247,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()
-        config.update({name: getattr(self, name) for name in self._argument_names})
+        config.update(self._arguments())
         config.update(self._settings.config())
         if self._settings.has_schedule:
             config["learning_rate"] = self._settings.base_lr
@@ -346,7 +355,8 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def _notice_count(self) -> None:
         run, count = self._run, int(self._iterations)
-        if count != self._run.counter.marked() and (run.link is not None or run.held is not None):
+        is_assigned = Counter.was_assigned(*run.counter.read())
+        if is_assigned and (run.link is not None or run.held is not None):
             run.move_to(self._rule(), count)
             self._run.counter.assign(count)
 
@@ -373,17 +383,17 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         inputs = [replica.changes(), *self._run.counter.read(), rate, *gradients.values()]
         for one in slices.values():
             inputs += [one.indices, tf.cast(one.values, tf.float32)]
-        exchange = functools.partial(self._exchange, list(gradients), list(slices))
+        names = list(gradients), list(slices)
         if tf.executing_eagerly():
             # Directly, so that errors keep their types.
-            count, has_weights, *weights = exchange(*(np.asarray(x) for x in inputs))
+            count, has_weights, *weights = self._exchange(*names, *(np.asarray(x) for x in inputs))
         else:
             types = [tf.int64, tf.bool] + [tf.float32] * len(replica.trained)
+            # TensorFlow keeps the function for good, which must not keep a seat and a server.
+            own: Any = weakref.proxy(self)
+            exchange = functools.partial(Optimizer._exchange_unless_interrupted, own, *names)
             count, has_weights, *weights = tf.numpy_function(
-                functools.partial(self._unless_interrupted, exchange),
-                inputs,
-                types,
-                name="paramd_step",
+                exchange, inputs, types, name="paramd_step"
             )
 
         def load() -> tf.Tensor:
@@ -399,12 +409,12 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         replica = self._run.replica
         # Nothing of the graph has run yet, so its first forward pass will see the job's weights.
         with tf.init_scope():
-            if self._run.link is not None or not replica.has_values():
+            if not self._run.must_open or not replica.has_values():
                 return
             loaded = self._open()
         replica.caches.redo_trace(loaded)
 
-    def _unless_interrupted(self, exchange: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
+    def _exchange_unless_interrupted(self, *inputs: Any) -> list[Any]:
         """Ctrl-C ends this step and those left in the graph, so that the main thread can raise it.
 
         They end without an error, which TensorFlow would raise in place of KeyboardInterrupt.
@@ -413,7 +423,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             _core.heed_ctrl_c()
         try:
             if self._run.link is None or not _core.is_ctrl_c_pending():
-                return exchange(*inputs)
+                return self._exchange(*inputs)
         except Error:
             if self._run.link is None or not _core.is_ctrl_c_pending():
                 raise
@@ -428,19 +438,19 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         changes: NDArray[np.bool_],
         count: NDArray[np.int64],
         marked_count: NDArray[np.int64],
+        stand_in: NDArray[np.int64],
         rate: Floats,
         *arrays: NDArray[Any],
     ) -> list[Any]:
         run, rule = self._run, self._rule()
-        if run.is_lent:
-            raise FailedPreconditionError("a step cannot be taken inside averaged()")
+        run.refuse_if_lent("a step cannot be taken")
         if run.is_closed:
             raise FailedPreconditionError("the optimizer is closed")
         gradients = dict(zip(names, arrays, strict=False))
         parts = iter(arrays[len(names) :])
         slices = {name: (next(parts), next(parts)) for name in sliced}
         changed = run.replica.changed(changes)
-        if run.link is None:
+        if run.must_open:
             changed = []
             if not self._open().isdisjoint({*run.replica.trained, *run.replica.caches.names}):
                 gradients, slices = {}, {}
@@ -448,7 +458,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                     "paramd: the first gradient was not of the job's weights, and is dropped; "
                     "call optimizer.pull_weights() before the first forward pass"
                 )
-        elif count != marked_count:
+        elif Counter.was_assigned(count, marked_count, stand_in):
             run.move_to(rule, int(count))
         with run.stepping:
             weights = run.step(rule, gradients, slices, changed, self._own_rate(rule, rate))

@@ -127,7 +127,7 @@ class Adam(Optimizer):
     def _namesake(self) -> Namesake:
         slots = [_MOMENTS, ["max_exp_avg_sq"]] if self.amsgrad else [_MOMENTS]
         keys = {"epsilon": self.epsilon, "eps_hat": True, "count_steps": True}
-        return Namesake(keras.optimizers.Adam, self._arguments(), slots, keys=keys)
+        return Namesake(slots, keys=keys)
 
 
 class AdamW(Adam):
@@ -171,7 +171,7 @@ class Lamb(Optimizer):
 
     def _namesake(self) -> Namesake:
         keys = {"decoupled": True, "count_steps": True}
-        return Namesake(keras.optimizers.Lamb, self._arguments(), [_MOMENTS], keys=keys)
+        return Namesake([_MOMENTS], keys=keys)
 
 
 class SGD(Optimizer):
@@ -194,9 +194,8 @@ class SGD(Optimizer):
         return super()._keys() | own
 
     def _namesake(self) -> Namesake:
-        arguments = {"momentum": float(self.momentum), "nesterov": self.nesterov}
         slots = [["velocity"]] if self._has_velocity else []
-        return Namesake(keras.optimizers.SGD, arguments, slots, squares_gradients=False)
+        return Namesake(slots, squares_gradients=False)
 
     def _alternative_to(self, rule: Rule) -> Rule | None:
         """A job of `sgd` or `qhm`, which take the same steps as long as the rate stays."""
@@ -237,8 +236,7 @@ class Adagrad(Optimizer):
         return super()._keys() | {"initial_accumulator_value": start, "epsilon": _TINY}
 
     def _namesake(self) -> Namesake:
-        kind, keys = keras.optimizers.Adagrad, {"decoupled": True}
-        return Namesake(kind, self._arguments(), [["sum"]], offset=self.epsilon, keys=keys)
+        return Namesake([["sum"]], offset=self.epsilon, keys={"decoupled": True})
 
 
 class RowwiseAdagrad(Optimizer):
