@@ -35,6 +35,8 @@ inline constexpr int64_t kMaxRowsPerWrite = int64_t{1} << 31;
 inline constexpr int64_t kMaxStep = int64_t{1} << 53;
 // Loaded counts of updates and idle steps go on rising, and must stay below kMaxStep.
 inline constexpr int64_t kMaxLoadedCount = kMaxStep / 2;
+// A row's count of updates stops here.
+inline constexpr int64_t kMaxRowUpdates = (int64_t{1} << 32) - 1;
 inline constexpr int64_t kMaxRatesPerCall = 250'000;
 inline constexpr size_t kMaxRateChanges = 10000;
 // Protobuf writes JSON to a depth of 64, and a child in a list costs four levels.

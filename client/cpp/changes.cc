@@ -15,12 +15,11 @@
 namespace paramd::client {
 namespace {
 
-absl::StatusOr<const v1::StateOutline::Slots*> SlotsAt(
-    const v1::StateOutline& outline, const google::protobuf::RepeatedField<int>& groups,
-    int index) {
+absl::StatusOr<const v1::StateSchema::Slots*> SlotsAt(
+    const v1::StateSchema& schema, const google::protobuf::RepeatedField<int>& groups, int index) {
   if (index >= groups.size()) return Forbidden("it was added to the job during this call");
   if (groups[index] < 0) return Invalid("it is a buffer, which has no optimizer state");
-  return &outline.groups().at(groups[index]);
+  return &schema.groups().at(groups[index]);
 }
 
 }  // namespace
@@ -65,27 +64,27 @@ absl::StatusOr<v1::Initializer> ParseInit(const std::string& json) {
   return init;
 }
 
-absl::StatusOr<Outlined> Outlined::Of(Session& session) {
+absl::StatusOr<JobSchema> JobSchema::Of(Session& session) {
   PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse description,
-                          session.Refresh(absl::InfiniteFuture(), /*with_outline=*/true));
+                          session.Refresh(absl::InfiniteFuture(), /*with_schema=*/true));
   PARAMD_ASSIGN_OR_RETURN(std::shared_ptr<const JobLayout> layout, session.LayoutWith({}));
-  return Outlined{std::move(layout), description.outline()};
+  return JobSchema{std::move(layout), description.schema()};
 }
 
-absl::StatusOr<const v1::StateOutline::Slots*> Outlined::SlotsOfTensor(int tensor) const {
-  return SlotsAt(outline, outline.tensor_groups(), tensor);
+absl::StatusOr<const v1::StateSchema::Slots*> JobSchema::SlotsOfTensor(int tensor) const {
+  return SlotsAt(schema, schema.tensor_groups(), tensor);
 }
 
-absl::StatusOr<const v1::StateOutline::Slots*> Outlined::SlotsOfTable(int table) const {
-  return SlotsAt(outline, outline.table_groups(), table);
+absl::StatusOr<const v1::StateSchema::Slots*> JobSchema::SlotsOfTable(int table) const {
+  return SlotsAt(schema, schema.table_groups(), table);
 }
 
-absl::StatusOr<std::vector<MatchedSlot>> MatchSlots(const v1::StateOutline::Slots& slots,
+absl::StatusOr<std::vector<MatchedSlot>> MatchSlots(const v1::StateSchema::Slots& slots,
                                                     const std::vector<std::string>& given) {
   std::vector<MatchedSlot> matched;
   std::vector<std::string> names;
   bool is_complete = true;
-  for (const v1::StateOutline::Slot& slot : slots.slots()) {
+  for (const v1::StateSchema::Slot& slot : slots.slots()) {
     names.push_back(slot.name());
     const auto found = std::ranges::find(given, slot.name());
     is_complete &= found != given.end() || slot.name() == "average";
@@ -104,7 +103,7 @@ std::vector<std::string> NamesOf(const std::vector<Slot>& slots) {
   return names;
 }
 
-Shape SlotShape(const v1::StateOutline::Slot& slot, const v1::TensorSpec& tensor) {
+Shape SlotShape(const v1::StateSchema::Slot& slot, const v1::TensorSpec& tensor) {
   const std::span<const int64_t> shape = ShapeOf(tensor);
   if (!slot.per_row()) return {shape.begin(), shape.end()};
   return {ElementCount(shape) / std::max<int64_t>(RowElements(shape), 1)};
@@ -119,7 +118,7 @@ absl::Status CheckSlotShape(const Slot& slot, const Shape& shape) {
                  Count(std::ssize(slot.values), "value"));
 }
 
-absl::Status CheckSlotValues(const v1::StateOutline::Slot& slot, std::span<const float> values) {
+absl::Status CheckSlotValues(const v1::StateSchema::Slot& slot, std::span<const float> values) {
   const float least = slot.squares() ? 0 : -FLT_MAX;
   const auto bad =
       std::ranges::find_if_not(values, [&](float one) { return one >= least && one <= FLT_MAX; });

@@ -40,27 +40,27 @@ Payload::Sparse RouteAnyRows(const RowsIn& rows, int shard_count);
 absl::StatusOr<v1::Initializer> ParseInit(const std::string& json);
 
 // A job's layout, with the slots of its optimizer state.
-struct Outlined {
-  static absl::StatusOr<Outlined> Of(Session& session);
+struct JobSchema {
+  static absl::StatusOr<JobSchema> Of(Session& session);
 
-  absl::StatusOr<const v1::StateOutline::Slots*> SlotsOfTensor(int tensor) const;
-  absl::StatusOr<const v1::StateOutline::Slots*> SlotsOfTable(int table) const;
+  absl::StatusOr<const v1::StateSchema::Slots*> SlotsOfTensor(int tensor) const;
+  absl::StatusOr<const v1::StateSchema::Slots*> SlotsOfTable(int table) const;
 
   std::shared_ptr<const JobLayout> layout;
-  v1::StateOutline outline;
+  v1::StateSchema schema;
 };
 
 // A slot that is loaded: what the job says of it, and its place among those given.
 struct MatchedSlot {
-  const v1::StateOutline::Slot* outline;
+  const v1::StateSchema::Slot* schema;
   size_t given;
 };
 // In the job's order. Only "average" may be missing.
-absl::StatusOr<std::vector<MatchedSlot>> MatchSlots(const v1::StateOutline::Slots& slots,
+absl::StatusOr<std::vector<MatchedSlot>> MatchSlots(const v1::StateSchema::Slots& slots,
                                                     const std::vector<std::string>& given);
 std::vector<std::string> NamesOf(const std::vector<Slot>& slots);
-Shape SlotShape(const v1::StateOutline::Slot& slot, const v1::TensorSpec& tensor);
+Shape SlotShape(const v1::StateSchema::Slot& slot, const v1::TensorSpec& tensor);
 absl::Status CheckSlotShape(const Slot& slot, const Shape& shape);
-absl::Status CheckSlotValues(const v1::StateOutline::Slot& slot, std::span<const float> values);
+absl::Status CheckSlotValues(const v1::StateSchema::Slot& slot, std::span<const float> values);
 
 }  // namespace paramd::client

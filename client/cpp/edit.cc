@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "client/cpp/buffer_calls.h"
 #include "client/cpp/buffer_words.h"
 #include "client/cpp/changes.h"
 #include "paramd/job.h"
-#include "proto/limits.h"
 
 namespace paramd {
 namespace {
@@ -19,9 +18,9 @@ using client::Session;
 // The arrays of one write of an edit.
 class EditWrite {
  public:
-  EditWrite(bool merges, int64_t base_step) {
+  EditWrite(bool merges, const v1::Author& author) {
     edit().set_merge(merges);
-    header_.mutable_assign()->mutable_author()->set_base_step(base_step);
+    *header_.mutable_assign()->mutable_author() = author;
   }
 
   absl::Status Add(const DenseEdit& one, const JobLayout& layout) {
@@ -77,6 +76,30 @@ class EditWrite {
   std::vector<client::Payload::Sparse> routed_;
 };
 
+// With the positions of the oldest reads that the edit builds on.
+absl::StatusOr<v1::Author> AuthorOf(const std::vector<DenseEdit>& dense,
+                                    const std::vector<RowsEdit>& sparse,
+                                    std::optional<int64_t> base_step, const client::ReadLog& reads,
+                                    const JobLayout& layout) {
+  constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
+  int64_t weights = kNone;
+  int64_t buffers = kNone;
+  int64_t rows = kNone;
+  for (const DenseEdit& one : dense) {
+    PARAMD_ASSIGN_OR_RETURN(const int tensor, layout.FindTensor(one.after.name));
+    int64_t& oldest = layout.spec().tensors(tensor).buffer() ? buffers : weights;
+    oldest = std::min(oldest, reads.PositionOfTensor(one.after.name, base_step));
+  }
+  for (const RowsEdit& one : sparse) {
+    rows = std::min(rows, reads.PositionOfRows(one.after.table, one.after.ids, base_step));
+  }
+  v1::Author author;
+  // A buffer need not have been read.
+  author.set_base_position(weights != kNone ? weights : buffers);
+  author.set_rows_base_position(rows);
+  return author;
+}
+
 }  // namespace
 
 absl::Status Job::AwaitPeers() const {
@@ -96,34 +119,23 @@ absl::StatusOr<bool> Job::Edit(const std::vector<DenseEdit>& dense,
   for (const DenseEdit& one : dense) names.push_back(&one.after.name);
   for (const RowsEdit& one : sparse) names.push_back(&one.after.table);
   if (names.empty()) return true;
-  const int64_t base =
-      base_step.value_or(std::min(dense.empty() ? kMaxStep : session.tensors_step.load(),
-                                  sparse.empty() ? kMaxStep : session.rows_step.load()));
+  if (base_step.value_or(0) < 0)
+    return Invalid("a step is at least 0, but got %d", base_step.value_or(0));
   const client::TurnQueue::Turn turn = session.writes.turns.Take();
   PARAMD_RETURN_IF_ERROR(session.writes.turns.Await(turn, session.cluster->interrupt()));
   PARAMD_ASSIGN_OR_RETURN(const auto layout, session.LayoutWith(names));
+  PARAMD_ASSIGN_OR_RETURN(const v1::Author author,
+                          AuthorOf(dense, sparse, base_step, session.reads, *layout));
 
-  const auto send = [&](bool merges, const auto& is_wanted) -> absl::StatusOr<v1::WriteResult> {
-    EditWrite write(merges, base);
-    for (const DenseEdit& one : dense) {
-      if (is_wanted(one.after.name)) PARAMD_RETURN_IF_ERROR(write.Add(one, *layout));
-    }
-    for (const RowsEdit& one : sparse) {
-      if (is_wanted(one.after.table)) PARAMD_RETURN_IF_ERROR(write.Add(one, *layout));
-    }
-    return write.Send(session, turn);
-  };
   // A worker whose last edit was stale has company, so this one is likely to be too.
-  const bool merges = session.writes.edit_was_stale;
-  PARAMD_ASSIGN_OR_RETURN(const v1::WriteResult result,
-                          send(merges, [](const std::string& /*name*/) { return true; }));
-  const absl::flat_hash_set<std::string> stale(result.stale().begin(), result.stale().end());
-  session.writes.edit_was_stale = !stale.empty();
-  if (!merges && !stale.empty()) {
-    PARAMD_RETURN_IF_ERROR(
-        send(true, [&](const std::string& name) { return stale.contains(name); }).status());
+  for (bool merges = session.writes.edit_was_stale;; merges = true) {
+    EditWrite write(merges, author);
+    for (const DenseEdit& one : dense) PARAMD_RETURN_IF_ERROR(write.Add(one, *layout));
+    for (const RowsEdit& one : sparse) PARAMD_RETURN_IF_ERROR(write.Add(one, *layout));
+    PARAMD_ASSIGN_OR_RETURN(const v1::WriteResult result, write.Send(session, turn));
+    session.writes.edit_was_stale = !result.stale().empty();
+    if (merges || result.stale().empty()) return result.stale().empty() && !result.skipped();
   }
-  return stale.empty() && !result.passed_over();
 }
 
 }  // namespace paramd

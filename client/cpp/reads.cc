@@ -110,16 +110,21 @@ absl::StatusOr<int64_t> Pull(Session& session, const JobLayout& layout,
   }
 
   int64_t step = kNoStep;
+  int64_t position = kNoStep;
   PARAMD_RETURN_IF_ERROR(session.RetryRead(deadline, [&] {
     sink.Restart();
-    step = kNoStep;
+    step = position = kNoStep;
     return cluster.AskOnce("PullStream", questions, {deadline}, [&](int question) {
       step = std::min(step, responses[question].step());
+      position = std::min(position, responses[question].position());
       return sink.Take(responses[question].weights(), readers[question]);
     });
   }));
   PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
-  if (step != kNoStep && !options.average) session.tensors_step = step;
+  if (step != kNoStep && !options.average) {
+    session.tensors_step = step;
+    session.reads.NoteTensors(out, step, position);
+  }
   return StepOrPresent(session, step);
 }
 
@@ -141,6 +146,7 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
   }
 
   int64_t step = kNoStep;
+  int64_t position = kNoStep;
   while (true) {
     std::deque<LookupCall> calls;
     std::vector<Cluster::Question> questions;
@@ -159,12 +165,16 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
       return cluster.AskOnce("Lookup", questions, {deadline}, [&](int question) {
         ++answers;
         step = std::min(step, calls[question].response.step());
+        position = std::min(position, calls[question].response.position());
         return calls[question].TakeAnswer(session.pull_type);
       });
     }));
     if (answers != calls.size()) return absl::InternalError("a shard left a lookup unanswered");
   }
-  if (step != kNoStep && !options.average) session.rows_step = step;
+  if (step != kNoStep && !options.average) {
+    session.rows_step = step;
+    session.reads.NoteRows(out, step, position);
+  }
   return StepOrPresent(session, step);
 }
 

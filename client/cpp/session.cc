@@ -43,6 +43,7 @@ Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
       pull_type(ToElementType(options.pull_type)),
       tensors_step(opened.step()),
       rows_step(opened.step()),
+      reads(opened.step(), opened.cursor().position()),
       lease_(this->cluster, RenewalOf(this->name, opened)),
       cursor_(opened.cursor()),
       layout_(std::make_shared<JobLayout>(opened.layout())) {
@@ -130,9 +131,9 @@ void Session::LearnLayout(const v1::JobLayout& layout) {
   }
 }
 
-absl::StatusOr<v1::DescribeJobResponse> Session::Refresh(absl::Time latest, bool with_outline) {
+absl::StatusOr<v1::DescribeJobResponse> Session::Refresh(absl::Time latest, bool with_schema) {
   PARAMD_ASSIGN_OR_RETURN(auto request, NewRequest<v1::DescribeJobRequest>());
-  request.set_state(with_outline);
+  request.set_state(with_schema);
   request.set_known_revision(layout()->message().revision());
   v1::DescribeJobResponse response;
   const absl::Time deadline = std::min(latest, cluster->Deadline());

@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/cluster.h"
 #include "client/cpp/lease.h"
+#include "client/cpp/read_log.h"
 #include "client/cpp/turn_queue.h"
 #include "paramd/v1/service.pb.h"
 #include "proto/element_codec.h"
@@ -66,7 +67,7 @@ class Session {
   void LearnLayout(const v1::JobLayout& layout);
   // Shard 0's description. It also brings the layout up to date.
   absl::StatusOr<v1::DescribeJobResponse> Refresh(absl::Time latest = absl::InfiniteFuture(),
-                                                  bool with_outline = false);
+                                                  bool with_schema = false);
 
   // Cluster::Retry, which before each further try has the worker admitted again if the job has been
   // recovered.
@@ -100,6 +101,7 @@ class Session {
   // The steps of the last weights that it read.
   std::atomic<int64_t> tensors_step;
   std::atomic<int64_t> rows_step;
+  ReadLog reads;
 
  private:
   absl::Status CheckOpen() const;

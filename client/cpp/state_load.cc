@@ -23,7 +23,7 @@ class StateWrite {
     load().set_dry_run(dry_run);
   }
 
-  absl::Status Add(const TensorState& state, int tensor, const client::Outlined& job) {
+  absl::Status Add(const TensorState& state, int tensor, const client::JobSchema& job) {
     PARAMD_ASSIGN_OR_RETURN(const auto* slots, job.SlotsOfTensor(tensor));
     if (state.updates < 0 || state.updates > kMaxLoadedCount) {
       return Invalid("'updates' must be in [0, 2^52], but is %d", state.updates);
@@ -41,13 +41,13 @@ class StateWrite {
     sent.set_without_average(std::ssize(matched) < slots->slots_size());
     const v1::TensorSpec& spec = job.layout->spec().tensors(tensor);
     const int64_t row = RowElements(ShapeOf(spec));
-    for (const auto& [outline, given] : matched) {
+    for (const auto& [schema, given] : matched) {
       const Slot& slot = state.slots[given];
-      PARAMD_RETURN_IF_ERROR(client::CheckSlotShape(slot, client::SlotShape(*outline, spec)));
-      PARAMD_RETURN_IF_ERROR(client::CheckSlotValues(*outline, slot.values));
+      PARAMD_RETURN_IF_ERROR(client::CheckSlotShape(slot, client::SlotShape(*schema, spec)));
+      PARAMD_RETURN_IF_ERROR(client::CheckSlotValues(*schema, slot.values));
       if (load().dry_run()) continue;
       digest_.Add(std::span(slot.values));
-      if (!outline->per_row()) {
+      if (!schema->per_row()) {
         dense_.push_back({state.name, slot.values});
       } else if (row > job.layout->blocks(tensor).block_elements()) {
         sent.mutable_wide_rows()->Add(slot.values.begin(), slot.values.end());
@@ -60,9 +60,9 @@ class StateWrite {
     return absl::OkStatus();
   }
 
-  absl::Status Send(client::Session& session) {
+  absl::StatusOr<v1::WriteResult> Send(client::Session& session) {
     load().set_digest(digest_.value());
-    return client::Write(session, session.writes.turns.Take(), {header_, dense_, {}, {}}).status();
+    return client::Write(session, session.writes.turns.Take(), {header_, dense_, {}, {}});
   }
 
  private:
@@ -76,8 +76,8 @@ class StateWrite {
 
 }  // namespace
 
-absl::Status Job::LoadOptimizerState(const OptimizerState& state, bool dry_run) const {
-  PARAMD_ASSIGN_OR_RETURN(const client::Outlined job, client::Outlined::Of(*session_));
+absl::StatusOr<bool> Job::LoadOptimizerState(const OptimizerState& state, bool dry_run) const {
+  PARAMD_ASSIGN_OR_RETURN(const client::JobSchema job, client::JobSchema::Of(*session_));
   // By name, so that workers whose lists differ in their order make the same load.
   std::vector<const TensorState*> tensors;
   tensors.reserve(state.tensors.size());
@@ -94,10 +94,8 @@ absl::Status Job::LoadOptimizerState(const OptimizerState& state, bool dry_run) 
                             client::PrepareStateLoad(job, table.name, table));
     loaders.push_back(std::move(loader));
   }
-  PARAMD_RETURN_IF_ERROR(write.Send(*session_));
-  if (dry_run) return absl::OkStatus();
-  for (const client::TableLoader& loader : loaders) PARAMD_RETURN_IF_ERROR(loader.Run(*session_));
-  return absl::OkStatus();
+  if (dry_run) loaders.clear();
+  return client::RunLoads(*session_, loaders, [&] { return write.Send(*session_); });
 }
 
 }  // namespace paramd

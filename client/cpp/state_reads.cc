@@ -57,7 +57,7 @@ std::vector<std::string> NamesWithState(const JobLayout& layout, std::vector<std
 class StateReader {
  public:
   explicit StateReader(const std::shared_ptr<const StoredJob>& job)
-      : job_(job), outlined_{{job, &job->layout}, job->outline} {}
+      : job_(job), schemad_{{job, &job->layout}, job->schema} {}
 
   absl::StatusOr<OptimizerState> Read(const OptionalNames& names) && {
     const JobLayout& layout = job_->layout;
@@ -86,17 +86,17 @@ class StateReader {
       if (table.candidates) SortByIds(*table.candidates);
     }
     state_.step = job_->info.step;
-    state_.schedules = job_->outline.schedules();
+    state_.schedules = job_->schema.schedules();
     return std::move(state_);
   }
 
  private:
   absl::Status AddTensor(const std::string& name) {
     PARAMD_ASSIGN_OR_RETURN(const int index, job_->layout.FindTensor(name));
-    PARAMD_ASSIGN_OR_RETURN(const auto* slots, outlined_.SlotsOfTensor(index));
+    PARAMD_ASSIGN_OR_RETURN(const auto* slots, schemad_.SlotsOfTensor(index));
     places_[name] = state_.tensors.size();
     TensorState& tensor = state_.tensors.emplace_back(TensorState{name});
-    for (const v1::StateOutline::Slot& slot : slots->slots()) {
+    for (const v1::StateSchema::Slot& slot : slots->slots()) {
       const Shape shape = client::SlotShape(slot, job_->layout.spec().tensors(index));
       tensor.slots.push_back({slot.name(), shape, std::vector<float>(ElementCount(shape))});
     }
@@ -106,11 +106,11 @@ class StateReader {
 
   absl::Status AddTable(const std::string& name) {
     PARAMD_ASSIGN_OR_RETURN(const int index, job_->layout.FindTable(name));
-    PARAMD_ASSIGN_OR_RETURN(const auto* slots, outlined_.SlotsOfTable(index));
+    PARAMD_ASSIGN_OR_RETURN(const auto* slots, schemad_.SlotsOfTable(index));
     const v1::TableSpec& spec = job_->layout.spec().tables(index);
     places_[name] = state_.tables.size();
     TableState& table = state_.tables.emplace_back(TableState{name});
-    for (const v1::StateOutline::Slot& slot : slots->slots()) {
+    for (const v1::StateSchema::Slot& slot : slots->slots()) {
       table.slots.push_back({slot.name(), slot.per_row() ? Shape{0} : Shape{0, spec.dim()}, {}});
     }
     if (spec.admit_after() > 1) table.candidates.emplace();
@@ -128,7 +128,8 @@ class StateReader {
   absl::Status Take(const v1::StatePiece& piece) {
     TensorState* tensor = Find(piece.tensor(), state_.tensors);
     if (tensor == nullptr) return BadAnswer(piece.tensor());
-    tensor->updates = piece.updates();
+    // So that all that is read can be loaded.
+    tensor->updates = std::min(piece.updates(), kMaxLoadedCount);
     const auto count = static_cast<int64_t>(piece.data().size() / sizeof(float));
     if (count == 0) return absl::OkStatus();
     if (piece.slot() < 0 || piece.slot() >= std::ssize(tensor->slots) || piece.offset() < 0 ||
@@ -165,7 +166,7 @@ class StateReader {
   }
 
   const std::shared_ptr<const StoredJob> job_;
-  const client::Outlined outlined_;
+  const client::JobSchema schemad_;
   v1::ReadCheckpointRequest request_;
   OptimizerState state_;
   // In the state's tensors or tables.
@@ -237,7 +238,7 @@ absl::StatusOr<OptimizerState> Job::ReadOptimizerState(const OptionalNames& name
 
 absl::StatusOr<OptimizerState> CheckpointReader::ReadOptimizerState(
     const OptionalNames& names) const {
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const StoredJob> job, job_->WithOutline());
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const StoredJob> job, job_->WithSchema());
   return StateReader(job).Read(names);
 }
 

@@ -18,11 +18,25 @@
 namespace paramd {
 namespace client {
 
+absl::Status SnapshotCall::Open(const v1::OpenSnapshotRequest& request) {
+  using Event = CallSet::Event;
+  calls_.Send(calls_.Start(cluster_->link(0), "OpenSnapshot", absl::InfiniteFuture(), response_),
+              request, /*last=*/true);
+  const absl::Time deadline = absl::Now() + cluster_->disk_timeout();
+  Event event{Event::kSent};
+  while (event.kind == Event::kSent) {
+    PARAMD_ASSIGN_OR_RETURN(event, calls_.Next(deadline));
+  }
+  if (event.kind == Event::kTimedOut) return cluster_->NoAnswer(cluster_->link(0));
+  if (event.kind == Event::kReceived) return absl::OkStatus();
+  return event.status.ok() ? absl::InternalError("shard 0 gave no snapshot") : event.status;
+}
+
 absl::StatusOr<StoredJob> StoredJob::Find(std::shared_ptr<const Cluster> cluster,
                                           const std::string& job, const std::string& checkpoint,
-                                          bool with_outline) {
+                                          bool with_schema) {
   v1::GetCheckpointRequest request;
-  request.set_state(with_outline);
+  request.set_state(with_schema);
   request.mutable_name()->set_job(job);
   request.mutable_name()->set_checkpoint(checkpoint);
   v1::GetCheckpointResponse response;
@@ -39,7 +53,7 @@ StoredJob StoredJob::Of(std::shared_ptr<const Cluster> cluster,
     if (!awaiting.contains(i))
       stored.tensor_names.push_back(stored.layout.spec().tensors(i).name());
   }
-  stored.outline = found.outline();
+  stored.schema = found.schema();
   return stored;
 }
 
@@ -47,29 +61,29 @@ absl::Status StoredJob::WithSnapshot(
     const std::shared_ptr<const Cluster>& cluster, const v1::OpenSnapshotRequest& request,
     const std::function<absl::Status(const std::shared_ptr<const StoredJob>&)>& read,
     const std::function<absl::Status(const absl::Status&)>& no_room) {
-  using Event = CallSet::Event;
-  v1::OpenSnapshotResponse response;
-  // The snapshot lasts as long as this does.
-  CallSet calls(cluster->interrupt());
-  calls.Send(calls.Start(cluster->link(0), "OpenSnapshot", absl::InfiniteFuture(), response),
-             request, /*last=*/true);
-  const absl::Time deadline = absl::Now() + cluster->disk_timeout();
-  Event event{Event::kSent};
-  while (event.kind == Event::kSent) {
-    PARAMD_ASSIGN_OR_RETURN(event, calls.Next(deadline));
+  SnapshotCall call(cluster);
+  if (const absl::Status opened = call.Open(request); !opened.ok()) {
+    return absl::IsResourceExhausted(opened) ? no_room(opened) : opened;
   }
-  if (event.kind == Event::kTimedOut) return cluster->NoAnswer(cluster->link(0));
-  if (event.kind == Event::kReceived) {
-    const absl::Status status = read(std::make_shared<StoredJob>(Of(cluster, response.snapshot())));
-    // A shard that has restarted has lost its part, but can make another.
-    const bool is_lost = absl::IsNotFound(status) && IsFromServer(status);
-    return is_lost ? absl::UnavailableError(status.message()) : status;
-  }
-  if (absl::IsResourceExhausted(event.status)) return no_room(event.status);
-  return event.status.ok() ? absl::InternalError("shard 0 gave no snapshot") : event.status;
+  const absl::Status status = read(std::make_shared<StoredJob>(Of(cluster, call.snapshot())));
+  // A shard that has restarted has lost its part, but can make another.
+  const bool is_lost = absl::IsNotFound(status) && IsFromServer(status);
+  return is_lost ? absl::UnavailableError(status.message()) : status;
 }
 
-absl::StatusOr<std::shared_ptr<const StoredJob>> StoredJob::WithOutline() const {
+absl::StatusOr<std::unique_ptr<SnapshotCall>> StoredJob::Pin() const {
+  v1::OpenSnapshotRequest request;
+  request.set_job(checkpoint.job());
+  request.set_checkpoint(checkpoint.id());
+  std::unique_ptr<SnapshotCall> call;
+  PARAMD_RETURN_IF_ERROR(cluster->Retry(cluster->Deadline(), [&] {
+    call = std::make_unique<SnapshotCall>(cluster);
+    return call->Open(request);
+  }));
+  return call;
+}
+
+absl::StatusOr<std::shared_ptr<const StoredJob>> StoredJob::WithSchema() const {
   PARAMD_ASSIGN_OR_RETURN(StoredJob found, Find(cluster, checkpoint.job(), checkpoint.id(), true));
   return std::make_shared<const StoredJob>(std::move(found));
 }

@@ -6,17 +6,34 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/cpp/call_set.h"
 #include "client/cpp/cluster.h"
 #include "paramd/v1/checkpoint.pb.h"
 #include "proto/job_layout.h"
 
 namespace paramd::client {
 
+// A call of OpenSnapshot. The shards keep what it asks for as long as this lasts.
+class SnapshotCall {
+ public:
+  explicit SnapshotCall(std::shared_ptr<const Cluster> cluster)
+      : cluster_(std::move(cluster)), calls_(cluster_->interrupt()) {}
+
+  // Call it once.
+  absl::Status Open(const v1::OpenSnapshotRequest& request);
+  const v1::GetCheckpointResponse& snapshot() const { return response_.snapshot(); }
+
+ private:
+  const std::shared_ptr<const Cluster> cluster_;
+  v1::OpenSnapshotResponse response_;
+  CallSet calls_;
+};
+
 // A checkpoint or a snapshot, and how to read it.
 struct StoredJob {
   static absl::StatusOr<StoredJob> Find(std::shared_ptr<const Cluster> cluster,
                                         const std::string& job, const std::string& checkpoint,
-                                        bool with_outline = false);
+                                        bool with_schema = false);
   static StoredJob Of(std::shared_ptr<const Cluster> cluster,
                       const v1::GetCheckpointResponse& found);
   // Calls read(snapshot) while the shards keep a copy of a job's present step, or else
@@ -26,8 +43,11 @@ struct StoredJob {
       const std::function<absl::Status(const std::shared_ptr<const StoredJob>&)>& read,
       const std::function<absl::Status(const absl::Status&)>& no_room);
 
-  // The same checkpoint, with `outline`.
-  absl::StatusOr<std::shared_ptr<const StoredJob>> WithOutline() const;
+  // The same checkpoint, with `schema`.
+  absl::StatusOr<std::shared_ptr<const StoredJob>> WithSchema() const;
+
+  // The checkpoint is not pruned while the result lasts, unless shard 0 restarts.
+  absl::StatusOr<std::unique_ptr<SnapshotCall>> Pin() const;
 
   // Sends all shards the request, with its checkpoint filled in, and hands over what comes back.
   absl::Status Read(v1::ReadCheckpointRequest request,
@@ -40,7 +60,7 @@ struct StoredJob {
   // Those that had values.
   std::vector<std::string> tensor_names;
   // Empty unless it was asked for.
-  v1::StateOutline outline;
+  v1::StateSchema schema;
 };
 
 }  // namespace paramd::client

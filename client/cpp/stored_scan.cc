@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "paramd/checkpoint.h"
+#include "proto/limits.h"
 #include "proto/status.h"
 
 namespace paramd {
@@ -57,7 +58,11 @@ absl::Status AppendCounts(const v1::Rows& rows, RowCounts& counts) {
   }
   AppendItems(rows.ids(), counts.ids);
   AppendItems(rows.updates(), counts.updates);
+  const size_t first = counts.idle.size();
   AppendItems(rows.idle(), counts.idle);
+  // So that all that is read can be loaded.
+  for (int64_t& idle : std::span(counts.idle).subspan(first))
+    idle = std::min(idle, kMaxLoadedCount);
   return absl::OkStatus();
 }
 

@@ -35,17 +35,49 @@ absl::StatusOr<Value> OfTable(const std::string& table, absl::StatusOr<Value> va
   return Within("table " + Quote(table), value.status());
 }
 
+// Sends one write of a load, again and again while another rank's load blocks it.
+absl::StatusOr<v1::WriteResult> SendBatch(Session& session, const v1::TableLoad& load,
+                                          const TableSource::Batch& batch) {
+  v1::WriteHeader header;
+  *header.mutable_assign()->mutable_load_table() = load;
+  const RowsIn rows{load.table(), batch.counts.ids, batch.values};
+  std::vector<Payload::Sparse> routed;
+  if (!rows.ids.empty()) {
+    routed.push_back(RouteAnyRows(rows, session.cluster->shard_count()));
+    routed[0].updates = batch.counts.updates;
+    routed[0].idle = batch.counts.idle;
+  }
+  const absl::Time deadline = absl::Now() + session.step_timeout;
+  while (true) {
+    PARAMD_ASSIGN_OR_RETURN(
+        v1::WriteResult result,
+        Write(session, session.writes.turns.Take(),
+              {.header = header, .dense = {}, .sparse = {}, .out = {}, .routed_rows = routed}));
+    if (!result.blocked()) return result;
+    if (absl::Now() > deadline) {
+      return absl::DeadlineExceededError(absl::StrFormat(
+          "another rank's load of table %s was not complete after %s (step_timeout)",
+          Quote(load.table()), absl::FormatDuration(session.step_timeout)));
+    }
+    absl::SleepFor(kInterruptInterval);
+    if (const Interrupt& interrupt = session.cluster->interrupt())
+      PARAMD_RETURN_IF_ERROR(interrupt());
+  }
+}
+
 }  // namespace
 
 absl::Status TableLoader::CheckBatch(const TableSource::Batch& batch, const JobLayout& layout,
                                      int table) const {
   const RowCounts& counts = batch.counts;
   for (const int64_t id : counts.ids) PARAMD_RETURN_IF_ERROR(layout.CheckId(table, id));
-  for (const auto* column : {&counts.updates, &counts.idle}) {
-    for (const int64_t count : *column) {
-      if (count < 0 || count > kMaxLoadedCount)
-        return Invalid("a count is %d, not in [0, 2^52]", count);
-    }
+  for (const int64_t count : counts.updates) {
+    if (count < 0 || count > kMaxRowUpdates)
+      return Invalid("a count is %d, but 'updates' must be in [0, 2^32)", count);
+  }
+  for (const int64_t count : counts.idle) {
+    if (count < 0 || count > kMaxLoadedCount)
+      return Invalid("a count is %d, but 'idle' must be in [0, 2^52]", count);
   }
   const size_t dim = layout.spec().tables(table).dim();
   std::span<const float> rest = batch.values;
@@ -56,15 +88,15 @@ absl::Status TableLoader::CheckBatch(const TableSource::Batch& batch, const JobL
   }
   while (options_.state() && !rest.empty()) {
     for (const MatchedSlot& slot : source_->slots) {
-      const size_t width = slot.outline->per_row() ? 1 : dim;
-      PARAMD_RETURN_IF_ERROR(CheckSlotValues(*slot.outline, rest.first(width)));
+      const size_t width = slot.schema->per_row() ? 1 : dim;
+      PARAMD_RETURN_IF_ERROR(CheckSlotValues(*slot.schema, rest.first(width)));
       rest = rest.subspan(width);
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<TableLoader> TableLoader::Prepare(const Outlined& job, v1::TableLoad options,
+absl::StatusOr<TableLoader> TableLoader::Prepare(const JobSchema& job, v1::TableLoad options,
                                                  std::optional<TableSource> source) {
   TableLoader loader(std::move(options), std::move(source));
   PARAMD_ASSIGN_OR_RETURN(const int table, job.layout->FindTable(loader.options_.table()));
@@ -84,7 +116,7 @@ absl::StatusOr<TableLoader> TableLoader::Prepare(const Outlined& job, v1::TableL
     PARAMD_RETURN_IF_ERROR(SortDistinct(loader.ids_));
     PARAMD_RETURN_IF_ERROR(SortDistinct(candidates));
     loader.options_.set_without_average(std::ranges::none_of(
-        loader.source_->slots, [](const auto& slot) { return slot.outline->name() == "average"; }));
+        loader.source_->slots, [](const auto& slot) { return slot.schema->name() == "average"; }));
   }
   loader.options_.set_digest(digest.value());
   return loader;
@@ -116,50 +148,67 @@ absl::StatusOr<std::vector<int64_t>> TableLoader::ListOthers(Session& session) c
   return others;
 }
 
-absl::Status TableLoader::SendAll(Session& session, v1::WriteResult& last) const {
+absl::Status TableLoader::SendRest(Session& session, int64_t begun, v1::WriteResult& last) const {
+  v1::TableLoad load = options_;
+  load.set_after_position(begun);
   const auto send = [&](v1::TableLoad::Stage stage, const TableSource::Batch& batch) {
-    v1::WriteHeader header;
-    v1::TableLoad& load = *header.mutable_assign()->mutable_load_table() = options_;
     load.set_stage(stage);
-    const RowsIn rows{options_.table(), batch.counts.ids, batch.values};
-    std::vector<Payload::Sparse> routed;
-    if (!rows.ids.empty()) {
-      routed.push_back(RouteAnyRows(rows, session.cluster->shard_count()));
-      routed[0].updates = batch.counts.updates;
-      routed[0].idle = batch.counts.idle;
-    }
-    PARAMD_ASSIGN_OR_RETURN(
-        last,
-        Write(session, session.writes.turns.Take(),
-              {.header = header, .dense = {}, .sparse = {}, .out = {}, .routed_rows = routed}));
-    const bool is_over = last.passed_over() || !last.stale().empty();
+    PARAMD_ASSIGN_OR_RETURN(last, SendBatch(session, load, batch));
+    const bool is_over = last.skipped() || !last.stale().empty();
     return is_over ? absl::AbortedError("the load is over") : absl::OkStatus();
   };
-  PARAMD_RETURN_IF_ERROR(send(v1::TableLoad::STAGE_UNSPECIFIED, {}));
-  if (source_) {
-    // First, so that the table never needs room for both.
-    PARAMD_ASSIGN_OR_RETURN(const std::vector<int64_t> others, ListOthers(session));
+  if (!source_) return send(v1::TableLoad::STAGE_END, {});
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<int64_t> others, ListOthers(session));
+  const auto drop_others = [&](bool only_deletes) {
+    load.set_only_deletes(only_deletes);
     for (size_t at = 0; at < others.size(); at += kIdsPerDrop) {
       const auto ids = std::span(others).subspan(at, std::min(kIdsPerDrop, others.size() - at));
       PARAMD_RETURN_IF_ERROR(send(v1::TableLoad::STAGE_DROP, {{{ids.begin(), ids.end()}}}));
     }
-    PARAMD_RETURN_IF_ERROR(source_->for_each_batch([&](const TableSource::Batch& batch) {
-      if (!batch.are_candidates) return send(v1::TableLoad::STAGE_ROWS, batch);
-      return admits_ ? send(v1::TableLoad::STAGE_CANDIDATES, batch) : absl::OkStatus();
-    }));
-  }
+    return absl::OkStatus();
+  };
+  // Rows that go make room first. Those that stay are reset last, so that a load that finds no room
+  // leaves them as they were.
+  PARAMD_RETURN_IF_ERROR(drop_others(/*only_deletes=*/true));
+  PARAMD_RETURN_IF_ERROR(source_->for_each_batch([&](const TableSource::Batch& batch) {
+    if (!batch.are_candidates) return send(v1::TableLoad::STAGE_ROWS, batch);
+    return admits_ ? send(v1::TableLoad::STAGE_CANDIDATES, batch) : absl::OkStatus();
+  }));
+  if (!load.drop_whole()) PARAMD_RETURN_IF_ERROR(drop_others(/*only_deletes=*/false));
   return send(v1::TableLoad::STAGE_END, {});
 }
 
-absl::Status TableLoader::Run(Session& session) const {
+absl::StatusOr<v1::WriteResult> TableLoader::Run(Session& session, int64_t after) const {
+  v1::TableLoad start = options_;
+  start.set_after_position(after);
   while (true) {
-    v1::WriteResult last;
-    const absl::Status status = SendAll(session, last);
-    if (last.stale().empty()) return last.passed_over() ? absl::OkStatus() : status;
+    PARAMD_ASSIGN_OR_RETURN(v1::WriteResult last, SendBatch(session, start, {}));
+    if (last.skipped() || !last.stale().empty()) return last;
+    const absl::Status status = SendRest(session, last.cursor().position(), last);
+    if (!last.stale().empty()) continue;
+    if (!last.skipped()) PARAMD_RETURN_IF_ERROR(status);
+    return last;
   }
 }
 
-absl::StatusOr<TableLoader> PrepareStateLoad(const Outlined& job, const std::string& table,
+absl::StatusOr<bool> RunLoads(Session& session, const std::deque<TableLoader>& loaders,
+                              const std::function<absl::StatusOr<v1::WriteResult>()>& first) {
+  while (true) {
+    v1::WriteResult last;
+    if (first) {
+      PARAMD_ASSIGN_OR_RETURN(last, first());
+    }
+    bool is_whole = !last.skipped();
+    for (const TableLoader& loader : loaders) {
+      PARAMD_ASSIGN_OR_RETURN(last, loader.Run(session, last.cursor().position()));
+      if (!last.stale().empty()) break;
+      is_whole &= !last.skipped();
+    }
+    if (last.stale().empty()) return is_whole;
+  }
+}
+
+absl::StatusOr<TableLoader> PrepareStateLoad(const JobSchema& job, const std::string& table,
                                              const TableState& state) {
   PARAMD_ASSIGN_OR_RETURN(const int index, job.layout->FindTable(table));
   PARAMD_ASSIGN_OR_RETURN(const auto* slots, OfTable(table, job.SlotsOfTable(index)));
@@ -171,7 +220,7 @@ absl::StatusOr<TableLoader> PrepareStateLoad(const Outlined& job, const std::str
 
 }  // namespace client
 
-absl::Status Job::LoadTable(const TableLoad& load) const {
+absl::StatusOr<bool> Job::LoadTable(const TableLoad& load) const {
   using client::OfTable;
   using client::TableLoader;
   using client::TableSource;
@@ -181,7 +230,7 @@ absl::Status Job::LoadTable(const TableLoad& load) const {
   }
   const std::string& name = load.table;
   const std::string& source_name = load.source_name.empty() ? name : load.source_name;
-  PARAMD_ASSIGN_OR_RETURN(const client::Outlined job, client::Outlined::Of(*session_));
+  PARAMD_ASSIGN_OR_RETURN(const client::JobSchema job, client::JobSchema::Of(*session_));
   PARAMD_ASSIGN_OR_RETURN(const int index, job.layout->FindTable(name));
   const v1::TableSpec& spec = job.layout->spec().tables(index);
 
@@ -225,9 +274,8 @@ absl::Status Job::LoadTable(const TableLoad& load) const {
     PARAMD_RETURN_IF_ERROR(add(
         OfTable(name, TableLoader::Prepare(job, client::LoadOf(name, true), std::move(state)))));
   }
-  if (load.dry_run) return absl::OkStatus();
-  for (const TableLoader& loader : loaders) PARAMD_RETURN_IF_ERROR(loader.Run(*session_));
-  return absl::OkStatus();
+  if (load.dry_run) return true;
+  return client::RunLoads(*session_, loaders);
 }
 
 }  // namespace paramd

@@ -82,7 +82,7 @@ absl::StatusOr<TableSource> TableSource::OfRows(const RowsIn& rows, const JobLay
 }
 
 absl::StatusOr<TableSource> TableSource::OfState(const TableState& state, int64_t dim,
-                                                 const v1::StateOutline::Slots& slots) {
+                                                 const v1::StateSchema::Slots& slots) {
   const int64_t count = std::ssize(state.rows.ids);
   TableSource source;
   if (count > 0 || !state.slots.empty()) {
@@ -90,7 +90,7 @@ absl::StatusOr<TableSource> TableSource::OfState(const TableState& state, int64_
   }
   for (const MatchedSlot& slot : source.slots) {
     PARAMD_RETURN_IF_ERROR(CheckSlotShape(
-        state.slots[slot.given], slot.outline->per_row() ? Shape{count} : Shape{count, dim}));
+        state.slots[slot.given], slot.schema->per_row() ? Shape{count} : Shape{count, dim}));
   }
   PARAMD_RETURN_IF_ERROR(CheckLengths(state.rows, ""));
   if (state.candidates) PARAMD_RETURN_IF_ERROR(CheckLengths(*state.candidates, "candidate_"));
@@ -98,7 +98,7 @@ absl::StatusOr<TableSource> TableSource::OfState(const TableState& state, int64_
     const auto add_row = [&](size_t i, Batch& batch) {
       AddCounts(state.rows, i, batch);
       for (const MatchedSlot& slot : matched) {
-        AddRow(state.slots[slot.given].values, slot.outline->per_row() ? 1 : dim, i, batch);
+        AddRow(state.slots[slot.given].values, slot.schema->per_row() ? 1 : dim, i, batch);
       }
     };
     PARAMD_RETURN_IF_ERROR(ForBatchesOf(state.rows.ids.size(), add_row, take));
@@ -114,8 +114,8 @@ absl::StatusOr<TableSource> TableSource::OfState(const TableState& state, int64_
 
 absl::StatusOr<TableSource> TableSource::OfCheckpoint(const StoredJob& job, const std::string& name,
                                                       int64_t dim,
-                                                      const v1::StateOutline::Slots* slots) {
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const StoredJob> stored, job.WithOutline());
+                                                      const v1::StateSchema::Slots* slots) {
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const StoredJob> stored, job.WithSchema());
   PARAMD_ASSIGN_OR_RETURN(const int table, stored->layout.FindTable(name));
   if (const int64_t stored_dim = stored->layout.spec().tables(table).dim(); stored_dim != dim) {
     return Invalid("its rows have the width %d, but %d in the checkpoint", dim, stored_dim);
@@ -126,22 +126,25 @@ absl::StatusOr<TableSource> TableSource::OfCheckpoint(const StoredJob& job, cons
   request.set_state(slots != nullptr);
   size_t kept = request.state() ? 0 : dim;
   if (slots != nullptr) {
-    const Outlined outlined{nullptr, stored->outline};
-    PARAMD_ASSIGN_OR_RETURN(const auto* stored_slots, outlined.SlotsOfTable(table));
+    const JobSchema stored_schema{nullptr, stored->schema};
+    PARAMD_ASSIGN_OR_RETURN(const auto* stored_slots, stored_schema.SlotsOfTable(table));
     std::vector<std::string> names;
-    for (const v1::StateOutline::Slot& slot : stored_slots->slots()) {
+    for (const v1::StateSchema::Slot& slot : stored_slots->slots()) {
       names.push_back(slot.name());
       kept += slot.per_row() ? 1 : dim;
     }
     PARAMD_ASSIGN_OR_RETURN(source.slots, MatchSlots(*slots, names));
     for (const MatchedSlot& slot : source.slots) {
-      if (slot.outline->per_row() ==
+      if (slot.schema->per_row() ==
           stored_slots->slots().at(static_cast<int>(slot.given)).per_row())
         continue;
-      return Invalid("%s has another shape in the checkpoint", Quote(slot.outline->name()));
+      return Invalid("%s has another shape in the checkpoint", Quote(slot.schema->name()));
     }
   }
-  source.for_each_batch = [stored, request, dim, kept](const Take& take) {
+  const auto pin = std::make_shared<std::unique_ptr<SnapshotCall>>();
+  source.for_each_batch = [stored, pin, request, dim, kept](const Take& take) {
+    // It lasts as long as the source, and is renewed since shard 0 may have restarted.
+    PARAMD_ASSIGN_OR_RETURN(*pin, stored->Pin());
     StoredScan scan(stored, request);
     while (true) {
       PARAMD_ASSIGN_OR_RETURN(const v1::ReadCheckpointResponse* response, scan.Next());

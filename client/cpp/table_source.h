@@ -24,11 +24,10 @@ struct TableSource {
   static absl::StatusOr<TableSource> OfRows(const RowsIn& rows, const JobLayout& layout);
   // `slots` are those that the job keeps.
   static absl::StatusOr<TableSource> OfState(const TableState& state, int64_t dim,
-                                             const v1::StateOutline::Slots& slots);
+                                             const v1::StateSchema::Slots& slots);
   // `slots` is null for the weights.
   static absl::StatusOr<TableSource> OfCheckpoint(const StoredJob& job, const std::string& name,
-                                                  int64_t dim,
-                                                  const v1::StateOutline::Slots* slots);
+                                                  int64_t dim, const v1::StateSchema::Slots* slots);
 
   // May be called several times, and gives the same each time.
   std::function<absl::Status(const Take&)> for_each_batch;

@@ -32,6 +32,7 @@ void RecordResult(Session& session, const v1::WriteResult& result) {
   session.writes.in_doubt = false;
   session.writes.result = result;
   session.Reach(result.cursor());
+  session.reads.NoteStep(result.step(), result.cursor().position());
 }
 
 // Call it when the user gets the latest write's result. Until then a loss counts as untold.
@@ -75,12 +76,11 @@ int64_t BaseStep(const Session& session, const WriteSpec& spec) {
   return session.is_sync ? std::max(step, session.writes.reached_step) : step;
 }
 
-// An edit has been given the step that it builds on.
+// An edit has been given the positions that it builds on.
 void SignChange(const Session& session, v1::AssignOptions& assign) {
   assign.mutable_author()->set_has_pushed(session.writes.has_pushed);
-  if (assign.has_edit()) return;
-  const int64_t read = assign.has_load_table() ? session.rows_step : session.tensors_step;
-  assign.mutable_author()->set_base_step(std::max(read, session.writes.seen.step()));
+  if (!assign.has_edit())
+    assign.mutable_author()->set_base_position(session.writes.seen.position());
 }
 
 // Tries until the write has a result or an error that a retry would not change.
@@ -167,12 +167,15 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
 
   const absl::Status status = Deliver(session, header, payload, sink);
   if (!status.ok()) return ExplainFailure(status, session, type);
-  if (!spec.out.empty() && !spec.read.average) session.tensors_step = log.result->step();
+  if (!spec.out.empty() && !spec.read.average) {
+    session.tensors_step = log.result->step();
+    session.reads.NoteTensors(spec.out, log.result->step(), log.result->cursor().position());
+  }
   if (const v1::StateLoad& load = header.assign().load_state();
       load.has_step() && !load.dry_run() && load.step() == log.result->step()) {
     log.reached_step = load.step();
     // So that a recovery that undoes the load counts as a loss.
-    if (!log.result->passed_over()) {
+    if (!log.result->skipped()) {
       log.seen.Clear();
       log.seen.set_position(log.result->cursor().position());
       log.seen.set_step(load.step());

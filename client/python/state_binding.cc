@@ -102,7 +102,7 @@ void BindLoads(nb::class_<Job>& job_class) {
               state.tensors.push_back({name, updates, SlotsFrom(slots)});
             }
             for (const GivenTable& table : tables) state.tables.push_back(TableFrom(table));
-            Blocking([&] { return job.LoadOptimizerState(state, dry_run); });
+            return Blocking([&] { return job.LoadOptimizerState(state, dry_run); });
           },
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def(
@@ -117,7 +117,7 @@ void BindLoads(nb::class_<Job>& job_class) {
                            rows_from, state_from,   source_name,
                            init,      dry_run};
             if (rows) load.rows = RowsIn{name, SpanOf(rows->first), SpanOf(rows->second)};
-            Blocking([&] { return job.LoadTable(load); });
+            return Blocking([&] { return job.LoadTable(load); });
           },
           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
           nb::arg(), nb::arg(), nb::arg())

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <map>
 #include <utility>
 
@@ -48,6 +49,15 @@ bool IsCopy(const store::Manifest& manifest, const std::string& id, const store:
   return manifest.checkpoint().tag().empty() &&
          manifest.state().position() <
              (manifest.only_for_recovery() ? job.recovery_pruned_before() : job.pruned_before());
+}
+
+int64_t OldestPosition(const std::vector<store::Manifest>& manifests,
+                       const std::set<std::string>& ids) {
+  int64_t oldest = std::numeric_limits<int64_t>::max();
+  for (const store::Manifest& one : manifests) {
+    if (ids.contains(one.checkpoint().id())) oldest = std::min(oldest, one.state().position());
+  }
+  return oldest;
 }
 
 // For a checkpoint that another job has written under the job's name.
@@ -256,7 +266,8 @@ absl::StatusOr<peer::Tidy> Catalog::DiscardUnfinished() const {
   return tidy;
 }
 
-absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_fallback) const {
+absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_fallback,
+                                          const std::set<std::string>& pinned) const {
   PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, DiscardUnfinished());
   PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
   store::JobFile job;
@@ -269,6 +280,8 @@ absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_
   std::map<bool, int64_t> oldest_kept;
   int kept = 0;
   int untagged = 0;
+  // One that is pinned must not look like a copy of one that was pruned.
+  const int64_t oldest_pinned = OldestPosition(manifests, pinned);
   for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
     const v1::Checkpoint& one = manifest->checkpoint();
     if (!one.damage().empty() || (job_id != 0 && IsCopy(*manifest, one.id(), job))) continue;
@@ -282,7 +295,8 @@ absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_
       continue;
     }
     if (is_own) {
-      int64_t before = manifest->state().position() + 1;
+      if (pinned.contains(one.id())) continue;
+      int64_t before = std::min(manifest->state().position() + 1, oldest_pinned);
       if (oldest_kept.contains(kind)) before = std::min(before, oldest_kept[kind]);
       if (kind) {
         pruned.set_recovery_pruned_before(std::max(pruned.recovery_pruned_before(), before));

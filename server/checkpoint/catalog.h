@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -48,7 +49,9 @@ class Catalog {
   // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of the
   // jobs before it. None may be under way. Checkpoints that have a tag or damage stay, and so do
   // copies. With `keeps_fallback` a recovery can also start from the one before the newest.
-  absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep, bool keeps_fallback) const;
+  // Those of the job whose ids are `pinned` stay too.
+  absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep, bool keeps_fallback,
+                                   const std::set<std::string>& pinned) const;
 
  private:
   Path JobPath() const { return folder_.JobFolder(job_) / "job.json"; }

@@ -90,8 +90,8 @@ absl::Status CheckRevision(const peer::Revision& revision, const Model& model,
 
 absl::Status CheckLoad(const peer::Commit& commit, const Model& model,
                        const kernels::Backend& backend) {
-  if (commit.choice().has_revision()) {
-    PARAMD_RETURN_IF_ERROR(CheckRevision(commit.choice().revision(), model, backend));
+  if (commit.applied_changes().has_revision()) {
+    PARAMD_RETURN_IF_ERROR(CheckRevision(commit.applied_changes().revision(), model, backend));
   }
   if (!commit.has_jump()) return absl::OkStatus();
   const peer::Jump& jump = commit.jump();

@@ -15,16 +15,25 @@
 namespace paramd::server {
 namespace {
 
-using Kind = Referee::Kind;
-using Ruling = Referee::Ruling;
+using Kind = ConflictResolver::Kind;
+using Decision = ConflictResolver::Decision;
 
-constexpr absl::Duration kRulingInterval = absl::Milliseconds(20);
+constexpr absl::Duration kDecisionInterval = absl::Milliseconds(20);
 
-bool TakesEffect(Ruling ruling) { return ruling == Ruling::kApply || ruling == Ruling::kOverrule; }
+bool TakesEffect(Decision decision) {
+  return decision == Decision::kApply || decision == Decision::kOverride;
+}
 
-void NoteIfEarly(Referee::Subject subject, uint64_t digest, const Referee::Author& author,
-                 peer::Commit& commit) {
-  if (!author.has_pushed) commit.add_fingerprints(Referee::Fingerprint(subject, digest));
+void NoteIfEarly(const ConflictResolver& conflicts, ConflictResolver::Subject subject,
+                 uint64_t digest, const ConflictResolver::Author& author, peer::Commit& commit) {
+  if (!author.has_pushed)
+    commit.add_fingerprints(conflicts.NextFingerprint(subject, digest, author.worker.id));
+}
+
+void LogSkipped(const JobIdentity& job, const ConflictResolver::Author& author,
+                const std::string& what) {
+  spdlog::info("job {}: a load of {} by {} gives way to another worker's", Quote(job.name), what,
+               author.worker.Describe());
 }
 
 // The names in a header have been checked when it was staged.
@@ -33,22 +42,23 @@ int TableIndex(const Model& model, const std::string& name) {
 }
 
 // What the write asks to change, each with its digest. Its tensors come first.
-std::vector<std::pair<Referee::Subject, uint64_t>> SubjectsOf(const StagedWrite& write,
-                                                              const Model& model) {
+std::vector<std::pair<ConflictResolver::Subject, uint64_t>> SubjectsOf(const StagedWrite& write,
+                                                                       const Model& model) {
   const v1::AssignOptions& assign = write.header.assign();
-  std::vector<std::pair<Referee::Subject, uint64_t>> subjects;
+  std::vector<std::pair<ConflictResolver::Subject, uint64_t>> subjects;
   subjects.reserve(write.tensors.size() + 1);
   for (int i = 0; i < std::ssize(write.tensors); ++i) {
     subjects.emplace_back(
-        Referee::Subject(assign.has_edit() ? Kind::kTensor : Kind::kTensorState, write.tensors[i]),
+        ConflictResolver::Subject(assign.has_edit() ? Kind::kTensor : Kind::kTensorState,
+                                  write.tensors[i]),
         assign.has_edit() ? assign.edit().digests(i) : assign.load_state().digest());
   }
   if (assign.load_state().has_step()) {
-    subjects.emplace_back(Referee::Subject(Kind::kStep, 0), assign.load_state().digest());
+    subjects.emplace_back(ConflictResolver::Subject(Kind::kStep, 0), assign.load_state().digest());
   }
   if (const v1::TableLoad& load = assign.load_table(); assign.has_load_table()) {
-    subjects.emplace_back(Referee::Subject(load.state() ? Kind::kTableState : Kind::kTable,
-                                           TableIndex(model, load.table())),
+    subjects.emplace_back(ConflictResolver::Subject(load.state() ? Kind::kTableState : Kind::kTable,
+                                                    TableIndex(model, load.table())),
                           load.digest());
   }
   return subjects;
@@ -82,30 +92,28 @@ v1::JobSpec WithInit(v1::JobSpec spec, int index, v1::Initializer init) {
 
 }  // namespace
 
-Referee::Moment Sequencer::Now() const { return {timeline_.ClockOf(step_), last_ticket_}; }
-
-Referee::Author Sequencer::AuthorOf(const v1::WriteHeader& header, const Worker& worker) const {
+ConflictResolver::Author Sequencer::AuthorOf(const v1::WriteHeader& header,
+                                             const Worker& worker) const {
   const v1::Author& author = header.assign().author();
-  return {worker, sync_ ? worker.rank : std::nullopt,
-          timeline_.EarliestClockOf(author.base_step(), header.seen(), step_), author.has_pushed(),
-          Now()};
+  return {worker, sync_ ? worker.rank : std::nullopt, author.base_position(), author.has_pushed(),
+          position_ + 1};
 }
 
-absl::Status Sequencer::AwaitRulings(const StagedWrite& write, const Call& call) {
+absl::Status Sequencer::AwaitDecisions(const StagedWrite& write, const Call& call) {
   const v1::AssignOptions& assign = write.header.assign();
   if (assign.load_state().dry_run() || assign.load_table().stage() != 0) return absl::OkStatus();
   while (true) {
     PARAMD_ASSIGN_OR_RETURN(const Worker* worker, AwaitWriter(write.header, call));
     if (worker == nullptr) return Invalid("an edit or a load needs the worker id from OpenJob");
     PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
-    const Referee::Author author = AuthorOf(write.header, *worker);
+    const ConflictResolver::Author author = AuthorOf(write.header, *worker);
     if (std::ranges::none_of(SubjectsOf(write, *model), [&](const auto& one) {
-          return referee_.Judge(one.first, one.second, author) == Ruling::kUndecided;
+          return conflicts_.Decide(one.first, one.second, author) == Decision::kUndecided;
         })) {
       return absl::OkStatus();
     }
     const absl::Status status =
-        call.Until(absl::Now() + kRulingInterval)
+        call.Until(absl::Now() + kDecisionInterval)
             .Await(
                 mu_, [&] { return !ended_.ok(); },
                 [] { return "a worker that has loaded the same to show that it is still there"; });
@@ -117,9 +125,9 @@ absl::Status Sequencer::AwaitRulings(const StagedWrite& write, const Call& call)
 
 void Sequencer::NoteAssigned(const StagedWrite& write, const Model& model) {
   const uint64_t worker = write.header.id().worker_id();
-  for (const int tensor : write.tensors) referee_.NoteAssignment(tensor, worker, Now());
+  for (const int tensor : write.tensors) conflicts_.NoteAssignment(tensor, worker, position_ + 1);
   for (const auto& [name, count] : write.header.row_counts()) {
-    referee_.NoteWrite({Kind::kTable, TableIndex(model, name)}, worker, Now());
+    conflicts_.NoteWrite({Kind::kTable, TableIndex(model, name)}, worker, position_ + 1);
   }
 }
 
@@ -130,64 +138,81 @@ absl::Status Sequencer::OrderChange(const StagedWrite& write, const Model& model
   if (!assign.has_edit() && std::ssize(commit.parts()) != model.layout.shard_count()) {
     return Invalid("a load needs a receipt from every shard");
   }
-  const Referee::Author author = AuthorOf(write.header, *worker);
+  const ConflictResolver::Author author = AuthorOf(write.header, *worker);
   if (assign.has_edit()) {
     OrderEdit(write, model, author, commit);
   } else if (assign.has_load_state()) {
     PARAMD_RETURN_IF_ERROR(OrderStateLoad(write, model, author, commit));
   } else {
-    PARAMD_RETURN_IF_ERROR(OrderTableLoad(write, model, *worker, commit));
-    const bool is_over =
-        commit.result().passed_over() ||
-        (commit.has_choice() && assign.load_table().stage() == v1::TableLoad::STAGE_END);
-    const auto [subject, digest] = SubjectsOf(write, model).back();
-    if (is_over) NoteIfEarly(subject, digest, author, commit);
+    PARAMD_RETURN_IF_ERROR(OrderTableLoad(write, model, author, commit));
   }
-  if (commit.has_choice()) commit.set_action(peer::Commit::ACTION_ASSIGN);
+  if (commit.has_applied_changes()) commit.set_action(peer::Commit::ACTION_ASSIGN);
   v1::WriteResult& result = *commit.mutable_result();
   *result.mutable_cursor() = NextCursor();
   result.set_step(step_);
-  result.set_applied(commit.has_choice());
+  result.set_applied(commit.has_applied_changes());
   return absl::OkStatus();
 }
 
 void Sequencer::OrderEdit(const StagedWrite& write, const Model& model,
-                          const Referee::Author& author, peer::Commit& commit) {
-  const bool merges = write.header.assign().edit().merge();
+                          const ConflictResolver::Author& author, peer::Commit& commit) {
   v1::WriteResult& result = *commit.mutable_result();
-  for (const auto& [subject, digest] : SubjectsOf(write, model)) {
-    const int tensor = subject.second;
-    const v1::TensorSpec& spec = model.layout.spec().tensors(tensor);
-    const Ruling ruling = referee_.Judge(subject, digest, author);
+  peer::AppliedChanges changes;
+  const auto subjects = SubjectsOf(write, model);
+  std::vector<std::pair<Decision, bool>> decisions;
+  for (const auto& [subject, digest] : subjects) {
+    const v1::TensorSpec& spec = model.layout.spec().tensors(subject.second);
+    const Decision decision = conflicts_.Decide(subject, digest, author);
     const bool is_stale =
-        ruling == Ruling::kApply && !spec.buffer() && referee_.IsStale(subject, author);
+        decision == Decision::kApply && !spec.buffer() && conflicts_.IsStale(subject, author);
     if (is_stale) result.add_stale(spec.name());
-    if (is_stale && !merges) continue;
-    referee_.Enter(subject, digest, author, ruling);
-    NoteIfEarly(subject, digest, author, commit);
-    if (is_stale) referee_.NoteMerged(tensor);
-    if (!TakesEffect(ruling) &&
-        !(ruling == Ruling::kCounted && referee_.TakeOverMerged(tensor, digest, author))) {
-      result.set_passed_over(true);
+    decisions.emplace_back(decision, is_stale);
+  }
+  ConflictResolver::Author rows_author = author;
+  rows_author.base = write.header.assign().author().rows_base_position();
+  for (const auto& [name, count] : write.header.row_counts()) {
+    const int table = TableIndex(model, name);
+    const bool is_stale = conflicts_.IsStale({Kind::kTable, table}, rows_author);
+    if (is_stale) result.add_stale(name);
+    (is_stale ? changes.mutable_merged_tables() : changes.mutable_set_tables())->Add(table);
+  }
+  if (!result.stale().empty() && !write.header.assign().edit().merge()) return;
+
+  for (size_t i = 0; i < subjects.size(); ++i) {
+    const auto [subject, digest] = subjects[i];
+    const auto [decision, is_stale] = decisions[i];
+    const int tensor = subject.second;
+    conflicts_.Record(subject, digest, author, decision);
+    NoteIfEarly(conflicts_, subject, digest, author, commit);
+    if (is_stale) conflicts_.NoteMerged(tensor);
+    if (!TakesEffect(decision) &&
+        !(decision == Decision::kDuplicate && conflicts_.TakeOverMerged(tensor, digest, author))) {
+      result.set_skipped(true);
       continue;
     }
-    referee_.NoteWrite(subject, author.worker.id, author.now);
-    peer::Choice& choice = *commit.mutable_choice();
-    (is_stale ? choice.mutable_merged_tensors() : choice.mutable_set_tensors())->Add(tensor);
+    conflicts_.NoteWrite(subject, author.worker.id, author.position);
+    (is_stale ? changes.mutable_merged_tensors() : changes.mutable_set_tensors())->Add(tensor);
   }
   for (const auto& [name, count] : write.header.row_counts()) {
-    const Referee::Subject subject(Kind::kTable, TableIndex(model, name));
-    const bool is_stale = referee_.IsStale(subject, author);
-    if (is_stale) result.add_stale(name);
-    if (is_stale && !merges) continue;
-    referee_.NoteWrite(subject, author.worker.id, author.now);
-    peer::Choice& choice = *commit.mutable_choice();
-    (is_stale ? choice.mutable_merged_tables() : choice.mutable_set_tables())->Add(subject.second);
+    conflicts_.NoteWrite({Kind::kTable, TableIndex(model, name)}, author.worker.id,
+                         author.position);
   }
+  if (changes.ByteSizeLong() > 0) *commit.mutable_applied_changes() = std::move(changes);
+}
+
+void Sequencer::DropOpenStep(const ConflictResolver::Author& author) {
+  for (const uint64_t id : open_step_.contributors()) {
+    Worker* worker = roster_.Lookup(id);
+    if (worker != nullptr && id != author.worker.id) worker->pushes_dropped_at = author.position;
+  }
+  CancelStep(
+      Forbidden("step %d of job %s was called off by a load", step_, Quote(identity().name)));
+  roster_.Lookup(author.worker.id)->untold_loss = absl::OkStatus();
 }
 
 absl::Status Sequencer::OrderStateLoad(const StagedWrite& write, const Model& model,
-                                       const Referee::Author& author, peer::Commit& commit) {
+                                       const ConflictResolver::Author& author,
+                                       peer::Commit& commit) {
   const v1::StateLoad& load = write.header.assign().load_state();
   const kernels::Backend& backend = broadcast_.shard().resources().backend;
   PARAMD_ASSIGN_OR_RETURN(const store::JobState present, job_->State(ledger_));
@@ -204,27 +229,25 @@ absl::Status Sequencer::OrderStateLoad(const StagedWrite& write, const Model& mo
   if (load.dry_run()) return absl::OkStatus();
 
   for (const auto& [subject, digest] : SubjectsOf(write, model)) {
-    const Ruling ruling = referee_.Judge(subject, digest, author);
-    referee_.Enter(subject, digest, author, ruling);
-    NoteIfEarly(subject, digest, author, commit);
-    if (!TakesEffect(ruling)) {
-      commit.mutable_result()->set_passed_over(true);
+    const Decision decision = conflicts_.Decide(subject, digest, author);
+    conflicts_.Record(subject, digest, author, decision);
+    NoteIfEarly(conflicts_, subject, digest, author, commit);
+    if (!TakesEffect(decision)) {
+      commit.mutable_result()->set_skipped(true);
     } else if (subject.first == Kind::kTensorState) {
-      commit.mutable_choice()->add_set_tensors(subject.second);
+      commit.mutable_applied_changes()->add_set_tensors(subject.second);
     } else {
       *commit.mutable_jump() = planned.jump;
-      peer::Choice& choice = *commit.mutable_choice();
-      if (revision) *choice.mutable_revision() = *revision;
+      peer::AppliedChanges& changes = *commit.mutable_applied_changes();
+      if (revision) *changes.mutable_revision() = *revision;
     }
   }
+  if (commit.result().skipped()) LogSkipped(identity(), author, "optimizer state");
   if (!commit.has_jump()) return absl::OkStatus();
   spdlog::info("job {}: {} loads the optimizer state of step {} at step {}", Quote(identity().name),
                author.worker.Describe(), load.step(), step_);
-  if (sync_ ? has_accumulated : !open_step_.empty()) {
-    CancelStep(
-        Forbidden("step %d of job %s was called off by a load", step_, Quote(identity().name)));
-    roster_.Lookup(author.worker.id)->untold_loss = absl::OkStatus();
-  }
+  if (sync_ ? has_accumulated : !open_step_.empty()) DropOpenStep(author);
+  commit.mutable_jump()->set_drops_bookmarks(load.step() != step_);
   timeline_.NoteJump(position_ + 1, step_, load.step());
   checkpoints_.NoteJump(load.step());
   if (load.step() < step_) {
@@ -236,36 +259,44 @@ absl::Status Sequencer::OrderStateLoad(const StagedWrite& write, const Model& mo
   return absl::OkStatus();
 }
 
-absl::Status Sequencer::OrderTableLoad(const StagedWrite& write, const Model& model, Worker& worker,
+absl::Status Sequencer::OrderTableLoad(const StagedWrite& write, const Model& model,
+                                       const ConflictResolver::Author& author,
                                        peer::Commit& commit) {
   const v1::TableLoad& load = write.header.assign().load_table();
-  const Referee::Subject subject = SubjectsOf(write, model).back().first;
-  const Referee::Author author = AuthorOf(write.header, worker);
+  const auto [subject, digest] = SubjectsOf(write, model).back();
+  const bool begins = load.stage() == v1::TableLoad::STAGE_UNSPECIFIED;
+  std::optional<peer::Revision> revision;
+  if (begins && load.has_init()) {
+    PARAMD_ASSIGN_OR_RETURN(
+        revision, RevisionTo(WithInit(model.layout.spec(), subject.second, load.init()), model,
+                             broadcast_.shard().resources().backend));
+  }
+  // Empty if a recovery has undone what it builds on, or has forgotten that it had begun.
+  std::optional<Decision> decision;
+  const store::Epoch* recovery = RecoverySince(load.after_position());
+  if (begins && (recovery == nullptr || load.after_position() <= recovery->position())) {
+    decision = conflicts_.Decide(subject, digest, author);
+  } else if (!begins && recovery == nullptr) {
+    decision = conflicts_.DecideNextWrite(subject, digest, author);
+  }
   v1::WriteResult& result = *commit.mutable_result();
-  if (load.stage() == v1::TableLoad::STAGE_UNSPECIFIED) {
-    std::optional<peer::Revision> revision;
-    if (load.has_init()) {
-      PARAMD_ASSIGN_OR_RETURN(
-          revision, RevisionTo(WithInit(model.layout.spec(), subject.second, load.init()), model,
-                               broadcast_.shard().resources().backend));
-    }
-    const Ruling ruling = referee_.Judge(subject, load.digest(), author);
-    referee_.Enter(subject, load.digest(), author, ruling);
-    worker.loads_begun.insert({subject.second, load.state()});
-    result.set_passed_over(!TakesEffect(ruling) && ruling != Ruling::kJoin);
-    if (!TakesEffect(ruling)) return absl::OkStatus();
-    if (revision) *commit.mutable_choice()->mutable_revision() = *std::move(revision);
-  } else if (!worker.loads_begun.contains({subject.second, load.state()})) {
-    // It began before a recovery, which may have undone some of it.
-    result.add_stale(load.table());
-    return absl::OkStatus();
-  } else if (!referee_.IsLoading(subject, load.digest(), worker.id)) {
-    result.set_passed_over(true);
+  if (!decision) result.add_stale(load.table());
+  result.set_blocked(decision == Decision::kBlocked);
+  if (!decision || result.blocked()) return absl::OkStatus();
+
+  if (begins) conflicts_.Record(subject, digest, author, *decision);
+  if (decision == Decision::kJoin) return absl::OkStatus();
+  const bool ends = load.stage() == v1::TableLoad::STAGE_END;
+  result.set_skipped(!TakesEffect(*decision));
+  if (ends || result.skipped()) NoteIfEarly(conflicts_, subject, digest, author, commit);
+  if (result.skipped()) {
+    LogSkipped(identity(), author, "table " + Quote(load.table()));
     return absl::OkStatus();
   }
-  if (load.stage() == v1::TableLoad::STAGE_END) referee_.CompleteLoad(subject, author.now);
-  referee_.NoteWrite(subject, worker.id, author.now);
-  commit.mutable_choice()->add_set_tables(subject.second);
+  if (ends) conflicts_.CompleteLoad(subject, author.position);
+  conflicts_.NoteWrite(subject, author.worker.id, author.position);
+  commit.mutable_applied_changes()->add_set_tables(subject.second);
+  if (revision) *commit.mutable_applied_changes()->mutable_revision() = *std::move(revision);
   return absl::OkStatus();
 }
 

@@ -75,6 +75,33 @@ absl::StatusOr<std::shared_ptr<const store::Manifest>> Checkpointer::OpenSnapsho
   return snapshot;
 }
 
+absl::StatusOr<std::shared_ptr<const store::Manifest>> Checkpointer::Pin(
+    const v1::CheckpointName& name, const Call& call) {
+  PARAMD_RETURN_IF_ERROR(CheckName(name.job()));
+  // So that no pruning is under way.
+  PARAMD_ASSIGN_OR_RETURN(const JobDirectory::NameLock name_lock, jobs_.LockName(name.job(), call));
+  PARAMD_ASSIGN_OR_RETURN(store::Manifest manifest, Find(name));
+  // A folder may have been copied from under another name.
+  manifest.mutable_checkpoint()->set_job(name.job());
+  auto pinned = std::make_shared<const store::Manifest>(std::move(manifest));
+  const absl::MutexLock lock(&mu_);
+  std::erase_if(pinned_, [](const auto& one) { return one.expired(); });
+  pinned_.push_back(pinned);
+  return pinned;
+}
+
+std::set<std::string> Checkpointer::PinnedIds(const std::string& job) {
+  std::set<std::string> ids;
+  const absl::MutexLock lock(&mu_);
+  for (const auto& one : pinned_) {
+    const std::shared_ptr<const store::Manifest> manifest = one.lock();
+    if (manifest != nullptr && manifest->checkpoint().job() == job) {
+      ids.insert(manifest->checkpoint().id());
+    }
+  }
+  return ids;
+}
+
 void Checkpointer::Complete(std::shared_ptr<Sequencer> sequencer, Sequencer::Cut cut) {
   chores_.Run(
       [this, sequencer = std::move(sequencer), cut = std::move(cut)](const Call& call) mutable {
@@ -128,7 +155,8 @@ void Checkpointer::Prune(const std::string& job, uint64_t job_id, int keep, bool
   if (folder_ == nullptr) return;
   const Catalog catalog(*folder_, job);
   const absl::Status status = Contained([&] {
-    PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, catalog.Prune(job_id, keep, keeps_fallback));
+    PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy,
+                            catalog.Prune(job_id, keep, keeps_fallback, PinnedIds(job)));
     absl::Status forgotten;
     if (const int64_t spent = tidy.log_spent_through(); spent > 0) {
       forgotten = ForgetBefore(spent, catalog);

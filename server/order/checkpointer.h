@@ -1,9 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "server/order/job_directory.h"
 #include "server/step/chores.h"
 
@@ -25,6 +28,9 @@ class Checkpointer {
   absl::StatusOr<std::shared_ptr<const store::Manifest>> OpenSnapshot(Sequencer& sequencer,
                                                                       const v1::Names* only,
                                                                       const Call& call);
+  // A checkpoint that is not pruned while the pointer lasts.
+  absl::StatusOr<std::shared_ptr<const store::Manifest>> Pin(const v1::CheckpointName& name,
+                                                             const Call& call);
   // For a cut that nobody waits for.
   void Complete(std::shared_ptr<Sequencer> sequencer, Sequencer::Cut cut);
   // Makes sure that each job has a checkpoint of its last change.
@@ -44,6 +50,7 @@ class Checkpointer {
   void FreeAll();
 
  private:
+  std::set<std::string> PinnedIds(const std::string& job);
   absl::Status CheckName(const std::string& job) const;
   absl::StatusOr<v1::Checkpoint> Publish(Sequencer& sequencer, Sequencer::Cut cut,
                                          const Call& call);
@@ -52,6 +59,8 @@ class Checkpointer {
   JobDirectory& jobs_;
   Chores& chores_;
   const DataFolder* const folder_;
+  absl::Mutex mu_;
+  std::vector<std::weak_ptr<const store::Manifest>> pinned_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

@@ -21,7 +21,7 @@ absl::Status Sequencer::Commit(const StagedWrite& write, const Call& call) {
   const absl::Time arrival = absl::Now();
   const v1::WriteHeader& header = write.header;
   const absl::MutexLock lock(&mu_);
-  if (IsChange(header.assign())) PARAMD_RETURN_IF_ERROR(AwaitRulings(write, call));
+  if (IsChange(header.assign())) PARAMD_RETURN_IF_ERROR(AwaitDecisions(write, call));
   PARAMD_ASSIGN_OR_RETURN(Worker * worker, AwaitWriter(header, call));
   PARAMD_RETURN_IF_ERROR(CheckOpenForChange());
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_->model());
@@ -183,14 +183,19 @@ bool Sequencer::IsLate(const v1::WriteHeader& header, bool follows_loss) const {
          (push.has_base_step() && StalenessOf(header) > mode_.asynchronous().max_staleness());
 }
 
-bool Sequencer::CountLosses(const v1::Progress& seen, v1::WriteResult& result) const {
-  const int64_t seen_epoch = EpochOf(seen.position());
-  if (seen_epoch >= identity().epoch) return false;
+const store::Epoch* Sequencer::RecoverySince(int64_t position) const {
+  const int64_t seen_epoch = EpochOf(position);
+  if (seen_epoch >= identity().epoch) return nullptr;
   const store::Epoch* restored = nullptr;
   for (const store::Epoch& epoch : file_.epochs()) {
     if (epoch.number() <= seen_epoch) continue;
     if (restored == nullptr || epoch.position() < restored->position()) restored = &epoch;
   }
+  return restored;
+}
+
+bool Sequencer::CountLosses(const v1::Progress& seen, v1::WriteResult& result) const {
+  const store::Epoch* restored = RecoverySince(seen.position());
   if (restored == nullptr) return false;
   // Loads move the step too, so only the positions tell whether steps were undone.
   const bool is_kept = seen.position() <= restored->position();
@@ -247,8 +252,11 @@ absl::Status Sequencer::Acknowledge(uint64_t worker_id, const v1::Progress& seen
   PARAMD_RETURN_IF_ERROR(AwaitDurable(result.cursor().position(), call));
   const absl::MutexLock lock(&mu_);
   ListFaults(*result.mutable_faults());
-  if (!CountLosses(seen, result)) return absl::OkStatus();
   const Worker* worker = roster_.Lookup(worker_id);
+  if (worker != nullptr && seen.position() < worker->pushes_dropped_at) {
+    result.set_pushes_lost(seen.accumulated());
+  }
+  if (!CountLosses(seen, result)) return absl::OkStatus();
   const auto& bookmarks = job_->opening_state().bookmarks();
   if (worker != nullptr && worker->rank && bookmarks.contains(*worker->rank)) {
     result.set_bookmark(bookmarks.at(*worker->rank));

@@ -106,6 +106,7 @@ absl::Status Sequencer::Join(const v1::OpenJobRequest& request, bool created, co
     membership.set_ticket(++last_ticket_);
     PARAMD_ASSIGN_OR_RETURN(
         worker, Admit(membership, absl::Seconds(mode_.synchronous().start_timeout_seconds())));
+    worker->joined_position = position_;
     worker->open_request_id = request.request_id();
     worker->created_job = created;
     worker->sends_initial_values = ledger_.starting();

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "proto/status.h"
-#include "server/config/state_outline.h"
+#include "server/config/state_schema.h"
 #include "server/order/random_id.h"
 #include "server/step/reads.h"
 
@@ -118,7 +118,7 @@ absl::Status Node::DescribeJob(const v1::DescribeJobRequest& request, const Call
   PARAMD_ASSIGN_OR_RETURN(const ShardJob::View view,
                           job->AwaitApplied(request.cursor().position(), call));
   PARAMD_RETURN_IF_ERROR(server::DescribeJob(request, *job, *view.model, response));
-  if (request.state()) *response.mutable_outline() = OutlineState(view.model->config);
+  if (request.state()) *response.mutable_schema() = StateSchemaOf(view.model->config);
   if (coordinator_ == nullptr) return absl::OkStatus();
   if (const auto sequencer = coordinator_->jobs().Find(request.job(), response.cursor());
       sequencer.ok()) {

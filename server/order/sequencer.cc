@@ -44,7 +44,7 @@ Sequencer::Sequencer(std::shared_ptr<ShardJob> job, store::JobFile file, bool is
   for (const auto& [name, value] : job_->opening_state().metrics()) metric_names_.insert(name);
   // Who changed what before a recovery is not known, unless only one worker has ever written.
   if (const auto& writers = job_->opening_state().writers(); identity().epoch > 0) {
-    referee_.NoteStep(writers.size() == 1 ? writers[0].worker_id() : 0, Now());
+    conflicts_.NoteStep(writers.size() == 1 ? writers[0].worker_id() : 0, position_);
   }
 }
 

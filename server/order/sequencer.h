@@ -13,10 +13,10 @@
 #include "absl/synchronization/mutex.h"
 #include "server/order/broadcast.h"
 #include "server/order/checkpoint_clock.h"
+#include "server/order/conflict_resolver.h"
 #include "server/order/job_vitals.h"
 #include "server/order/log_tracker.h"
 #include "server/order/open_step.h"
-#include "server/order/referee.h"
 #include "server/order/timeline.h"
 #include "server/order/worker_roster.h"
 
@@ -163,22 +163,24 @@ class Sequencer {
   // The updates since the weights that a push came from.
   int64_t StalenessOf(const v1::WriteHeader& header) const;
   bool IsLate(const v1::WriteHeader& header, bool follows_loss) const;
+  // Of the recoveries since `position`, the one that went furthest back. Null if there was none.
+  const store::Epoch* RecoverySince(int64_t position) const;
   // Returns whether recoveries have undone any of it.
   bool CountLosses(const v1::Progress& seen, v1::WriteResult& result) const;
 
   // In changes.cc.
-  Referee::Moment Now() const;
-  Referee::Author AuthorOf(const v1::WriteHeader& header, const Worker& worker) const;
-  absl::Status AwaitRulings(const StagedWrite& write, const Call& call);
+  ConflictResolver::Author AuthorOf(const v1::WriteHeader& header, const Worker& worker) const;
+  absl::Status AwaitDecisions(const StagedWrite& write, const Call& call);
   void NoteAssigned(const StagedWrite& write, const Model& model);
   absl::Status OrderChange(const StagedWrite& write, const Model& model, Worker* worker,
                            peer::Commit& commit);
-  void OrderEdit(const StagedWrite& write, const Model& model, const Referee::Author& author,
-                 peer::Commit& commit);
+  void OrderEdit(const StagedWrite& write, const Model& model,
+                 const ConflictResolver::Author& author, peer::Commit& commit);
   absl::Status OrderStateLoad(const StagedWrite& write, const Model& model,
-                              const Referee::Author& author, peer::Commit& commit);
-  absl::Status OrderTableLoad(const StagedWrite& write, const Model& model, Worker& worker,
-                              peer::Commit& commit);
+                              const ConflictResolver::Author& author, peer::Commit& commit);
+  void DropOpenStep(const ConflictResolver::Author& author);
+  absl::Status OrderTableLoad(const StagedWrite& write, const Model& model,
+                              const ConflictResolver::Author& author, peer::Commit& commit);
 
   // In steps.cc.
   absl::StatusOr<v1::WriteResult> PlanResult(const v1::PushOptions& push, const Model& model) const;
@@ -212,7 +214,7 @@ class Sequencer {
   absl::Time last_tick_ = began_;
 
   WorkerRoster roster_;
-  Referee referee_{roster_, job_->opening_state()};
+  ConflictResolver conflicts_{roster_, ledger_.early_changes(), position_};
   int64_t last_ticket_;
   // Steps wait until then, or until the job's number of workers have been seen.
   absl::Time gathering_until_ = absl::InfinitePast();

@@ -52,7 +52,7 @@ void Sequencer::CloseStep(v1::WriteResult result, const Model& model, peer::Comm
     step.add_rates(result.rates().at(group.name));
   }
   const std::set<uint64_t>& contributors = open_step_.contributors();
-  referee_.NoteStep(contributors.size() == 1 ? *contributors.begin() : 0, Now());
+  conflicts_.NoteStep(contributors.size() == 1 ? *contributors.begin() : 0, position_ + 1);
   result.set_step(++step_);
   result.set_applied(true);
   ++counts_.steps;

@@ -17,13 +17,12 @@ class Timeline {
   // For a step since the last jump.
   int64_t ClockOf(int64_t step) const { return step + offset_; }
   // For a step that a worker names while the job is at `present`. It may be from before the jumps
-  // that the worker has not `seen`. These give the latest time that it can mean, and the earliest.
+  // that the worker has not `seen`. This gives the latest time that it can mean.
   int64_t LatestClockOf(int64_t step, const v1::Progress& seen, int64_t present) const;
-  int64_t EarliestClockOf(int64_t step, const v1::Progress& seen, int64_t present) const;
 
  private:
   // The steps between two jumps.
-  struct Stretch {
+  struct Segment {
     bool Holds(int64_t step) const { return step >= first_step && step <= last_step; }
     bool EndedAfter(const v1::Progress& seen) const { return seen.position() < end_position; }
 
@@ -34,7 +33,7 @@ class Timeline {
   };
 
   // The oldest first.
-  std::deque<Stretch> past_;
+  std::deque<Segment> past_;
   int64_t first_step_ = 0;
   int64_t offset_ = 0;
 };

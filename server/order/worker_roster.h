@@ -44,6 +44,8 @@ struct Worker {
   absl::Time lease_end;
   absl::Time last_seen;
   absl::Time joined_at;
+  // 0 if it joined before a recovery.
+  int64_t joined_position = 0;
   // Of its last call or renewal.
   absl::Time heard_at;
   int64_t pushes = 0;
@@ -65,10 +67,10 @@ struct Worker {
   absl::flat_hash_map<int, int64_t> spent_parts;
   // Pushes that it had been told were accumulated are gone. Its next push fails with this.
   absl::Status untold_loss;
+  // In an async job: the position at which another worker's load dropped its accumulated pushes.
+  int64_t pushes_dropped_at = 0;
 
   int64_t metric_sequence = 0;
-  // The tables whose load it has begun, each with whether that was of its optimizer state.
-  std::set<std::pair<int, bool>> loads_begun;
 };
 
 // A job's workers in this epoch, with their seats and leases. Not thread-safe.

@@ -8,7 +8,7 @@
 #include "paramd/v1/service.grpc.pb.h"
 #include "proto/limits.h"
 #include "proto/status.h"
-#include "server/config/state_outline.h"
+#include "server/config/state_schema.h"
 #include "server/order/random_id.h"
 #include "server/order/saved_schedules.h"
 #include "server/order/whole_write.h"
@@ -31,9 +31,27 @@ absl::StatusOr<v1::GetCheckpointResponse> ForReaders(const store::Manifest& mani
   PARAMD_ASSIGN_OR_RETURN(
       const JobConfig config,
       JobConfig::Read(response.layout().spec(), node.shard().resources().backend));
-  v1::StateOutline& outline = *response.mutable_outline() = OutlineState(config);
-  PARAMD_ASSIGN_OR_RETURN(*outline.mutable_schedules(), SaveSchedules(manifest.state(), config));
+  v1::StateSchema& schema = *response.mutable_schema() = StateSchemaOf(config);
+  PARAMD_ASSIGN_OR_RETURN(*schema.mutable_schedules(), SaveSchedules(manifest.state(), config));
   return response;
+}
+
+absl::StatusOr<std::shared_ptr<const store::Manifest>> TakeSnapshot(
+    const v1::OpenSnapshotRequest& request, Coordinator& coordinator, const Call& call) {
+  if (!request.checkpoint().empty()) {
+    v1::CheckpointName name;
+    name.set_job(request.job());
+    name.set_checkpoint(request.checkpoint());
+    return coordinator.checkpointer().Pin(name, call);
+  }
+  PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
+                          coordinator.jobs().Find(request.job(), request.cursor()));
+  if (request.average()) {
+    PARAMD_ASSIGN_OR_RETURN(const auto model, sequencer->job()->model());
+    PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
+  }
+  return coordinator.checkpointer().OpenSnapshot(
+      *sequencer, request.has_only() ? &request.only() : nullptr, call);
 }
 
 class ParameterService final : public v1::ParameterService::Service {
@@ -162,6 +180,7 @@ class ParameterService final : public v1::ParameterService::Service {
     return gate_.Serve(*context, Reads(__func__), [&](const Call& call) {
       PARAMD_ASSIGN_OR_RETURN(ShardJob::View view, AwaitWeights(node_, *request, call));
       response->set_step(view.step);
+      response->set_position(view.position);
       PARAMD_ASSIGN_OR_RETURN(WeightReader reader,
                               WeightReader::Open(request->selection(), std::move(view.model)));
       PARAMD_RETURN_IF_ERROR(reader.CheckFitsOneReply());
@@ -228,25 +247,17 @@ class ParameterService final : public v1::ParameterService::Service {
 
   grpc::Status OpenSnapshot(ServerContext* context, const v1::OpenSnapshotRequest* request,
                             grpc::ServerWriter<v1::OpenSnapshotResponse>* stream) override {
-    return Coordinate(
-        *context, Reads(__func__), [&](Coordinator& coordinator, const Call& /*call*/) {
-          PARAMD_ASSIGN_OR_RETURN(const auto sequencer,
-                                  coordinator.jobs().Find(request->job(), request->cursor()));
-          if (request->average()) {
-            PARAMD_ASSIGN_OR_RETURN(const auto model, sequencer->job()->model());
-            PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
-          }
-          const Call patient = gate_.Unbounded(*context);
-          PARAMD_ASSIGN_OR_RETURN(
-              const auto snapshot,
-              coordinator.checkpointer().OpenSnapshot(
-                  *sequencer, request->has_only() ? &request->only() : nullptr, patient));
-          v1::OpenSnapshotResponse response;
-          PARAMD_ASSIGN_OR_RETURN(*response.mutable_snapshot(),
-                                  ForReaders(*snapshot, request->state(), node_));
-          PARAMD_RETURN_IF_ERROR(Send(gate_, *context, *stream, response));
-          return patient.Sleep(patient.deadline() - absl::Now());
-        });
+    return Coordinate(*context, Reads(__func__),
+                      [&](Coordinator& coordinator, const Call& /*call*/) {
+                        const Call patient = gate_.Unbounded(*context);
+                        PARAMD_ASSIGN_OR_RETURN(const auto snapshot,
+                                                TakeSnapshot(*request, coordinator, patient));
+                        v1::OpenSnapshotResponse response;
+                        PARAMD_ASSIGN_OR_RETURN(*response.mutable_snapshot(),
+                                                ForReaders(*snapshot, request->state(), node_));
+                        PARAMD_RETURN_IF_ERROR(Send(gate_, *context, *stream, response));
+                        return patient.Sleep(patient.deadline() - absl::Now());
+                      });
   }
 
   grpc::Status GetLearningRate(ServerContext* context, const v1::GetLearningRateRequest* request,

@@ -196,6 +196,7 @@ absl::Status ServePullStream(Node& node, CallGate& gate, grpc::ServerContext& co
   PARAMD_ASSIGN_OR_RETURN(ShardJob::View view, AwaitWeights(node, request, call));
   v1::PullStreamResponse rest;
   rest.set_step(view.step);
+  rest.set_position(view.position);
   PARAMD_ASSIGN_OR_RETURN(WeightReader reader,
                           WeightReader::Open(request.selection(), std::move(view.model)));
   return wire.SendWeights(reader, rest, rest);

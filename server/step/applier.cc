@@ -55,7 +55,7 @@ std::vector<peer::Notice> Applier::PendingNotices() const {
   return notices;
 }
 
-absl::StatusOr<int64_t> Applier::AwaitApplied(int64_t position, const Call& call) const {
+absl::StatusOr<Applier::Progress> Applier::AwaitApplied(int64_t position, const Call& call) const {
   const absl::MutexLock lock(&mu_);
   PARAMD_RETURN_IF_ERROR(call.Await(
       mu_, [&] { return position_ >= position || !stopped_.ok(); },
@@ -64,7 +64,7 @@ absl::StatusOr<int64_t> Applier::AwaitApplied(int64_t position, const Call& call
                                position_, pending_sums_ ? ", and awaits other shards' norms" : "");
       }));
   PARAMD_RETURN_IF_ERROR(stopped_);
-  return step_;
+  return Progress{step_, position_};
 }
 
 void Applier::Stop(const absl::Status& cause) {
@@ -199,8 +199,8 @@ absl::Status Applier::Change(Task& task) {
   const peer::Commit& commit = task.record.commit();
   const Model& model = *task.model;
   if (task.part != nullptr && IsChange(task.part->assign())) {
-    if (commit.has_choice()) {
-      ApplyChange(*task.part, commit.choice(), model, resources_, snapshot_.get());
+    if (commit.has_applied_changes()) {
+      ApplyChange(*task.part, commit.applied_changes(), model, resources_, snapshot_.get());
     }
   } else if (task.part != nullptr && commit.action() == peer::Commit::ACTION_ASSIGN) {
     ApplyAssignment(*task.part, model, resources_, snapshot_.get());

@@ -64,8 +64,12 @@ class Applier {
   // What shard 0 must hear again if it missed it.
   std::vector<peer::Notice> PendingNotices() const;
 
-  // Returns the number of steps applied, once the record at `position` has been.
-  absl::StatusOr<int64_t> AwaitApplied(int64_t position, const Call& call) const;
+  struct Progress {
+    int64_t step = 0;
+    int64_t position = 0;
+  };
+  // Returns how much has been applied, once the record at `position` has been.
+  absl::StatusOr<Progress> AwaitApplied(int64_t position, const Call& call) const;
 
   // Fails all that waits, now and later, with `cause`. Does not block.
   void Stop(const absl::Status& cause);

@@ -141,13 +141,13 @@ class Change {
       if (load.drop_whole()) row.is_held = false;
       if (!row.is_held) return;
       initializer->Fill(sparse.ids[place], initial);
+      row.is_held = load.state() ? !HaveSameBits(initial, row.image) : row.updates > 0;
+      if (load.only_deletes()) return;
       if (load.state()) {
         std::ranges::fill(row.image.subspan(table.dim()), 0.0F);
         row.updates = 0;
-        row.is_held = !HaveSameBits(initial, row.image);
       } else {
         std::ranges::copy(initial, row.image.begin());
-        row.is_held = row.updates > 0;
       }
     });
   }
@@ -205,12 +205,12 @@ absl::flat_hash_set<int> SetOf(const google::protobuf::RepeatedField<int>& indic
 
 }  // namespace
 
-void ApplyChange(const StagedPart& part, const peer::Choice& choice, const Model& model,
+void ApplyChange(const StagedPart& part, const peer::AppliedChanges& changes, const Model& model,
                  const ShardResources& resources, Snapshot* snapshot) {
   const v1::AssignOptions& assign = part.assign();
   const Change change(assign, model, resources, snapshot);
-  const absl::flat_hash_set<int> set_tensors = SetOf(choice.set_tensors());
-  const absl::flat_hash_set<int> merged_tensors = SetOf(choice.merged_tensors());
+  const absl::flat_hash_set<int> set_tensors = SetOf(changes.set_tensors());
+  const absl::flat_hash_set<int> merged_tensors = SetOf(changes.merged_tensors());
   for (int place = 0; const StagedPart::Dense& dense : part.dense()) {
     const bool is_set = set_tensors.contains(dense.tensor);
     if (assign.has_load_state()) {
@@ -222,8 +222,8 @@ void ApplyChange(const StagedPart& part, const peer::Choice& choice, const Model
     }
     ++place;
   }
-  const absl::flat_hash_set<int> set_tables = SetOf(choice.set_tables());
-  const absl::flat_hash_set<int> merged_tables = SetOf(choice.merged_tables());
+  const absl::flat_hash_set<int> set_tables = SetOf(changes.set_tables());
+  const absl::flat_hash_set<int> merged_tables = SetOf(changes.merged_tables());
   if (assign.has_load_table() && assign.load_table().stage() == v1::TableLoad::STAGE_UNSPECIFIED) {
     change.BeginTableLoad(model.layout.FindTable(assign.load_table().table()).value());
   }

@@ -9,7 +9,7 @@ namespace paramd::server {
 
 // Applies what shard 0 has chosen of an edit or a load. `snapshot` is the one being written, or
 // null.
-void ApplyChange(const StagedPart& part, const peer::Choice& choice, const Model& model,
+void ApplyChange(const StagedPart& part, const peer::AppliedChanges& changes, const Model& model,
                  const ShardResources& resources, Snapshot* snapshot);
 
 }  // namespace paramd::server

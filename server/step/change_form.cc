@@ -6,6 +6,7 @@
 #include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text.h"
+#include "server/config/state_schema.h"
 
 namespace paramd::server {
 namespace {
@@ -20,9 +21,10 @@ absl::Status CheckTensorState(const v1::StateLoad::TensorState& state, int tenso
   }
   const DenseTensor::Geometry& geometry = model.tensors[tensor]->geometry();
   const int64_t wide = geometry.has_norm_state && !state.reset() ? geometry.SpanningNorms() : 0;
-  if (state.wide_rows_size() != wide ||
-      !std::ranges::all_of(state.wide_rows(), [](float sum) { return std::isfinite(sum); })) {
-    return Invalid("`wide_rows` must be %d finite values", wide);
+  if (state.wide_rows_size() != wide || !std::ranges::all_of(state.wide_rows(), [](float sum) {
+        return std::isfinite(sum) && sum >= 0;
+      })) {
+    return Invalid("`wide_rows` must be %d finite values of at least 0", wide);
   }
   return absl::OkStatus();
 }
@@ -69,8 +71,9 @@ absl::Status CheckChange(const v1::WriteHeader& header, const Model& model) {
   if (assign.initial() || assign.more() || assign.delete_rows() || assign.declare()) {
     return Invalid("an edit or a load cannot bring initial values, delete rows or declare buffers");
   }
-  if (assign.author().base_step() < 0) {
-    return Invalid("a step is at least 0, but got %d", assign.author().base_step());
+  if (assign.author().base_position() < 0 || assign.author().rows_base_position() < 0 ||
+      assign.load_table().after_position() < 0) {
+    return Invalid("a position is at least 0");
   }
   if (assign.has_load_state()) return CheckStateLoad(header, model);
   if (assign.has_load_table()) return CheckTableLoad(header, model);
@@ -99,6 +102,20 @@ int64_t FloatsPerRow(const v1::AssignOptions& assign, int table, const Model& mo
   if (!load.state()) return dim;
   return static_cast<int64_t>(rows.rows().image_floats()) -
          (rows.has_average() && load.without_average() ? 2 * dim : dim);
+}
+
+std::vector<v1::StateSchema::Slot> SlotsSent(int group, bool without_average, const Model& model) {
+  const v1::StateSchema::Slots all = SlotsOf(model.config.groups[group].optimizer);
+  std::vector<v1::StateSchema::Slot> sent(all.slots().begin(), all.slots().end());
+  if (without_average) std::erase_if(sent, [](const auto& one) { return one.name() == "average"; });
+  return sent;
+}
+
+absl::Status CheckSquares(const v1::StateSchema::Slot& slot, std::span<const float> values) {
+  if (!slot.squares()) return absl::OkStatus();
+  const auto bad = std::ranges::find_if(values, [](float value) { return value < 0; });
+  if (bad == values.end()) return absl::OkStatus();
+  return Invalid("%s holds %s, but must be at least 0", Quote(slot.name()), FormatNumber(*bad));
 }
 
 bool RowsHaveCounts(const v1::AssignOptions& assign) {

@@ -68,8 +68,9 @@ class Replay {
           }));
       PARAMD_RETURN_IF_ERROR(task.part->Finish());
     }
-    if (const peer::Choice& choice = record.commit().choice(); choice.has_revision()) {
-      PARAMD_ASSIGN_OR_RETURN(revised, job_.PrepareRevision(choice.revision()));
+    if (const peer::AppliedChanges& changes = record.commit().applied_changes();
+        changes.has_revision()) {
+      PARAMD_ASSIGN_OR_RETURN(revised, job_.PrepareRevision(changes.revision()));
     }
     return Submit(std::move(task), std::move(revised));
   }

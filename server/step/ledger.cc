@@ -11,9 +11,6 @@ namespace {
 
 // Beyond this many, the half that wrote longest ago are forgotten.
 constexpr size_t kMaxWriters = 4 * kMaxWorkers;
-// Enough for the weights and the state of the largest job. Beyond it the oldest are forgotten.
-constexpr size_t kMaxFingerprints = 2 * kMaxTensorsAndTables;
-constexpr size_t kMaxEarlyChanges = 4096;
 
 }  // namespace
 
@@ -21,7 +18,7 @@ Ledger::Ledger(const store::JobState& state)
     : bookmarks_(state.bookmarks().begin(), state.bookmarks().end()),
       awaiting_values_(state.awaiting_values().begin(), state.awaiting_values().end()),
       starting_(state.starting()),
-      early_changes_(state.early_changes().begin(), state.early_changes().end()) {
+      early_changes_(state) {
   for (const store::WriterRecord& saved : state.writers()) {
     writers_[saved.worker_id()] = {
         saved.sequence(),
@@ -35,7 +32,7 @@ void Ledger::Save(store::JobState& state) const {
   state.set_starting(starting_);
   state.mutable_awaiting_values()->Add(awaiting_values_.begin(), awaiting_values_.end());
   state.mutable_bookmarks()->insert(bookmarks_.begin(), bookmarks_.end());
-  state.mutable_early_changes()->Add(early_changes_.begin(), early_changes_.end());
+  early_changes_.Save(state);
   for (const auto& [id, writer] : writers_) {
     store::WriterRecord& saved = *state.add_writers();
     saved.set_worker_id(id);
@@ -74,30 +71,9 @@ void Ledger::Apply(const peer::Record& record) {
   }
 }
 
-void Ledger::NoteEarlyChange(const peer::Commit& commit) {
-  store::EarlyChange change;
-  *change.mutable_fingerprints() = commit.fingerprints();
-  const auto same = std::ranges::find_if(early_changes_, [&](const store::EarlyChange& one) {
-    return std::ranges::equal(one.fingerprints(), commit.fingerprints());
-  });
-  if (same != early_changes_.end()) {
-    change = std::move(*same);
-    early_changes_.erase(same);
-  }
-  auto& makers = *change.mutable_worker_ids();
-  if (makers.size() >= static_cast<int>(kMaxWorkers)) makers.erase(makers.begin());
-  if (std::ranges::count(makers, commit.id().worker_id()) == 0) makers.Add(commit.id().worker_id());
-  early_changes_.push_back(std::move(change));
-  size_t count = 0;
-  for (const store::EarlyChange& one : early_changes_) count += one.fingerprints_size();
-  for (; count > kMaxFingerprints || early_changes_.size() > kMaxEarlyChanges;
-       early_changes_.pop_front()) {
-    count -= early_changes_.front().fingerprints_size();
-  }
-}
-
 void Ledger::ApplyCommit(const peer::Commit& commit, int64_t position) {
-  if (!commit.fingerprints().empty()) NoteEarlyChange(commit);
+  early_changes_.Add(commit, position);
+  if (commit.jump().drops_bookmarks()) bookmarks_.clear();
   for (const int tensor : commit.initialized()) awaiting_values_.erase(tensor);
   if (commit.completes_start()) starting_ = false;
 

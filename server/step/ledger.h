@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "server/step/early_changes.h"
 #include "server/step/records.h"
 
 namespace paramd::server {
@@ -36,20 +36,20 @@ class Ledger {
   // Of the pushes in the open step.
   const std::map<int, std::string>& open_bookmarks() const { return open_bookmarks_; }
   const std::set<int>& awaiting_values() const { return awaiting_values_; }
+  const EarlyChanges& early_changes() const { return early_changes_; }
   // The job is new, and its initial values have not all arrived.
   bool starting() const { return starting_; }
 
  private:
   void ApplyCommit(const peer::Commit& commit, int64_t position);
   Writer& Touch(uint64_t worker_id, int64_t position);
-  void NoteEarlyChange(const peer::Commit& commit);
   void ForgetOpenStep();
 
   absl::flat_hash_map<uint64_t, Writer> writers_;
   std::map<int, std::string> bookmarks_;
   std::set<int> awaiting_values_;
   bool starting_;
-  std::deque<store::EarlyChange> early_changes_;
+  EarlyChanges early_changes_;
 
   // Of the open step.
   std::optional<int64_t> open_since_;

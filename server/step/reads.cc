@@ -154,6 +154,7 @@ absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& 
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
   v1::LookupResponse head;
   head.set_step(view.step);
+  head.set_position(view.position);
   response.AddFields(head);
   size_t reply_bytes = 0;
   std::vector<int64_t> ids;

@@ -102,8 +102,9 @@ absl::StatusOr<std::shared_ptr<const Model>> ShardJob::PrepareRevision(
 
 void ShardJob::Receive(const peer::Record& record, std::shared_ptr<const Model> revised) {
   if (record.has_totals()) return applier_.ReceiveTotals(record.totals());
-  if (const peer::Choice& choice = record.commit().choice(); choice.has_revision()) {
-    absl::StatusOr<std::shared_ptr<const Model>> prepared = PrepareRevision(choice.revision());
+  if (const peer::AppliedChanges& changes = record.commit().applied_changes();
+      changes.has_revision()) {
+    absl::StatusOr<std::shared_ptr<const Model>> prepared = PrepareRevision(changes.revision());
     if (!prepared.ok()) return applier_.Fail(prepared.status());
     revised = *std::move(prepared);
   }
@@ -207,13 +208,11 @@ absl::Status ShardJob::AwaitReceived(int64_t position, const Call& call) const {
 }
 
 absl::StatusOr<ShardJob::View> ShardJob::AwaitApplied(int64_t position, const Call& call) const {
-  View view;
   while (true) {
-    PARAMD_ASSIGN_OR_RETURN(view.step, applier_.AwaitApplied(position, call));
+    PARAMD_ASSIGN_OR_RETURN(const Applier::Progress applied, applier_.AwaitApplied(position, call));
     const absl::MutexLock lock(&mu_);
     PARAMD_RETURN_IF_ERROR(closed_);
-    view.model = model_;
-    if (buffers_declared_at_ <= position) return view;
+    if (buffers_declared_at_ <= position) return View{model_, applied.step, applied.position};
     position = buffers_declared_at_;
   }
 }

@@ -33,10 +33,11 @@ struct JobIdentity {
 // never wait for arithmetic. The weights follow on the applier's thread. Thread-safe.
 class ShardJob {
  public:
-  // The weights, with at least `step` steps applied.
+  // The weights, with at least `step` steps and the records up to `position` applied.
   struct View {
     std::shared_ptr<const Model> model;
     int64_t step = 0;
+    int64_t position = 0;
   };
 
   struct RateQuery {

@@ -39,6 +39,12 @@ float CopyNarrow(ScatteredBytes& from, ElementType type, std::span<std::byte> to
   return largest;
 }
 
+std::vector<float> Decoded(ScatteredBytes data, ElementType type) {
+  std::vector<float> values(data.size() / ElementBytes(type));
+  data.Decode(type, values);
+  return values;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<StagedPart>> StagedPart::Begin(
@@ -203,9 +209,9 @@ absl::Status StagedPart::CopyIn(const ScatteredBytes& data, ElementType type, vo
   return RefuseValue(data, type, locate);
 }
 
-absl::Status StagedPart::RefuseValue(ScatteredBytes data, ElementType type, Locate locate) const {
-  std::vector<float> values(data.size() / ElementBytes(type));
-  data.Decode(type, values);
+absl::Status StagedPart::RefuseValue(const ScatteredBytes& data, ElementType type,
+                                     Locate locate) const {
+  const std::vector<float> values = Decoded(data, type);
   const auto bad = std::find_if(values.begin(), values.end(),
                                 [&](float value) { return !(std::abs(value) <= limit()); });
   const std::string value = std::isfinite(*bad) ? absl::StrFormat("%g", *bad) : FormatNumber(*bad);
@@ -213,8 +219,9 @@ absl::Status StagedPart::RefuseValue(ScatteredBytes data, ElementType type, Loca
     return Invalid("the optimizer state of %s is %s; it must be finite",
                    locate(bad - values.begin()), value);
   }
+  const char* assigned = assign_.edit().merge() ? "old or new value" : "new value";
   return Invalid("the %s of %s is %s; it must be finite and at most %g in magnitude",
-                 is_push_ ? "gradient" : "new value", locate(bad - values.begin()), value, limit());
+                 is_push_ ? "gradient" : assigned, locate(bad - values.begin()), value, limit());
 }
 
 absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& message) {
@@ -254,6 +261,15 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
     return Invalid("the pieces of tensor %s have different data types", Quote(piece.name()));
   }
 
+  if (assign_.has_load_state() && !from_log_) {
+    const auto& state = assign_.load_state().tensors(static_cast<int>(found->second));
+    const auto slots =
+        SlotsSent(model_->config.tensors[tensor].group, state.without_average(), *model_);
+    PARAMD_RETURN_IF_ERROR(
+        Within("tensor " + Quote(piece.name()),
+               CheckSquares(slots.at(dense.filled / elements), Decoded(data, type))));
+  }
+
   // A buffer may be a mask of infinities, and no rule computes with it.
   Intake intake = layout.spec().tensors(tensor).buffer() ? Intake::kUnchecked : Intake::kWiden;
   void* to = dense.values + dense.filled;
@@ -280,12 +296,29 @@ absl::Status StagedPart::AddCounts(const v1::Rows& piece, Sparse& sparse) const 
   for (int64_t i = 0; i < std::ssize(piece.ids()) / int64_t{sizeof(int64_t)}; ++i) {
     const int64_t updates = IdAt(piece.updates(), i);
     const int64_t idle = IdAt(piece.idle(), i);
-    if (updates < 0 || idle < 0 || idle > kMaxLoadedCount) {
-      return Invalid("id %d of table %s has %d updates and %d idle steps; counts are in [0, 2^52]",
-                     IdAt(piece.ids(), i), Quote(piece.table()), updates, idle);
+    if (updates < 0 || updates > kMaxRowUpdates || idle < 0 || idle > kMaxLoadedCount) {
+      return Invalid(
+          "id %d of table %s has %d updates and %d idle steps; they must be in [0, 2^32) and [0, "
+          "2^52]",
+          IdAt(piece.ids(), i), Quote(piece.table()), updates, idle);
     }
-    sparse.updates.push_back(std::min<int64_t>(updates, std::numeric_limits<uint32_t>::max()));
+    sparse.updates.push_back(static_cast<uint32_t>(updates));
     sparse.idle.push_back(idle);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StagedPart::CheckRowSlots(int table, const ScatteredBytes& data,
+                                       ElementType type) const {
+  const auto slots = SlotsSent(model_->config.tables[table].group,
+                               assign_.load_table().without_average(), *model_);
+  const std::vector<float> values = Decoded(data, type);
+  for (std::span<const float> rest = values; !rest.empty();) {
+    for (const v1::StateSchema::Slot& slot : slots) {
+      const size_t width = slot.per_row() ? 1 : model_->tables[table]->dim();
+      PARAMD_RETURN_IF_ERROR(CheckSquares(slot, rest.first(width)));
+      rest = rest.subspan(width);
+    }
   }
   return absl::OkStatus();
 }
@@ -314,6 +347,10 @@ absl::Status StagedPart::Add(const v1::Rows& piece, const MessageReader& message
                    Quote(piece.table()), dim, Count(count, "id"), bytes, data.size());
   }
   if (count == 0) return absl::OkStatus();
+  if (carries_state() && !from_log_) {
+    PARAMD_RETURN_IF_ERROR(
+        Within("table " + Quote(piece.table()), CheckRowSlots(table, data, type)));
+  }
   if (RowsHaveCounts(assign_)) PARAMD_RETURN_IF_ERROR(AddCounts(piece, sparse));
   items_missing_ -= count;
   const size_t filled = sparse.ids.size();

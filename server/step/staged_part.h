@@ -102,6 +102,7 @@ class StagedPart {
   absl::Status DeclareRows(const v1::WriteHeader& header);
   int64_t RowWidth(int table) const { return FloatsPerRow(assign_, table, *model_); }
   absl::Status AddCounts(const v1::Rows& piece, Sparse& sparse) const;
+  absl::Status CheckRowSlots(int table, const ScatteredBytes& data, ElementType type) const;
   absl::Status ReserveRows(const Sparse& sparse);
   int64_t IdBytes() const { return rows_ * (is_push_ ? kBytesPerPushedId : kBytesPerAssignedId); }
   int64_t DeclaredBytes() const;
@@ -114,7 +115,7 @@ class StagedPart {
   // to.
   absl::Status CopyIn(const ScatteredBytes& data, ElementType type, void* to, Intake intake,
                       Locate locate) const;
-  absl::Status RefuseValue(ScatteredBytes data, ElementType type, Locate locate) const;
+  absl::Status RefuseValue(const ScatteredBytes& data, ElementType type, Locate locate) const;
   bool carries_state() const { return assign_.has_load_state() || assign_.load_table().state(); }
   float limit() const;
 

@@ -72,6 +72,57 @@ def test_an_edit_erases_no_update_of_another_worker(client):
         assert (now["w"][-1], now["v"].item(), rows(second)) == (-64, 10, [9, 20])
 
 
+def test_an_edit_builds_on_the_read_of_its_own_tensors_and_rows(client):
+    first, second = workers(client, dense={"w": [0], "v": [0]})
+    assert (w(first), rows(first, [1])) == (0, [0])
+    second.push({"w": ONE}, {"t": ([1], [ONE])})
+    first.pull(["v"])
+    rows(first, [2])
+    assert not set_w(first, 0, 100)
+    assert not first.edit(sparse={"t": ([1], [[0]], [[100]])})
+    assert (w(first), rows(first, [1])) == (99, [99])
+
+    second.push({"w": ONE})
+    assert w(first) == 98
+    assert not set_w(first, 99, 199, base_step=1)
+    newcomer = client.open_job("j")
+    assert not set_w(newcomer, 99, 109, base_step=1)
+    assert w(first) == 208
+
+
+@pytest.mark.parametrize("options", [{}, {"base_step": 1}], ids=str)
+@pytest.mark.parametrize("loader", [0, 1])
+def test_an_edit_after_a_rollback_erases_no_update(clients, loader, options):
+    jobs = workers(clients[3])
+    jobs[0].push({"w": 0 * ONE})
+    assert w(jobs[0]) == 0
+    jobs[1].push({"w": ONE})
+    jobs[loader].load_optimizer_state(OptimizerState(0))
+    assert jobs[0].push({"w": 0 * ONE}).step == 1
+    assert not set_w(jobs[0], 0, 100, **options)
+    assert w(jobs[0]) == 99
+
+
+@pytest.mark.parametrize("base_step", [None, 2, 1], ids=["default", "read", "loaded"])
+def test_a_lone_workers_edit_is_exact_after_its_load(clients, base_step):
+    with workers(clients[3], 1)[0] as earlier_launch:
+        for _ in range(2):
+            earlier_launch.push({"w": ONE / 3})
+    (job,) = workers(clients[3], 1, pull_dtype="bfloat16")
+    before = w(job)
+    job.load_optimizer_state(OptimizerState(1))
+    assert set_w(job, before, 2**-20, base_step=base_step)
+    assert w(job) == 2**-20
+
+
+def test_a_stale_edit_that_is_refused_changes_nothing(client):
+    first, second = workers(client, buffers={"n": np.int64(1)})
+    second.push({"w": ONE})
+    with pytest.raises(paramd.InvalidArgumentError, match="old or new value of tensor 'w'"):
+        first.edit({"w": ([np.nan], [1]), "n": (1, 7)})
+    assert (w(first), first.pull()["n"]) == (-1, 1)
+
+
 def test_the_same_edit_counts_once(client):
     first, second = workers(client, buffers={"n": np.int64(0)})
     for job in (first, second):
@@ -119,6 +170,26 @@ def test_a_worker_that_starts_late_does_not_undo_the_others_work(client):
     assert (again.step, w(again), rows(again)) == (50, 100, [100, 0])
 
 
+@pytest.mark.parametrize("mode", [sync(1) | {"max_workers": 2}, None], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    ("early", "late"), [([5, 5], [5, 5]), ([5, 6, 5], [5, 6, 5]), ([5], [5, 5])], ids=str
+)
+def test_a_late_worker_may_repeat_its_loads(clients, mode, early, late):
+    def start(job, values):
+        applied = []
+        for value in values:
+            applied.append(set_w(job, w(job), value))
+            applied.append(job.load_optimizer_state(OptimizerState(value, tensors={"w": {}})))
+            applied.append(job.load_table("t", rows=([1], [[value]])))
+        return applied
+
+    (first,) = workers(clients[1], 1, mode=mode)
+    assert all(start(first, early))
+    first.push({"w": ONE}, {"t": ([1], [ONE])})
+    assert not any(start(clients[1].open_job("j", rank=1), late))
+    assert (first.step, w(first), rows(first)) == (6, 4, [4, 0])
+
+
 def load_train_and_die(address):
     job = paramd.connect(address).open_job("j", lease=1)
     job.load_optimizer_state(OptimizerState(50))
@@ -152,6 +223,19 @@ def test_the_lowest_rank_wins(clients, order):
         results = together(*[lambda job=job: job.push({"w": 0 * ONE}) for job in jobs])
         assert [(result.step, result.late) for result in results] == [(first_step + 1, False)] * 3
         assert (w(jobs[2]), rows(jobs[2], [0, 1, 2])) == (100, [first_step, 0, 0])
+
+
+def test_an_outranked_load_returns_when_the_winners_is_complete(clients):
+    winner, loser = workers(clients[1], mode=sync())
+    ids = np.arange(600_000)
+
+    def load_meanwhile():
+        while not any(rows(loser, [0])):
+            time.sleep(0.001)
+        assert not loser.load_table("t", rows=([0], [[2]]))
+        assert rows(loser, ids[[0, -1]]) == [1, 1]
+
+    together(lambda: winner.load_table("t", rows=(ids, np.ones((ids.size, 1)))), load_meanwhile)
 
 
 def test_a_rank_reads_its_second_load_before_the_lowest_has_made_it(client):
@@ -234,6 +318,14 @@ def test_a_load_of_a_step_drops_the_pushes_being_accumulated(client, mode):
     job.load_optimizer_state(OptimizerState(5))
     assert [job.push({"w": ONE}).step for _ in range(2)] == [5, 6]
     assert w(job) == -2
+
+
+def test_a_worker_is_told_of_the_pushes_that_anothers_load_drops(client):
+    first, second = workers(client, mode={"type": "async", "accumulate": 4})
+    for job in (first, second, second):
+        job.push({"w": ONE})
+    first.load_optimizer_state(OptimizerState(5))
+    assert [job.push({"w": ONE}).pushes_lost for job in (first, second, second)] == [0, 2, 0]
 
 
 def test_staleness_counts_updates_across_a_load(client):

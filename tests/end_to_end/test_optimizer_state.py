@@ -162,6 +162,18 @@ def test_what_a_state_leaves_out_has_a_default(new_job):
     assert job.optimizer_state([]) == OptimizerState(0, state.schedules)
 
 
+def test_the_largest_counts_can_be_saved_and_loaded_again(new_job):
+    job = new_job(**ADAM)
+    tensor = {"updates": 2**52} | dict.fromkeys(MOMENTS, np.ones(3))
+    table = {"ids": [1, 4], "updates": 2**32 - 1, "idle": [0, 2**52]}
+    table |= dict.fromkeys(MOMENTS, np.ones((2, 2)))
+    job.load_optimizer_state(OptimizerState(None, "", {"w": tensor}, {"t": table}))
+    step(job, [1])
+    state = job.optimizer_state()
+    assert job.load_optimizer_state(state)
+    assert_same_state(job.optimizer_state(), state)
+
+
 def test_schedules_are_loaded_or_cut_back(new_job):
     job = new_job(**ADAM, schedule={"type": "plateau", "patience": 0, "factor": 0.5})
     job.configure(optimizer={"lr": 8})
@@ -252,6 +264,7 @@ def test_a_job_too_large_for_a_copy_is_read_in_parts():
         ("t", "ids", [1, 50], "50"),
         ("t", "ids", None, "'t' needs 'ids'"),
         ("t", "idle", [0], "table 't': .* a count for each of the 2 ids"),
+        ("t", "updates", [0, 2**32], r"table 't': .* must be in \[0, 2\^32\)"),
         ("t", "idle", [0, -1], "table 't': a count is -1"),
         ("t", "exp_avg", [[0, 0], [0, np.inf]], "table 't': 'exp_avg' holds inf"),
         ("state", "step", -1, "the step must be"),
@@ -323,3 +336,20 @@ def test_the_server_refuses_loads_that_break_the_protocol(clusters, clients):
         with pytest.raises(grpc.RpcError, match=message):
             worker.write("w", values, assign=assign)
     assert job.pull()["w"].tolist() == [1, 1, 1]
+
+
+def test_the_server_refuses_negative_squares(clusters, clients):
+    job = clients[1].open_job("j", **ADAM | {"optimizer": "adagrad"})
+    worker = StockWorker(clusters[1].address, "j")
+    with pytest.raises(grpc.RpcError, match="tensor 'w': 'sum' holds -9"):
+        worker.write("w", np.float32([1, -9, 1]), assign={"load_state": {"tensors": [{}]}})
+
+    one = np.int64(1).tobytes()
+    rows = {"table": "t", "ids": one, "updates": one, "idle": one}
+    rows["data"] = np.float32([1, -9]).tobytes()
+    header = {"job": "j", "row_counts": {"t": 1}}
+    header["assign"] = {"load_table": {"table": "t", "stage": 2, "state": True}}
+    with pytest.raises(grpc.RpcError, match="table 't': 'sum' holds -9"):
+        list(worker.stubs[0].Write([{"header": header}, {"chunk": {"sparse": [rows]}}]))
+    step(job)
+    assert np.isfinite(job.pull()["w"]).all()

@@ -53,37 +53,66 @@ def test_a_late_workers_load_counts_once_after_a_recovery(stored):
     source = client.open_job("source", **LOADING_JOB)
     run(source, range(3))
     saved = save(source)
-    load(first, saved)
+    for _ in range(2):
+        load(first, saved)
     run(first, range(3, 5))
     first.checkpoint()
     expected = save(first)
     cluster.kill()
     cluster.restart()
-    load(client.open_job("j"), saved)
+    late = client.open_job("j")
+    for _ in range(2):
+        load(late, saved)
     assert_same_saved(save(first), expected)
 
 
-def test_a_load_of_a_table_outlasts_a_recovery(stored):
+@pytest.mark.parametrize("share", [0, 1], ids=["during-the-rows", "after-the-rows"])
+def test_a_recovery_leaves_no_part_of_a_load_of_a_table(stored, share):
     cluster, client = stored(2)
-    job = client.open_job("j", optimizer="sgd", tables={"t": {"dim": 1}}, durability="checkpoint")
-    ids = np.arange(1_500_000)
+    table = {"dim": 1, "init": "zeros"}
+    job = client.open_job("j", optimizer="adagrad", tables={"t": table}, durability="checkpoint")
+    ids = np.arange(500_000)
+    ones = np.ones((ids.size, 1), np.float32)
     loaded = threading.Event()
 
     def interrupt():
-        eventually(lambda: client.describe_job("j").tables["t"].rows > 0)
+        eventually(lambda: client.describe_job("j").tables["t"].rows >= max(share * ids.size, 1))
         cluster.kill(1)
-        was_under_way = not loaded.is_set()
         cluster.restart(1)
-        return was_under_way
+        return loaded.is_set()
 
-    def load_rows():
-        job.load_table("t", rows=(ids, ids[:, None]))
+    def load_table():
+        job.load_table("t", rows=(ids, ones), state={"ids": ids, "updates": 1, "sum": ones})
         loaded.set()
 
-    was_under_way, _ = together(interrupt, load_rows)
-    if not was_under_way:
-        pytest.skip("the load was over before the shard was killed")
-    np.testing.assert_array_equal(job.lookup("t", ids).ravel(), ids)
+    was_over, _ = together(interrupt, load_table)
+    found = job.lookup("t", ids).sum(), job.optimizer_state().tables["t"]["sum"].sum()
+    # One that was over before the kill is undone whole.
+    assert found == (ids.size, ids.size) or (was_over and found == (0, 0))
+
+
+def test_a_checkpoint_is_not_pruned_while_a_table_is_loaded_from_it(stored):
+    _, client = stored(2)
+    options = {"optimizer": "adagrad", "tables": {"t": {"dim": 4}}, "checkpoints": {"keep": 1}}
+    source = client.open_job("source", **options)
+    ids = np.arange(400_000)
+    source.push(sparse={"t": (ids, np.ones((ids.size, 4)))})
+    expected = source.lookup("t", ids)
+    checkpoint = client.open_checkpoint("source", source.checkpoint())
+    job = client.open_job("j", **options)
+
+    def prune():
+        source.load_table("t", rows=([], np.empty((0, 4))), state={})
+        return source.checkpoint()
+
+    def prune_during_the_load():
+        eventually(lambda: client.describe_job("j").tables["t"].rows > 0)
+        source.push(sparse={"t": ([0], np.ones((1, 4)))})
+        source.checkpoint()
+
+    together(prune_during_the_load, lambda: job.load_table("t", rows=checkpoint, state=checkpoint))
+    np.testing.assert_array_equal(job.lookup("t", ids), expected)
+    eventually(lambda: prune() and len(client.list_checkpoints("source")) == 1)
 
 
 def test_a_checkpoint_that_is_being_written_misses_a_load(disk, stored):
@@ -134,3 +163,28 @@ def test_a_load_without_room_changes_nothing():
         with pytest.raises(paramd.ResourceExhaustedError):
             job.load_optimizer_state(OptimizerState(5, tensors={"w": state}))
         assert job.push({"w": zeros}).step == 1
+
+
+def test_rows_that_find_no_room_leave_the_trained_ones_as_they_were():
+    with paramd.LocalCluster(flags=["--memory-limit", "64MiB"]) as cluster:
+        tables = {"t": {"dim": 1000}}
+        job = paramd.connect(cluster.address).open_job("j", optimizer="adagrad", tables=tables)
+        ids, ones = np.arange(9000), np.ones((9000, 1000), np.float32)
+        job.push(sparse={"t": (ids[:10], ones[:10])})
+        expected = job.lookup("t", ids[:10])
+        with pytest.raises(paramd.ResourceExhaustedError):
+            job.load_table("t", rows=(ids + 10, ones))
+        np.testing.assert_array_equal(job.lookup("t", ids[:10]), expected)
+
+
+def test_a_load_that_moves_the_step_drops_the_bookmarks(stored):
+    cluster, client = stored(1)
+    job = client.open_job("j", **LOADING_JOB, rank=0)
+    job.push({"w": np.ones(4)}, bookmark=b"one")
+    for step, bookmark in [(1, b"one"), (0, None)]:
+        job.load_optimizer_state(OptimizerState(step))
+        job = client.open_job("j", rank=0)
+        assert job.bookmark == bookmark
+    cluster.kill()
+    cluster.restart()
+    assert client.open_job("j", rank=0).bookmark is None

@@ -86,16 +86,16 @@ std::vector<WriteInput> Seeds() {
 absl::Status Apply(const StagedPart& part, bool is_push, const server::Model& model,
                    const server::ShardResources& resources) {
   if (server::IsChange(part.assign())) {
-    server::peer::Choice choice;
+    server::peer::AppliedChanges changes;
     for (const StagedPart::Dense& dense : part.dense()) {
-      (dense.copies == 2 ? choice.mutable_merged_tensors() : choice.mutable_set_tensors())
+      (dense.copies == 2 ? changes.mutable_merged_tensors() : changes.mutable_set_tensors())
           ->Add(dense.tensor);
     }
     for (const StagedPart::Sparse& sparse : part.sparse()) {
-      choice.add_set_tables(sparse.table);
-      choice.add_merged_tables(sparse.table);
+      changes.add_set_tables(sparse.table);
+      changes.add_merged_tables(sparse.table);
     }
-    ApplyChange(part, choice, model, resources, nullptr);
+    ApplyChange(part, changes, model, resources, nullptr);
     return absl::OkStatus();
   }
   if (!is_push) {

@@ -63,7 +63,7 @@ class Job:
         tables: list[Any],
         dry_run: bool,
         /,
-    ) -> None: ...
+    ) -> bool: ...
     def load_table(
         self,
         name: str,
@@ -75,7 +75,7 @@ class Job:
         init: str,
         dry_run: bool,
         /,
-    ) -> None: ...
+    ) -> bool: ...
     def edit(
         self,
         dense: _Dense,

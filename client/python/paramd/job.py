@@ -189,18 +189,19 @@ class Job(Weights):
         """
         self._core.await_peers()
 
-    def load_optimizer_state(self, state: OptimizerState, *, dry_run: bool = False) -> None:
+    def load_optimizer_state(self, state: OptimizerState, *, dry_run: bool = False) -> bool:
         """Sets the state of its tensors, the step and the schedules, then that of its tables.
 
         All is checked before anything changes, and `dry_run` only checks. The step may go back.
         Weights stay as they are, and other workers stay joined. An empty dict resets a state.
+        Returns False if some of it was skipped, because another worker's load counts instead.
         """
         if not isinstance(state, OptimizerState):
             raise InvalidArgumentError(
                 f"the state must be an OptimizerState, not {type(state).__name__}"
             )
         step = None if state.step is None else integer("the step", state.step)
-        self._core.load_optimizer_state(
+        applied = self._core.load_optimizer_state(
             step,
             text("the schedules", state.schedules),
             [tensor_for_core(*item) for item in _arrays.named("tensors", state.tensors)],
@@ -209,6 +210,7 @@ class Job(Weights):
         )
         if step is not None and not dry_run:
             self._step_seen = min(self._step_seen, step)
+        return applied
 
     def load_table(
         self,
@@ -219,8 +221,10 @@ class Job(Weights):
         init: Typed | None = None,
         source_name: str | None = None,
         dry_run: bool = False,
-    ) -> None:
+    ) -> bool:
         """Replaces what is given of a table, and leaves the rest. All is checked first.
+
+        Returns False if some of it was skipped, because another worker's load counts instead.
 
         Args:
             name: The table's name in this job.
@@ -234,7 +238,7 @@ class Job(Weights):
         rows_from, state_from = (
             source._reader if isinstance(source, Checkpoint) else None for source in (rows, state)
         )
-        self._core.load_table(
+        return self._core.load_table(
             text("the table", name),
             None
             if rows is None or isinstance(rows, Checkpoint)
@@ -393,7 +397,13 @@ class Job(Weights):
     def _told(self, result: PushResult) -> PushResult:
         self._step_seen = result.step
         # A warning, so that it shows in a loop that ignores results.
-        if result.steps_lost or result.pushes_lost:
+        if result.pushes_lost and not result.steps_lost:
+            _log.warning(
+                "paramd: job %r was recovered or got another worker's load, which undid %d "
+                "accumulated pushes; it is now at step %d",
+                *(self.name, result.pushes_lost, result.step),
+            )
+        elif result.steps_lost:
             _log.warning(
                 "paramd: job %r was recovered, which undid %d steps and %d accumulated pushes; "
                 "it is now at step %d",

@@ -26,9 +26,9 @@ class PushResult:
     steps_lost: int
     """Steps that this worker had been told of, and that a recovery has undone since."""
     pushes_lost: int
-    """The same for its pushes that were being accumulated."""
+    """The same for its pushes that were being accumulated. A load of a step drops them too."""
     bookmark: bytes | None
-    """If any were lost: this rank's bookmark at the step that the job went back to."""
+    """If a recovery lost any: this rank's bookmark at the step that the job went back to."""
     late: bool
     """The push came from weights that are too old, and was dropped. `weights` are fresh."""
     workers: int

@@ -105,10 +105,12 @@ class Job {
   absl::StatusOr<OptimizerState> ReadOptimizerState(
       const std::optional<std::vector<std::string>>& names = std::nullopt) const;
   // Checks all of it. Then sets the state of its tensors, the step and the schedules in one write,
-  // and loads that of each table. Weights stay, and so do other workers.
-  absl::Status LoadOptimizerState(const OptimizerState& state, bool dry_run = false) const;
-  // Checks all of it, then sends it in many writes. If one fails, load the table again.
-  absl::Status LoadTable(const TableLoad& load) const;
+  // and loads that of each table. Weights stay, and so do other workers. False if some of it
+  // gave way to another worker's load.
+  absl::StatusOr<bool> LoadOptimizerState(const OptimizerState& state, bool dry_run = false) const;
+  // Checks all of it, then sends it in many writes. If one fails, load the table again. False as
+  // for LoadOptimizerState.
+  absl::StatusOr<bool> LoadTable(const TableLoad& load) const;
   // A table's "init" as JSON, always with its "key".
   absl::StatusOr<std::string> Initializer(const std::string& table) const;
   // Sets weights that no other worker has changed since `base_step`, by default that of the last

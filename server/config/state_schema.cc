@@ -1,4 +1,4 @@
-#include "server/config/state_outline.h"
+#include "server/config/state_schema.h"
 
 #include <array>
 #include <string>
@@ -39,11 +39,13 @@ std::string SlotName(std::string_view type, size_t slot) {
   return absl::StrCat("slot_", slot);
 }
 
-v1::StateOutline::Slots SlotsOf(const OptimizerConfig& config) {
-  v1::StateOutline::Slots slots;
+}  // namespace
+
+v1::StateSchema::Slots SlotsOf(const OptimizerConfig& config) {
+  v1::StateSchema::Slots slots;
   if (config.optimizer == nullptr) return slots;
   const auto add = [&](const std::string& name, bool per_row) {
-    v1::StateOutline::Slot& slot = *slots.add_slots();
+    v1::StateSchema::Slot& slot = *slots.add_slots();
     slot.set_name(name);
     slot.set_per_row(per_row);
     slot.set_squares(name == "sum" || name.ends_with("_sq"));
@@ -56,16 +58,14 @@ v1::StateOutline::Slots SlotsOf(const OptimizerConfig& config) {
   return slots;
 }
 
-}  // namespace
-
-v1::StateOutline OutlineState(const JobConfig& config) {
-  v1::StateOutline outline;
-  for (const GroupConfig& group : config.groups) *outline.add_groups() = SlotsOf(group.optimizer);
+v1::StateSchema StateSchemaOf(const JobConfig& config) {
+  v1::StateSchema schema;
+  for (const GroupConfig& group : config.groups) *schema.add_groups() = SlotsOf(group.optimizer);
   for (const Training& tensor : config.tensors) {
-    outline.add_tensor_groups(tensor.optimizer != nullptr ? tensor.group : -1);
+    schema.add_tensor_groups(tensor.optimizer != nullptr ? tensor.group : -1);
   }
-  for (const Training& table : config.tables) outline.add_table_groups(table.group);
-  return outline;
+  for (const Training& table : config.tables) schema.add_table_groups(table.group);
+  return schema;
 }
 
 }  // namespace paramd::server

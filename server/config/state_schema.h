@@ -5,7 +5,9 @@
 
 namespace paramd::server {
 
+v1::StateSchema::Slots SlotsOf(const OptimizerConfig& config);
+
 // Names the slots of each group's optimizer state. It leaves the schedules out.
-v1::StateOutline OutlineState(const JobConfig& config);
+v1::StateSchema StateSchemaOf(const JobConfig& config);
 
 }  // namespace paramd::server
