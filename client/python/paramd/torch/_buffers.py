@@ -21,6 +21,11 @@ def _run_of(size: int) -> Any:
     return ctypes.c_char * size
 
 
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return _arrays.dtype_named(str(dtype).removeprefix("torch."))
+
+
 def _memory_of(tensor: Tensor) -> Any:
     """Its bytes, in place if it can be. A tensor that NumPy has seen can no longer be resized."""
     is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous()
@@ -50,8 +55,7 @@ class _Copy(NamedTuple):
         )
 
     def array(self) -> NDArray[Any]:
-        dtype = _arrays.dtype_named(str(self.dtype).removeprefix("torch."))
-        return np.frombuffer(self.data, dtype).reshape(self.shape)
+        return np.ndarray(self.shape, _numpy_type(self.dtype), self.data)
 
 
 def _to_tensor(values: NDArray[Any]) -> Tensor:

@@ -36,9 +36,7 @@ class Parameters:
         finally:
             # So that autograd notices a graph that saved the old values.
             torch.autograd.graph.increment_version(tensors)
-        for watch in watches.values():
-            watch.show()
-        await_copies(tensors)
+        await_copies([watch.tensor for watch in watches.values() if watch.show()])
 
     def pull(self) -> None:
         # Before the read, so that a step in between makes an edit careful rather than wrong.

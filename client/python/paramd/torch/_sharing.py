@@ -8,6 +8,7 @@ import ctypes
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -21,12 +22,10 @@ _HARMLESS_MODULES = (
     *("tqdm", "rich.", "tensorboard", "wandb", "ipykernel", "IPython"),
 )
 
+# Unlike `data_ptr`, it does not count as a write.
+address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+
 _storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-
-def address(tensor: Tensor) -> int:
-    """Unlike `data_ptr`, it does not count as a write."""
-    return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
 
 
 def _is_harmless(thread: threading.Thread) -> bool:

@@ -33,13 +33,15 @@ class Staging:
 
     def read(self, tensors: Mapping[str, Tensor]) -> dict[str, Floats]:
         """The arrays last until the next call."""
-        hosts = {}
+        arrays, staged = {}, []
         for name, tensor in tensors.items():
-            hosts[name] = source = tensor.detach()
-            if not _is_direct(source):
-                hosts[name] = self._buffer(name, source).copy_(source, non_blocking=source.is_cuda)
-        await_copies(tensors.values())
-        return {name: host.numpy() for name, host in hosts.items()}
+            host = tensor.detach() if tensor.requires_grad else tensor
+            if not _is_direct(host):
+                staged.append(host)
+                host = self._buffer(name, host).copy_(host, non_blocking=host.is_cuda)
+            arrays[name] = host.numpy()
+        await_copies(staged)
+        return arrays
 
     @contextlib.contextmanager
     def writing(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Floats]]:

@@ -22,7 +22,7 @@ from paramd.torch._job_state import JobState, Saved
 from paramd.torch._names import named_groups
 from paramd.torch._replica import Replica
 from paramd.torch._staging import to_array
-from paramd.torch._watch import bits
+from paramd.torch._watch import have_same_bits
 from paramd.torch.optimizer import Optimizer
 
 _PAPER_OUTER = {"type": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}
@@ -279,7 +279,7 @@ class _Loads(JobHook):
     def changed(self) -> set[str]:
         dense = self._replica.dense
         return self.from_before_saving | {
-            n for n, was in self._before.items() if not torch.equal(bits(was), bits(dense[n]))
+            n for n, was in self._before.items() if not have_same_bits(was, dense[n])
         }
 
     def forget(self) -> None:
