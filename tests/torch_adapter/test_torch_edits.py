@@ -366,9 +366,12 @@ def test_reading_the_job_into_a_model_that_trains_it_is_no_edit(place):
 def test_a_visitor_that_never_steps_leaves_a_running_job_alone(place):
     model, visitor = seeded(normed), seeded(normed)
     optimizer = paramd.torch.Adam(model, **place)
+    weights, state = through_a_file([model.state_dict(), optimizer.state_dict()])
     train(model, optimizer, 2)
-    with paramd.torch.Adam(visitor, **place):
-        visitor.load_state_dict(seeded(normed, 1).state_dict())
+    with paramd.torch.Adam(visitor, **place) as visiting:
+        visitor.load_state_dict(weights)
+        visiting.load_state_dict(state)
+        assert (visiting.job.step, optimizer.job.step) == (0, 2)
     assert_same_bits(in_job(place, normed), model)
     trained = copy.deepcopy(model)
     model.to("meta")

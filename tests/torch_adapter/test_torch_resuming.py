@@ -128,7 +128,7 @@ def test_a_copy_trains_apart_and_a_pickle_rolls_its_closed_job_back(place):
         train(*copies[0], range(5, 10))
         assert optimizer.job.step == 5
         train(model, optimizer, range(5, 10))
-    assert copies[1][1].job.step == 10
+    assert (copies[1][1].job.step, copies[1][1].job.describe().step) == (5, 10)
     train(*copies[1], range(5, 10))
     assert [other.job.name == place["job"] for _, other in copies] == [False, True]
     for other, _ in copies:

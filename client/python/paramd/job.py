@@ -49,6 +49,7 @@ class Job(Weights):
         self._client, self._pull_dtype = client, pull_dtype
         self._step_seen = core.opening_step
         self._finalizer = weakref.finalize(self, core.close)
+        self._loaded_step: int | None = None
         self.name = name
         self.created = core.created
         """Whether this opening created the job."""
@@ -261,8 +262,12 @@ class Job(Weights):
 
     @property
     def step(self) -> int:
-        """Steps applied so far. It asks the server."""
-        return self._core.rates(None, 1, "default")[0]
+        """Steps applied so far. It asks the server.
+
+        While an adapter keeps a loaded state for its next step, this is that state's, since
+        programs find their place in the data by it.
+        """
+        return self._applied_step() if self._loaded_step is None else self._loaded_step
 
     def learning_rate(self, step: float | None = None, *, group: str = "default") -> float:
         """The rate for the next update, or for the one that follows `step` steps."""
@@ -393,6 +398,9 @@ class Job(Weights):
             _log.warning(
                 "paramd: job %r was recovered, from step %d back to %d", self.name, seen, step
             )
+
+    def _applied_step(self) -> int:
+        return self._core.rates(None, 1, "default")[0]
 
     def _told(self, result: PushResult) -> PushResult:
         self._step_seen = result.step

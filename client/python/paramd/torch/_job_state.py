@@ -155,12 +155,13 @@ class JobState:
         self._replica.tables.load_state(tables)
         self._replica.parameters.send(self._masters(saved), are_exact=True)
 
-    def load(self, saved: Saved, *, awaits_step: bool = False) -> None:
+    def load(self, saved: Saved, *, awaits_step: bool) -> None:
         """Also sees to the weights that go with it. Call `check` first."""
         replica = self._replica
         self._restores_rows = replica.expect_weights(saved.weights) or not replica.dense
         self.note_change()
-        self._pending, self._awaits_step = saved, awaits_step
+        self._awaits_step = awaits_step
+        self._keep(saved)
         if self._restores_rows and awaits_step:
             replica.tables.put_back()
         self.settle()
@@ -180,11 +181,11 @@ class JobState:
                 f"{replica.worker.job.name!r} gave the model; load the model's weights after "
                 "making the optimizer, or call pull_weights() to go on from the job as it is"
             )
-        self._pending = None
+        self._keep(None)
         try:
             self.write(saved)
         except BaseException:
-            self._pending = saved
+            self._keep(saved)
             raise
         if self._restores_rows:
             replica.tables.put_back()
@@ -193,7 +194,11 @@ class JobState:
         return True
 
     def drop_pending(self) -> None:
-        self._pending = None
+        self._keep(None)
+
+    def _keep(self, saved: Saved | None) -> None:
+        self._pending = saved
+        self._replica.worker.job._loaded_step = None if saved is None else saved.step
 
     def _held(self) -> Saved | None:
         if not self.settle():

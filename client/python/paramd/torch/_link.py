@@ -50,7 +50,7 @@ class Recipe:
 
 
 def _is_of_pytorch(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
-    """Our first release saved the groups alone, and then the job's state is to stay."""
+    """Version 0.1.0 saved the groups alone, and then the job's state is to stay."""
     return bool(state) or {"foreach", "maximize"} <= group.keys()
 
 
@@ -171,9 +171,11 @@ class Link:
         if not self.job_state.is_present(saved):
             self.job_state.check(saved)
             job = self.replica.worker.job
-            self.groups.send_keys(job, groups)
-            # Looking at a copy must not take a job that exists back.
-            self.job_state.load(saved, awaits_step=is_copy and not job.created)
+            # Neither a look at a copy nor an evaluation may take a job back.
+            awaits_step = (is_copy and not job.created) or self.replica.may_only_evaluate()
+            if not awaits_step:
+                self.groups.send_keys(job, groups)
+            self.job_state.load(saved, awaits_step=awaits_step)
         self.live_state.forget()
         state.clear()
         state.update({key: value for key, value in loaded.items() if id(key) not in self._names})

@@ -40,7 +40,7 @@ class Parameters:
 
     def pull(self) -> None:
         # Before the read, so that a step in between makes an edit careful rather than wrong.
-        step = self._worker.job.step
+        step = self._worker.job._applied_step()
         with self.receiving(self._watches) as out:
             self._worker.job.pull(out=out)
         self.step = step

@@ -72,7 +72,9 @@ class Replica:
         self.worker = _launch.open_worker(
             is_torch=True,
             # Copies, since NumPy's use of a parameter's memory would keep it from being watched.
-            dense={name: to_array(p.detach().clone()) for name, p in self.dense.items()},
+            dense={
+                name: to_array(p.detach().to("cpu", copy=True)) for name, p in self.dense.items()
+            },
             buffers=self._buffers.values(),
             from_weights=files,
             **self.tables.job_arguments(files, has_seed=launch.get("seed") is not None),
@@ -122,7 +124,7 @@ class Replica:
             afterwards.callback(self.tables.leave)
             if self.worker.is_worth_a_last_read():
                 afterwards.callback(keep_state)
-                if self._keeps_any() and not self._is_only_visiting():
+                if self._keeps_any() and not (self._has_edits() and self.may_only_evaluate()):
                     send_changes()
 
     def digest(self) -> str:
@@ -234,13 +236,10 @@ class Replica:
 
     def finish(self) -> None:
         """For an optimizer that is not closed. One that never stepped was there to evaluate."""
-        if (
-            self.is_closed
-            or os.getpid() != self.worker.pid
-            or not (self.pushes and self._keeps_any())
-        ):
+        if self.is_closed or os.getpid() != self.worker.pid or not self.pushes:
             return
-        if self.worker.own_server is not None:  # It ends with the launch.
+        # A local server ends with the launch.
+        if self.worker.own_server is not None or not self._keeps_any():
             return
         name = self.worker.job.name
         try:
@@ -252,17 +251,17 @@ class Replica:
         except Error as error:
             _log.warning("paramd: the model's last edits did not reach job %r: %s", name, error)
 
+    def may_only_evaluate(self) -> bool:
+        """Whether it has never stepped, in a job that others train."""
+        if self.pushes or self.worker.world_size > 1:
+            return False
+        return sum(not one.observer for one in self.worker.job.describe().workers) > 1
+
     def _keeps_any(self) -> bool:
         """False once the model has gone on in another job, or has given up its values."""
         if any(t.is_meta for t in (self.dense | self._buffers.tensors()).values()):
             return False
         return not self._run.taken or len(self._run.taken) < len(self.dense)
-
-    def _is_only_visiting(self) -> bool:
-        """One that never stepped, in a job that others train, was there to evaluate."""
-        if self.pushes or self.worker.world_size > 1 or not self._has_edits():
-            return False
-        return sum(not one.observer for one in self.worker.job.describe().workers) > 1
 
     def _has_edits(self) -> bool:
         has_buffers = self._sends_buffers() and self._buffers.has_changes()

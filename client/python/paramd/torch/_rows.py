@@ -202,7 +202,7 @@ class RowSource:
             return Reference(self.weights.info.job, self.weights.info.id, table, "", self.weights)
         job, client = self.weights, self.weights._client
         # While a job does not change, a tag gives the same checkpoint again, to any rank.
-        tag = f"state-dict-{job.step}" if for_good else f"copy-{uuid.uuid4().hex}"
+        tag = f"state-dict-{job._applied_step()}" if for_good else f"copy-{uuid.uuid4().hex}"
         # Reading a state dict is no reason to send the model's edits.
         before_saving, job.before_saving = job.before_saving, None
         try:

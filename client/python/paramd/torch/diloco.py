@@ -129,8 +129,8 @@ class DiLoCo:
 
     def pull_weights(self) -> None:
         """Loads the job's present weights into the model, and begins a new round."""
-        self._replica.pull()
         self._job_state.drop_pending()
+        self._replica.pull()
         self._begin_round()
 
     def state_dict(self) -> dict[str, Any]:
@@ -239,7 +239,7 @@ class DiLoCo:
             return
         (saved, local_steps, loaded), self._incoming = self._incoming, None
         self._begin_round(local_steps)
-        self._job_state.load(saved)
+        self._job_state.load(saved, awaits_step=self._replica.may_only_evaluate())
         self._loads.is_resuming, self._loads.from_before_saving = True, set(loaded)
 
 

@@ -143,8 +143,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def pull_weights(self) -> None:
         """Loads the job's present weights and buffers into the model, over any edits."""
-        self._link.replica.pull()
         self._link.job_state.drop_pending()
+        self._link.replica.pull()
 
     def close(self) -> None:
         """Sends the last edits and leaves the job, so that its steps no longer wait for this."""
