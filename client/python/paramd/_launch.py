@@ -18,7 +18,7 @@ from paramd._arguments import Seconds, choice, seconds
 from paramd._config import Typed
 from paramd._ranks import Place, from_environment
 from paramd.client import Client, IfExists, connect
-from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
+from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError, UnavailableError
 from paramd.job import Job
 from paramd.local_cluster import LocalCluster
 
@@ -70,6 +70,25 @@ class Worker:
             return False
         return True
 
+    def has_company(self) -> bool:
+        """Whether another worker has a seat in the job. It asks the server."""
+        return sum(not one.observer for one in self.job.describe().workers) > 1
+
+    def send_last_edits(self, has_edits: Callable[[], bool], send: Callable[[], None]) -> None:
+        """At the end of the process, which a server that is gone must not hold up."""
+        # A local server ends with the launch.
+        if os.getpid() != self.pid or self.own_server is not None:
+            return
+        name = self.job.name
+        try:
+            if has_edits():
+                if not self.answers_at_once():
+                    raise UnavailableError("it does not answer")
+                send()
+                _log.warning("paramd: job %r has taken the model's edits since its last step", name)
+        except Error as error:
+            _log.warning("paramd: the model's last edits did not reach job %r: %s", name, error)
+
     def close_shared_server(self) -> None:
         if os.getpid() != self.pid or self.own_server is None:
             return
@@ -97,6 +116,11 @@ class Worker:
                     self.step_timeout,
                 )
             time.sleep(_POLL_SECONDS)
+
+
+def is_crashing() -> bool:
+    """For exit handlers. An interactive session outlives its exceptions."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -59,10 +59,6 @@ class Link:
         """That of the replica's weights."""
         self.last_result: PushResult | None = None
 
-    def has_company(self) -> bool:
-        """Whether another worker is in the job. It asks the server."""
-        return sum(not worker.observer for worker in self.job.describe().workers) > 1
-
     def is_alone(self) -> bool:
         """Whether nobody else trains the job, or is meant to.
 
@@ -70,7 +66,7 @@ class Link:
         """
         seen = self._saw_company_at
         if seen is not None and time.monotonic() > seen + _COMPANY_SECONDS:
-            self._saw_company_at = time.monotonic() if self.has_company() else None
+            self._saw_company_at = time.monotonic() if self.worker.has_company() else None
         return not self._expects_company and self._saw_company_at is None
 
     def is_behind(self) -> bool:

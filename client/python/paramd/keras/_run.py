@@ -300,7 +300,7 @@ class Run:
             self.held = self.read_state()
 
     def _is_trained_by_others(self) -> bool:
-        return self.opened().is_behind() or self.opened().has_company()
+        return self.opened().is_behind() or self.opened().worker.has_company()
 
     def _is_only_visiting(self) -> bool:
         """One that never stepped, in a job that others train, is there to evaluate."""

@@ -2,21 +2,17 @@
 
 import atexit
 import gc
-import logging
-import os
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import keras
 
-from paramd.errors import Error, UnavailableError
+from paramd import _launch
 
 if TYPE_CHECKING:
     from paramd.keras._run import Run
 
-_log = logging.getLogger("paramd")
 _open: weakref.WeakValueDictionary[int, "Run"] = weakref.WeakValueDictionary()
 
 
@@ -44,19 +40,9 @@ def supersede(variables: Iterable[keras.Variable]) -> None:
 
 
 def _send_last_edits() -> None:
-    if not _open or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")):
+    if not _open or _launch.is_crashing():
         return
     gc.collect()  # An optimizer that was dropped sends nothing, whenever it is collected.
     for run in every():
-        worker = run.opened().worker
-        if os.getpid() != worker.pid or worker.own_server is not None:
-            continue
-        name = worker.job.name
-        try:
-            if run.has_stepped and not run.is_superseded and run.has_changes():
-                if not worker.answers_at_once():
-                    raise UnavailableError("it does not answer")
-                run.send_changes()
-                _log.warning("paramd: job %r has taken the model's edits since its last step", name)
-        except Error as error:
-            _log.warning("paramd: the model's last edits did not reach job %r: %s", name, error)
+        if run.has_stepped and not run.is_superseded:
+            run.opened().worker.send_last_edits(run.has_changes, run.send_changes)

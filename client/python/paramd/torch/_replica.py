@@ -3,8 +3,6 @@
 import atexit
 import contextlib
 import logging
-import os
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +12,7 @@ from torch import Tensor, nn
 
 from paramd import _launch, _model_weights
 from paramd._arrays import Floats, Ids
-from paramd.errors import ConfigWarning, Error, FailedPreconditionError, UnavailableError
+from paramd.errors import ConfigWarning, FailedPreconditionError
 from paramd.results import PushResult
 from paramd.torch import _runs
 from paramd.torch._buffers import Buffers, load_into
@@ -30,8 +28,7 @@ _open_replicas: weakref.WeakSet["Replica"] = weakref.WeakSet()
 
 
 def _finish_all() -> None:
-    is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for replica in () if is_crashing else list(_open_replicas):
+    for replica in () if _launch.is_crashing() else list(_open_replicas):
         replica.finish()
 
 
@@ -236,26 +233,12 @@ class Replica:
 
     def finish(self) -> None:
         """For an optimizer that is not closed. One that never stepped was there to evaluate."""
-        if self.is_closed or os.getpid() != self.worker.pid or not self.pushes:
-            return
-        # A local server ends with the launch.
-        if self.worker.own_server is not None or not self._keeps_any():
-            return
-        name = self.worker.job.name
-        try:
-            if self._has_edits():
-                if not self.worker.answers_at_once():
-                    raise UnavailableError("it does not answer")
-                self.send_edits()
-                _log.warning("paramd: job %r has taken the model's edits since its last step", name)
-        except Error as error:
-            _log.warning("paramd: the model's last edits did not reach job %r: %s", name, error)
+        if self.pushes and not self.is_closed and self._keeps_any():
+            self.worker.send_last_edits(self._has_edits, self.send_edits)
 
     def may_only_evaluate(self) -> bool:
         """Whether it has never stepped, in a job that others train."""
-        if self.pushes or self.worker.world_size > 1:
-            return False
-        return sum(not one.observer for one in self.worker.job.describe().workers) > 1
+        return not self.pushes and self.worker.world_size == 1 and self.worker.has_company()
 
     def _keeps_any(self) -> bool:
         """False once the model has gone on in another job, or has given up its values."""

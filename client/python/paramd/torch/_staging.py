@@ -20,6 +20,13 @@ def _is_direct(tensor: Tensor) -> bool:
     return is_plain and tensor.data_ptr() % 4 == 0
 
 
+def host_buffer(shape: torch.Size, source: Tensor) -> Tensor:
+    """For float32 copies to and from `source`."""
+    # One made in inference mode could not be written outside it.
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=source.is_cuda)
+
+
 def await_copies(tensors: Iterable[Tensor]) -> None:
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
@@ -59,9 +66,5 @@ class Staging:
     def _buffer(self, name: str, like: Tensor) -> Tensor:
         buffer = self._buffers.get(name)
         if buffer is None or buffer.shape != like.shape:
-            # One made in inference mode could not be written outside it.
-            with torch.inference_mode(False):
-                buffer = self._buffers[name] = torch.empty(
-                    like.shape, dtype=torch.float32, device="cpu", pin_memory=like.is_cuda
-                )
+            buffer = self._buffers[name] = host_buffer(like.shape, like)
         return buffer

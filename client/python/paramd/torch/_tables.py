@@ -333,7 +333,7 @@ class Tables:
         ]
         if self._worker.is_sync or not (tables or copies):
             return
-        if sum(not one.observer for one in self._worker.job.describe().workers) > 1:
+        if self._worker.has_company():
             for table in tables:
                 table.turn_load_into_edits()
             for copy in copies:

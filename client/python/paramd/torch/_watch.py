@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paramd._arrays import Floats
 from paramd.torch._sharing import address, share
+from paramd.torch._staging import host_buffer
 
 # After sharing that ended at once, since comparing is cheaper than a new copy in every step.
 _QUIET_STEPS = 64
@@ -122,11 +123,7 @@ class Watch:
         return True
 
     def _own(self, values: Tensor) -> None:
-        # One made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            self._host = torch.empty(
-                values.shape, dtype=torch.float32, device="cpu", pin_memory=self.tensor.is_cuda
-            ).copy_(values)
+        self._host = host_buffer(values.shape, self.tensor).copy_(values)
         self.values = self._host.numpy()
 
     def _note_shown(self) -> None:
