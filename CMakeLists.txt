@@ -4,6 +4,8 @@ project(paramd VERSION 0.1.0 LANGUAGES CXX)
 option(PARAMD_BUILD_TESTS "Build the tests and benchmarks" OFF)
 option(PARAMD_BUILD_PYTHON "Build the Python package" OFF)
 option(PARAMD_WERROR "Treat compiler warnings as errors" OFF)
+option(PARAMD_RELEASE_TESTS_ONLY "Leave out the C++ tests that gain nothing from a release build" OFF)
+set(PARAMD_SANITIZER_OPTIONS "" CACHE STRING "Compiler options for all but the generated code")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -27,6 +29,8 @@ endif()
 
 # Options structs are meant to be initialised in part.
 set(cxx_options -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+# In a unity build GCC takes each file for a header, and objects to the lambdas in coroutines.
+list(APPEND cxx_options $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 # Keeps the checkout's path out of the program, so that ccache serves every copy of it.
 list(APPEND cxx_options "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
 if(PARAMD_WERROR)
@@ -46,14 +50,23 @@ find_package(re2 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+include(cmake/layers.cmake)
+
+# In the order of the layers.
+include(cmake/protos.cmake)
+# The generated code stays without them, as Protocol Buffers itself is, so ccache has it already.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${PARAMD_SANITIZER_OPTIONS}>")
 add_subdirectory(kernels)
-add_subdirectory(proto)
+paramd_declare_layer(paramd_kernels
+  FOLDER "${PROJECT_SOURCE_DIR}/kernels" PARTS paramd_gpu_host paramd_cuda)
+add_subdirectory(common)
 add_subdirectory(client/cpp)
 add_subdirectory(server)
 if(PARAMD_BUILD_PYTHON)
   add_subdirectory(client/python)
 endif()
 if(PARAMD_BUILD_TESTS)
+  paramd_check_layers()
   enable_testing()
   add_subdirectory(tests)
 endif()

@@ -20,6 +20,7 @@ COPY CMakeLists.txt CMakePresets.json ./
 COPY cmake cmake
 COPY kernels kernels
 COPY proto proto
+COPY common common
 COPY client/cpp client/cpp
 COPY server server
 RUN --mount=type=cache,target=/root/.cache/ccache \

@@ -31,7 +31,7 @@ struct Range {
 
 // Hands a rule its hyperparameters. Reading a key is what declares it: the reader refuses keys
 // that nobody read. A reader remembers the first fault and carries on with a harmless value, so
-// that rules need no error handling.
+// that rules need no error handling. Not thread-safe.
 class KeyReader {
  public:
   virtual ~KeyReader() = default;

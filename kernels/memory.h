@@ -10,6 +10,7 @@
 namespace paramd::kernels {
 
 // Owns memory of a back end. Unless that is the CPU, only the back end may read or write it.
+// Callers order access to it.
 class Memory {
  public:
   Memory() = default;

@@ -1,21 +1,25 @@
-# Everything that holds state. It never links gRPC.
-file(GLOB core_sources CONFIGURE_DEPENDS
-  config/*.cc schedule/*.cc storage/*.cc checkpoint/*.cc step/*.cc order/*.cc)
-add_library(paramd_core STATIC ${core_sources})
-target_link_libraries(paramd_core
-  PUBLIC paramd_kernels paramd_wire paramd_peer_messages spdlog::spdlog
-         absl::flat_hash_set absl::random_random absl::synchronization absl::time
-  PRIVATE re2::re2 PkgConfig::xxhash)
-
-find_package(OpenSSL REQUIRED)
 pkg_check_modules(libevent REQUIRED IMPORTED_TARGET libevent_core libevent_extra libevent_openssl)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
-file(GLOB rpc_sources CONFIGURE_DEPENDS access/*.cc rpc/*.cc)
-add_library(paramd_rpc STATIC ${rpc_sources})
-target_link_libraries(paramd_rpc
-  PUBLIC paramd_core OpenSSL::SSL OpenSSL::Crypto
-  PRIVATE paramd_channel paramd_stubs paramd_peer_stubs gRPC::grpc++_reflection)
+paramd_add_layer(paramd_server_base base
+  PUBLIC paramd_kernels paramd_base absl::inlined_vector spdlog::spdlog
+  PRIVATE PkgConfig::xxhash)
+paramd_add_layer(paramd_schedule schedule PUBLIC paramd_kernels paramd_form paramd_peer_messages)
+paramd_add_layer(paramd_config config PUBLIC paramd_schedule absl::flat_hash_set PRIVATE re2::re2)
+paramd_add_layer(paramd_records records PUBLIC paramd_config)
+paramd_add_layer(paramd_storage storage PUBLIC paramd_server_base paramd_config paramd_wire)
+paramd_add_layer(paramd_log log PUBLIC paramd_server_base paramd_records paramd_wire PRIVATE re2::re2)
+paramd_add_layer(paramd_checkpoint checkpoint PUBLIC paramd_storage paramd_log PRIVATE re2::re2)
+paramd_add_layer(paramd_shard shard PUBLIC paramd_checkpoint)
+paramd_add_layer(paramd_leader leader PUBLIC paramd_records paramd_server_base)
+paramd_add_layer(paramd_node node PUBLIC paramd_shard paramd_leader)
+paramd_add_layer(paramd_access access PUBLIC paramd_net PRIVATE re2::re2 spdlog::spdlog)
+paramd_add_layer(paramd_rpc rpc
+  PUBLIC paramd_node paramd_access paramd_channel
+  PRIVATE paramd_stubs gRPC::grpc gRPC::grpc++_reflection)
+paramd_add_layer(paramd_http http
+  PUBLIC paramd_rpc
+  PRIVATE PkgConfig::libevent PkgConfig::prometheus nlohmann_json::nlohmann_json)
 
 # The scripts share one scope, in this order.
 set(page_files index.html style.css common.js chart.js jobs.js catalog.js editor.js explorer.js main.js)
@@ -28,17 +32,11 @@ add_custom_command(
   DEPENDS ${page_files} http/embed_page.cmake
   VERBATIM)
 set_source_files_properties("${page_source}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-
-file(GLOB http_sources CONFIGURE_DEPENDS http/*.cc)
-add_library(paramd_http STATIC ${http_sources} "${page_source}")
-target_link_libraries(paramd_http
-  PUBLIC paramd_rpc
-  PRIVATE PkgConfig::libevent PkgConfig::prometheus nlohmann_json::nlohmann_json)
+target_sources(paramd_http PRIVATE "${page_source}")
 
 # The program without its GPU back end, so that tests can link a simulated one in its place.
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
-add_library(paramd_cli OBJECT ${cli_sources})
-target_link_libraries(paramd_cli PRIVATE paramd_http paramd_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+paramd_add_layer(paramd_cli cli OBJECT
+  PRIVATE paramd_http paramd_client CLI11::CLI11 nlohmann_json::nlohmann_json)
 if(TARGET paramd_health_messages)
   target_link_libraries(paramd_cli PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,paramd_health_messages>")
 endif()

@@ -4,19 +4,34 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(paramd_python NB_SUPPRESS_WARNINGS NOMINSIZE binding.cc state_binding.cc)
-target_link_libraries(paramd_python PRIVATE paramd::client)
-target_include_directories(paramd_python PRIVATE "${PROJECT_SOURCE_DIR}")
+target_link_libraries(paramd_python PRIVATE paramd_client paramd_base)
+paramd_include_folder(paramd_python PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+paramd_declare_layer(paramd_python FOLDER "${CMAKE_CURRENT_SOURCE_DIR}")
 # Nothing but the entry point may show, or it could clash with another extension's protobuf.
 target_link_options(paramd_python PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
+# The arithmetic of PyTorch's embeddings. It needs neither the client nor PyTorch.
+nanobind_add_module(paramd_pooling NB_SUPPRESS_WARNINGS NOMINSIZE
+  pooling/bags.cc pooling/deduplicate.cc pooling/module.cc)
+target_link_libraries(paramd_pooling PRIVATE absl::status absl::statusor absl::str_format absl::time)
+paramd_include_folder(paramd_pooling PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+paramd_declare_layer(paramd_pooling FOLDER "${CMAKE_CURRENT_SOURCE_DIR}/pooling")
+target_link_options(paramd_pooling PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/pooling/exports.map")
+# So that one target builds the whole package.
+add_dependencies(paramd_python paramd_pooling)
+
 # What a wheel holds beside the Python sources.
-install(TARGETS paramd_python LIBRARY DESTINATION paramd COMPONENT wheel EXCLUDE_FROM_ALL)
+install(TARGETS paramd_python paramd_pooling
+  LIBRARY DESTINATION paramd COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS paramd RUNTIME DESTINATION paramd/bin COMPONENT wheel EXCLUDE_FROM_ALL)
 
 # The package as it can be imported from the build tree: links to the sources, and to the server.
 set(package "${PROJECT_BINARY_DIR}/python/paramd")
 set_target_properties(paramd_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
+set_target_properties(paramd_pooling PROPERTIES
+  OUTPUT_NAME _pooling LIBRARY_OUTPUT_DIRECTORY "${package}")
 file(MAKE_DIRECTORY "${package}/bin")
 file(CREATE_LINK "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/paramd" "${package}/bin/paramd" SYMBOLIC)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/paramd"

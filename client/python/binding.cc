@@ -12,6 +12,7 @@
 #include "client/python/arrays.h"
 #include "client/python/blocking.h"
 #include "client/python/state_binding.h"
+#include "common/base/lock_checks.h"
 #include "nanobind/ndarray.h"
 #include "nanobind/stl/map.h"
 #include "nanobind/stl/optional.h"
@@ -21,7 +22,6 @@
 #include "nanobind/stl/variant.h"
 #include "nanobind/stl/vector.h"
 #include "paramd/client.h"
-#include "proto/lock_checks.h"
 
 namespace paramd::python {
 namespace {
@@ -149,12 +149,15 @@ void BindClient(nb::class_<Client>& client_class) {
       .def_static(
           "connect",
           [](const std::string& addresses, std::optional<double> timeout,
-             const std::map<std::string, nb::bytes>& credentials, std::optional<bool> insecure) {
-            const ClientOptions options{DurationOf(timeout), SignalCheck(),
-                                        CredentialsOf(credentials, insecure), LogWarning};
+             const std::map<std::string, nb::bytes>& credentials, std::optional<bool> insecure,
+             std::optional<bool> direct, std::optional<bool> shared_memory) {
+            const ClientOptions options{
+                DurationOf(timeout), SignalCheck(), CredentialsOf(credentials, insecure),
+                LogWarning,          direct,        shared_memory};
             return Blocking([&] { return Client::Connect(addresses, options); });
           },
-          nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg().none(),
+          nb::arg().none())
       .def(
           "open_job",
           [](const Client& client, const std::string& name, const std::string& config,
@@ -306,13 +309,14 @@ void BindWrites(nb::class_<Job>& job_class) {
              const RowList<const float>& sparse, std::optional<double> weight,
              std::optional<double> loss_scale, const std::map<std::string, double>& rates,
              std::optional<int64_t> base_step, const std::optional<nb::bytes>& bookmark,
-             const DenseList<float>& out, bool average) {
+             const DenseList<float>& out, const RowList<float>& lookup, bool average) {
             Gradient gradient{Spans(dense), Spans(sparse), weight, loss_scale, rates, base_step};
             if (bookmark) gradient.bookmark = TextOf(*bookmark);
-            return Plain(Blocking([&] { return job.PushPull(gradient, Spans(out), {average}); }));
+            return Plain(Blocking(
+                [&] { return job.PushLookup(gradient, Spans(lookup), Spans(out), {average}); }));
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg().none(),
-          nb::arg().none(), nb::arg(), nb::arg())
+          nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("skip",
            [](const Job& job, const DenseList<float>& out) {
              return Plain(Blocking([&] { return job.Skip(Spans(out)); }));
@@ -418,8 +422,8 @@ void Bind(nb::module_& module) {
   module.def("normalize_json", [](const nb::bytes& text) {
     return Unwrap(NormalizeJson({text.c_str(), text.size()}));
   });
-  module.def("heed_ctrl_c", ctrl_c::Heed);
-  module.def("ignore_ctrl_c", ctrl_c::Ignore);
+  module.def("heed_ctrl_c", ctrl_c::Watch);
+  module.def("ignore_ctrl_c", ctrl_c::Unwatch);
   module.def("is_ctrl_c_pending", [] { return ctrl_c::is_pending.load(); });
   module.def("list_weights", [](const nb::bytes& path) {
     const std::string from = TextOf(path);

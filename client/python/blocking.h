@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "client/python/ctrl_c.h"
 #include "nanobind/nanobind.h"
 
@@ -17,19 +18,45 @@ namespace paramd::python {
 
 namespace nb = nanobind;
 
+// Bounds a call that has no timeout of its own: while one exists, the calls of its thread end with
+// `error` once `timeout` has passed.
+class ScopedTimeout {
+ public:
+  ScopedTimeout(absl::Duration timeout, absl::Status error)
+      : deadline_(absl::Now() + timeout), error_(std::move(error)) {
+    current_ = this;
+  }
+  ~ScopedTimeout() { current_ = outer_; }
+  ScopedTimeout(const ScopedTimeout&) = delete;
+  ScopedTimeout& operator=(const ScopedTimeout&) = delete;
+
+  static absl::Status Check() {
+    const bool is_over = current_ != nullptr && absl::Now() >= current_->deadline_;
+    return is_over ? current_->error_ : absl::OkStatus();
+  }
+
+ private:
+  static inline thread_local const ScopedTimeout* current_ = nullptr;
+
+  const ScopedTimeout* const outer_ = current_;
+  const absl::Time deadline_;
+  const absl::Status error_;
+};
+
 // For ClientOptions::interrupt. It runs Python's signal handlers, so that Ctrl-C ends a wait, and
 // leaves their exception pending.
 inline std::function<absl::Status()> SignalCheck() {
   const auto main_thread = nb::cast<unsigned long>(  // NOLINT(google-runtime-int): Python's type.
       nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   return [main_thread] {
+    if (absl::Status status = ScopedTimeout::Check(); !status.ok()) return status;
     if (PyThread_get_thread_ident() != main_thread) {
       return ctrl_c::EndsCall() ? absl::CancelledError("interrupted") : absl::OkStatus();
     }
     const nb::gil_scoped_acquire gil;
     // A handler may also have run while a line was logged.
-    const bool is_calm = PyErr_Occurred() == nullptr && PyErr_CheckSignals() == 0;
-    return is_calm ? absl::OkStatus() : absl::CancelledError("interrupted");
+    const bool goes_on = PyErr_Occurred() == nullptr && PyErr_CheckSignals() == 0;
+    return goes_on ? absl::OkStatus() : absl::CancelledError("interrupted");
   };
 }
 
@@ -47,13 +74,13 @@ inline void LogWarning(const std::string& line) {
       }
     }
   } catch (...) {
-    // As in Retake.
+    // As in ReacquireGil.
     while (true) pause();
   }
   PyGILState_Release(gil);
 }
 
-inline void Retake(PyThreadState* state) {
+inline void ReacquireGil(PyThreadState* state) {
   try {
     PyEval_RestoreThread(state);
   } catch (...) {
@@ -91,7 +118,7 @@ auto Blocking(const Call& call) {
   } catch (...) {
     failure = std::current_exception();
   }
-  Retake(state);
+  ReacquireGil(state);
   if (failure) std::rethrow_exception(failure);
   return Unwrap(*std::move(result));
 }

@@ -14,7 +14,7 @@ inline std::atomic<int> presses = 0;
 inline std::atomic<void (*)(int)> pythons_handler = nullptr;
 // A press has ended a call, and the main thread has not run Python's handler yet.
 inline std::atomic<bool> is_pending = false;
-// How many presses there had been when this thread began to heed them.
+// How many presses there had been when this thread began to watch for them.
 inline thread_local std::optional<int> presses_before;
 
 inline void CountAndPassOn(int signal) {
@@ -23,7 +23,7 @@ inline void CountAndPassOn(int signal) {
 }
 
 // Call it with the GIL, and only while Python has a handler for SIGINT.
-inline void Heed() {
+inline void Watch() {
   presses_before = presses.load();
   struct sigaction action = {};
   if (sigaction(SIGINT, nullptr, &action) != 0 || (action.sa_flags & SA_SIGINFO) != 0 ||
@@ -37,7 +37,7 @@ inline void Heed() {
   sigaction(SIGINT, &action, nullptr);
 }
 
-inline void Ignore() { presses_before.reset(); }
+inline void Unwatch() { presses_before.reset(); }
 
 // Whether this thread's call is to end.
 inline bool EndsCall() {

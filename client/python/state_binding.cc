@@ -121,7 +121,19 @@ void BindLoads(nb::class_<Job>& job_class) {
           },
           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
           nb::arg(), nb::arg(), nb::arg())
-      .def("await_peers", [](const Job& job) { Blocking([&] { return job.AwaitPeers(); }); })
+      .def(
+          "await_peers",
+          [](const Job& job, std::optional<double> seconds) {
+            const absl::Duration timeout =
+                seconds ? absl::Seconds(*seconds) : absl::InfiniteDuration();
+            Blocking([&] {
+              const ScopedTimeout bound(
+                  timeout, absl::DeadlineExceededError("the other ranks did not arrive within " +
+                                                       absl::FormatDuration(timeout)));
+              return job.AwaitPeers();
+            });
+          },
+          nb::arg().none())
       .def("rolled_back_to",
            [](const Job& job) { return Blocking([&] { return job.Describe(); }).rolled_back_to; });
 }

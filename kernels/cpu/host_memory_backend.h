@@ -7,7 +7,7 @@
 
 namespace paramd::kernels {
 
-// The part of a CPU back end that is the same for every instruction set.
+// The part of a CPU back end that is the same for every instruction set. Thread-safe.
 class HostMemoryBackend : public Backend {
  public:
   Traits traits() const final { return {}; }
@@ -22,10 +22,10 @@ class HostMemoryBackend : public Backend {
   }
 
   void Gather(std::span<const float* const> rows, size_t width, const TakeRow& take) const final {
-    for (size_t i = 0; i < rows.size(); ++i) {
-      if (i + kPrefetchAhead < rows.size()) {
+    for (size_t i = 0, fetched = 0; i < rows.size(); ++i) {
+      for (; fetched < std::min(i + kPrefetchAhead, rows.size()); ++fetched) {
         for (size_t at = 0; at < std::min(width, kPrefetchFloats); at += PadToLine(1)) {
-          __builtin_prefetch(rows[i + kPrefetchAhead] + at);
+          __builtin_prefetch(rows[fetched] + at);
         }
       }
       take(i, {rows[i], width});
@@ -37,7 +37,7 @@ class HostMemoryBackend : public Backend {
   }
 
  private:
-  static constexpr size_t kPrefetchAhead = 8;
+  static constexpr size_t kPrefetchAhead = 12;
   static constexpr size_t kPrefetchFloats = 64;
 };
 

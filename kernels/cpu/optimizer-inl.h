@@ -11,8 +11,8 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
     // short row. Counts repeat within a batch, so recent results are kept.
     Scalars cached[kCachedScalars];
     int64_t cached_updates[kCachedScalars] = {};
-    for (size_t i = 0; i < segments.size(); ++i) {
-      if (i + kPrefetchAhead < segments.size()) Prefetch(segments[i + kPrefetchAhead]);
+    for (size_t i = 0, fetched = 0; i < segments.size(); ++i) {
+      while (fetched < std::min(i + kPrefetchAhead, segments.size())) Prefetch(segments[fetched++]);
       const Segment& segment = segments[i];
       const size_t way = static_cast<size_t>(segment.updates) % kCachedScalars;
       if (cached_updates[way] != segment.updates) {
@@ -51,7 +51,7 @@ class CpuOptimizer final : public BoundRule<Rule, kSlots> {
   using Scalars = RuleScalars<Rule>;
 
   static constexpr size_t kCachedScalars = 32;
-  static constexpr size_t kPrefetchAhead = 3;
+  static constexpr size_t kPrefetchAhead = 6;
   static constexpr size_t kFloatsPerLine = 16;
   // Past this many floats the processor's own prefetcher has caught on.
   static constexpr size_t kPrefetchFloats = 128;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 
 namespace paramd::kernels {
@@ -9,6 +10,7 @@ namespace {
 
 // About the work that fits in the time that it takes to wake a thread.
 constexpr size_t kFloatsPerThread = size_t{32} * 1024;
+constexpr std::chrono::microseconds kWakeTime{100};
 
 }  // namespace
 
@@ -16,8 +18,9 @@ struct ThreadPool::Loop {
   const std::function<void(size_t)>& task;
   const size_t count;
   std::atomic<size_t> next = 0;
-  int threads_inside = 0;
-  std::exception_ptr failure = nullptr;
+  // Changes under the lock.
+  std::atomic<int> threads_inside = 0;
+  std::exception_ptr failure PARAMD_GUARDED_BY(&ThreadPool::mu_) = nullptr;
 };
 
 ThreadPool::ThreadPool(int threads) {
@@ -26,10 +29,10 @@ ThreadPool::ThreadPool(int threads) {
 
 ThreadPool::~ThreadPool() {
   {
-    const std::lock_guard lock(mu_);
+    const MutexLock lock(mu_);
     stopping_ = true;
   }
-  loop_added_.notify_all();
+  loop_added_.SignalAll();
   for (std::thread& helper : helpers_) helper.join();
 }
 
@@ -42,34 +45,40 @@ void ThreadPool::ParallelFor(size_t count, size_t total_floats,
     return;
   }
   Loop loop{task, count};
-  std::unique_lock lock(mu_);
+  const MutexLock lock(mu_);
   loops_.push_back(&loop);
-  for (size_t i = 1; i < useful_threads; ++i) loop_added_.notify_one();
-  Drain(loop, lock);
-  loop_left_.wait(lock, [&] { return loop.threads_inside == 0; });
+  for (size_t i = 1; i < useful_threads; ++i) loop_added_.Signal();
+  Drain(loop);
+  // The others' last tasks mostly end sooner than a sleeping thread could be woken.
+  const auto awake_until = std::chrono::steady_clock::now() + kWakeTime;
+  mu_.Unlock();
+  while (loop.threads_inside > 0 && std::chrono::steady_clock::now() < awake_until) {
+  }
+  mu_.Lock();
+  while (loop.threads_inside > 0) loop_left_.Wait(mu_);
   if (loop.failure) std::rethrow_exception(loop.failure);
 }
 
 void ThreadPool::Help() {
-  std::unique_lock lock(mu_);
+  const MutexLock lock(mu_);
   while (true) {
-    loop_added_.wait(lock, [&] { return stopping_ || !loops_.empty(); });
+    while (!stopping_ && loops_.empty()) loop_added_.Wait(mu_);
     if (stopping_) return;
-    Drain(*loops_.front(), lock);
-    loop_left_.notify_all();
+    Drain(*loops_.front());
+    loop_left_.SignalAll();
   }
 }
 
-void ThreadPool::Drain(Loop& loop, std::unique_lock<std::mutex>& lock) {
+void ThreadPool::Drain(Loop& loop) {
   ++loop.threads_inside;
-  lock.unlock();
+  mu_.Unlock();
   std::exception_ptr failure;
   try {
     for (size_t i = loop.next++; i < loop.count; i = loop.next++) loop.task(i);
   } catch (...) {
     failure = std::current_exception();
   }
-  lock.lock();
+  mu_.Lock();
   if (failure) loop.failure = failure;
   std::erase(loops_, &loop);
   --loop.threads_inside;

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstddef>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "kernels/mutex.h"
+
 namespace paramd::kernels {
 
-// Spreads loops over a fixed set of threads. Several threads may run loops at once.
+// Spreads loops over a fixed set of threads. Thread-safe: several threads may run loops at once.
 class ThreadPool {
  public:
   // `threads` counts the caller, which works on its own loop.
@@ -31,13 +31,13 @@ class ThreadPool {
 
   void Help();
   // Runs tasks of `loop` until none is left to start. The lock is released meanwhile.
-  void Drain(Loop& loop, std::unique_lock<std::mutex>& lock);
+  void Drain(Loop& loop) PARAMD_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
-  std::mutex mu_;
-  std::condition_variable loop_added_;
-  std::condition_variable loop_left_;
-  std::deque<Loop*> loops_;
-  bool stopping_ = false;
+  Mutex mu_;
+  CondVar loop_added_;
+  CondVar loop_left_;
+  std::deque<Loop*> loops_ PARAMD_GUARDED_BY(mu_);
+  bool stopping_ PARAMD_GUARDED_BY(mu_) = false;
   std::vector<std::thread> helpers_;
 };
 

@@ -1,5 +1,5 @@
 # The back end's host side, which needs no toolkit.
-add_library(paramd_gpu_host STATIC conveyor.cc gpu_backend.cc)
+add_library(paramd_gpu_host STATIC pipeline.cc gpu_backend.cc)
 target_link_libraries(paramd_gpu_host PUBLIC paramd_kernels)
 
 # paramd_cuda defines OpenCudaBackend, with or without CUDA behind it.

@@ -14,7 +14,7 @@ constexpr int kOldestMajorCapability = 8;
 void Select(int index) { Check(cudaSetDevice(index), "selecting the GPU"); }
 
 // For destructors, which cannot throw. The next call on a GPU that has failed does.
-void Complain(cudaError_t result, const char* doing) {
+void LogFailure(cudaError_t result, const char* doing) {
   if (result == cudaSuccess || result == cudaErrorCudartUnloading) return;
   std::fprintf(stderr, "paramd: CUDA failed while %s: %s\n", doing, cudaGetErrorString(result));
 }
@@ -66,8 +66,8 @@ class CudaDevice final : public Device {
     }
     Check(result, "allocating");
     Memory memory(data, bytes, [index = index_](void* owned) {
-      Complain(cudaSetDevice(index), "selecting the GPU");
-      Complain(cudaFree(owned), "freeing");
+      LogFailure(cudaSetDevice(index), "selecting the GPU");
+      LogFailure(cudaFree(owned), "freeing");
     });
     // Other streams do not wait for this one, so it must be done before they see the memory.
     Check(cudaMemsetAsync(data, 0, bytes, zeroing_.Enter()), "zeroing");
@@ -79,7 +79,7 @@ class CudaDevice final : public Device {
     Select(index_);
     void* data = nullptr;
     Check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable), "pinning host memory");
-    return {data, bytes, [](void* owned) { Complain(cudaFreeHost(owned), "unpinning"); }};
+    return {data, bytes, [](void* owned) { LogFailure(cudaFreeHost(owned), "unpinning"); }};
   }
 
   std::unique_ptr<Stream> NewStream() override { return std::make_unique<CudaStream>(index_); }
@@ -110,7 +110,7 @@ CudaStream::CudaStream(int device_index) : device_index_(device_index) {
   Check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "creating a stream");
 }
 
-CudaStream::~CudaStream() { Complain(cudaStreamDestroy(handle_), "destroying a stream"); }
+CudaStream::~CudaStream() { LogFailure(cudaStreamDestroy(handle_), "destroying a stream"); }
 
 cudaStream_t CudaStream::Enter() const {
   Select(device_index_);

@@ -12,6 +12,7 @@
 namespace paramd::kernels::cuda {
 
 // Its work runs in order, at any time until Wait returns, beside that of other streams.
+// Not thread-safe.
 class Stream {
  public:
   virtual ~Stream() = default;

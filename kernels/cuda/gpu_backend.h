@@ -5,7 +5,7 @@
 #include <string>
 
 #include "kernels/backend.h"
-#include "kernels/cuda/conveyor.h"
+#include "kernels/cuda/pipeline.h"
 
 namespace paramd::kernels::cuda {
 
@@ -18,9 +18,10 @@ void ForEachTaskSpan(size_t size, const Visit& visit) {
 }
 
 // Adds the SquareSums in each output to the total that its tag names.
-Conveyor::Deliver AddTo(std::vector<SquareSums>& totals);
+Pipeline::Deliver AddTo(std::vector<SquareSums>& totals);
 
 // The part of a GPU back end that does not depend on the rules. gpu_optimizer.h has the rest.
+// Thread-safe.
 class GpuBackend : public Backend {
  public:
   struct Kernels {
@@ -43,13 +44,13 @@ class GpuBackend : public Backend {
   std::vector<double> SumSquares(std::span<const Run> runs) const final;
 
  protected:
-  Docks& docks() const { return docks_; }
+  TransferPool& transfer_pool() const { return transfer_pool_; }
 
  private:
   const std::unique_ptr<Device> device_;
   const Kernels kernels_;
   const std::string name_;
-  mutable Docks docks_;
+  mutable TransferPool transfer_pool_;
   const Traits traits_;
 };
 

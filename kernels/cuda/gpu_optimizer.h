@@ -16,8 +16,8 @@ namespace paramd::kernels::cuda {
 template <class Launcher, class Rule, int kSlots>
 class GpuOptimizer final : public BoundRule<Rule, kSlots> {
  public:
-  GpuOptimizer(const Rule& rule, const SharedKeys& shared, Docks& docks)
-      : BoundRule<Rule, kSlots>(rule, shared), docks_(docks) {}
+  GpuOptimizer(const Rule& rule, const SharedKeys& shared, TransferPool& transfer_pool)
+      : BoundRule<Rule, kSlots>(rule, shared), transfer_pool_(transfer_pool) {}
 
   void Update(const Step& step, std::span<const Segment> segments) const override {
     if constexpr (NeedsNorm<Rule>) {
@@ -54,10 +54,10 @@ class GpuOptimizer final : public BoundRule<Rule, kSlots> {
   class Feed {
    public:
     Feed(const GpuOptimizer& optimizer, const Step& step, Kernel kernel,
-         Conveyor::Deliver deliver = {})
+         Pipeline::Deliver deliver = {})
         : optimizer_(optimizer),
           step_(step),
-          conveyor_(optimizer.docks_, kernel, std::move(deliver)) {}
+          pipeline_(optimizer.transfer_pool_, kernel, std::move(deliver)) {}
 
     // With a tag, each tile reports its sums under it.
     void AddTiles(const Segment& segment, std::optional<size_t> tag) {
@@ -66,8 +66,8 @@ class GpuOptimizer final : public BoundRule<Rule, kSlots> {
         Task task = Begin(segment.Slice(offset, size), output_bytes);
         task.size = size;
         task.parts = TilesIn(size);
-        if (tag) task.side = conveyor_.Output(output_bytes, *tag);
-        conveyor_.Add(task);
+        if (tag) task.side = pipeline_.Output(output_bytes, *tag);
+        pipeline_.Add(task);
       });
     }
 
@@ -82,19 +82,19 @@ class GpuOptimizer final : public BoundRule<Rule, kSlots> {
         task.size = static_cast<uint32_t>(part.norm_size);
         task.count = static_cast<uint32_t>(part.size / part.norm_size);
         task.parts = std::min(task.count, kMaxParts);
-        conveyor_.Add(task);
+        pipeline_.Add(task);
       }
     }
 
-    void Drain() { conveyor_.Drain(); }
+    void Drain() { pipeline_.Drain(); }
 
    private:
     Task Begin(const Segment& segment, size_t output_bytes) {
-      if (conveyor_.MakeRoom(sizeof(Constants), output_bytes)) by_updates_.clear();
+      if (pipeline_.MakeRoom(sizeof(Constants), output_bytes)) by_updates_.clear();
       const void*& constants = by_updates_[segment.updates];
       if (constants == nullptr) {
         const Constants made{optimizer_.Prepare(step_, segment.updates), optimizer_.rule_, step_};
-        const Conveyor::Spot spot = conveyor_.Input(sizeof(made));
+        const Pipeline::InputSlot spot = pipeline_.Input(sizeof(made));
         std::memcpy(spot.host, &made, sizeof(made));
         constants = spot.device;
       }
@@ -109,7 +109,7 @@ class GpuOptimizer final : public BoundRule<Rule, kSlots> {
 
     const GpuOptimizer& optimizer_;
     const Step step_;
-    Conveyor conveyor_;
+    Pipeline pipeline_;
     // Rows have step counts of their own. These are the constants in the present batch.
     std::unordered_map<int64_t, const void*> by_updates_;
   };
@@ -131,7 +131,7 @@ class GpuOptimizer final : public BoundRule<Rule, kSlots> {
     feed.Drain();
   }
 
-  Docks& docks_;
+  TransferPool& transfer_pool_;
 };
 
 template <class Launcher>
@@ -145,7 +145,7 @@ class GpuBackendWithRules final : public GpuBackend {
   std::vector<std::string_view> OptimizerTypes() const override { return TypesOf(AllRules()); }
 
   std::unique_ptr<Optimizer> MakeOptimizer(std::string_view type, KeyReader& keys) const override {
-    return BindByType<Loops>(AllRules(), type, keys, docks());
+    return BindByType<Loops>(AllRules(), type, keys, transfer_pool());
   }
 
  private:

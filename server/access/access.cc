@@ -10,9 +10,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "openssl/crypto.h"
-#include "proto/status.h"
-#include "proto/text.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
@@ -87,6 +87,9 @@ absl::StatusOr<std::unique_ptr<Access>> Access::Open(const Options& options) {
   access->wants_tokens_ = access->accepted().read_write != nullptr;
   access->wants_certificates_ = !options.tls_client_ca.empty();
   access->is_insecure_ = own.insecure;
+  // Every other file needs a certificate beside it.
+  access->has_files_ =
+      !options.own.tls_cert.empty() || !own.token_file.empty() || !options.read_token_file.empty();
   if (!access->authenticates() && !own.insecure) {
     if (auto owners = SocketOwners::Open(); owners.ok()) {
       access->owners_ = *std::move(owners);
@@ -107,13 +110,13 @@ absl::Status Access::AcceptTokens() {
   if (next.read_only != nullptr && std::ranges::any_of(*next.read_only, may_write)) {
     return Invalid("a read-only token is also a read-write one, so its holders could write");
   }
-  const std::lock_guard lock(accepted_mu_);
+  const absl::MutexLock lock(&accepted_mu_);
   accepted_ = std::move(next);
   return absl::OkStatus();
 }
 
 Access::Accepted Access::accepted() const {
-  const std::lock_guard lock(accepted_mu_);
+  const absl::MutexLock lock(&accepted_mu_);
   return accepted_;
 }
 
@@ -121,7 +124,7 @@ absl::Status Access::CheckUser(const Caller& caller) const {
   constexpr char kRule[] =
       "without credentials a shard serves only the user who started it, and root; for others, "
       "start it with --credentials, a token or --insecure";
-  // Asked for each call, since a port that one user has closed may be another's a moment later.
+  // Not remembered, since a port that one user has closed may be another's a moment later.
   const std::optional<uid_t> user = owners_->Find(caller.peer, caller.listen);
   if (!user) return absl::UnavailableError(absl::StrCat("the caller's user is unknown: ", kRule));
   if (*user == 0 || *user == geteuid()) return absl::OkStatus();

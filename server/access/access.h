@@ -3,13 +3,13 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/address.h"
-#include "proto/credentials.h"
+#include "absl/synchronization/mutex.h"
+#include "common/net/address.h"
+#include "common/net/credentials.h"
 #include "server/access/socket_owners.h"
 
 namespace paramd::server {
@@ -44,7 +44,6 @@ class Access {
   static absl::StatusOr<std::unique_ptr<Access>> Open(const Options& options);
 
   bool authenticates() const { return wants_tokens_ || wants_certificates_; }
-  bool wants_tokens() const { return wants_tokens_; }
   bool wants_certificates() const { return wants_certificates_; }
   // The operator has allowed strangers, or tokens without TLS, beyond loopback.
   bool is_insecure() const { return is_insecure_; }
@@ -59,6 +58,8 @@ class Access {
   void NoteRefusal(const std::string& peer, const absl::Status& status);
   int64_t refusals() const { return refusals_; }
 
+  // Whether Reload has anything to look at.
+  bool has_files() const { return has_files_; }
   // Takes up files that have changed, and logs that. Call it from one thread.
   void Reload();
   // False while a file is unusable, and what it held before is still in use.
@@ -82,11 +83,12 @@ class Access {
   std::unique_ptr<SocketOwners> owners_;
   Watched<Tokens> read_tokens_;
   Watched<TlsMaterial> tls_;
-  mutable std::mutex accepted_mu_;
-  Accepted accepted_;
+  mutable absl::Mutex accepted_mu_;
+  Accepted accepted_ ABSL_GUARDED_BY(accepted_mu_);
   bool wants_tokens_ = false;
   bool wants_certificates_ = false;
   bool is_insecure_ = false;
+  bool has_files_ = false;
 
   std::atomic<int64_t> refusals_ = 0;
   std::atomic<int64_t> refusal_logged_period_ = 0;

@@ -14,13 +14,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/address.h"
 #include "openssl/err.h"
 #include "openssl/pem.h"
 #include "openssl/rand.h"
 #include "openssl/x509v3.h"
-#include "proto/address.h"
-#include "proto/status.h"
-#include "proto/text.h"
 #include "re2/re2.h"
 
 namespace paramd::server {

@@ -10,10 +10,10 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
+#include "common/base/status.h"
+#include "common/net/credentials.h"
 #include "openssl/err.h"
 #include "openssl/rand.h"
-#include "proto/credentials.h"
-#include "proto/status.h"
 
 namespace paramd::server {
 namespace {

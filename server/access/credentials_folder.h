@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/file.h"
+#include "common/base/file.h"
 #include "server/access/certificates.h"
 
 namespace paramd::server {

@@ -15,7 +15,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
-#include "proto/text.h"
+#include "common/base/text.h"
 
 namespace paramd::server {
 namespace {
@@ -92,7 +92,7 @@ std::optional<uid_t> SocketOwners::Find(std::string_view peer, const Address& li
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
 
   DiagAnswer answer{};
-  const std::lock_guard lock(mu_);
+  const absl::MutexLock lock(&mu_);
   if (!AskKernel(fd_, question, answer) || answer.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
     return std::nullopt;
   }

@@ -3,12 +3,12 @@
 #include <sys/types.h>
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/address.h"
+#include "absl/synchronization/mutex.h"
+#include "common/net/address.h"
 
 namespace paramd::server {
 
@@ -28,8 +28,8 @@ class SocketOwners {
   explicit SocketOwners(int fd) : fd_(fd) {}
 
   // Keeps each question and its answer together.
-  std::mutex mu_;
-  const int fd_;
+  absl::Mutex mu_;
+  const int fd_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

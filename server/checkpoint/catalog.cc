@@ -7,14 +7,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "re2/re2.h"
 #include "server/checkpoint/sealed_json.h"
 #include "server/checkpoint/stored_checks.h"
-#include "server/order/random_id.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
@@ -23,12 +21,13 @@ namespace {
 constexpr char kManifest[] = "manifest.json";
 constexpr char kUnfinished[] = "unfinished";
 constexpr char kDamage[] = "damage.json";
-constexpr char kIdTime[] = "%E4Y%m%dT%H%M%SZ";
+// Older ones only tell a worker that has been away that long how many steps it lost.
+constexpr int kEpochsRemembered = 256;
 
 // The end of its second, so that it counts as newer than those that it may have followed.
 int64_t MicrosIn(const std::string& id) {
   absl::Time time;
-  absl::ParseTime(kIdTime, id.substr(0, id.find('-')), &time, nullptr);
+  absl::ParseTime(kCheckpointIdTime, id.substr(0, id.find('-')), &time, nullptr);
   return absl::ToUnixMicros(time + absl::Seconds(1)) - 1;
 }
 
@@ -67,6 +66,18 @@ bool IsSuperseded(const std::string& id, const store::JobFile& job) {
          id != job.origin_checkpoint().id();
 }
 
+// Drops what only a log from before `position` could use. Returns whether there was any.
+bool ForgetBefore(int64_t position, store::JobFile& file) {
+  const size_t bytes = file.ByteSizeLong();
+  file.clear_origin();
+  file.clear_origin_checkpoint();
+  auto& epochs = *file.mutable_epochs();
+  while (epochs.size() > kEpochsRemembered && epochs[0].number() < EpochOf(position)) {
+    epochs.erase(epochs.begin());
+  }
+  return file.ByteSizeLong() != bytes;
+}
+
 // By time, but one job's checkpoints keep the order of their positions even if the clock was reset.
 void Sort(std::vector<store::Manifest>& manifests) {
   std::sort(manifests.begin(), manifests.end(), [](const auto& a, const auto& b) {
@@ -86,11 +97,6 @@ void Sort(std::vector<store::Manifest>& manifests) {
 
 }  // namespace
 
-absl::Status NoDataFolder() {
-  return Forbidden(
-      "the cluster stores nothing; start every shard with --data-dir in place of --in-memory");
-}
-
 bool IsCheckpointId(const std::string& text) {
   static const RE2& pattern = *new RE2(R"(\d{8}T\d{6}Z-[0-9a-f]{8})");
   return RE2::FullMatch(text, pattern);
@@ -98,27 +104,27 @@ bool IsCheckpointId(const std::string& text) {
 
 absl::StatusOr<store::JobFile> Catalog::ReadJob() const {
   store::JobFile file;
-  PARAMD_RETURN_IF_ERROR(ReadSealed(JobPath(), file));
+  PARAMD_RETURN_IF_ERROR(ReadSealed(files_, JobPath(), file));
   PARAMD_RETURN_IF_ERROR(Within(QuotePath(JobPath()), CheckStoredJob(file)));
   return file;
 }
 
 absl::Status Catalog::WriteJob(const store::JobFile& file) const {
   PARAMD_RETURN_IF_ERROR(folder_.Make(folder_.JobFolder(job_)));
-  return WriteSealed(JobPath(), file);
+  return WriteSealed(files_, JobPath(), file);
 }
 
 absl::Status Catalog::RemoveJob() const {
-  if (!Exists(JobPath())) return absl::OkStatus();
+  if (!files_.Exists(JobPath())) return absl::OkStatus();
   store::Predecessors left;
   for (const store::Manifest& manifest : List().value_or(std::vector<store::Manifest>())) {
     if (StaysUnasked(manifest.checkpoint())) left.add_checkpoints(manifest.checkpoint().id());
   }
   // Deleting must work on a full disk. Without the note, the name's next job has to say `replace`.
-  if (!left.checkpoints().empty()) WriteSealed(DeletionPath(), left).IgnoreError();
-  PARAMD_RETURN_IF_ERROR(RemoveAll(JobPath()));
-  PARAMD_RETURN_IF_ERROR(RemoveFile(folder_.AcknowledgedPath(job_)));
-  return SyncFolder(folder_.JobFolder(job_));
+  if (!left.checkpoints().empty()) WriteSealed(files_, DeletionPath(), left).IgnoreError();
+  PARAMD_RETURN_IF_ERROR(files_.RemoveAll(JobPath()));
+  PARAMD_RETURN_IF_ERROR(files_.RemoveFile(folder_.AcknowledgedPath(job_)));
+  return files_.SyncFolder(folder_.JobFolder(job_));
 }
 
 absl::StatusOr<store::Predecessors> Catalog::Predecessors(uint64_t job_id,
@@ -141,38 +147,36 @@ absl::StatusOr<std::vector<std::string>> Catalog::Copies(const store::JobFile* j
   store::Predecessors known;
   if (job != nullptr) {
     known = job->predecessors();
-  } else if (!ReadSealed(DeletionPath(), known).ok()) {
+  } else if (!ReadSealed(files_, DeletionPath(), known).ok()) {
     known.Clear();
   }
-  PARAMD_ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder_.CheckpointsOf(job_)));
+  PARAMD_ASSIGN_OR_RETURN(std::vector<std::string> names,
+                          files_.ListFolder(folder_.CheckpointsOf(job_)));
   std::erase_if(names, [&](const std::string& name) {
-    if (!IsCheckpointId(name)) return name.starts_with('.') || !Exists(In(name, kManifest));
+    if (!IsCheckpointId(name)) return name.starts_with('.') || !files_.Exists(In(name, kManifest));
     if (Has(known, name) || IsUnfinished(name)) return true;
     store::Manifest manifest;
-    return job != nullptr &&
-           (!ReadSealed(In(name, kManifest), manifest).ok() || !IsCopy(manifest, name, *job));
+    return job != nullptr && (!ReadSealed(files_, In(name, kManifest), manifest).ok() ||
+                              !IsCopy(manifest, name, *job));
   });
   return names;
 }
 
-absl::StatusOr<std::string> Catalog::Begin() const {
-  const std::string id =
-      absl::StrFormat("%s-%08x", absl::FormatTime(kIdTime, absl::Now(), absl::UTCTimeZone()),
-                      static_cast<uint32_t>(RandomId()));
-  // Shard 0's own file syncs these.
-  PARAMD_RETURN_IF_ERROR(MakeFolders(folder_.CheckpointFolder(job_, id)));
-  PARAMD_RETURN_IF_ERROR(File::Create(In(id, kUnfinished)).status());
-  return id;
+absl::Status Catalog::Begin(const std::string& id) const {
+  // The file of the shard beside the leader syncs these.
+  PARAMD_RETURN_IF_ERROR(files_.MakeFolders(folder_.CheckpointFolder(job_, id)));
+  return files_.Create(In(id, kUnfinished)).status();
 }
 
 absl::Status Catalog::Publish(const store::Manifest& manifest) const {
   const std::string& id = manifest.checkpoint().id();
-  PARAMD_RETURN_IF_ERROR(WriteSealed(In(id, kManifest), manifest));
-  return RemoveAll(In(id, kUnfinished));
+  PARAMD_RETURN_IF_ERROR(WriteSealed(files_, In(id, kManifest), manifest));
+  return files_.RemoveAll(In(id, kUnfinished));
 }
 
 absl::StatusOr<std::vector<std::string>> Catalog::Ids() const {
-  PARAMD_ASSIGN_OR_RETURN(std::vector<std::string> ids, ListFolder(folder_.CheckpointsOf(job_)));
+  PARAMD_ASSIGN_OR_RETURN(std::vector<std::string> ids,
+                          files_.ListFolder(folder_.CheckpointsOf(job_)));
   std::erase_if(ids, std::not_fn(IsCheckpointId));
   return ids;
 }
@@ -180,9 +184,9 @@ absl::StatusOr<std::vector<std::string>> Catalog::Ids() const {
 // The mark is looked for first, since it goes only after the manifest has come. The folder is
 // empty before it has the mark.
 bool Catalog::IsUnfinished(const std::string& id) const {
-  const auto names = ListFolder(folder_.CheckpointFolder(job_, id));
-  return (Exists(In(id, kUnfinished)) || (names.ok() && names->empty())) &&
-         !Exists(In(id, kManifest));
+  const auto names = files_.ListFolder(folder_.CheckpointFolder(job_, id));
+  return (files_.Exists(In(id, kUnfinished)) || (names.ok() && names->empty())) &&
+         !files_.Exists(In(id, kManifest));
 }
 
 absl::StatusOr<std::vector<store::Manifest>> Catalog::List() const {
@@ -191,15 +195,15 @@ absl::StatusOr<std::vector<store::Manifest>> Catalog::List() const {
   for (const std::string& id : ids) {
     if (IsUnfinished(id)) continue;
     store::Manifest manifest;
-    absl::Status status = ReadSealed(In(id, kManifest), manifest);
+    absl::Status status = ReadSealed(files_, In(id, kManifest), manifest);
     if (status.ok()) status = Within(QuotePath(In(id, kManifest)), CheckStoredManifest(manifest));
-    if (!Exists(folder_.CheckpointFolder(job_, id))) continue;
+    if (!files_.Exists(folder_.CheckpointFolder(job_, id))) continue;
     if (!status.ok() && !absl::IsDataLoss(status) && !absl::IsNotFound(status)) return status;
     if (!status.ok()) {
       manifest.Clear();
       manifest.mutable_checkpoint()->set_created_unix_micros(MicrosIn(id));
       manifest.mutable_checkpoint()->set_damage(std::string(status.message()));
-    } else if (store::Damage damage; ReadSealed(In(id, kDamage), damage).ok()) {
+    } else if (store::Damage damage; ReadSealed(files_, In(id, kDamage), damage).ok()) {
       manifest.mutable_checkpoint()->set_damage(damage.cause());
     }
     // The folder's place is what counts, so that one can be copied under another job's name.
@@ -251,7 +255,7 @@ void Catalog::NoteDamage(const std::string& id, const absl::Status& damage) cons
   store::Damage note;
   note.set_cause(std::string(damage.message()));
   const absl::Status status =
-      damage.ok() ? RemoveAll(In(id, kDamage)) : WriteSealed(In(id, kDamage), note);
+      damage.ok() ? files_.RemoveAll(In(id, kDamage)) : WriteSealed(files_, In(id, kDamage), note);
   if (!status.ok()) spdlog::error("{}", std::string(status.message()));
 }
 
@@ -313,12 +317,29 @@ absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_
     folder_.DiscardLog(job_, log);
     tidy.add_logs(log);
   }
-  // A full disk must not keep them from being freed.
-  if (pruned.pruned_before() != job.pruned_before() ||
-      pruned.recovery_pruned_before() != job.recovery_pruned_before()) {
-    WriteJob(pruned).IgnoreError();
-  }
+  NotePruning(job, std::move(pruned), tidy);
   return tidy;
+}
+
+// A failure must not keep the checkpoints from being freed.
+void Catalog::NotePruning(const store::JobFile& before, store::JobFile after,
+                          peer::Tidy& tidy) const {
+  const bool forgets =
+      tidy.log_spent_through() > 0 && ForgetBefore(tidy.log_spent_through(), after);
+  if (!forgets && after.pruned_before() == before.pruned_before() &&
+      after.recovery_pruned_before() == before.recovery_pruned_before()) {
+    return;
+  }
+  const absl::Status status = WriteJob(after);
+  if (status.ok() || !forgets) return;
+  spdlog::warn("job {}: old files are left: {}", Quote(job_), std::string(status.message()));
+  // On a full disk, trimming the log is the way out. A recovery then finds the origin unusable.
+  if (!absl::IsResourceExhausted(status)) tidy.clear_log_spent_through();
+}
+
+absl::Status Catalog::ForgetOrigin() const {
+  PARAMD_ASSIGN_OR_RETURN(store::JobFile file, ReadJob());
+  return ForgetBefore(0, file) ? WriteJob(file) : absl::OkStatus();
 }
 
 }  // namespace paramd::server

@@ -7,17 +7,18 @@
 
 #include "absl/status/statusor.h"
 #include "server/checkpoint/data_folder.h"
+#include "server/records/checks.h"
 
 namespace paramd::server {
 
-absl::Status NoDataFolder();
 bool IsCheckpointId(const std::string& text);
 
-// The files that only shard 0 keeps for one job name: job.json and the checkpoints' manifests.
-// Reads are safe at any time. Changes to one name must be made one at a time.
+// The files that only the leader keeps for one job name: job.json and the checkpoints' manifests.
+// Its calls block. Reads are thread-safe. Changes to one name must be made one at a time.
 class Catalog {
  public:
-  Catalog(const DataFolder& folder, std::string job) : folder_(folder), job_(std::move(job)) {}
+  Catalog(const DataFolder& folder, std::string job)
+      : folder_(folder), files_(folder.files()), job_(std::move(job)) {}
 
   // NOT_FOUND if the job has been deleted.
   absl::StatusOr<store::JobFile> ReadJob() const;
@@ -32,8 +33,8 @@ class Catalog {
   // none.
   absl::StatusOr<std::vector<std::string>> Copies(const store::JobFile* job) const;
 
-  // Makes the folder of a new checkpoint, marked as unfinished, and returns its id.
-  absl::StatusOr<std::string> Begin() const;
+  // Makes the folder of a new checkpoint, marked as unfinished.
+  absl::Status Begin(const std::string& id) const;
   absl::Status Publish(const store::Manifest& manifest) const;
   // Those that were published, the oldest first. An unreadable one has only its id and damage.
   absl::StatusOr<std::vector<store::Manifest>> List() const;
@@ -49,9 +50,12 @@ class Catalog {
   // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of the
   // jobs before it. None may be under way. Checkpoints that have a tag or damage stay, and so do
   // copies. With `keeps_fallback` a recovery can also start from the one before the newest.
-  // Those of the job whose ids are `pinned` stay too.
+  // Those of the job whose ids are `pinned` stay too. Before it lets the log be trimmed, job.json
+  // forgets what led up to it.
   absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep, bool keeps_fallback,
                                    const std::set<std::string>& pinned) const;
+  // For a job without a log, once it has a checkpoint: only a log leads on from the origin.
+  absl::Status ForgetOrigin() const;
 
  private:
   Path JobPath() const { return folder_.JobFolder(job_) / "job.json"; }
@@ -61,8 +65,11 @@ class Catalog {
   }
   absl::StatusOr<std::vector<std::string>> Ids() const;
   bool IsUnfinished(const std::string& id) const;
+  // Writes job.json if it has changed. If that fails, `tidy` may leave the log alone.
+  void NotePruning(const store::JobFile& before, store::JobFile after, peer::Tidy& tidy) const;
 
   const DataFolder& folder_;
+  FileSystem& files_;
   const std::string job_;
 };
 

@@ -1,15 +1,14 @@
 #include "server/checkpoint/data_folder.h"
 
-#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/status.h"
+#include "common/base/status.h"
 #include "re2/re2.h"
+#include "server/base/checksum.h"
 #include "server/checkpoint/catalog.h"
-#include "server/checkpoint/checksum.h"
-#include "server/checkpoint/log_segments.h"
 #include "server/checkpoint/sealed_json.h"
+#include "server/log/log_segments.h"
 
 namespace paramd::server {
 namespace {
@@ -20,18 +19,17 @@ constexpr char kNotePrefix[] = ".freeing-";
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<DataFolder>> DataFolder::Open(const Path& root, int shard) {
-  PARAMD_RETURN_IF_ERROR(MakeFolders(root));
-  std::error_code error;
-  const Path absolute = std::filesystem::canonical(root, error);
-  if (error) return Forbidden("cannot find %s: %s", QuotePath(root), error.message());
-  PARAMD_ASSIGN_OR_RETURN(File lock,
-                          File::Create(absolute / absl::StrCat("shard-", shard, ".lock")));
-  PARAMD_ASSIGN_OR_RETURN(const bool locked, lock.TryLock());
+absl::StatusOr<std::unique_ptr<DataFolder>> DataFolder::Open(FileSystem& files, const Path& root,
+                                                             int shard) {
+  PARAMD_RETURN_IF_ERROR(files.MakeFolders(root));
+  PARAMD_ASSIGN_OR_RETURN(const Path absolute, files.Resolve(root));
+  PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<OpenFile> lock,
+                          files.Create(absolute / absl::StrCat("shard-", shard, ".lock")));
+  PARAMD_ASSIGN_OR_RETURN(const bool locked, lock->TryLock());
   if (!locked) return Forbidden("another server uses %s as shard %d", QuotePath(absolute), shard);
   // The folder above is not ours, and may not be readable.
-  SyncFolder(absolute.parent_path()).IgnoreError();
-  return std::unique_ptr<DataFolder>(new DataFolder(absolute, shard, std::move(lock)));
+  files.SyncFolder(absolute.parent_path()).IgnoreError();
+  return std::unique_ptr<DataFolder>(new DataFolder(files, absolute, shard, std::move(lock)));
 }
 
 Path DataFolder::LogFolder(const std::string& job, uint64_t job_id) const {
@@ -40,20 +38,20 @@ Path DataFolder::LogFolder(const std::string& job, uint64_t job_id) const {
 
 // Every level is synced even if it exists, since another shard may have made it a moment ago.
 absl::Status DataFolder::Make(const Path& folder) const {
-  PARAMD_RETURN_IF_ERROR(MakeFolders(folder));
+  PARAMD_RETURN_IF_ERROR(files_.MakeFolders(folder));
   for (Path made = folder; made != root_; made = made.parent_path()) {
-    PARAMD_RETURN_IF_ERROR(SyncFolder(made.parent_path()));
+    PARAMD_RETURN_IF_ERROR(files_.SyncFolder(made.parent_path()));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<std::string>> DataFolder::JobNames() const {
-  return ListFolder(root_ / "jobs");
+  return files_.ListFolder(root_ / "jobs");
 }
 
 absl::StatusOr<std::vector<uint64_t>> DataFolder::LogsOf(const std::string& job) const {
   const RE2 pattern(absl::StrCat(kLogPrefix, "([0-9a-f]{16})"));
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(JobFolder(job)));
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.ListFolder(JobFolder(job)));
   std::vector<uint64_t> ids;
   for (const std::string& name : names) {
     if (uint64_t id = 0; RE2::FullMatch(name, pattern, RE2::Hex(&id))) ids.push_back(id);
@@ -64,11 +62,11 @@ absl::StatusOr<std::vector<uint64_t>> DataFolder::LogsOf(const std::string& job)
 absl::StatusOr<peer::Folder> DataFolder::Describe() const {
   peer::Folder folder;
   const RE2 pattern(R"(shard-(\d{1,4})\.json)");
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(root_));
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.ListFolder(root_));
   for (const std::string& name : names) {
     int shard = 0;
     if (!RE2::FullMatch(name, pattern, &shard)) continue;
-    PARAMD_RETURN_IF_ERROR(ReadSealed(root_ / name, (*folder.mutable_shards())[shard]));
+    PARAMD_RETURN_IF_ERROR(ReadSealed(files_, root_ / name, (*folder.mutable_shards())[shard]));
   }
   PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> jobs, JobNames());
   folder.set_has_jobs(!jobs.empty());
@@ -78,11 +76,14 @@ absl::StatusOr<peer::Folder> DataFolder::Describe() const {
 absl::Status DataFolder::Mark(const store::ShardFile& mark) const {
   const Path path = root_ / absl::StrCat("shard-", shard_, ".json");
   // So that a full disk does not keep a shard from starting.
-  if (store::ShardFile old; ReadSealed(path, old).ok() && old.cluster_id() == mark.cluster_id() &&
+  if (store::ShardFile old; ReadSealed(files_, path, old).ok() &&
+                            old.cluster_id() == mark.cluster_id() &&
                             old.shard_count() == mark.shard_count()) {
+    // Its writer may have died before it had synced the name.
+    files_.SyncFolder(root_).IgnoreError();
     return absl::OkStatus();
   }
-  return WriteSealed(path, mark);
+  return WriteSealed(files_, path, mark);
 }
 
 Path DataFolder::NoteOf(const std::string& job, const std::string& name) const {
@@ -91,33 +92,35 @@ Path DataFolder::NoteOf(const std::string& job, const std::string& name) const {
 
 // Notes are not synced, and discarding goes on without one: only room on a disk depends on them.
 void DataFolder::DiscardLog(const std::string& job, uint64_t job_id) const {
-  File::Create(NoteOf(job, ToHex(job_id))).IgnoreError();
+  files_.Create(NoteOf(job, ToHex(job_id))).IgnoreError();
 }
 
 absl::StatusOr<peer::Tidy> DataFolder::Discarded(const std::string& job) const {
   static const RE2& log = *new RE2("([0-9a-f]{16})");
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(JobFolder(job)));
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.ListFolder(JobFolder(job)));
   peer::Tidy tidy;
   for (const std::string& name : names) {
     if (!name.starts_with(kNotePrefix)) continue;
     const std::string noted = name.substr(sizeof(kNotePrefix) - 1);
     if (uint64_t id = 0; RE2::FullMatch(noted, log, RE2::Hex(&id))) tidy.add_logs(id);
     // One that is in sight has been copied back.
-    if (IsCheckpointId(noted) && !Exists(CheckpointFolder(job, noted))) tidy.add_checkpoints(noted);
+    if (IsCheckpointId(noted) && !files_.Exists(CheckpointFolder(job, noted)))
+      tidy.add_checkpoints(noted);
   }
   return tidy;
 }
 
 void DataFolder::ForgetDiscarded(const std::string& job, const peer::Tidy& freed) const {
-  for (const std::string& id : freed.checkpoints()) RemoveFile(NoteOf(job, id)).IgnoreError();
-  for (const uint64_t id : freed.logs()) RemoveFile(NoteOf(job, ToHex(id))).IgnoreError();
+  for (const std::string& id : freed.checkpoints())
+    files_.RemoveFile(NoteOf(job, id)).IgnoreError();
+  for (const uint64_t id : freed.logs()) files_.RemoveFile(NoteOf(job, ToHex(id))).IgnoreError();
 }
 
 absl::Status DataFolder::Discard(const std::string& job, const std::string& id) const {
-  File::Create(NoteOf(job, id)).IgnoreError();
+  files_.Create(NoteOf(job, id)).IgnoreError();
   const absl::Status status =
-      Rename(CheckpointFolder(job, id), CheckpointFolder(job, kDiscardedPrefix + id));
-  if (status.ok()) return SyncFolder(CheckpointsOf(job));
+      files_.Rename(CheckpointFolder(job, id), CheckpointFolder(job, kDiscardedPrefix + id));
+  if (status.ok()) return files_.SyncFolder(CheckpointsOf(job));
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
@@ -125,14 +128,16 @@ absl::Status DataFolder::Tidy(const std::string& job, uint64_t job_id, const pee
                               int shard_count) const {
   absl::Status status;
   for (const std::string& id : tidy.checkpoints()) {
-    status.Update(RemoveAll(CheckpointFolder(job, id)));
+    status.Update(files_.RemoveAll(CheckpointFolder(job, id)));
   }
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(CheckpointsOf(job)));
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                          files_.ListFolder(CheckpointsOf(job)));
   for (const std::string& name : names) {
-    if (name.starts_with(kDiscardedPrefix)) status.Update(RemoveAll(CheckpointFolder(job, name)));
+    if (name.starts_with(kDiscardedPrefix))
+      status.Update(files_.RemoveAll(CheckpointFolder(job, name)));
   }
-  for (const uint64_t spent : tidy.logs()) status.Update(RemoveAll(LogFolder(job, spent)));
-  status.Update(TrimLog({LogFolder(job, job_id), shard_, shard_count}, tidy.log_spent_through()));
+  for (const uint64_t spent : tidy.logs()) status.Update(files_.RemoveAll(LogFolder(job, spent)));
+  status.Update(TrimLog(LogOf(job, job_id, shard_count), tidy.log_spent_through()));
   return status;
 }
 

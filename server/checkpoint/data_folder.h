@@ -6,19 +6,22 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/file.h"
-#include "server/step/records.h"
+#include "common/base/file_system.h"
+#include "server/log/log_segments.h"
+#include "server/records/records.h"
 
 namespace paramd::server {
 
 // Where things are in a data folder, which docs/storage.md describes. Shards may share one, since
 // each writes only files that bear its number. Job names and ids must have been checked.
-// Thread-safe.
+// Its calls block. Thread-safe.
 class DataFolder {
  public:
-  // Makes it if need be. Fails if another process uses it as this shard.
-  static absl::StatusOr<std::unique_ptr<DataFolder>> Open(const Path& root, int shard);
+  // Makes it if need be. Fails if another process uses it as this shard. `files` must outlive it.
+  static absl::StatusOr<std::unique_ptr<DataFolder>> Open(FileSystem& files, const Path& root,
+                                                          int shard);
 
+  FileSystem& files() const { return files_; }
   const Path& root() const { return root_; }
   Path JobFolder(const std::string& job) const { return root_ / "jobs" / job; }
   Path CheckpointsOf(const std::string& job) const { return JobFolder(job) / "checkpoints"; }
@@ -27,6 +30,10 @@ class DataFolder {
   }
   Path AcknowledgedPath(const std::string& job) const { return JobFolder(job) / "acknowledged"; }
   Path LogFolder(const std::string& job, uint64_t job_id) const;
+  // This shard's log in that folder.
+  LogPlace LogOf(const std::string& job, uint64_t job_id, int shard_count) const {
+    return {&files_, LogFolder(job, job_id), shard_, shard_count};
+  }
   // Makes one of those, so that it survives a loss of power.
   absl::Status Make(const Path& folder) const;
 
@@ -41,7 +48,7 @@ class DataFolder {
   absl::Status Discard(const std::string& job, const std::string& id) const;
   // The same for the log of a job that no longer has the name.
   void DiscardLog(const std::string& job, uint64_t job_id) const;
-  // Shard 0 notes what has been discarded until every shard has freed it, since one may be away.
+  // The leader notes what has been discarded until every shard has freed it, since one may be away.
   absl::StatusOr<peer::Tidy> Discarded(const std::string& job) const;
   void ForgetDiscarded(const std::string& job, const peer::Tidy& freed) const;
   // `job_id` is 0 if the job has been deleted.
@@ -49,14 +56,15 @@ class DataFolder {
                     int shard_count) const;
 
  private:
-  DataFolder(Path root, int shard, File lock)
-      : root_(std::move(root)), shard_(shard), lock_(std::move(lock)) {}
+  DataFolder(FileSystem& files, Path root, int shard, std::unique_ptr<OpenFile> lock)
+      : files_(files), root_(std::move(root)), shard_(shard), lock_(std::move(lock)) {}
 
   Path NoteOf(const std::string& job, const std::string& name) const;
 
+  FileSystem& files_;
   const Path root_;
   const int shard_;
-  const File lock_;
+  const std::unique_ptr<OpenFile> lock_;
 };
 
 }  // namespace paramd::server

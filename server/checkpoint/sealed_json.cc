@@ -1,10 +1,10 @@
 #include "server/checkpoint/sealed_json.h"
 
 #include "absl/strings/strip.h"
-#include "google/protobuf/util/json_util.h"
-#include "proto/status.h"
+#include "common/base/status.h"
 #include "re2/re2.h"
-#include "server/checkpoint/checksum.h"
+#include "server/base/checksum.h"
+#include "server/records/records.h"
 
 namespace paramd::server {
 namespace {
@@ -13,31 +13,18 @@ constexpr char kEnd[] = "}\n";
 
 }  // namespace
 
-absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
-  if (!status.ok()) return absl::InternalError(status.ToString());
-  return json;
-}
-
-absl::Status FromJson(const std::string& json, google::protobuf::Message& message) {
-  const auto status = google::protobuf::util::JsonStringToMessage(json, &message);
-  return status.ok() ? absl::OkStatus() : absl::DataLossError(status.ToString());
-}
-
-absl::Status WriteSealed(const Path& path, const google::protobuf::Message& message) {
+absl::Status WriteSealed(FileSystem& files, const Path& path,
+                         const google::protobuf::Message& message) {
   PARAMD_ASSIGN_OR_RETURN(const std::string content, ToJson(message));
-  return PublishWholeFile(
+  return files.PublishWholeFile(
       path, absl::StrFormat(R"({"format": %d, "xxh64": "%s", "content": %s%s)", kStorageFormat,
                             ToHex(Checksum(content, kStorageFormat)), content, kEnd));
 }
 
-absl::Status ReadSealed(const Path& path, google::protobuf::Message& message) {
+absl::Status ReadSealed(FileSystem& files, const Path& path, google::protobuf::Message& message) {
   static const RE2& start =
       *new RE2(R"re(\{"format": (\d{1,6}), "xxh64": "([0-9a-f]{16})", "content": )re");
-  PARAMD_ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path));
+  PARAMD_ASSIGN_OR_RETURN(const std::string text, files.ReadWholeFile(path));
   re2::StringPiece rest(text);
   int format = 0;
   std::string checksum;

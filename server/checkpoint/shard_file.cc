@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
-#include "server/checkpoint/sealed_json.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "server/config/placement.h"
+#include "server/records/json.h"
 
 namespace paramd::server {
 namespace {
@@ -86,6 +86,17 @@ Path ShardFilePath(const Path& checkpoint_folder, int shard, int shard_count) {
   return checkpoint_folder / absl::StrCat("shard-", shard, "-of-", shard_count, ".safetensors");
 }
 
+std::vector<ShardFileMap::Run> ShardFileMap::Tensor::RunsOf(int64_t block) const {
+  const int64_t start = block * geometry.blocks.block_elements();
+  const int64_t size = geometry.blocks.BlockSize(geometry.shard, block);
+  std::vector<Run> runs;
+  for (int slot = 0; slot <= geometry.state_slots; ++slot) {
+    runs.push_back({values + (slot * geometry.local_elements + start) * kFloatBytes, size});
+  }
+  runs.push_back({norms + geometry.NormStatesIn(start) * kFloatBytes, geometry.NormStatesIn(size)});
+  return runs;
+}
+
 absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
                                                 const std::vector<Counts>& counts,
                                                 std::string& start) {
@@ -98,46 +109,27 @@ absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
   };
   // Once to list the arrays, and again when they have their offsets.
   Describe(model.layout, model.config, shard, counts, place, map);
-  start = header.Lay();
+  start = header.LayOut();
   Describe(model.layout, model.config, shard, counts, place, map);
   map.bytes = std::ssize(start);
   for (const auto& [name, array] : header.arrays) map.bytes += array.bytes;
   return map;
 }
 
-absl::StatusOr<JobConfig> CheckStoredLayout(const v1::JobLayout& layout,
-                                            const kernels::Backend& backend) {
-  absl::StatusOr<JobConfig> config = JobConfig::Read(layout.spec(), backend);
-  if (!config.ok()) return absl::DataLossError(config.status().message());
-  const int shards = layout.shard_count();
-  bool is_sound = shards >= 1 && shards <= kMaxShards &&
-                  layout.placements_size() == layout.spec().tensors_size();
-  const v1::JobLayout fresh = PlaceTensors(layout.spec(), v1::JobLayout(), 1);
-  for (int i = 0; is_sound && i < layout.placements_size(); ++i) {
-    const v1::TensorPlacement& placement = layout.placements(i);
-    const int64_t size = placement.block_elements();
-    // A buffer has the blocks of the shape that it was first declared with.
-    is_sound =
-        (layout.spec().tensors(i).buffer() ? size > kBlockElements / 2 && size <= kBlockElements
-                                           : size == fresh.placements(i).block_elements()) &&
-        placement.first_shard() >= 0 && placement.first_shard() < shards;
-  }
-  if (!is_sound) return absl::DataLossError("its tensors are not placed as a server places them");
-  return config;
-}
-
-absl::StatusOr<ShardFile> ShardFile::Open(const Path& checkpoint_folder,
-                                          const v1::Checkpoint& checkpoint, int shard,
-                                          const kernels::Backend& backend,
-                                          VerifiedFile::BlockSums sums, const TellProgress& tell) {
+Task<absl::StatusOr<ShardFile>> ShardFile::Open(FileSystem& files, const Path& checkpoint_folder,
+                                                const v1::Checkpoint& checkpoint, int shard,
+                                                const kernels::Backend& backend,
+                                                VerifiedFile::BlockSums sums, BulkWork& work) {
   const Path path = ShardFilePath(checkpoint_folder, shard, checkpoint.files_size());
-  absl::StatusOr<File> file = File::Open(path);
-  if (absl::IsNotFound(file.status())) return absl::DataLossError(QuotePath(path) + " is missing");
-  PARAMD_RETURN_IF_ERROR(file.status());
-  PARAMD_ASSIGN_OR_RETURN(VerifiedFile verified,
-                          VerifiedFile::Open(std::make_shared<File>(*std::move(file)),
-                                             checkpoint.files(shard), std::move(sums), tell));
-  return Read(std::move(verified), checkpoint, shard, backend);
+  FileSystem::Opened file = files.Open(path);
+  if (absl::IsNotFound(file.status()))
+    co_return absl::DataLossError(QuotePath(path) + " is missing");
+  PARAMD_CO_RETURN_IF_ERROR(file.status());
+  const std::shared_ptr<const OpenFile> opened = *std::move(file);
+  PARAMD_CO_ASSIGN_OR_RETURN(
+      VerifiedFile verified,
+      co_await VerifiedFile::Open(opened, checkpoint.files(shard), std::move(sums), work));
+  co_return Read(std::move(verified), checkpoint, shard, backend);
 }
 
 absl::StatusOr<ShardFile> ShardFile::Read(VerifiedFile file, const v1::Checkpoint& checkpoint,

@@ -6,9 +6,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/base/file_system.h"
+#include "common/form/safetensors.h"
 #include "paramd/v1/checkpoint.pb.h"
-#include "proto/safetensors.h"
 #include "server/checkpoint/verified_file.h"
+#include "server/records/checks.h"
 #include "server/storage/model.h"
 
 // One shard's file of a checkpoint: a safetensors file, with the job's layout in its metadata.
@@ -18,6 +20,11 @@ Path ShardFilePath(const Path& checkpoint_folder, int shard, int shard_count);
 
 // Where each array starts in such a file.
 struct ShardFileMap {
+  struct Run {
+    int64_t offset = 0;
+    int64_t floats = 0;
+  };
+
   struct Tensor {
     DenseTensor::Geometry geometry;
     // F32 [1 + slots, elements]: the shard's blocks end to end, then each slot of their state.
@@ -28,18 +35,8 @@ struct ShardFileMap {
     // I64 [1]
     int64_t updates = 0;
 
-    // Calls visit(offset, floats) for each piece of a block's image, in order.
-    template <class Visit>
-    absl::Status ForEachPiece(int64_t block, const Visit& visit) const {
-      const int64_t start = block * geometry.blocks.block_elements();
-      const int64_t size = geometry.blocks.BlockSize(geometry.shard, block);
-      absl::Status status;
-      for (int slot = 0; slot <= geometry.state_slots && status.ok(); ++slot) {
-        status = visit(values + (slot * geometry.local_elements + start) * kFloatBytes, size);
-      }
-      if (!status.ok()) return status;
-      return visit(norms + geometry.NormStatesIn(start) * kFloatBytes, geometry.NormStatesIn(size));
-    }
+    // The runs of a block's image, in order.
+    std::vector<Run> RunsOf(int64_t block) const;
   };
 
   // A table's rows, or its candidates.
@@ -81,12 +78,13 @@ struct ShardFileMap {
 };
 
 // A file that is open for reading, and whose arrays are those that its layout calls for.
+// Thread-safe.
 struct ShardFile {
-  // Anything that is missing or wrong is DATA_LOSS. `sums` and `tell` are as for VerifiedFile.
-  static absl::StatusOr<ShardFile> Open(const Path& checkpoint_folder,
-                                        const v1::Checkpoint& checkpoint, int shard,
-                                        const kernels::Backend& backend,
-                                        VerifiedFile::BlockSums sums, const TellProgress& tell);
+  // Anything that is missing or wrong is DATA_LOSS. `sums` are as for VerifiedFile.
+  static Task<absl::StatusOr<ShardFile>> Open(FileSystem& files, const Path& checkpoint_folder,
+                                              const v1::Checkpoint& checkpoint, int shard,
+                                              const kernels::Backend& backend,
+                                              VerifiedFile::BlockSums sums, BulkWork& work);
   static absl::StatusOr<ShardFile> Read(VerifiedFile file, const v1::Checkpoint& checkpoint,
                                         int shard, const kernels::Backend& backend);
 
@@ -96,9 +94,5 @@ struct ShardFile {
   JobConfig config;
   ShardFileMap map;
 };
-
-// Fails with DATA_LOSS unless a server could have made the layout.
-absl::StatusOr<JobConfig> CheckStoredLayout(const v1::JobLayout& layout,
-                                            const kernels::Backend& backend);
 
 }  // namespace paramd::server

@@ -1,16 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/checkpoint/progress_log.h"
+#include "server/base/bulk_work.h"
 #include "server/checkpoint/shard_file.h"
 
 namespace paramd::server {
@@ -19,22 +20,26 @@ namespace paramd::server {
 //
 // The writer takes each block and row straight from the model, once. Before a step changes one that
 // it has not taken yet, the step copies it. When the memory for copies is spent, the step waits.
+// Thread-safe.
 class Snapshot {
  public:
-  // On the thread that changes the model, between two changes. `only` may be null.
+  // In the task that changes the model, between two changes. `only` may be null.
   Snapshot(const std::shared_ptr<const Model>& model, const ShardResources& resources,
            const v1::Names* only);
 
-  // For that thread, before it changes the tensor, or changes or removes the rows.
-  void PreserveTensor(int index);
-  void PreserveRows(int index, std::span<const int64_t> ids);
+  // For that task, before it changes the tensor, or changes or removes the rows. After a wait it
+  // goes on in Lane::kApply.
+  Task<> PreserveTensor(int index);
+  Task<> PreserveRows(int index, std::span<const int64_t> ids);
 
-  // For another thread, once. The file must be empty.
-  absl::StatusOr<v1::CheckpointFile> Write(const File& file);
+  // For another task, once. The file must be empty.
+  Task<absl::StatusOr<v1::CheckpointFile>> Write(const OpenFile& file, BulkWork& work);
   int64_t model_bytes() const { return model_->MemoryBytes(); }
-  // Nothing more is preserved, and Write fails.
+  // Nothing more is preserved, and Write fails. Returns at once.
+  void Abort();
+  // The same, and frees the copies.
   void End();
-  bool ended() const;
+  bool ended() const { return ended_; }
 
  private:
   // The image of a block, or those of some rows.
@@ -47,43 +52,50 @@ class Snapshot {
     MemoryPool::Reservation reservation = {};
   };
 
-  struct TensorProgress {
+  // What a tensor has beside its blocks.
+  struct TensorExtras {
     int64_t updates = 0;
     std::vector<float> spanning_norm_states;
-    // Blocks are taken in order, by whoever comes first.
-    int64_t blocks_taken = 0;
   };
 
-  // Of a table's rows, or of its candidates.
-  struct StoreProgress {
-    const RowStore* store;
+  // A table's rows, or its candidates.
+  struct Store {
+    const RowStore* rows;
     int table;
     bool is_candidates;
     int64_t clock;
-    // By slot. One that held no row counts as taken.
-    std::vector<bool> taken;
-    // Only the writer touches this.
-    int64_t rows_written = 0;
-
-    bool IsDue(const RowStore::Entry& row) const {
-      return row.slot < taken.size() && !taken[row.slot];
-    }
   };
 
-  void PreserveStore(int store, std::span<const int64_t> ids);
-  // These need `mu_`. They mark as taken what they copy.
-  void TakeBlock(int tensor, Piece& piece);
-  void TakeRows(int store, std::span<const RowStore::Entry> rows, Piece& piece);
-  // Needs `mu_`. Waits while there is no memory. Empty once the copy is not needed after all.
-  template <class Needed>
-  std::optional<MemoryPool::Reservation> AwaitMemory(int64_t floats, const Needed& needed);
+  // What Write needs throughout.
+  struct Output {
+    const OpenFile& file;
+    const ShardFileMap& map;
+    BulkWork& work;
+    // By store.
+    std::vector<int64_t> rows_written;
+  };
 
-  absl::Status WriteAll(const File& file, const ShardFileMap& map);
-  // Writes the copies that wait, then what take(piece) gives.
-  template <class Take>
-  absl::Status WriteNext(const File& file, const ShardFileMap& map, const Take& take);
-  absl::Status WritePiece(const File& file, const ShardFileMap& map, const Piece& piece);
+  using Entries = std::span<const RowStore::Entry>;
+  // Called under `mu_`.
+  using Take = absl::FunctionRef<void(Piece&)>;
 
+  bool HasBlocksDue(int tensor) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  bool IsDue(int store, const RowStore::Entry& row) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  // These mark as taken what they copy.
+  void TakeBlock(int tensor, Piece& piece) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void TakeRows(int store, Entries rows, Piece& piece) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  Task<> PreserveStore(int store, std::span<const int64_t> ids);
+  // Waits for memory, and keeps what `take` gives for the writer. False if that is not needed, or
+  // no longer is. `is_needed` is called under `mu_`.
+  Task<bool> KeepCopy(int64_t floats, absl::FunctionRef<bool()> is_needed, Take take);
+
+  Task<absl::Status> WriteTensor(int tensor, Output& out);
+  Task<absl::Status> WriteStore(int store, Output& out);
+  // Writes the copies that wait, then what `take` gives.
+  Task<absl::Status> WriteNext(Take take, Output& out);
+  absl::Status WritePiece(const Piece& piece, Output& out) const;
+
+  // Only the constructor changes these.
   const std::shared_ptr<const Model> model_;
   const ShardResources& resources_;
   // From an index in the job to one in `model_`, for those that it has.
@@ -92,16 +104,20 @@ class Snapshot {
   std::vector<ShardFileMap::Counts> counts_;
   // Where each table's entries start in `stores_`, and where the last one's end.
   std::vector<int> first_stores_;
-  // Only the writer touches it.
-  std::optional<ProgressLog> progress_;
+  std::vector<TensorExtras> tensors_;
+  std::vector<Store> stores_;
 
-  // Guards all below. Taken before the locks of the model.
+  // Notified when the writer takes a piece, which it does after it has freed the last.
+  Signal writer_moved_;
+  // Taken before the locks of the model.
   mutable absl::Mutex mu_;
-  std::vector<TensorProgress> tensors_;
-  std::vector<StoreProgress> stores_;
-  std::deque<Piece> copies_;
-  int64_t pieces_written_ = 0;
-  bool ended_ = false;
+  // By tensor. Blocks are taken in order, by whoever comes first.
+  std::vector<int64_t> blocks_taken_ ABSL_GUARDED_BY(mu_);
+  // By store and slot. A slot that held no row counts as taken.
+  std::vector<std::vector<bool>> slots_taken_ ABSL_GUARDED_BY(mu_);
+  std::deque<Piece> copies_ ABSL_GUARDED_BY(mu_);
+  // Abort does not wait for the lock, which is held while a piece is copied.
+  std::atomic<bool> ended_ = false;
 };
 
 }  // namespace paramd::server

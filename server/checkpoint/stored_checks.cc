@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "proto/limits.h"
-#include "proto/status.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
 #include "server/checkpoint/catalog.h"
 #include "server/checkpoint/shard_file.h"
 #include "server/config/buffer_changes.h"
@@ -24,24 +24,18 @@ absl::Status AsDataLoss(const absl::Status& status) {
   return status.ok() ? status : absl::DataLossError(status.message());
 }
 
-absl::Status CheckRange(const char* what, int64_t value, int64_t least, int64_t most) {
-  if (value >= least && value <= most) return absl::OkStatus();
-  return absl::DataLossError(
-      absl::StrFormat("%s is %d, but must be in [%d, %d]", what, value, least, most));
-}
-
 absl::Status CheckTensors(const google::protobuf::RepeatedField<int>& indices,
                           const v1::JobSpec& spec) {
   for (const int index : indices) {
-    PARAMD_RETURN_IF_ERROR(CheckRange("a tensor's index", index, 0, spec.tensors_size() - 1));
+    PARAMD_RETURN_IF_ERROR(CheckStoredRange("a tensor's index", index, 0, spec.tensors_size() - 1));
   }
   return absl::OkStatus();
 }
 
 absl::Status CheckState(const store::JobState& state) {
-  PARAMD_RETURN_IF_ERROR(CheckRange("the step", state.step(), 0, kMaxStep));
-  PARAMD_RETURN_IF_ERROR(CheckRange("the position", state.position(), 0, kLastPosition));
-  PARAMD_RETURN_IF_ERROR(CheckRange("open_since", state.open_since(), 0, state.position()));
+  PARAMD_RETURN_IF_ERROR(CheckStoredRange("the step", state.step(), 0, kMaxStep));
+  PARAMD_RETURN_IF_ERROR(CheckStoredRange("the position", state.position(), 0, kLastPosition));
+  PARAMD_RETURN_IF_ERROR(CheckStoredRange("open_since", state.open_since(), 0, state.position()));
   for (const store::RateState& rates : state.rates()) {
     PARAMD_RETURN_IF_ERROR(CheckStoredRates(rates, state.step()));
   }
@@ -96,8 +90,9 @@ absl::Status CheckLoad(const peer::Commit& commit, const Model& model,
   if (!commit.has_jump()) return absl::OkStatus();
   const peer::Jump& jump = commit.jump();
   const int64_t groups = std::ssize(model.config.groups);
-  PARAMD_RETURN_IF_ERROR(CheckRange("the step", jump.step(), 0, kMaxStep));
-  PARAMD_RETURN_IF_ERROR(CheckRange("the number of schedules", jump.rates_size(), groups, groups));
+  PARAMD_RETURN_IF_ERROR(CheckStoredRange("the step", jump.step(), 0, kMaxStep));
+  PARAMD_RETURN_IF_ERROR(
+      CheckStoredRange("the number of schedules", jump.rates_size(), groups, groups));
   for (const store::RateState& rates : jump.rates()) {
     PARAMD_RETURN_IF_ERROR(CheckStoredRates(rates, jump.step()));
     PARAMD_RETURN_IF_ERROR(AsDataLoss(RateHistory::Restore(rates).status()));
@@ -107,21 +102,11 @@ absl::Status CheckLoad(const peer::Commit& commit, const Model& model,
 
 }  // namespace
 
-absl::Status CheckStoredRates(const store::RateState& rates, int64_t step) {
-  int64_t earliest = 0;
-  for (const store::RateState::Span& span : rates.spans()) {
-    PARAMD_RETURN_IF_ERROR(CheckRange("a rate's first step", span.first_step(), earliest, step));
-    earliest = span.first_step() + 1;
-  }
-  PARAMD_RETURN_IF_ERROR(CheckRange("bad_reports", rates.plateau().bad_reports(), 0, kMaxStep));
-  return CheckRange("cooldown_left", rates.plateau().cooldown_left(), 0, kMaxStep);
-}
-
 absl::Status CheckStoredManifest(const store::Manifest& manifest) {
   const int shards = manifest.state().layout().shard_count();
-  PARAMD_RETURN_IF_ERROR(CheckRange("the shard count", shards, 1, kMaxShards));
+  PARAMD_RETURN_IF_ERROR(CheckStoredRange("the shard count", shards, 1, kMaxShards));
   PARAMD_RETURN_IF_ERROR(
-      CheckRange("the number of files", manifest.checkpoint().files_size(), shards, shards));
+      CheckStoredRange("the number of files", manifest.checkpoint().files_size(), shards, shards));
   return CheckState(manifest.state());
 }
 
@@ -129,10 +114,11 @@ absl::Status CheckStoredJob(const store::JobFile& file) {
   if (file.epochs().empty()) return absl::DataLossError("it has no epoch");
   int64_t earliest = 0;
   for (const store::Epoch& epoch : file.epochs()) {
-    PARAMD_RETURN_IF_ERROR(CheckRange("an epoch's number", epoch.number(), earliest, kLastEpoch));
     PARAMD_RETURN_IF_ERROR(
-        CheckRange("an epoch's position", epoch.position(), 0, StartOfEpoch(epoch.number())));
-    PARAMD_RETURN_IF_ERROR(CheckRange("an epoch's step", epoch.step(), 0, kMaxStep));
+        CheckStoredRange("an epoch's number", epoch.number(), earliest, kLastEpoch));
+    PARAMD_RETURN_IF_ERROR(
+        CheckStoredRange("an epoch's position", epoch.position(), 0, StartOfEpoch(epoch.number())));
+    PARAMD_RETURN_IF_ERROR(CheckStoredRange("an epoch's step", epoch.step(), 0, kMaxStep));
     earliest = epoch.number() + 1;
   }
   v1::JobSpec spec = file.first_spec();
@@ -144,7 +130,8 @@ absl::Status CheckStoredJob(const store::JobFile& file) {
   if (const v1::Checkpoint& origin = file.origin_checkpoint(); file.has_origin_checkpoint()) {
     PARAMD_RETURN_IF_ERROR(AsDataLoss(CheckJobName(origin.job())));
     if (!IsCheckpointId(origin.id())) return absl::DataLossError("its origin is no checkpoint");
-    PARAMD_RETURN_IF_ERROR(CheckRange("the number of files", origin.files_size(), 1, kMaxShards));
+    PARAMD_RETURN_IF_ERROR(
+        CheckStoredRange("the number of files", origin.files_size(), 1, kMaxShards));
   }
   return CheckState(file.origin());
 }
@@ -154,8 +141,8 @@ absl::Status CheckStoredRecord(const peer::Record& record, int64_t step, const M
   switch (record.kind_case()) {
     case peer::Record::kCommit:
       if (record.commit().has_step()) {
-        PARAMD_RETURN_IF_ERROR(CheckRange("a step's index", record.commit().step().index(), step,
-                                          std::min(step, kMaxStep - 1)));
+        PARAMD_RETURN_IF_ERROR(CheckStoredRange("a step's index", record.commit().step().index(),
+                                                step, std::min(step, kMaxStep - 1)));
       }
       if (record.commit().has_revision()) {
         PARAMD_RETURN_IF_ERROR(CheckRevision(record.commit().revision(), model, backend));
@@ -163,12 +150,12 @@ absl::Status CheckStoredRecord(const peer::Record& record, int64_t step, const M
       PARAMD_RETURN_IF_ERROR(CheckLoad(record.commit(), model, backend));
       return CheckTensors(record.commit().initialized(), model.layout.spec());
     case peer::Record::kAdvance:
-      return CheckRange("the step", record.advance().step(), step, kMaxStep);
+      return CheckStoredRange("the step", record.advance().step(), step, kMaxStep);
     case peer::Record::kAdopt:
       return CheckRevision(record.adopt().revision(), model, backend);
     case peer::Record::kCancelStep:
-      return CheckRange("a cause's code", record.cancel_step().cause().code(), 1,
-                        static_cast<int>(absl::StatusCode::kUnauthenticated));
+      return CheckStoredRange("a cause's code", record.cancel_step().cause().code(), 1,
+                              static_cast<int>(absl::StatusCode::kUnauthenticated));
     case peer::Record::kMetric:
       return absl::OkStatus();
     default:

@@ -5,10 +5,10 @@
 #include <cstring>
 #include <utility>
 
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
-#include "server/checkpoint/checksum.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "server/base/checksum.h"
 
 namespace paramd::server {
 namespace {
@@ -27,27 +27,27 @@ void ForEachBlockSum(std::string_view bytes, const Visit& visit) {
 
 }  // namespace
 
-absl::StatusOr<VerifiedFile> VerifiedFile::Open(std::shared_ptr<const File> file,
-                                                const v1::CheckpointFile& expected, BlockSums sums,
-                                                const TellProgress& tell) {
+Task<absl::StatusOr<VerifiedFile>> VerifiedFile::Open(std::shared_ptr<const OpenFile> file,
+                                                      const v1::CheckpointFile& expected,
+                                                      BlockSums sums, BulkWork& work) {
   const std::string name = QuotePath(file->path());
-  PARAMD_ASSIGN_OR_RETURN(const int64_t size, file->Size());
+  PARAMD_CO_ASSIGN_OR_RETURN(const int64_t size, file->Size());
   if (size != expected.bytes()) {
-    return absl::DataLossError(
+    co_return absl::DataLossError(
         absl::StrFormat("%s is torn: it has %d bytes, not %d", name, size, expected.bytes()));
   }
-  if (sums != nullptr) return VerifiedFile(std::move(file), size, std::move(sums));
+  if (sums != nullptr) co_return VerifiedFile(std::move(file), size, std::move(sums));
 
   auto found = std::make_shared<std::vector<uint64_t>>();
-  ProgressLog progress("checking " + name, size, tell);
-  PARAMD_ASSIGN_OR_RETURN(const std::string checksum,
-                          ChecksumOfFile(*file, [&](std::string_view bytes) {
-                            ForEachBlockSum(bytes, [&](uint64_t sum) { found->push_back(sum); });
-                            progress.Add(std::ssize(bytes));
-                          }));
-  if (checksum == expected.xxh64()) return VerifiedFile(std::move(file), size, std::move(found));
-  return absl::DataLossError(absl::StrFormat("%s is corrupt: its checksum is %s, not %s", name,
-                                             checksum, Quote(expected.xxh64())));
+  const VisitBytes note_sums = [&](std::string_view bytes) {
+    ForEachBlockSum(bytes, [&](uint64_t sum) { found->push_back(sum); });
+  };
+  work.Begin("checking " + name, size);
+  PARAMD_CO_ASSIGN_OR_RETURN(const std::string checksum,
+                             co_await ChecksumOfFile(*file, work, note_sums));
+  if (checksum == expected.xxh64()) co_return VerifiedFile(std::move(file), size, std::move(found));
+  co_return absl::DataLossError(absl::StrFormat("%s is corrupt: its checksum is %s, not %s", name,
+                                                checksum, Quote(expected.xxh64())));
 }
 
 absl::Status VerifiedFile::ReadBlocks(int64_t offset, char* to, int64_t bytes) const {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/base/file.h"
 #include "paramd/v1/checkpoint.pb.h"
-#include "proto/file.h"
-#include "server/checkpoint/progress_log.h"
+#include "server/base/bulk_work.h"
 
 namespace paramd::server {
 
@@ -19,23 +19,23 @@ class VerifiedFile {
 
   // Reads the whole file, unless `sums` come from an earlier opening with the same `expected`.
   // Anything that is wrong is DATA_LOSS.
-  static absl::StatusOr<VerifiedFile> Open(std::shared_ptr<const File> file,
-                                           const v1::CheckpointFile& expected, BlockSums sums,
-                                           const TellProgress& tell = nullptr);
+  static Task<absl::StatusOr<VerifiedFile>> Open(std::shared_ptr<const OpenFile> file,
+                                                 const v1::CheckpointFile& expected, BlockSums sums,
+                                                 BulkWork& work);
 
   absl::Status ReadAt(int64_t offset, void* to, size_t bytes) const;
   const Path& path() const { return file_->path(); }
-  const File& unverified() const { return *file_; }
+  const OpenFile& unverified() const { return *file_; }
   const BlockSums& sums() const { return sums_; }
 
  private:
-  VerifiedFile(std::shared_ptr<const File> file, int64_t size, BlockSums sums)
+  VerifiedFile(std::shared_ptr<const OpenFile> file, int64_t size, BlockSums sums)
       : file_(std::move(file)), size_(size), sums_(std::move(sums)) {}
 
   // From the start of a block to the end of one, or of the file.
   absl::Status ReadBlocks(int64_t offset, char* to, int64_t bytes) const;
 
-  std::shared_ptr<const File> file_;
+  std::shared_ptr<const OpenFile> file_;
   int64_t size_;
   BlockSums sums_;
 };

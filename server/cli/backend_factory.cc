@@ -7,8 +7,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace paramd::cli {
 namespace {

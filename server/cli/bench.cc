@@ -98,7 +98,10 @@ absl::StatusOr<BenchTimes> WorkUntilDone(const BenchPlan& plan, const Job& job, 
                                            values.data() - plan.gradient.data(), values.size())});
   }
   std::vector<int64_t> ids(plan.rows_a_step);
+  std::vector<int64_t> next_ids(ids.size());
   std::vector<float> rows(ids.size() * plan.load.dim);
+  std::vector<RowsOut> lookup;
+  if (!ids.empty() && !plan.load.push_only) lookup.push_back({kBenchTable, next_ids, rows});
   Gradient gradient{plan.dense};
   if (!ids.empty())
     gradient.sparse = {{kBenchTable, ids, std::span(plan.gradient).first(rows.size())}};
@@ -107,14 +110,12 @@ absl::StatusOr<BenchTimes> WorkUntilDone(const BenchPlan& plan, const Job& job, 
   BenchTimes times;
   absl::Time began = absl::Now();
   for (int64_t step = -kWarmUpSteps; !bench_interrupted; ++step) {
-    for (int64_t& id : ids) id = static_cast<int64_t>(random() % plan.load.rows);
+    std::ranges::copy(next_ids, ids.begin());
+    for (int64_t& id : next_ids) id = static_cast<int64_t>(random() % plan.load.rows);
     const absl::Time before = absl::Now();
     if (step <= 0) began = before;
     if (before - began >= absl::Seconds(plan.load.seconds)) return times;
-    if (!ids.empty() && !plan.load.push_only) {
-      PARAMD_RETURN_IF_ERROR(job.Lookup({{kBenchTable, ids, rows}}).status());
-    }
-    PARAMD_RETURN_IF_ERROR(job.PushPull(gradient, out).status());
+    PARAMD_RETURN_IF_ERROR(job.PushLookup(gradient, lookup, out).status());
     if (step < 0) continue;
     times.steps.push_back(absl::Now() - before);
     times.per_second = static_cast<double>(step + 1) / absl::ToDoubleSeconds(absl::Now() - began);

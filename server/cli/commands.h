@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/address.h"
+#include "common/net/credentials.h"
 #include "paramd/client.h"
-#include "proto/address.h"
-#include "proto/credentials.h"
-#include "proto/status.h"
-#include "proto/text.h"
 
 // The subcommands of `paramd`. main.cc describes their flags.
 namespace paramd::cli {
@@ -80,7 +80,7 @@ struct RateFlags {
 struct CheckpointFlags {
   std::string tag;
   bool list = false;
-  std::optional<std::string> doomed;
+  std::optional<std::string> to_delete;
 };
 
 struct ExportFlags {
@@ -100,8 +100,8 @@ absl::Status CheckHealth(const ServeFlags& flags, double timeout_seconds);
 absl::Status WriteCredentials(const CredentialsFlags& flags);
 absl::Status AcceptLoss(const ClientFlags& flags);
 absl::Status PrintStatus(const ClientFlags& flags);
-absl::Status PrintRates(const ClientFlags& flags, const RateFlags& wishes);
-absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& wishes);
-absl::Status RunExport(const ClientFlags& flags, const ExportFlags& wishes);
+absl::Status PrintRates(const ClientFlags& flags, const RateFlags& asked);
+absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& asked);
+absl::Status RunExport(const ClientFlags& flags, const ExportFlags& asked);
 
 }  // namespace paramd::cli

@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& fla
   PARAMD_RETURN_IF_ERROR(CheckPort(*access, place.listen, "read and change every job"));
   if (http) PARAMD_RETURN_IF_ERROR(CheckPort(*access, *http, "see every job's status"));
   for (int shard = 0; shard < std::ssize(peers); ++shard) {
-    if (shard == place.node.shard) continue;
+    if (shard == server::IndexOf(place.node.id)) continue;
     PARAMD_RETURN_IF_ERROR(Within("--peers", access->credentials()->CheckMayDial(peers[shard])));
   }
   return access;

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "nlohmann/json.hpp"
-#include "proto/status.h"
-#include "proto/text.h"
 #include "server/cli/commands.h"
 #include "server/cli/table.h"
 
@@ -92,12 +92,12 @@ absl::StatusOr<CheckpointInfo> TakeCheckpoint(const ClientFlags& flags, const st
 
 }  // namespace
 
-absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& wishes) {
+absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& asked) {
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
   PARAMD_ASSIGN_OR_RETURN(const std::string job, flags.ChooseJob(client));
-  if (wishes.list) return PrintList(client, job, flags.json);
-  if (wishes.doomed) return client.DeleteCheckpoint(job, *wishes.doomed);
-  PARAMD_ASSIGN_OR_RETURN(const CheckpointInfo taken, TakeCheckpoint(flags, job, wishes.tag));
+  if (asked.list) return PrintList(client, job, flags.json);
+  if (asked.to_delete) return client.DeleteCheckpoint(job, *asked.to_delete);
+  PARAMD_ASSIGN_OR_RETURN(const CheckpointInfo taken, TakeCheckpoint(flags, job, asked.tag));
   if (flags.json) {
     PrintJson(ToJson(taken));
   } else {
@@ -107,16 +107,16 @@ absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& wish
   return absl::OkStatus();
 }
 
-absl::Status RunExport(const ClientFlags& flags, const ExportFlags& wishes) {
+absl::Status RunExport(const ClientFlags& flags, const ExportFlags& asked) {
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
   Exported exported;
   {
     ProgressLine line;
-    ExportOptions options = wishes.options;
+    ExportOptions options = asked.options;
     options.progress = [&](int64_t done, int64_t total) {
       line.Show(absl::StrCat("exported ", FormatBytes(done), " of ", FormatBytes(total)));
     };
-    PARAMD_ASSIGN_OR_RETURN(exported, client.Export(flags.job, wishes.path, options));
+    PARAMD_ASSIGN_OR_RETURN(exported, client.Export(flags.job, asked.path, options));
   }
   if (flags.json) {
     PrintJson({{"step", exported.step},

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "proto/status.h"
+#include "common/base/status.h"
 #include "server/storage/host_copies.h"
 
 namespace paramd::cli {

@@ -7,6 +7,7 @@ namespace paramd::cli {
 
 // Runs a tiny kernel and checks its result. That finds a GPU for which the program has no code, and
 // one with a sticky error, after which CUDA fails every call until the process ends.
+// Thread-safe.
 class GpuProbe {
  public:
   // Fails unless the kernel runs.

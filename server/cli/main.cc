@@ -8,12 +8,12 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
-#include "proto/config_reader.h"
-#include "proto/limits.h"
-#include "proto/lock_checks.h"
-#include "proto/size.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/lock_checks.h"
+#include "common/base/size.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/form/config_reader.h"
 #include "server/cli/bench.h"
 #include "server/cli/commands.h"
 #include "server/cli/descriptors.h"
@@ -207,21 +207,22 @@ void AddRateFlags(CLI::App& lr, ClientFlags& flags, RateFlags& rates) {
   lr.add_flag("--log", rates.log_axis, "Draw it on a log axis")->needs(plot);
 }
 
-void AddCheckpointFlags(CLI::App& command, ClientFlags& flags, CheckpointFlags& wishes) {
+void AddCheckpointFlags(CLI::App& command, ClientFlags& flags, CheckpointFlags& asked) {
   command.add_option("job", flags.job, "May be left out if there is only one");
   CLI::Option* tag =
-      command.add_option("--tag", wishes.tag, "Name it, and keep it until it is deleted");
-  CLI::Option* list = command.add_flag("--list", wishes.list, "List them instead")->excludes(tag);
-  command.add_option("--delete", wishes.doomed, "Delete this one instead: an id, a tag or a step")
+      command.add_option("--tag", asked.tag, "Name it, and keep it until it is deleted");
+  CLI::Option* list = command.add_flag("--list", asked.list, "List them instead")->excludes(tag);
+  command
+      .add_option("--delete", asked.to_delete, "Delete this one instead: an id, a tag or a step")
       ->type_name("WHICH")
       ->excludes(tag, list);
   command.add_flag("--json", flags.json, "Print JSON");
 }
 
-void AddExportFlags(CLI::App& command, ClientFlags& flags, ExportFlags& wishes) {
-  ExportOptions& options = wishes.options;
+void AddExportFlags(CLI::App& command, ClientFlags& flags, ExportFlags& asked) {
+  ExportOptions& options = asked.options;
   command.add_option("job", flags.job)->required();
-  command.add_option("path", wishes.path, "A .safetensors file, or a folder")->required();
+  command.add_option("path", asked.path, "A .safetensors file, or a folder")->required();
   command
       .add_option("--checkpoint", options.checkpoint,
                   "An id, a tag, a step or 'latest' [the live job]")

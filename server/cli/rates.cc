@@ -10,12 +10,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/form/config_json.h"
+#include "common/form/job_form.h"
 #include "nlohmann/json.hpp"
-#include "proto/config_json.h"
-#include "proto/job_form.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
 #include "server/cli/commands.h"
 #include "server/cli/plot.h"
 #include "server/config/job_config.h"
@@ -42,17 +42,17 @@ std::string CsvField(const std::string& text) {
 }
 
 // Without --csv, columns are separated by tabs, for people and for `cut` alike.
-void PrintColumns(const Rates& rates, const RateFlags& wishes, bool with_heading) {
-  const char separator = wishes.csv ? ',' : '\t';
+void PrintColumns(const Rates& rates, const RateFlags& asked, bool with_heading) {
+  const char separator = asked.csv ? ',' : '\t';
   if (with_heading) {
     std::cout << "step";
     for (const GroupRates& group : rates.groups) {
-      std::cout << separator << (wishes.csv ? CsvField(group.group) : group.group);
+      std::cout << separator << (asked.csv ? CsvField(group.group) : group.group);
     }
     std::cout << '\n';
   }
   for (int64_t i = 0; i < std::ssize(rates.groups.front().rates); ++i) {
-    std::cout << rates.first_step + i * wishes.stride;
+    std::cout << rates.first_step + i * asked.stride;
     for (const GroupRates& group : rates.groups)
       std::cout << separator << FormatNumber(group.rates[i]);
     std::cout << '\n';
@@ -122,21 +122,21 @@ absl::StatusOr<RateSource> Evaluating(const ConfigMap& form, const std::string& 
   return RateSource{ask, [horizon] { return horizon; }};
 }
 
-absl::StatusOr<RateSource> FromFile(const RateFlags& wishes) {
-  PARAMD_ASSIGN_OR_RETURN(const std::string text, ReadFile(wishes.config_file));
+absl::StatusOr<RateSource> FromFile(const RateFlags& asked) {
+  PARAMD_ASSIGN_OR_RETURN(const std::string text, ReadFile(asked.config_file));
   PARAMD_ASSIGN_OR_RETURN(const ConfigMap form, ParseConfigJson(text));
-  return Evaluating(form, wishes.group);
+  return Evaluating(form, asked.group);
 }
 
-absl::StatusOr<RateSource> FromSchedule(const RateFlags& wishes) {
-  const absl::StatusOr<ConfigMap> schedule = ParseConfigJson(wishes.schedule);
+absl::StatusOr<RateSource> FromSchedule(const RateFlags& asked) {
+  const absl::StatusOr<ConfigMap> schedule = ParseConfigJson(asked.schedule);
   PARAMD_RETURN_IF_ERROR(Within("--schedule", schedule.status()));
   ConfigMap form;
   auto& fields = *form.mutable_fields();
   *fields["schedule"].mutable_struct_value() = *schedule;
   (*fields["optimizer"].mutable_struct_value()->mutable_fields())["lr"].set_number_value(
-      wishes.base_rate);
-  return Evaluating(form, wishes.group);
+      asked.base_rate);
+  return Evaluating(form, asked.group);
 }
 
 RateSource FromJob(const Job& job, const std::string& group) {
@@ -181,35 +181,35 @@ absl::Status CheckSteps(int64_t first, int64_t count, int64_t stride) {
   return absl::OkStatus();
 }
 
-absl::Status PrintRange(const RateSource& source, const RateFlags& wishes, bool json) {
-  PARAMD_ASSIGN_OR_RETURN(Rates rates, source.ask(wishes.step, 1));
+absl::Status PrintRange(const RateSource& source, const RateFlags& asked, bool json) {
+  PARAMD_ASSIGN_OR_RETURN(Rates rates, source.ask(asked.step, 1));
   const int64_t first = rates.first_step;
-  const int64_t count = wishes.count.value_or(1);
-  PARAMD_RETURN_IF_ERROR(CheckSteps(first, count, wishes.stride));
+  const int64_t count = asked.count.value_or(1);
+  PARAMD_RETURN_IF_ERROR(CheckSteps(first, count, asked.stride));
   // Columns are printed a call at a time, so they may be of any length.
   const int64_t most = kMaxRatesPerCall / std::ssize(rates.groups);
   if (json && count > most)
     return Invalid("--json gives at most %d steps; --csv has no limit", most);
   for (int64_t done = 0; done < count && std::cout; done += most) {
     if (count > 1) {
-      PARAMD_ASSIGN_OR_RETURN(rates, AskStrided(source, first + done * wishes.stride,
-                                                std::min(most, count - done), wishes.stride));
+      PARAMD_ASSIGN_OR_RETURN(rates, AskStrided(source, first + done * asked.stride,
+                                                std::min(most, count - done), asked.stride));
     }
-    json ? PrintRatesJson(rates, wishes.stride) : PrintColumns(rates, wishes, done == 0);
+    json ? PrintRatesJson(rates, asked.stride) : PrintColumns(rates, asked, done == 0);
   }
   if (!json) WarnIfProvisional(rates);
   return std::cout ? absl::OkStatus() : absl::DataLossError("cannot write the output");
 }
 
-absl::Status PrintPlots(const RateSource& source, const RateFlags& wishes) {
-  const int64_t first = wishes.step.value_or(0);
+absl::Status PrintPlots(const RateSource& source, const RateFlags& asked) {
+  const int64_t first = asked.step.value_or(0);
   PARAMD_ASSIGN_OR_RETURN(Rates rates, source.ask(first, 1));
   PARAMD_ASSIGN_OR_RETURN(const int64_t horizon, source.horizon());
   const int64_t last = std::max(horizon > first ? horizon : first + kDefaultPlotSteps, rates.step);
-  const int64_t count = wishes.count.value_or(std::min(last, kMaxStep) - first + 1);
+  const int64_t count = asked.count.value_or(std::min(last, kMaxStep) - first + 1);
   PARAMD_RETURN_IF_ERROR(CheckSteps(first, count, 1));
 
-  Plot plot{.log_axis = wishes.log_axis};
+  Plot plot{.log_axis = asked.log_axis};
   if (source.is_live) plot.now = rates.step;
   // Several to a dot, so that few peaks fall between them.
   const int64_t points = std::min<int64_t>(count, 4 * Plot::Resolution());
@@ -229,36 +229,36 @@ absl::Status PrintPlots(const RateSource& source, const RateFlags& wishes) {
   return absl::OkStatus();
 }
 
-absl::Status Watch(const Job& job, const RateFlags& wishes, bool json) {
-  const std::string& group = wishes.group;
+absl::Status Watch(const Job& job, const RateFlags& asked, bool json) {
+  const std::string& group = asked.group;
   PARAMD_RETURN_IF_ERROR(job.LearningRates({.group = group}).status());
   RateWatcher watcher = job.WatchLearningRate();
   for (bool first = true;; first = false) {
     PARAMD_ASSIGN_OR_RETURN(Rates rates, watcher.Next());
     std::erase_if(rates.groups,
                   [&](const GroupRates& one) { return !group.empty() && one.group != group; });
-    json ? PrintRatesJson(rates, 1) : PrintColumns(rates, wishes, first);
+    json ? PrintRatesJson(rates, 1) : PrintColumns(rates, asked, first);
   }
 }
 
 }  // namespace
 
-absl::Status PrintRates(const ClientFlags& flags, const RateFlags& wishes) {
+absl::Status PrintRates(const ClientFlags& flags, const RateFlags& asked) {
   const auto print = [&](const RateSource& source) {
-    return wishes.plot ? PrintPlots(source, wishes) : PrintRange(source, wishes, flags.json);
+    return asked.plot ? PrintPlots(source, asked) : PrintRange(source, asked, flags.json);
   };
-  if (!wishes.config_file.empty()) {
-    const absl::StatusOr<RateSource> source = FromFile(wishes);
-    return source.ok() ? print(*source) : Within(Quote(wishes.config_file), source.status());
+  if (!asked.config_file.empty()) {
+    const absl::StatusOr<RateSource> source = FromFile(asked);
+    return source.ok() ? print(*source) : Within(Quote(asked.config_file), source.status());
   }
-  if (!wishes.schedule.empty()) {
-    PARAMD_ASSIGN_OR_RETURN(const RateSource source, FromSchedule(wishes));
+  if (!asked.schedule.empty()) {
+    PARAMD_ASSIGN_OR_RETURN(const RateSource source, FromSchedule(asked));
     return print(source);
   }
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
   PARAMD_ASSIGN_OR_RETURN(const std::string name, flags.ChooseJob(client));
   PARAMD_ASSIGN_OR_RETURN(const Job job, client.OpenJob(name, {.role = Role::kObserver}));
-  return wishes.watch ? Watch(job, wishes, flags.json) : print(FromJob(job, wishes.group));
+  return asked.watch ? Watch(job, asked, flags.json) : print(FromJob(job, asked.group));
 }
 
 }  // namespace paramd::cli

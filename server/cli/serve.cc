@@ -2,6 +2,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <future>
@@ -9,16 +11,20 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "proto/handshake.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/file_system.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/handshake.h"
+#include "server/base/thread_executor.h"
+#include "server/checkpoint/data_folder.h"
 #include "server/cli/backend_factory.h"
 #include "server/cli/commands.h"
 #include "server/cli/exposure.h"
 #include "server/cli/gpu_probe.h"
 #include "server/cli/log.h"
 #include "server/cli/machine.h"
+#include "server/cli/stop_signals.h"
 #include "server/http/site.h"
 #include "server/rpc/server.h"
 #include "spdlog/spdlog.h"
@@ -94,11 +100,11 @@ absl::StatusOr<std::unique_ptr<server::DataFolder>> OpenDataFolder(const ServeFl
           "--in-memory or --data-dir");
     }
   }
-  if (!chosen.empty()) return server::DataFolder::Open(chosen, flags.shard);
+  if (!chosen.empty()) return server::DataFolder::Open(LocalFileSystem(), chosen, flags.shard);
 
   // Nobody chose where it lies, so only its owner may look in. Open reports any failure.
   mkdir(kDefaultDataFolder, S_IRWXU);
-  auto folder = server::DataFolder::Open(kDefaultDataFolder, flags.shard);
+  auto folder = server::DataFolder::Open(LocalFileSystem(), kDefaultDataFolder, flags.shard);
   if (folder.ok()) return folder;
   return Forbidden(
       "%s. Data goes to ./%s by default: start in another directory, choose a folder with "
@@ -109,7 +115,7 @@ absl::StatusOr<std::unique_ptr<server::DataFolder>> OpenDataFolder(const ServeFl
 absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   Server::Options options;
   server::Node::Options& node = options.node;
-  node.shard = flags.shard;
+  node.id = server::NodeId{flags.shard};
   PARAMD_ASSIGN_OR_RETURN(node.peers, ParsePeers(flags));
   PARAMD_ASSIGN_OR_RETURN(options.listen, ListenAddress(flags));
   if (node.peers.empty()) node.peers = {options.listen.ToString()};
@@ -123,7 +129,8 @@ absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   }
   node.advertised_address = advertised.ToString();
 
-  node.threads = flags.threads.value_or(UsableCores());
+  options.cores = UsableCores();
+  node.threads = flags.threads.value_or(options.cores);
   options.stall_timeout = absl::Seconds(flags.stall_timeout_seconds);
   return options;
 }
@@ -154,6 +161,55 @@ void ExitIfFailed(const GpuProbe& gpu) {
   std::_Exit(EXIT_FAILURE);
 }
 
+// Returns when the process should stop, with an error if the leader has refused it.
+absl::Status AwaitStop(const ServeFlags& flags, const StopSignals& signals, server::Access& access,
+                       const std::optional<GpuProbe>& gpu, const server::Canceller& refusal) {
+  // Nothing announces a failed GPU, or a file that is replaced behind a link.
+  constexpr absl::Duration kProbeInterval = absl::Milliseconds(100);
+  constexpr absl::Duration kReloadInterval = absl::Milliseconds(500);
+  const absl::Duration interval = gpu                  ? kProbeInterval
+                                  : access.has_files() ? kReloadInterval
+                                                       : absl::InfiniteDuration();
+  if (flags.parent_pid != 0) signals.WakeWhenParentEnds();
+  for (auto reloaded = std::chrono::steady_clock::now();;) {
+    if (const auto now = std::chrono::steady_clock::now();
+        absl::FromChrono(now - reloaded) >= kReloadInterval) {
+      reloaded = now;
+      access.Reload();
+    }
+    if (gpu) ExitIfFailed(*gpu);
+    if (flags.parent_pid != 0 && getppid() != flags.parent_pid) {
+      spdlog::info("stopping, because process {} is no longer the parent", flags.parent_pid);
+      return absl::OkStatus();
+    }
+    PARAMD_RETURN_IF_ERROR(refusal.cause());
+    if (const std::optional<std::string_view> signal = signals.Wait(interval)) {
+      spdlog::info("stopping on {}", *signal);
+      return absl::OkStatus();
+    }
+  }
+}
+
+// Waits for the last checkpoints, unless a second signal comes.
+absl::Status SaveJobs(Server& server, absl::Duration timeout, const StopSignals& signals) {
+  const server::Canceller second_signal;
+  const server::Call call =
+      server::Call(server.executor(), absl::Now() + timeout).Unless(second_signal);
+  std::atomic<bool> has_ended = false;
+  std::future<absl::Status> saved = std::async(std::launch::async, [&] {
+    absl::Status status = server::Block(server.node().PrepareForStop(call));
+    has_ended = true;
+    signals.Wake();
+    return status;
+  });
+  while (!has_ended) {
+    if (signals.Wait(absl::InfiniteDuration())) {
+      second_signal.Cancel(absl::CancelledError("a second signal came"));
+    }
+  }
+  return saved.get();
+}
+
 }  // namespace
 
 absl::Status Serve(const ServeFlags& flags) {
@@ -167,12 +223,7 @@ absl::Status Serve(const ServeFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::Access> access,
                           OpenAccess(flags, options, http));
   options.access = access.get();
-  // Before any thread starts, so that all inherit it and only this one takes the signals.
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  const StopSignals signals;
 
   server::Node::Options& node = options.node;
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const kernels::Backend> backend,
@@ -194,9 +245,11 @@ absl::Status Serve(const ServeFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::DataFolder> folder, OpenDataFolder(flags));
   node.folder = folder.get();
 
-  std::promise<absl::Status> failure;
-  std::future<absl::Status> failed = failure.get_future();
-  options.on_failure = [&](const absl::Status& status) { failure.set_value(status); };
+  const server::Canceller refusal;
+  node.on_refusal = [&](const absl::Status& status) {
+    refusal.Cancel(status);
+    signals.Wake();
+  };
   PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options));
   spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}, {}",
                PARAMD_VERSION, options.listen.ToString(), Count(std::ssize(node.peers), "shard"),
@@ -212,29 +265,8 @@ absl::Status Serve(const ServeFlags& flags) {
                  http->ToString());
   }
 
-  constexpr timespec kPollInterval = {.tv_sec = 0, .tv_nsec = 100'000'000};
-  constexpr int kPollsPerReload = 5;
-  for (int64_t polls = 1;; ++polls) {
-    if (polls % kPollsPerReload == 0) access->Reload();
-    if (gpu) ExitIfFailed(*gpu);
-    if (const int signal = sigtimedwait(&stop_signals, nullptr, &kPollInterval); signal > 0) {
-      spdlog::info("stopping on {}", signal == SIGTERM ? "SIGTERM" : "SIGINT");
-      break;
-    }
-    if (flags.parent_pid != 0 && getppid() != flags.parent_pid) {
-      spdlog::info("stopping, because process {} is no longer the parent", flags.parent_pid);
-      break;
-    }
-    if (failed.wait_for(std::chrono::seconds(0)) == std::future_status::ready) return failed.get();
-  }
-  const auto second_signal = [&stop_signals] {
-    constexpr timespec kNoWait = {};
-    return sigtimedwait(&stop_signals, nullptr, &kNoWait) > 0
-               ? absl::CancelledError("a second signal came")
-               : absl::OkStatus();
-  };
-  const absl::Status saved = server->PrepareForStop(
-      {absl::Now() + absl::Seconds(flags.stop_timeout_seconds), second_signal});
+  PARAMD_RETURN_IF_ERROR(AwaitStop(flags, signals, *access, gpu, refusal));
+  const absl::Status saved = SaveJobs(*server, absl::Seconds(flags.stop_timeout_seconds), signals);
   site.reset();
   server.reset();
   spdlog::info("stopped");

@@ -1,9 +1,9 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "nlohmann/json.hpp"
-#include "proto/status.h"
-#include "proto/text.h"
 #include "server/cli/commands.h"
 #include "server/cli/table.h"
 

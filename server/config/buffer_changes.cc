@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace paramd::server {
 

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/form/job_layout.h"
 #include "paramd/v1/service.pb.h"
-#include "proto/job_layout.h"
 
 // A buffer's shape and type may change while a job runs, so they are no part of its identity.
 namespace paramd::server {

@@ -11,6 +11,7 @@
 
 namespace paramd::server {
 
+// The optimizer and schedule that some tensors and tables share.
 struct GroupConfig {
   // Whether the two have the same schedule and base rate.
   bool HasRatesOf(const GroupConfig& other) const;
@@ -29,7 +30,7 @@ struct Training {
   const kernels::Optimizer* optimizer = nullptr;
 };
 
-// A validated JobSpec.
+// A validated JobSpec. Its const methods are thread-safe.
 struct JobConfig {
   static absl::StatusOr<JobConfig> Read(const v1::JobSpec& spec, const kernels::Backend& backend);
 

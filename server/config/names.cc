@@ -4,9 +4,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace paramd::server {
 namespace {

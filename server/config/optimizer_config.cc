@@ -1,10 +1,10 @@
 #include "server/config/optimizer_config.h"
 
 #include "absl/strings/str_cat.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
-#include "server/config/rule_keys.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "server/schedule/rule_keys.h"
 
 namespace paramd::server {
 namespace {
@@ -118,7 +118,8 @@ absl::StatusOr<OptimizerConfig> ReadOptimizer(const ConfigMap& map, const Config
   }
   if (const absl::Status status = reader.Finish(); !status.ok()) {
     if (!config.type.empty() || !reader.fault().ok()) return status;
-    return Invalid("%s (the optimizer has no 'type')", status.message());
+    return WithMessage(status,
+                       absl::StrFormat("%s (the optimizer has no 'type')", status.message()));
   }
   config.canonical = std::move(reader.canonical());
   if (!config.decay_exclusions.empty()) {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/form/config_reader.h"
 #include "kernels/backend.h"
-#include "proto/config_reader.h"
 
 namespace paramd::server {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "proto/block_map.h"
-#include "proto/job_layout.h"
+#include "common/form/block_map.h"
+#include "common/form/job_layout.h"
 
 namespace paramd::server {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "paramd/v1/job.pb.h"
 
+// Decides which shard holds each block of a tensor.
 namespace paramd::server {
 
 // The most that a block holds: 256 KiB of weights.

@@ -1,8 +1,8 @@
 #include "server/config/policies.h"
 
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace paramd::server {
 namespace {

@@ -8,11 +8,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "proto/job_form.h"
-#include "proto/job_layout.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/form/job_form.h"
+#include "common/form/job_layout.h"
 #include "server/config/buffer_changes.h"
 
 namespace paramd::server {

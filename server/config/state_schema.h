@@ -3,6 +3,7 @@
 #include "paramd/v1/checkpoint.pb.h"
 #include "server/config/job_config.h"
 
+// The names that users see for optimizer state.
 namespace paramd::server {
 
 v1::StateSchema::Slots SlotsOf(const OptimizerConfig& config);

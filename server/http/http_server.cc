@@ -17,6 +17,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "common/base/status.h"
 #include "event2/buffer.h"
 #include "event2/bufferevent.h"
 #include "event2/bufferevent_ssl.h"
@@ -24,7 +25,6 @@
 #include "event2/http.h"
 #include "event2/keyvalq_struct.h"
 #include "openssl/ssl.h"
-#include "proto/status.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
@@ -246,7 +246,10 @@ class EventServer final : public HttpServer {
   }
 
   void Answer() {
-    const auto has_work = [this] { return closing_ || !waiting_.empty(); };
+    const auto has_work = [this] {
+      mu_.AssertHeld();
+      return closing_ || !waiting_.empty();
+    };
     while (true) {
       Exchange exchange;
       {
@@ -279,13 +282,12 @@ class EventServer final : public HttpServer {
   const int wake_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   Owned<event_base, event_base_free> base_;
   Owned<evhttp, evhttp_free> http_;
-  Owned<event, event_free> wake_;
+  Owned<::event, event_free> wake_;
 
-  // Guards the next three.
   absl::Mutex mu_;
-  bool closing_ = false;
-  std::deque<Exchange> waiting_;
-  std::deque<Exchange> answered_;
+  bool closing_ ABSL_GUARDED_BY(mu_) = false;
+  std::deque<Exchange> waiting_ ABSL_GUARDED_BY(mu_);
+  std::deque<Exchange> answered_ ABSL_GUARDED_BY(mu_);
 
   std::thread loop_;
   std::vector<std::jthread> answerers_;

@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "proto/address.h"
+#include "common/net/address.h"
 #include "server/access/access.h"
 
 namespace paramd::server {
@@ -42,6 +42,7 @@ std::string PercentDecode(std::string_view text, bool plus_is_space);
 
 // HTTP/1.1, over TLS if `access` has a certificate. One thread tends all connections, so callers
 // who are slow or many cannot keep a health probe waiting. It serves until it is destroyed.
+// Thread-safe.
 class HttpServer {
  public:
   struct Options {

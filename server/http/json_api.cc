@@ -3,11 +3,11 @@
 #include <utility>
 
 #include "absl/strings/str_split.h"
+#include "common/base/encoding.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/form/config_json.h"
 #include "nlohmann/json.hpp"
-#include "proto/config_json.h"
-#include "proto/encoding.h"
-#include "proto/status.h"
-#include "proto/text.h"
 
 namespace paramd::server {
 

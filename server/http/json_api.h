@@ -3,8 +3,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/form/config_reader.h"
 #include "nlohmann/json_fwd.hpp"
-#include "proto/config_reader.h"
 #include "server/http/http_server.h"
 #include "server/rpc/server.h"
 

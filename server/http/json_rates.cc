@@ -2,10 +2,10 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/form/config_json.h"
 #include "nlohmann/json.hpp"
-#include "proto/config_json.h"
-#include "proto/limits.h"
-#include "proto/status.h"
 #include "server/http/json_api.h"
 #include "server/schedule/rate_history.h"
 

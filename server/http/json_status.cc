@@ -2,11 +2,11 @@
 #include <map>
 
 #include "absl/time/clock.h"
+#include "common/base/status.h"
+#include "common/form/config_json.h"
+#include "common/form/job_form.h"
+#include "common/form/job_layout.h"
 #include "nlohmann/json.hpp"
-#include "proto/config_json.h"
-#include "proto/job_form.h"
-#include "proto/job_layout.h"
-#include "proto/status.h"
 #include "server/http/json_api.h"
 
 namespace paramd::server {
@@ -26,37 +26,37 @@ absl::Status CheckNoParameters(const ApiRequest& request) {
 
 // What the list and the details share.
 Json JobSummary(const std::string& name, const v1::Rates& rates,
-                const std::optional<JobVitals>& vitals) {
+                const std::optional<JobStats>& stats) {
   Json json = {{"name", name},
                {"step", rates.step()},
-               {"steps_per_second", vitals ? Json(vitals->steps_per_second) : Json()},
+               {"steps_per_second", stats ? Json(stats->steps_per_second) : Json()},
                {"rates", Json::object()}};
   for (const v1::GroupRates& group : rates.groups()) json["rates"][group.group()] = group.rates(0);
   return json;
 }
 
-Json WorkersJson(const v1::DescribeJobResponse& leader, const std::optional<JobVitals>& vitals) {
+Json WorkersJson(const v1::DescribeJobResponse& leader, const std::optional<JobStats>& stats) {
   Json json = Json::array();
   for (const v1::WorkerStatus& worker : leader.workers()) {
-    const Worker::LastPush* push = vitals && vitals->last_pushes.contains(worker.worker_id())
-                                       ? &vitals->last_pushes.at(worker.worker_id())
+    const Worker::LastPush* push = stats && stats->last_pushes.contains(worker.worker_id())
+                                       ? &stats->last_pushes.at(worker.worker_id())
                                        : nullptr;
     json.push_back({{"id", absl::StrFormat("%016x", worker.worker_id())},
                     {"rank", worker.has_rank() ? Json(worker.rank()) : Json()},
                     {"role", worker.role() == v1::ROLE_OBSERVER ? "observer" : "worker"},
                     {"pushes", worker.pushes()},
                     {"idle_seconds", worker.idle_seconds()},
-                    {"lag_steps", push != nullptr ? Json(vitals->LagOf(*push)) : Json()},
+                    {"lag_steps", push != nullptr ? Json(stats->LagOf(*push)) : Json()},
                     {"staleness", push != nullptr ? OrNull(push->staleness) : Json()}});
   }
   return json;
 }
 
-Json CheckpointJson(const std::optional<JobVitals>& vitals) {
-  if (!vitals || !vitals->checkpoint) return nullptr;
-  return {{"id", vitals->checkpoint->id()},
-          {"step", vitals->checkpoint->step()},
-          {"age_seconds", absl::ToDoubleSeconds(absl::Now() - vitals->saved_at())}};
+Json CheckpointJson(const std::optional<JobStats>& stats) {
+  if (!stats || !stats->checkpoint) return nullptr;
+  return {{"id", stats->checkpoint->id()},
+          {"step", stats->checkpoint->step()},
+          {"age_seconds", absl::ToDoubleSeconds(absl::Now() - stats->saved_at())}};
 }
 
 // A shard may be a revision ahead or behind, so the lists can differ in length.
@@ -132,15 +132,14 @@ absl::StatusOr<Json> GetShards(Server& server, const ApiRequest& request) {
 
 absl::StatusOr<Json> GetJobs(Server& server, const ApiRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
-  PARAMD_RETURN_IF_ERROR(server.node().hello().shard() == 0 ? absl::OkStatus()
-                                                            : server.CheckReady());
   Node& node = server.node();
+  if (node.leader() == nullptr) PARAMD_RETURN_IF_ERROR(node.CheckReady());
   Json jobs = Json::array();
   for (const std::string& name : node.JobNames()) {
     const auto job = node.shard().Find(name, v1::Cursor());
     const absl::StatusOr<v1::Rates> rates = job.ok() ? (*job)->Rates({}) : job.status();
     if (rates.ok()) {
-      jobs.push_back(JobSummary(name, *rates, node.Vitals(name)));
+      jobs.push_back(JobSummary(name, *rates, node.Stats(name)));
     } else if (!absl::IsNotFound(rates.status())) {
       jobs.emplace_back(Json{{"name", name}}).update(ErrorJson(rates.status()));
     }
@@ -151,7 +150,7 @@ absl::StatusOr<Json> GetJobs(Server& server, const ApiRequest& request) {
 absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
   Node& node = server.node();
-  const int own = node.hello().shard();
+  const int own = IndexOf(node.id());
   const auto answers = server.DescribeJob(request.job, absl::Now() + kSurveyTimeout);
   PARAMD_ASSIGN_OR_RETURN(v1::DescribeJobResponse job, answers[own]);
   PARAMD_ASSIGN_OR_RETURN(const auto held, node.shard().Find(request.job, job.cursor()));
@@ -166,20 +165,20 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
     Accumulate(answer->tensors(), *job.mutable_tensors());
     Accumulate(answer->tables(), *job.mutable_tables());
   }
-  const std::optional<JobVitals> vitals = node.Vitals(request.job);
-  Json json = JobSummary(request.job, job.rates(), vitals);
+  const std::optional<JobStats> stats = node.Stats(request.job);
+  Json json = JobSummary(request.job, job.rates(), stats);
   json["runs_out"] = Json::object();
   for (const GroupConfig& group : model->config.groups) {
     json["runs_out"][group.name] = OrNull(group.schedule.schedule->runs_out);
   }
   json.update(SizeJson(job));
-  json["checkpoint"] = CheckpointJson(vitals);
+  json["checkpoint"] = CheckpointJson(stats);
+  const auto& leader = answers[IndexOf(node.map().leader())];
   json["faults"] =
-      answers[0].ok()
-          ? Json(std::vector<std::string>(answers[0]->faults().begin(), answers[0]->faults().end()))
-          : Json();
-  json["disk_wait"] = answers[0].ok() ? Json(answers[0]->disk_wait()) : Json();
-  json["workers"] = answers[0].ok() ? WorkersJson(*answers[0], vitals) : Json();
+      leader.ok() ? Json(std::vector<std::string>(leader->faults().begin(), leader->faults().end()))
+                  : Json();
+  json["disk_wait"] = leader.ok() ? Json(leader->disk_wait()) : Json();
+  json["workers"] = leader.ok() ? WorkersJson(*leader, stats) : Json();
   json["metrics"] = std::map<std::string, double>(job.metrics().begin(), job.metrics().end());
   AddHoldingsJson(job, json);
   json["shards"] = shards;

@@ -14,6 +14,7 @@
 #include "absl/time/clock.h"
 #include "prometheus/metric_family.h"
 #include "prometheus/text_serializer.h"
+#include "server/base/thread_executor.h"
 
 namespace paramd::server {
 namespace {
@@ -86,7 +87,7 @@ void ExposeShard(Server& server, const Access& access, Exposition& out) {
              {"instruction_set", shard.instruction_set()}});
   out.Gauge("paramd_shards", "How many shards the cluster has.", shard.addresses_size());
   out.Gauge("paramd_connected", "1 if shard 0 has all other shards, or if another has shard 0.",
-            server.IsConnected());
+            server.node().IsConnected());
   out.Gauge("paramd_memory_used_bytes", "Weights, state, staging and snapshots.",
             shard.memory_used_bytes());
   out.Gauge("paramd_memory_limit_bytes", "The most that may be used.", shard.memory_limit_bytes());
@@ -124,6 +125,10 @@ void ExposeTraffic(const Traffic& traffic, Exposition& out) {
   out.Counter("paramd_received_bytes_total", "Gradients, values and ids from clients.",
               traffic.received_bytes());
   out.Counter("paramd_sent_bytes_total", "Weights and results to clients.", traffic.sent_bytes());
+  out.Gauge("paramd_direct_connections", "Connections that carry weights beside gRPC.",
+            traffic.direct_connections());
+  out.Gauge("paramd_shared_memory_bytes", "Shared with workers on this host.",
+            traffic.shared_memory_bytes());
 }
 
 // Every shard gives its own share of these.
@@ -159,19 +164,19 @@ void ExposeHoldings(const std::string& name, const v1::DescribeJobResponse& job,
 
 // Only shard 0 gives these, so that sums over a cluster count them once.
 void ExposeProgress(const std::string& name, const v1::DescribeJobResponse& job,
-                    const JobVitals& vitals, Exposition& out) {
+                    const JobStats& stats, Exposition& out) {
   const Labels labels = {{kJobLabel, name}};
   const auto with = [&](const char* key, const std::string& value) {
     return Labels{{kJobLabel, name}, {key, value}};
   };
-  const JobCounts& counts = vitals.counts;
-  out.Gauge("paramd_job_step", "The job's step. A recovery can lower it.", vitals.step, labels);
+  const StepCounts& counts = stats.counts;
+  out.Gauge("paramd_job_step", "The job's step. A recovery can lower it.", stats.step, labels);
   out.Counter("paramd_job_steps_total", "Steps that pushes have made.", counts.steps, labels);
   out.Counter("paramd_job_pushes_total", "Pushes that joined a step.", counts.pushes, labels);
   out.Counter("paramd_job_steps_called_off_total", "Sync steps that were given up.",
               counts.steps_called_off, labels);
   out.Counter("paramd_job_recoveries_total", "Recoveries since the job was created.",
-              vitals.recoveries, labels);
+              stats.recoveries, labels);
   out.Gauge("paramd_job_faults", "Above 0 while checkpoints fail or a log cannot be written.",
             job.faults_size(), labels);
   out.Buckets("paramd_job_staleness_steps", "How many steps old the weights of each push were.",
@@ -197,22 +202,22 @@ void ExposeProgress(const std::string& name, const v1::DescribeJobResponse& job,
     out.Gauge("paramd_job_workers", "Workers that hold a lease.", count, with("role", role));
   }
   int64_t lag = 0;
-  for (const auto& [id, push] : vitals.last_pushes) lag = std::max(lag, vitals.LagOf(push));
+  for (const auto& [id, push] : stats.last_pushes) lag = std::max(lag, stats.LagOf(push));
   out.Gauge("paramd_job_worker_lag_steps", "The most steps since any worker's last push.", lag,
             labels);
 }
 
-void ExposeStorage(const std::string& name, const JobVitals& vitals, Exposition& out) {
+void ExposeStorage(const std::string& name, const JobStats& stats, Exposition& out) {
   const Labels labels = {{kJobLabel, name}};
   out.Gauge("paramd_job_checkpoint_age_seconds",
             "Since the last checkpoint, or else since the job was created or recovered.",
-            absl::ToDoubleSeconds(absl::Now() - vitals.saved_at()), labels);
-  out.Gauge("paramd_job_steps_since_checkpoint", "Steps in that time.", vitals.unsaved_steps(),
+            absl::ToDoubleSeconds(absl::Now() - stats.saved_at()), labels);
+  out.Gauge("paramd_job_steps_since_checkpoint", "Steps in that time.", stats.unsaved_steps(),
             labels);
   out.Counter("paramd_job_failed_checkpoints_total", "Checkpoints that failed.",
-              vitals.counts.failed_checkpoints, labels);
+              stats.failed_checkpoints, labels);
   out.Counter("paramd_job_disk_wait_seconds_total", "Time in which a write waited for a disk.",
-              absl::ToDoubleSeconds(vitals.waited_for_disk), labels);
+              absl::ToDoubleSeconds(stats.waited_for_disk), labels);
 }
 
 }  // namespace
@@ -221,22 +226,22 @@ std::string RenderMetrics(Server& server, const Access& access) {
   Exposition out;
   ExposeProcess(out);
   ExposeShard(server, access, out);
-  ExposeTraffic(server.traffic(), out);
+  ExposeTraffic(server.node().traffic(), out);
   Node& node = server.node();
-  const Call call(absl::Now() + absl::Seconds(2), absl::OkStatus);
+  const Call call(server.executor(), absl::Now() + absl::Seconds(2));
   for (const std::string& name : node.JobNames()) {
     v1::DescribeJobRequest request;
     request.set_job(name);
     v1::DescribeJobResponse job;
-    const bool described = node.DescribeJob(request, call, job).ok();
-    const std::optional<JobVitals> vitals = node.Vitals(name);
-    if (node.coordinator() != nullptr) {
+    const bool described = Block(node.DescribeJob(request, call, job)).ok();
+    const std::optional<JobStats> stats = node.Stats(name);
+    if (node.leader() != nullptr) {
       out.Gauge("paramd_job_running", "0 while the job is being recovered, or if it is lost.",
-                vitals.has_value(), {{kJobLabel, name}});
+                stats.has_value(), {{kJobLabel, name}});
     }
     if (described) ExposeHoldings(name, job, out);
-    if (described && vitals) ExposeProgress(name, job, *vitals, out);
-    if (vitals && node.shard().resources().folder != nullptr) ExposeStorage(name, *vitals, out);
+    if (described && stats) ExposeProgress(name, job, *stats, out);
+    if (stats && node.shard().resources().folder != nullptr) ExposeStorage(name, *stats, out);
   }
   return std::move(out).Text();
 }

@@ -9,9 +9,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "nlohmann/json.hpp"
-#include "proto/status.h"
-#include "proto/text.h"
 #include "server/http/json_api.h"
 #include "server/http/metrics.h"
 #include "server/http/page.h"
@@ -86,7 +86,7 @@ class Site {
     if (request.method == "GET" && request.path == "/healthz")
       return ProbeResponse(absl::OkStatus());
     if (request.method == "GET" && request.path == "/readyz")
-      return ProbeResponse(server_.CheckReady());
+      return ProbeResponse(server_.node().CheckReady());
     const absl::Status admitted = Admit(request);
     if (admitted.ok()) return std::nullopt;
     // Asking for the page is how a person gets to give a token.

@@ -1,115 +1,76 @@
 #include "server/rpc/call_gate.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
-#include "grpc/grpc_security_constants.h"
-#include "grpcpp/security/auth_context.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "absl/strings/str_cat.h"
+#include "common/base/status.h"
+#include "common/channel/grpc_status.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
 namespace {
 
-// Errors travel in headers, where each byte may triple and clients accept 8 KiB.
-constexpr size_t kMaxErrorBytes = 2000;
 // Giving up this much sooner than the caller lets it hear what the server was waiting for.
 constexpr absl::Duration kMaxReplyMargin = absl::Milliseconds(250);
 
 }  // namespace
 
-CallGate::CallGate(int shard, Address listen, absl::Duration stall_timeout,
-                   const StagingGate& staging, Access& access, Traffic& traffic)
-    : shard_(shard),
-      listen_(std::move(listen)),
-      stall_timeout_(stall_timeout),
-      staging_(staging),
+CallGate::Ticket::Ticket(CallGate& gate) : gate_(gate) {
+  const absl::MutexLock lock(&gate_.mu_);
+  ++gate_.tickets_;
+}
+
+CallGate::Ticket::~Ticket() {
+  const absl::MutexLock lock(&gate_.mu_);
+  --gate_.tickets_;
+}
+
+CallGate::CallGate(Node& node, Executor& executor, Access& access, Address listen,
+                   absl::Duration stall_timeout)
+    : node_(node),
       access_(access),
-      traffic_(traffic),
-      watchdog_([this] {
-        const absl::Duration interval = std::min(stall_timeout_ / 4, absl::Seconds(1));
-        while (!destroying_.WaitForNotificationWithTimeout(interval)) CancelStalled();
-      }) {}
+      listen_(std::move(listen)),
+      stall_limits_{&executor, stall_timeout,
+                    [&node] { return node.shard().resources().staging.has_queue(); }} {}
 
-CallGate::~CallGate() {
-  destroying_.Notify();
-  watchdog_.join();
-}
-
-Call CallGate::Unbounded(grpc::ServerContext& context) const {
-  absl::Time deadline = absl::InfiniteFuture();
-  if (context.deadline() != std::chrono::system_clock::time_point::max()) {
-    deadline = absl::FromChrono(context.deadline());
-    deadline -= std::min(kMaxReplyMargin, (deadline - absl::Now()) / 5);
-  }
-  return {deadline, [this, &context] {
-            if (closed_) return absl::UnavailableError("the server is stopping");
-            return context.IsCancelled() ? absl::CancelledError("the caller has gone")
-                                         : absl::OkStatus();
-          }};
-}
-
-absl::Status CallGate::Authorize(const grpc::ServerContext& context, Method method) const {
-  const std::string peer = access_.authenticates() ? "" : context.peer();
-  Caller caller{peer, listen_};
-  if (const auto header = context.client_metadata().find("authorization");
-      header != context.client_metadata().end()) {
-    caller.authorization = {header->second.data(), header->second.size()};
-  }
-  caller.has_certificate =
-      access_.wants_certificates() &&
-      !context.auth_context()->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty();
-  absl::Status status = access_.Check(caller, method.needs);
-  if (!status.ok()) access_.NoteRefusal(context.peer(), status);
+absl::Status CallGate::Authorize(absl::FunctionRef<std::string()> peer,
+                                 std::string_view authorization, bool has_certificate,
+                                 Right needed) const {
+  const std::string name = access_.authenticates() ? "" : peer();
+  absl::Status status = access_.Check({name, listen_, authorization, has_certificate}, needed);
+  if (!status.ok()) access_.NoteRefusal(peer(), status);
   return status;
 }
 
-grpc::Status CallGate::Serve(grpc::ServerContext& context, Method method,
-                             const Handler& handler) const {
-  const auto began = std::chrono::steady_clock::now();
-  Call call = Unbounded(context);
-  if (call.deadline() == absl::InfiniteFuture()) call = call.Until(absl::Now() + stall_timeout_);
-  const absl::Status status = Contained([&] {
-    PARAMD_RETURN_IF_ERROR(Authorize(context, method));
-    return handler(call);
-  });
-  traffic_.CountCall(method.name, status.code(), std::chrono::steady_clock::now() - began);
-  if (status.ok()) return grpc::Status::OK;
-  const std::string message = Shorten(std::string(status.message()), kMaxErrorBytes);
+Call CallGate::CallOf(absl::Duration timeout) const {
+  Executor& executor = *stall_limits_.executor;
+  const absl::Time now = executor.Now();
+  if (timeout == absl::InfiniteDuration()) {
+    return Call(executor).Until(now + stall_limits_.timeout).Unless(stopping_);
+  }
+  return Call(executor, now + timeout - std::min(kMaxReplyMargin, timeout / 5)).Unless(stopping_);
+}
+
+absl::Status CallGate::Reply(absl::FunctionRef<std::string()> peer,
+                             const absl::Status& status) const {
+  if (status.ok()) return status;
+  absl::Status answer = AsAnswerOf(IndexOf(node_.id()), status);
   spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
-              "refused a call from {}: {}", context.peer(), message);
-  return {static_cast<grpc::StatusCode>(status.code()),
-          absl::StrCat("shard ", shard_, ": ", message)};
+              "refused a call from {}: {}", peer(), std::string(answer.message()));
+  return answer;
 }
 
-bool CallGate::Transfer(grpc::ServerContext& context, const std::function<bool()>& transfer,
-                        absl::Duration in_the_way) {
-  const auto forget = [this](grpc::ServerContext* watched) {
-    const absl::MutexLock lock(&mu_);
-    transfers_.erase(watched);
+void CallGate::InterruptCalls() const {
+  stopping_.Cancel(absl::UnavailableError("the server is stopping"));
+}
+
+void CallGate::AwaitCalls() {
+  const auto none_is_left = [this] {
+    mu_.AssertHeld();
+    return tickets_ == 0;
   };
-  const std::unique_ptr<grpc::ServerContext, decltype(forget)> watch(&context, forget);
-  {
-    const absl::MutexLock lock(&mu_);
-    transfers_[&context] = {absl::Now(), in_the_way};
-  }
-  return transfer();
-}
-
-void CallGate::CancelStalled() {
-  const bool others_wait = staging_.has_queue();
-  const absl::MutexLock lock(&mu_);
-  for (auto& [context, transfer] : transfers_) {
-    const absl::Duration limit =
-        others_wait ? std::min(transfer.in_the_way, stall_timeout_) : stall_timeout_;
-    if (absl::Now() < transfer.began + limit) continue;
-    spdlog::warn("cancelled a stream from {} that moved nothing for {}", context->peer(),
-                 absl::FormatDuration(limit));
-    context->TryCancel();
-    transfer.began = absl::InfiniteFuture();
-  }
+  const absl::MutexLock lock(&mu_, absl::Condition(&none_is_left));
 }
 
 }  // namespace paramd::server

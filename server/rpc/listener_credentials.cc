@@ -3,11 +3,11 @@
 
 #include "server/rpc/listener_credentials.h"
 
-#include <mutex>
 #include <string>
 #include <type_traits>
 #include <utility>
 
+#include "absl/synchronization/mutex.h"
 #include "grpc/grpc.h"
 #include "grpc/grpc_security.h"
 #if __has_include("grpc/credentials.h")
@@ -17,7 +17,7 @@
 namespace paramd::server {
 namespace {
 
-// Tells gRPC, before each handshake, whether the certificates have changed.
+// Tells gRPC, before each handshake, whether the certificates have changed. Thread-safe.
 class CertificateFetcher {
  public:
   explicit CertificateFetcher(const Access& access) : access_(access) {}
@@ -34,7 +34,7 @@ class CertificateFetcher {
   static grpc_ssl_certificate_config_reload_status Fetch(
       void* fetcher, grpc_ssl_server_certificate_config** config) {
     auto& self = *static_cast<CertificateFetcher*>(fetcher);
-    const std::lock_guard lock(self.mu_);
+    const absl::MutexLock lock(&self.mu_);
     const std::shared_ptr<const TlsMaterial> tls = self.access_.tls();
     if (std::exchange(self.given_, tls) == tls) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair{tls->key.c_str(), tls->certificate.c_str()};
@@ -45,8 +45,8 @@ class CertificateFetcher {
   }
 
   const Access& access_;
-  std::mutex mu_;
-  std::shared_ptr<const TlsMaterial> given_;
+  absl::Mutex mu_;
+  std::shared_ptr<const TlsMaterial> given_ ABSL_GUARDED_BY(mu_);
 };
 
 // Older gRPC has an abstract base. In newer gRPC the base takes over the C object.

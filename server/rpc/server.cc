@@ -1,40 +1,55 @@
 #include "server/rpc/server.h"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <random>
 
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/channel/channel.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/health_check_service_interface.h"
+
 #include "grpcpp/impl/server_builder_option.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "proto/channel.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "server/rpc/leader_link.h"
+#include "server/base/thread_executor.h"
+#include "server/rpc/completion_threads.h"
+#include "server/rpc/direct_service.h"
+#include "server/rpc/grpc_dialer.h"
+#include "server/rpc/health.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/listener_credentials.h"
-#include "server/rpc/services.h"
+#include "server/rpc/method_service.h"
 #include "server/rpc/survey.h"
 
 namespace paramd::server {
 namespace {
 
+constexpr char kPeerService[] = "paramd.peer.v1.PeerService";
 // Calls that are still moving data after this are cancelled.
 constexpr std::chrono::milliseconds kShutdownGrace{200};
-// Each call holds a thread. Beyond this many, idle ones exit and must be made again.
-constexpr int kMaxIdleThreads = 32;
 // Half of what MemoryPool leaves for the process.
 constexpr int64_t kBufferBytes = int64_t{64} << 20;
 
-void Configure(grpc::ServerBuilder& builder, int64_t memory_limit_bytes) {
+DirectService::Limits LimitsOf(const Node::Options& node) {
+  const int64_t limit = std::min(node.memory_limit_bytes, node.host_limit_bytes);
+  return {.buffer_bytes = kBufferBytes + limit / 16,
+          .shared_memory_bytes = std::max<int64_t>(limit / 32, SharedMemory::kBytes)};
+}
+
+void Configure(grpc::ServerBuilder& builder, int64_t buffer_bytes) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads);
+  // Newer gRPC refuses calls when a thousand wait to begin, as they may when a large step closes.
+  for (const char* limit :
+       {"grpc.server.max_pending_requests", "grpc.server.max_pending_requests_hard_limit"}) {
+    builder.AddChannelArgument(limit, std::numeric_limits<int>::max());
+  }
   // Otherwise each connection that has been busy keeps megabytes of buffers while it is idle.
-  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kBufferBytes + memory_limit_bytes / 16));
-  // Otherwise a second server on the port would silently take half of the calls.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(buffer_bytes));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveIntervalMs);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   builder.AddChannelArgument(kPingTimeoutArgument, kKeepaliveTimeoutMs);
@@ -54,51 +69,54 @@ class WithoutReflection final : public grpc::ServerBuilderOption {
   }
 };
 
-class GrpcServer final : public Server {
+Node::Options Completed(Node::Options options, Executor& executor, LeaderDialer& dialer) {
+  options.executor = &executor;
+  options.dialer = &dialer;
+  std::random_device entropy;
+  options.seed = std::uniform_int_distribution<uint64_t>()(entropy);
+  return options;
+}
+
+const std::string& LeaderAddress(const Node::Options& options) {
+  return options.peers[IndexOf(ClusterMap::OfShards(std::ssize(options.peers)).leader())];
+}
+
+class NetworkServer final : public Server {
  public:
-  explicit GrpcServer(const Options& options)
-      : node_(options.node, [this](const peer::Notice& notice) { link_.Send(notice); }),
-        gate_(options.node.shard, options.listen, options.stall_timeout,
-              node_.shard().resources().staging, *options.access, traffic_),
+  explicit NetworkServer(const Options& options)
+      : executor_(options.cores),
+        network_(std::in_place, builder_.AddCompletionQueue(), std::max(options.cores, 2)),
+        dialer_(LeaderAddress(options.node), options.access->credentials(), executor_,
+                network_->queue()),
+        node_(Completed(options.node, executor_, dialer_)),
+        gate_(node_, executor_, *options.access, options.listen, options.stall_timeout),
         survey_(options.node, options.access->credentials()),
-        parameter_service_(MakeParameterService(node_, gate_)),
-        peer_service_(MakePeerService(node_, gate_)) {}
+        poller_(std::in_place, std::max(options.cores, 2)),
+        listener_(*poller_, executor_),
+        direct_(gate_, *poller_, executor_, LimitsOf(options.node)) {}
 
-  ~GrpcServer() override {
-    gate_.Close();
+  ~NetworkServer() override {
+    Block(listener_.Stop());
+    gate_.InterruptCalls();
+    Block(direct_.Stop(absl::FromChrono(kShutdownGrace)));
     if (server_ != nullptr) {
-      server_->GetHealthCheckService()->Shutdown();
       server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
-      server_.reset();
     }
-    link_.Stop();
-  }
-
-  absl::Status PrepareForStop(const Call& call) override {
-    stopping_ = true;
-    if (node_.shard().resources().folder == nullptr) return absl::OkStatus();
-    Coordinator* coordinator = node_.coordinator();
-    return coordinator != nullptr ? coordinator->PrepareForStop(call) : link_.AwaitRelease(call);
+    gate_.AwaitCalls();
+    Block(node_.Stop());
+    server_.reset();
+    // A thread of any kind may still be on its way out of the node.
+    network_.reset();
+    poller_.reset();
+    executor_.Stop();
   }
 
   Node& node() override { return node_; }
-  const Traffic& traffic() const override { return traffic_; }
-
-  absl::Status CheckReady() const override {
-    if (stopping_) return absl::UnavailableError("the shard is stopping");
-    if (node_.hello().shard() == 0 || link_.has_joined()) return absl::OkStatus();
-    return absl::UnavailableError("the shard has not joined shard 0 yet");
-  }
-
-  bool IsConnected() override {
-    Coordinator* coordinator = node_.coordinator();
-    return coordinator != nullptr ? coordinator->feed().CheckConnected().ok()
-                                  : link_.is_connected();
-  }
+  Executor& executor() override { return executor_; }
 
   std::vector<absl::StatusOr<v1::GetClusterResponse>> DescribeShards(absl::Time deadline) override {
     auto answers = survey_.DescribeShards(deadline);
-    answers[node_.hello().shard()] = node_.DescribeCluster();
+    answers[IndexOf(node_.id())] = node_.DescribeCluster();
     return answers;
   }
 
@@ -107,59 +125,77 @@ class GrpcServer final : public Server {
     v1::DescribeJobRequest request;
     request.set_job(job);
     v1::DescribeJobResponse response;
-    const absl::Status status = node_.DescribeJob(request, {deadline, absl::OkStatus}, response);
+    const absl::Status status =
+        Block(node_.DescribeJob(request, Call(executor_, deadline), response));
     using Answer = absl::StatusOr<v1::DescribeJobResponse>;
-    if (!status.ok()) return std::vector<Answer>(node_.hello().peers_size(), status);
+    if (!status.ok()) return std::vector<Answer>(node_.map().node_count(), status);
     // So that the others speak of this very job, and leave out its layout.
     request.mutable_cursor()->set_job_id(response.cursor().job_id());
     request.set_known_revision(response.layout().revision());
     std::vector<Answer> answers = survey_.DescribeJob(request, deadline);
-    answers[node_.hello().shard()] = std::move(response);
+    answers[IndexOf(node_.id())] = std::move(response);
     return answers;
   }
 
   absl::Status Listen(const Options& options) {
     PARAMD_RETURN_IF_ERROR(node_.Start());
-    KeepGrpcRunning();
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    const bool has_peers = options.node.peers.size() > 1;
     credentials_ = ListenerCredentials(*options.access);
-    grpc::ServerBuilder builder;
-    Configure(builder, std::min(options.node.memory_limit_bytes, options.node.host_limit_bytes));
-    if (options.access->authenticates()) builder.SetOption(std::make_unique<WithoutReflection>());
-    builder.AddListeningPort(options.listen.ToString(), credentials_);
-    builder.RegisterService(parameter_service_.get());
-    if (options.node.peers.size() > 1) builder.RegisterService(peer_service_.get());
-    server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(absl::StrFormat(
-          "cannot listen on %s: the port is taken, or the address is not this machine's",
-          options.listen.ToString()));
-    }
-    server_->GetHealthCheckService()->SetServingStatus("paramd.v1.ParameterService", true);
-    if (options.node.shard != 0)
-      link_.Start(node_, options.access->credentials(), options.on_failure);
+    Configure(builder_, LimitsOf(options.node).buffer_bytes);
+    if (options.access->authenticates()) builder_.SetOption(std::make_unique<WithoutReflection>());
+    acceptor_ = builder_.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials_);
+    builder_.RegisterService(&parameter_service_);
+    builder_.RegisterService(&health_service_);
+    if (has_peers) builder_.RegisterService(&peer_service_);
+    server_ = builder_.BuildAndStart();
+    if (server_ == nullptr) return absl::InternalError("gRPC's server does not start");
+    parameter_service_.Start(gate_, network_->queue());
+    health_service_.Start(gate_, network_->queue());
+    if (has_peers) peer_service_.Start(gate_, network_->queue());
+    // Last, since whoever can connect takes the shard for started.
+    PARAMD_RETURN_IF_ERROR(listener_.Bind(options.listen));
+    listener_.Start({
+        .grpc =
+            [this](int listener, UniqueFd connection) {
+              Acceptor::NewConnectionParameters accepted{listener, connection.Release()};
+              acceptor_->HandleNewConnection(&accepted);
+            },
+        .direct = std::bind_front(&DirectService::Take, &direct_),
+    });
+
+    dialer_.NoteListening();
     return absl::OkStatus();
   }
 
  private:
-  // First, because the node's jobs send to it until they end.
-  LeaderLink link_;
+  using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+
+  grpc::ServerBuilder builder_;
+  ThreadExecutor executor_;
+  std::optional<CompletionThreads> network_;
+  GrpcDialer dialer_;
   Node node_;
-  Traffic traffic_;
   CallGate gate_;
   Survey survey_;
-  std::atomic<bool> stopping_ = false;
-  const std::unique_ptr<grpc::Service> parameter_service_;
-  const std::unique_ptr<grpc::Service> peer_service_;
+  std::optional<Poller> poller_;
+  Listener listener_;
+  DirectService direct_;
+  MethodService parameter_service_{kParameterService, ParameterMethods()};
+  MethodService health_service_{kHealthService, HealthMethods()};
+  MethodService peer_service_{kPeerService, PeerMethods()};
   std::shared_ptr<grpc::ServerCredentials> credentials_;
+  std::unique_ptr<Acceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
-  auto server = std::make_unique<GrpcServer>(options);
+  KeepGrpcRunning();
+
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  auto server = std::make_unique<NetworkServer>(options);
   PARAMD_RETURN_IF_ERROR(server->Listen(options));
   return server;
 }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/channel/grpc_status.h"
 #include "paramd/v1/service.grpc.pb.h"
 
 namespace paramd::server {
@@ -58,7 +59,7 @@ std::vector<absl::StatusOr<Response>> AskEach(
 
 Survey::Survey(const Node::Options& options, const std::shared_ptr<Credentials>& credentials) {
   for (const std::string& address : options.peers) {
-    const bool is_own = std::ssize(channels_) == options.shard;
+    const bool is_own = std::ssize(channels_) == IndexOf(options.id);
     channels_.push_back(is_own ? nullptr : std::make_unique<ShardChannel>(address, credentials));
   }
 }

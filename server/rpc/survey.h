@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/channel.h"
-#include "server/order/node.h"
+#include "common/channel/channel.h"
+#include "server/node/node.h"
 
 namespace paramd::server {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "proto/limits.h"
+#include "common/base/limits.h"
 
 namespace paramd::server {
 

@@ -4,13 +4,13 @@
 #include <string>
 
 #include "paramd/store/v1/store.pb.h"
-#include "server/config/rule_keys.h"
+#include "server/schedule/rule_keys.h"
 
 namespace paramd::server {
 
 namespace store = paramd::store::v1;
 
-// ReduceLROnPlateau: its settings, and its memory of the metrics so far.
+// ReduceLROnPlateau: its settings, and its memory of the metrics so far. Not thread-safe.
 class Plateau {
  public:
   explicit Plateau(RuleKeys& keys);

@@ -4,9 +4,9 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "server/schedule/schedule_keys.h"
 
 namespace paramd::server {
@@ -86,11 +86,11 @@ Schedule ScheduleKeys::Child(const ConfigValue& value, const std::string& key,
   const std::string_view type = child.ReadType();
   child.keys.Require(type != kPlateau, "'plateau' cannot be part of another schedule");
   if (!child.reader.fault().ok()) {
-    reader.Absorb(child.reader.fault());
+    reader.MergeFault(child.reader.fault());
     return UnchangingSchedule();
   }
   Schedule schedule = ReadByType(type, child);
-  reader.Absorb(child.reader.Finish());
+  reader.MergeFault(child.reader.Finish());
   *canonical.mutable_struct_value() = std::move(child.reader.canonical());
   return schedule;
 }

@@ -8,18 +8,19 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/config_reader.h"
+#include "common/form/config_reader.h"
 #include "server/schedule/plateau.h"
 
 namespace paramd::server {
 
-// A rate as a function of the step. Any step takes the same time.
+// A rate as a function of the step. Any step takes the same time. Immutable.
 struct Schedule {
   std::function<double(double base_rate, int64_t step)> rate;
   // The step at which its decay is over, if there is one.
   std::optional<int64_t> runs_out;
 };
 
+// A validated schedule.
 struct ScheduleConfig {
   ConfigMap canonical;
   // Never null. With `plateau` it is constant, and the plateau moves its base rate.

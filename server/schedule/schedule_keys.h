@@ -5,12 +5,12 @@
 #include <string_view>
 #include <vector>
 
-#include "server/config/rule_keys.h"
+#include "server/schedule/rule_keys.h"
 #include "server/schedule/schedule.h"
 
 namespace paramd::server {
 
-// What a type of schedule is read with: its keys, and a way to read its children.
+// What a type of schedule is read with: its keys, and a way to read its children. Not thread-safe.
 class ScheduleKeys {
  public:
   // The whole of a nested schedule.

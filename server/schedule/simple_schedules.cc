@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "absl/strings/str_cat.h"
-#include "proto/limits.h"
+#include "common/base/limits.h"
 #include "server/schedule/schedule_keys.h"
 
 namespace paramd::server {
@@ -21,7 +21,7 @@ double Ratio(int64_t part, int64_t whole) {
 }
 
 // Falls from 1 to 0 as x goes from 0 to 1.
-double Wave(double x) { return (1 + std::cos(std::numbers::pi * x)) / 2; }
+double HalfCosine(double x) { return (1 + std::cos(std::numbers::pi * x)) / 2; }
 
 // base * factor^times, which is 0 for a base of 0 even where the power overflows.
 double Compound(double base, double factor, int64_t times) {
@@ -114,7 +114,7 @@ Schedule ReadCosineDecay(ScheduleKeys& in) {
   const int64_t steps = in.keys.Integer("decay_steps", kRequired, 1);
   const double alpha = in.keys.Number("alpha", 0, kFraction);
   return {[=](double base, int64_t step) {
-            return base * (alpha + (1 - alpha) * Wave(Ratio(std::min(step, steps), steps)));
+            return base * (alpha + (1 - alpha) * HalfCosine(Ratio(std::min(step, steps), steps)));
           },
           steps};
 }
@@ -124,7 +124,7 @@ Schedule ReadCosineAnnealing(ScheduleKeys& in) {
   const double floor = in.keys.Number("eta_min", 0, Range::AtLeast(0));
   // The period is taken off in integers, or a late step would lose its phase.
   return {[=](double base, int64_t step) {
-            return floor + (base - floor) * Wave(Ratio(step % (2 * steps), steps));
+            return floor + (base - floor) * HalfCosine(Ratio(step % (2 * steps), steps));
           },
           steps};
 }
@@ -139,7 +139,7 @@ Schedule ReadCosineWarmRestarts(ScheduleKeys& in) {
             const Cycle cycle = CycleAt(step, first_length, growth);
             if (limit > 0 && cycle.index >= limit) return floor;
             const double phase = static_cast<double>(step - cycle.start) / cycle.length;
-            return floor + (Compound(base, decay, cycle.index) - floor) * Wave(phase);
+            return floor + (Compound(base, decay, cycle.index) - floor) * HalfCosine(phase);
           },
           EndOfCycles(limit, first_length, growth)};
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "proto/job_layout.h"
+#include "common/form/job_layout.h"
 #include "server/storage/host_copies.h"
 
 namespace paramd::server {

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "common/form/block_map.h"
+#include "common/wire/element_codec.h"
 #include "kernels/backend.h"
-#include "proto/block_map.h"
-#include "proto/element_codec.h"
+#include "server/base/memory_pool.h"
 #include "server/storage/lock_set.h"
-#include "server/storage/memory_pool.h"
 
 namespace paramd::server {
 
@@ -97,6 +97,8 @@ class DenseTensor {
   std::vector<std::span<float>> PiecesOf(int64_t block) const;
 
   struct Block {
+    // Guards no field: it keeps readers from the block's values and `updates` while they change,
+    // but the one thread that changes them reads them without it.
     mutable absl::Mutex mu;
     // The same for all blocks between steps. Kept here so that it changes with the block.
     int64_t updates = 0;

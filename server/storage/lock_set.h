@@ -7,7 +7,9 @@
 namespace paramd::server {
 
 // Holds the locks of all that one call to a back end touches. Take them in the model's order:
-// tensors before tables, and each by ascending block or stripe.
+// tensors before tables, and each by ascending block or stripe. Not thread-safe.
+//
+// The analysis of locks is off here, since it cannot follow a set that is chosen at run time.
 class LockSet {
  public:
   LockSet() = default;

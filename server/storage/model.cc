@@ -4,10 +4,10 @@
 #include <set>
 #include <utility>
 
-#include "proto/chunk_codec.h"
-#include "proto/hash.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/wire/chunk_codec.h"
 #include "server/config/buffer_changes.h"
 
 namespace paramd::server {
@@ -44,7 +44,7 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
   for (int i = static_cast<int>(model.tensors.size());
        i < spec.tensors_size() && state_bytes < kAbsurdBytes; ++i) {
     const kernels::Optimizer* optimizer = model.config.tensors[i].optimizer;
-    added.emplace_back(model.layout.blocks(i), resources.shard, ShapeOf(spec.tensors(i)),
+    added.emplace_back(model.layout.blocks(i), resources.partition, ShapeOf(spec.tensors(i)),
                        optimizer != nullptr ? optimizer->traits() : kernels::OptimizerTraits());
     gradient_bytes += GradientBytes(added.back());
     state_bytes += added.back().MemoryBytes();
@@ -76,7 +76,7 @@ absl::Status ReplaceBuffers(const Model::Options& options, const ShardResources&
   const v1::JobSpec& spec = model.layout.spec();
   const std::set<int> awaiting(options.awaiting_values.begin(), options.awaiting_values.end());
   for (const int i : RedeclaredIn(spec, options.previous->layout.spec())) {
-    const DenseTensor::Geometry geometry(model.layout.blocks(i), resources.shard,
+    const DenseTensor::Geometry geometry(model.layout.blocks(i), resources.partition,
                                          ShapeOf(spec.tensors(i)), kernels::OptimizerTraits());
     const std::string purpose = "buffer " + Quote(spec.tensors(i).name());
     PARAMD_ASSIGN_OR_RETURN(MemoryPool::Reservation reservation,
@@ -99,7 +99,7 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
   // A stored spec may lack defaults, which all that reads the layout relies on.
   v1::JobLayout complete = layout;
   *complete.mutable_spec() = config.canonical;
-  auto model = std::make_shared<Model>(Model{JobLayout(std::move(complete)), std::move(config)});
+  auto model = std::make_shared<Model>(Model{{JobLayout(std::move(complete)), std::move(config)}});
   if (options.previous != nullptr) {
     model->tensors = options.previous->tensors;
     model->tables = options.previous->tables;
@@ -150,8 +150,9 @@ std::shared_ptr<const Model> Model::Only(const v1::Names& names) const {
     kept_tables.push_back(tables[i]);
   }
   kept_config.canonical = spec;
-  return std::make_shared<Model>(Model{JobLayout(std::move(kept)), std::move(kept_config),
-                                       std::move(kept_tensors), std::move(kept_tables)});
+  return std::make_shared<Model>(Model{{JobLayout(std::move(kept)), std::move(kept_config)},
+                                       std::move(kept_tensors),
+                                       std::move(kept_tables)});
 }
 
 int64_t Model::MemoryBytes() const {
@@ -165,11 +166,6 @@ int64_t Model::StagingBytes() const {
   int64_t gradient_bytes = 0;
   for (const auto& tensor : tensors) gradient_bytes += GradientBytes(tensor->geometry());
   return StagingBytesFor(gradient_bytes, *this);
-}
-
-bool Model::SumsPushes() const {
-  const v1::Mode& mode = layout.spec().mode();
-  return mode.synchronous().max_workers() > 1 || mode.accumulate() > 1;
 }
 
 absl::StatusOr<int> Model::FindReadyTensor(const std::string& name) const {

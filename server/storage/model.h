@@ -8,8 +8,7 @@
 #include "absl/status/statusor.h"
 #include "paramd/v1/checkpoint.pb.h"
 #include "paramd/v1/data.pb.h"
-#include "proto/job_layout.h"
-#include "server/config/job_config.h"
+#include "server/config/job_revision.h"
 #include "server/storage/dense_tensor.h"
 #include "server/storage/row_table.h"
 #include "server/storage/shard_resources.h"
@@ -18,8 +17,8 @@ namespace paramd::server {
 
 // One revision of a job on one shard: its configuration and its storage. The structure is
 // immutable. A later revision keeps every index, and shares the storage of all but the buffers that
-// it declares anew.
-struct Model {
+// it declares anew. Thread-safe as far as its tensors and tables are.
+struct Model : JobRevision {
   struct Options {
     // The revision before, if any.
     const Model* previous = nullptr;
@@ -40,16 +39,12 @@ struct Model {
   int64_t MemoryBytes() const;
   // What is kept free so that a step can always be staged.
   int64_t StagingBytes() const;
-  // Whether a step can be made of several pushes.
-  bool SumsPushes() const;
   bool HasLog() const { return layout.spec().durability() == v1::DURABILITY_LOG; }
   // Finds a tensor that has its values.
   absl::StatusOr<int> FindReadyTensor(const std::string& name) const;
   // Checks that the ids are within the table's bounds and live on `shard`, and counts them.
   absl::StatusOr<int64_t> CheckIds(int table, const v1::Rows& rows, int shard) const;
 
-  JobLayout layout;
-  JobConfig config;
   std::vector<std::shared_ptr<DenseTensor>> tensors;
   std::vector<std::shared_ptr<RowTable>> tables;
   // One for each revision that needed more to stage a step, and their sum.

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "proto/hash.h"
+#include "common/base/hash.h"
 #include "server/storage/stripes.h"
 
 namespace paramd::server {
@@ -15,13 +15,13 @@ uint64_t BucketBits(int64_t id) { return Mix(static_cast<uint64_t>(id)) >> (32 -
 
 }  // namespace
 
-uint64_t RowIndex::BucketOf(int64_t id) const {
+inline uint64_t RowIndex::BucketOf(int64_t id) const {
   const uint64_t round = std::bit_floor(buckets_);
   const uint64_t split = BucketBits(id) & (2 * round - 1);
   return split < buckets_ ? split : split - round;
 }
 
-uint32_t& RowIndex::Head(uint64_t bucket) const {
+inline uint32_t& RowIndex::Head(uint64_t bucket) const {
   return bucket == 0 ? first_head_ : slots_.BucketAt((bucket - 1) * kStripes + stripe_);
 }
 
@@ -104,6 +104,7 @@ void RowIndex::Remove(uint32_t slot) {
   while (*link != slot) link = &slots_.RecordAt(*link).next_in_bucket;
   *link = record.next_in_bucket;
   --size_;
+  ++removals_;
   if (keeps_order_) Unlink(record);
 }
 

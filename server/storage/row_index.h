@@ -24,6 +24,8 @@ class RowIndex {
   // The same for many, whose waits for memory overlap.
   void FindAll(std::span<const int64_t> ids, std::span<uint32_t> found) const;
   std::vector<uint32_t> Slots() const;
+  // While it stays the same, so does the slot of any id that has been found.
+  uint64_t removals() const { return removals_; }
 
   // The id must be absent. Its record starts without updates.
   void Insert(int64_t id, uint32_t slot, int64_t now);
@@ -51,6 +53,7 @@ class RowIndex {
   const size_t stripe_;
   const bool keeps_order_;
   uint64_t size_ = 0;
+  uint64_t removals_ = 0;
   uint64_t buckets_ = 1;
   // The one bucket that exists before any slot does.
   mutable uint32_t first_head_ = kNoSlot;

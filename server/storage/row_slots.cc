@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "common/base/limits.h"
+#include "common/base/status.h"
 #include "kernels/cpu/pages.h"
-#include "proto/limits.h"
-#include "proto/status.h"
 
 namespace paramd::server {
 namespace {
@@ -44,13 +44,13 @@ absl::StatusOr<RowSlots::Promise> RowSlots::Reserve(int64_t rows, const std::str
   });
 }
 
-RowSlots::Promise RowSlots::Insure(int64_t rows) {
+RowSlots::Promise RowSlots::HoldBackFreed(int64_t rows) {
   const absl::MutexLock lock(&mu_);
-  insured_ += rows;
+  most_held_back_ += rows;
   return Promise(this, [self = shared_from_this(), rows](const void* /*slots*/) {
     const absl::MutexLock releasing(&self->mu_);
-    self->insured_ -= rows;
-    self->held_back_ = std::min(self->held_back_, self->insured_);
+    self->most_held_back_ -= rows;
+    self->held_back_ = std::min(self->held_back_, self->most_held_back_);
   });
 }
 
@@ -72,7 +72,7 @@ void RowSlots::Free(std::span<const uint32_t> slots) {
   const absl::MutexLock lock(&mu_);
   free_.insert(free_.end(), slots.begin(), slots.end());
   in_use_ -= std::ssize(slots);
-  held_back_ = std::min(held_back_ + std::ssize(slots), insured_);
+  held_back_ = std::min(held_back_ + std::ssize(slots), most_held_back_);
 }
 
 std::vector<bool> RowSlots::WhichAreFree() const {

@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/storage/memory_pool.h"
+#include "server/base/memory_pool.h"
 
 namespace paramd::server {
 
@@ -56,7 +56,7 @@ class RowSlots : public std::enable_shared_from_this<RowSlots> {
   absl::StatusOr<Promise> Reserve(int64_t rows, const std::string& purpose);
   // For a write that counts on so many rows being there. Should they be freed before it is applied,
   // their slots are not promised to others.
-  Promise Insure(int64_t rows);
+  Promise HoldBackFreed(int64_t rows);
   // Fills `slots`. The first so many that it returns have been used before; the rest are all zero.
   size_t Take(std::span<uint32_t> slots);
   void Free(std::span<const uint32_t> slots);
@@ -135,8 +135,8 @@ class RowSlots : public std::enable_shared_from_this<RowSlots> {
 
   mutable absl::Mutex mu_;
   int64_t promised_ ABSL_GUARDED_BY(mu_) = 0;
-  int64_t insured_ ABSL_GUARDED_BY(mu_) = 0;
-  // Slots that were freed while insured.
+  int64_t most_held_back_ ABSL_GUARDED_BY(mu_) = 0;
+  // Slots that were freed under HoldBackFreed, which allows `most_held_back_` in all.
   int64_t held_back_ ABSL_GUARDED_BY(mu_) = 0;
   std::vector<uint32_t> free_ ABSL_GUARDED_BY(mu_);
   std::vector<Slab> slabs_ ABSL_GUARDED_BY(mu_);

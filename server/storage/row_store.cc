@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "server/storage/host_copies.h"
 
 namespace paramd::server {
@@ -19,10 +19,7 @@ RowStore::RowStore(size_t image_floats, size_t row_floats, bool keeps_order,
   for (size_t s = 0; s < kStripes; ++s) stripes_.emplace_back(*slots_, s, keeps_order);
 }
 
-absl::StatusOr<RowSlots::Promise> RowStore::Reserve(std::span<const int64_t> ids,
-                                                    const std::string& table) const {
-  // Before the search, or a row could go unnoticed between the two.
-  RowSlots::Promise insurance = slots_->Insure(std::ssize(ids));
+int64_t RowStore::CountAbsent(std::span<const int64_t> ids) const {
   const StripedIds striped(ids);
   int64_t count = 0;
   std::vector<uint32_t> found;
@@ -42,11 +39,26 @@ absl::StatusOr<RowSlots::Promise> RowStore::Reserve(std::span<const int64_t> ids
     std::sort(absent.begin(), absent.end());
     count += std::unique(absent.begin(), absent.end()) - absent.begin();
   }
-  if (count == 0) return insurance;
+  return count;
+}
+
+absl::StatusOr<RowSlots::Promise> RowStore::Reserve(std::span<const int64_t> ids,
+                                                    const std::string& table) const {
+  return Reserve(
+      std::ssize(ids), [&] { return CountAbsent(ids); }, table);
+}
+
+absl::StatusOr<RowSlots::Promise> RowStore::Reserve(int64_t ids,
+                                                    absl::FunctionRef<int64_t()> count_absent,
+                                                    const std::string& table) const {
+  // Before the search, or a row could go unnoticed between the two.
+  RowSlots::Promise held_back = slots_->HoldBackFreed(ids);
+  const int64_t count = count_absent();
+  if (count == 0) return held_back;
   PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise promise,
                           slots_->Reserve(count, absl::StrCat("adding ", Count(count, "row"),
                                                               " to table ", Quote(table))));
-  return RowSlots::Both(std::move(insurance), std::move(promise));
+  return RowSlots::Both(std::move(held_back), std::move(promise));
 }
 
 std::vector<uint32_t> RowStore::Add(Stripe& stripe, std::span<const int64_t> ids, int64_t now) {
@@ -79,22 +91,21 @@ void RowStore::Remove(std::span<const int64_t> ids) {
   }
 }
 
-int64_t RowStore::Evict(int64_t idle_since, int64_t most, BeforeRemoval before_removal) {
-  const int64_t before = size();
-  while (true) {
-    int64_t oldest = std::numeric_limits<int64_t>::max();
-    for (const Stripe& stripe : stripes_) {
-      oldest = std::min(oldest, stripe.index.OldestWrite().value_or(oldest));
-    }
-    const auto excess = [&] { return oldest <= idle_since ? size() : size() - most; };
-    if (excess() <= 0) return before - size();
-    for (Stripe& stripe : stripes_) {
-      if (excess() <= 0 || stripe.index.OldestWrite() != oldest) continue;
-      const std::vector<int64_t> ids = stripe.index.OldestIds(excess());
-      before_removal(ids);
-      Remove(ids);
-    }
+std::vector<int64_t> RowStore::NextToEvict(int64_t idle_since, int64_t most) {
+  constexpr size_t kEnoughIds = size_t{1} << 14;
+  int64_t oldest = std::numeric_limits<int64_t>::max();
+  for (const Stripe& stripe : stripes_) {
+    oldest = std::min(oldest, stripe.index.OldestWrite().value_or(oldest));
   }
+  const int64_t excess = oldest <= idle_since ? size() : size() - most;
+  std::vector<int64_t> ids;
+  for (Stripe& stripe : stripes_) {
+    if (std::ssize(ids) >= excess || ids.size() >= kEnoughIds) break;
+    if (stripe.index.OldestWrite() != oldest) continue;
+    const std::vector<int64_t> more = stripe.index.OldestIds(excess - std::ssize(ids));
+    ids.insert(ids.end(), more.begin(), more.end());
+  }
+  return ids;
 }
 
 RowStore::Entry RowStore::EntryAt(uint32_t slot) const {

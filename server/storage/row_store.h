@@ -25,7 +25,8 @@ class RowStore {
     Stripe(const RowSlots& slots, size_t number, bool keeps_order)
         : index(slots, number, keeps_order) {}
 
-    // Guards the index, and the records and images of its rows.
+    // Guards no field: it keeps readers from the index and from the records and images of its rows
+    // while they change, but the one thread that changes them reads them without it.
     mutable absl::Mutex mu;
     RowIndex index;
   };
@@ -36,9 +37,6 @@ class RowStore {
     uint32_t slot;
     uint32_t updates;
   };
-
-  // Called with the ids of rows that are about to go.
-  using BeforeRemoval = absl::FunctionRef<void(std::span<const int64_t>)>;
 
   // `row_floats` is `image_floats` and any padding. Only a store that keeps order can evict.
   RowStore(size_t image_floats, size_t row_floats, bool keeps_order,
@@ -53,14 +51,17 @@ class RowStore {
   // Sets memory aside so that all the ids can be written, whatever is removed meanwhile.
   absl::StatusOr<RowSlots::Promise> Reserve(std::span<const int64_t> ids,
                                             const std::string& table) const;
+  // The same for a caller that searches by itself. count_absent() gives the distinct absent ids.
+  absl::StatusOr<RowSlots::Promise> Reserve(int64_t ids, absl::FunctionRef<int64_t()> count_absent,
+                                            const std::string& table) const;
   // Adds distinct ids that are absent, with images of zeros, and returns their slots. Their stripe
   // must be locked.
   std::vector<uint32_t> Add(Stripe& stripe, std::span<const int64_t> ids, int64_t now);
   // Removes those that are present.
   void Remove(std::span<const int64_t> ids);
-  // Removes the rows last written at or before `idle_since`, and then the oldest until at most
-  // `most` are left. Returns how many went.
-  int64_t Evict(int64_t idle_since, int64_t most, BeforeRemoval before_removal);
+  // The next rows to remove, until it gives none: those last written at or before `idle_since`, and
+  // then the oldest while more than `most` are left.
+  std::vector<int64_t> NextToEvict(int64_t idle_since, int64_t most);
 
   // A stripe's rows, by ascending slot.
   std::vector<Entry> List(size_t stripe) const;
@@ -76,6 +77,7 @@ class RowStore {
 
  private:
   Entry EntryAt(uint32_t slot) const;
+  int64_t CountAbsent(std::span<const int64_t> ids) const;
 
   const size_t image_floats_;
   const kernels::Backend& backend_;

@@ -1,17 +1,21 @@
 #include "server/storage/row_table.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
-#include "proto/limits.h"
-#include "proto/status.h"
-#include "proto/text.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
 
 namespace paramd::server {
 namespace {
 
 static_assert(kMaxDim <= kernels::Backend::kMaxRowFloats);
+
+// Finding a row takes about as long as updating so many floats.
+constexpr size_t kFloatsPerSearch = 16;
 
 size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
                  const kernels::Backend& backend) {
@@ -23,12 +27,13 @@ size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
 std::optional<int64_t> ShareOfCap(const v1::TableSpec& spec, const kernels::OptimizerTraits& traits,
                                   const ShardResources& resources) {
   if (spec.max_rows() == 0 && spec.max_bytes() == 0) return std::nullopt;
-  int64_t rows = kMaxRowsPerShard * resources.shard_count;
+  int64_t rows = kMaxRowsPerShard * resources.partition_count;
   if (spec.max_rows() > 0) rows = std::min(rows, spec.max_rows());
   if (spec.max_bytes() > 0) {
     rows = std::min(rows, spec.max_bytes() / RowTable::CappedRowBytes(spec, traits));
   }
-  return rows / resources.shard_count + (resources.shard < rows % resources.shard_count ? 1 : 0);
+  return rows / resources.partition_count +
+         (resources.partition < rows % resources.partition_count ? 1 : 0);
 }
 
 }  // namespace
@@ -76,56 +81,104 @@ int64_t RowTable::MemoryBytes() const {
          (candidates_ ? candidates_->size() * RowSlots::kOverheadBytes : 0);
 }
 
-std::vector<uint32_t> RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType type,
-                                       char* to) const {
-  const auto put = [&](size_t position, std::span<const float> row) {
-    EncodeElements(row, type, to + position * dim_ * ElementBytes(type));
-  };
+void RowTable::LookupStripes(const StripedIds& striped, size_t first, size_t end, bool average,
+                             const kernels::Backend::TakeRow& put,
+                             std::vector<uint32_t>& absent) const {
   const RowSlots& slots = rows_.slots();
-  const StripedIds striped(ids);
-  std::vector<uint32_t> absent;
+  size_t count = 0;
+  for (size_t s = first; s < end; ++s) count += striped.IdsIn(s).size();
+  if (count == 0) return;
+  std::vector<uint32_t> found(count);
   std::vector<uint32_t> present;
-  std::vector<uint32_t> found;
   std::vector<const float*> rows;
-  const size_t batch = resources_.BatchSize(kStripes);
-  for (size_t first = 0; first < kStripes; first += batch) {
-    LockSet locks;
-    present.clear();
-    rows.clear();
-    for (size_t s = first; s < first + batch; ++s) {
-      found.resize(striped.IdsIn(s).size());
-      if (found.empty()) continue;
-      locks.ReaderLock(rows_.stripe(s).mu);
-      rows_.stripe(s).index.FindAll(striped.IdsIn(s), found);
-      for (size_t i = 0; i < found.size(); ++i) {
-        (found[i] == kNoSlot ? absent : present).push_back(striped.PositionsIn(s)[i]);
-        if (found[i] == kNoSlot) continue;
-        const bool from_average = average && has_average_ && slots.RecordAt(found[i]).updates > 0;
-        rows.push_back(slots.At(found[i]) + (from_average ? state_slots_ * dim_ : 0));
-      }
+  present.reserve(count);
+  rows.reserve(count);
+  LockSet locks;
+  for (size_t s = first; s < end; ++s) {
+    const std::span<const int64_t> ids = striped.IdsIn(s);
+    if (ids.empty()) continue;
+    locks.ReaderLock(rows_.stripe(s).mu);
+    rows_.stripe(s).index.FindAll(ids, found);
+    for (size_t i = 0; i < ids.size(); ++i) {
+      (found[i] == kNoSlot ? absent : present).push_back(striped.PositionsIn(s)[i]);
+      if (found[i] == kNoSlot) continue;
+      const bool from_average = average && has_average_ && slots.RecordAt(found[i]).updates > 0;
+      rows.push_back(slots.At(found[i]) + (from_average ? state_slots_ * dim_ : 0));
     }
-    if (rows.empty()) continue;
-    resources_.backend.Gather(rows, dim_,
-                              [&](size_t i, std::span<const float> row) { put(present[i], row); });
   }
-  if (absent.empty()) return absent;
-  const std::shared_ptr<const RowInitializer> init = initializer();
-  std::vector<float> initial(dim_);
-  for (const uint32_t position : absent) {
-    init->Fill(ids[position], initial);
-    put(position, initial);
-  }
-  return absent;
+  if (rows.empty()) return;
+  resources_.backend.Gather(rows, dim_,
+                            [&](size_t i, std::span<const float> row) { put(present[i], row); });
 }
 
-absl::StatusOr<RowSlots::Promise> RowTable::Reserve(std::span<const int64_t> ids) const {
-  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise rows, rows_.Reserve(ids, name_));
+std::vector<uint32_t> RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType type,
+                                       char* to) const {
+  const kernels::Backend::TakeRow put = [&](size_t position, std::span<const float> row) {
+    EncodeElements(row, type, to + position * dim_ * ElementBytes(type));
+  };
+  const StripedIds striped(ids);
+  const std::shared_ptr<const RowInitializer> init = initializer();
+  // By the first stripe of each batch.
+  std::array<std::vector<uint32_t>, kStripes> absent;
+  resources_.ForEachBatch(kStripes, ids.size() * dim_, [&](size_t first, size_t end) {
+    LookupStripes(striped, first, end, average, put, absent[first]);
+    std::vector<float> initial(absent[first].empty() ? 0 : dim_);
+    for (const uint32_t position : absent[first]) {
+      init->Fill(ids[position], initial);
+      put(position, initial);
+    }
+  });
+  std::vector<uint32_t> all;
+  for (const std::vector<uint32_t>& some : absent) all.insert(all.end(), some.begin(), some.end());
+  return all;
+}
+
+absl::StatusOr<RowSlots::Promise> RowTable::WithCandidates(RowSlots::Promise rows,
+                                                           int64_t ids) const {
   if (!candidates_) return rows;
   // For every id, since even one that has a row may lose it before the write is applied.
   PARAMD_ASSIGN_OR_RETURN(
       RowSlots::Promise candidates,
-      candidates_->slots().Reserve(std::ssize(ids), "admitting ids to table " + Quote(name_)));
+      candidates_->slots().Reserve(ids, "admitting ids to table " + Quote(name_)));
   return RowSlots::Both(std::move(rows), std::move(candidates));
+}
+
+absl::StatusOr<RowSlots::Promise> RowTable::Reserve(std::span<const int64_t> ids) const {
+  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise rows, rows_.Reserve(ids, name_));
+  return WithCandidates(std::move(rows), std::ssize(ids));
+}
+
+int64_t RowTable::FindSlots(size_t stripe, StripeGradients& gradients) const {
+  std::vector<int64_t> ids(gradients.rows.size());
+  std::ranges::transform(gradients.rows, ids.begin(), &StripeGradients::Row::id);
+  std::vector<uint32_t> found(ids.size());
+  {
+    const absl::ReaderMutexLock lock(&rows_.stripe(stripe).mu);
+    rows_.stripe(stripe).index.FindAll(ids, found);
+    gradients.removals = rows_.stripe(stripe).index.removals();
+  }
+  for (size_t i = 0; i < found.size(); ++i) gradients.rows[i].slot = found[i];
+  return std::ranges::count(found, kNoSlot);
+}
+
+absl::StatusOr<RowSlots::Promise> RowTable::ReserveUpdate(std::span<const int64_t> ids,
+                                                          float* values,
+                                                          RowGradients& gradients) const {
+  if (ids.empty()) return RowSlots::Promise();
+  const auto count_absent = [&] {
+    const StripedIds striped(ids);
+    gradients.resize(kStripes);
+    std::atomic<int64_t> absent = 0;
+    resources_.threads.ParallelFor(kStripes, ids.size() * kFloatsPerSearch, [&](size_t s) {
+      if (striped.IdsIn(s).empty()) return;
+      gradients[s] = StripeGradients::Of(striped.IdsIn(s), striped.PositionsIn(s), values, dim_);
+      absent += FindSlots(s, gradients[s]);
+    });
+    return absent.load();
+  };
+  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise rows,
+                          rows_.Reserve(std::ssize(ids), count_absent, name_));
+  return WithCandidates(std::move(rows), std::ssize(ids));
 }
 
 void RowTable::Assign(std::span<const int64_t> ids, const float* values) {
@@ -181,7 +234,7 @@ uint32_t RowTable::Hold(RowStore& store, int64_t id, uint32_t updates, int64_t i
 }
 
 void RowTable::Rewrite(std::span<const int64_t> ids,
-                       absl::FunctionRef<void(size_t, Draft&)> rewrite) {
+                       absl::FunctionRef<void(size_t, HostRow&)> rewrite) {
   const std::shared_ptr<const RowInitializer> init = initializer();
   const size_t floats = rows_.image_floats();
   const StripedIds striped(ids);
@@ -197,7 +250,7 @@ void RowTable::Rewrite(std::span<const int64_t> ids,
     std::vector<float> after(wanted.size() * floats);
     std::vector<uint32_t> slots;
     for (size_t i = 0, next = 0; i < wanted.size(); ++i) {
-      Draft row{std::span(after).subspan(slots.size() * floats, floats)};
+      HostRow row{std::span(after).subspan(slots.size() * floats, floats)};
       if (next < found.size() && found[next].id == wanted[i]) {
         std::copy_n(&before[next * floats], floats, row.image.begin());
         row = {row.image, found[next].updates, clock_ - found[next].written_at, true};
@@ -251,36 +304,56 @@ void RowTable::KeepAdmitted(size_t stripe_number, std::vector<int64_t>& ids) {
   }
 }
 
-void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t end, LockSet& locks,
+std::vector<uint32_t> RowTable::PresentSlots(size_t stripe,
+                                             const StripeGradients& gradients) const {
+  const RowIndex& index = rows_.stripe(stripe).index;
+  const bool are_valid = gradients.removals == index.removals();
+  std::vector<uint32_t> slots(gradients.rows.size(), kNoSlot);
+  std::vector<int64_t> unknown;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const StripeGradients::Row& row = gradients.rows[i];
+    if (are_valid && row.slot != kNoSlot) {
+      slots[i] = row.slot;
+      __builtin_prefetch(&rows_.slots().RecordAt(row.slot), /*rw=*/1);
+    } else {
+      unknown.push_back(row.id);
+    }
+  }
+  if (unknown.empty()) return slots;
+  std::vector<uint32_t> found(unknown.size());
+  index.FindAll(unknown, found);
+  auto next = found.begin();
+  for (uint32_t& slot : slots) {
+    if (slot == kNoSlot) slot = *next++;
+  }
+  return slots;
+}
+
+void RowTable::BeginUpdate(const RowGradients& gradients, size_t first, size_t end, LockSet& locks,
                            std::vector<kernels::Segment>& segments) {
   RowSlots& slots = rows_.slots();
-  std::vector<int64_t> ids;
-  std::vector<uint32_t> found;
   std::vector<int64_t> added;
   std::vector<int64_t> new_ids;
   std::vector<float*> new_rows;
   for (size_t s = first; s < end; ++s) {
-    const std::vector<Row>& rows = gradients[s];
+    const std::vector<StripeGradients::Row>& rows = gradients[s].rows;
     if (rows.empty()) continue;
-    ids.resize(rows.size());
-    found.resize(rows.size());
-    for (size_t i = 0; i < rows.size(); ++i) ids[i] = rows[i].id;
     RowStore::Stripe& stripe = rows_.stripe(s);
     locks.Lock(stripe.mu);
-    stripe.index.FindAll(ids, found);
+    std::vector<uint32_t> found = PresentSlots(s, gradients[s]);
 
     added.clear();
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (found[i] == kNoSlot) added.push_back(ids[i]);
+      if (found[i] == kNoSlot) added.push_back(rows[i].id);
     }
     if (candidates_ && !added.empty()) KeepAdmitted(s, added);
     const std::vector<uint32_t> new_slots = rows_.Add(stripe, added, clock_);
 
     segments.reserve(segments.size() + rows.size());
     for (size_t i = 0, next_new = 0; i < rows.size(); ++i) {
-      if (next_new < added.size() && added[next_new] == ids[i]) {
+      if (next_new < added.size() && added[next_new] == rows[i].id) {
         found[i] = new_slots[next_new++];
-        new_ids.push_back(ids[i]);
+        new_ids.push_back(rows[i].id);
         new_rows.push_back(slots.At(found[i]));
       }
       if (found[i] == kNoSlot) continue;
@@ -304,8 +377,8 @@ void RowTable::BeginUpdate(const StripedRows& gradients, size_t first, size_t en
                              [&](size_t i, std::span<float> row) { init->Fill(new_ids[i], row); });
 }
 
-void RowTable::Evict(RowStore::BeforeRemoval before_removal) {
-  if (!max_idle_steps_ && !max_rows_) return;
+RowTable::Eviction RowTable::NextEviction() {
+  if (!max_idle_steps_ && !max_rows_) return {};
   if (std::exchange(is_out_of_order_, false)) {
     rows_.FinishLoading();
     if (candidates_) candidates_->FinishLoading();
@@ -313,8 +386,15 @@ void RowTable::Evict(RowStore::BeforeRemoval before_removal) {
   const int64_t idle_since =
       max_idle_steps_ ? clock_ - *max_idle_steps_ : std::numeric_limits<int64_t>::min();
   const int64_t most = max_rows_.value_or(kMaxRowsPerShard);
-  evicted_rows_ += rows_.Evict(idle_since, most, before_removal);
-  if (candidates_) candidates_->Evict(idle_since, most * kCandidatesPerRow, before_removal);
+  std::vector<int64_t> ids = rows_.NextToEvict(idle_since, most);
+  if (!ids.empty() || !candidates_) return {std::move(ids)};
+  return {candidates_->NextToEvict(idle_since, most * kCandidatesPerRow), true};
+}
+
+void RowTable::Evict(const Eviction& eviction) {
+  if (eviction.are_candidates) return candidates_->Remove(eviction.ids);
+  rows_.Remove(eviction.ids);
+  evicted_rows_ += std::ssize(eviction.ids);
 }
 
 }  // namespace paramd::server

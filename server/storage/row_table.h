@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -9,10 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
+#include "common/form/row_initializer.h"
+#include "common/wire/element_codec.h"
 #include "paramd/v1/job.pb.h"
-#include "proto/element_codec.h"
-#include "proto/row_initializer.h"
 #include "server/storage/lock_set.h"
+#include "server/storage/row_gradients.h"
 #include "server/storage/row_store.h"
 
 namespace paramd::server {
@@ -21,20 +22,19 @@ namespace paramd::server {
 // optimizer state lie side by side. Any thread may read, and sees each row whole.
 class RowTable {
  public:
-  struct Row {
-    int64_t id;
-    float* values;
-  };
-  // Rows with distinct ids, by stripe.
-  using StripedRows = std::array<std::vector<Row>, kStripes>;
-
   // A row on the host, while it is rewritten. One that is absent has its initial values.
-  struct Draft {
+  struct HostRow {
     std::span<float> image;
     uint32_t updates = 0;
     // The steps since it was last written.
     int64_t idle = 0;
     bool is_held = false;
+  };
+
+  // Rows or candidates that are about to go.
+  struct Eviction {
+    std::vector<int64_t> ids;
+    bool are_candidates = false;
   };
 
   // A table with a cap remembers so many candidates for each row that it may hold.
@@ -70,26 +70,39 @@ class RowTable {
 
   // Sets memory aside for writing the ids. Hold the promise until they are written.
   absl::StatusOr<RowSlots::Promise> Reserve(std::span<const int64_t> ids) const;
+  // The same for a push, with one row of `values` for each id. It also sorts those into
+  // `gradients`.
+  absl::StatusOr<RowSlots::Promise> ReserveUpdate(std::span<const int64_t> ids, float* values,
+                                                  RowGradients& gradients) const;
 
-  // The rest is for the thread that applies changes.
+  // The rest is for the task that applies changes.
 
   // Of the rows for one id, the last wins. They need no admission.
   void Assign(std::span<const int64_t> ids, const float* values);
   void Delete(std::span<const int64_t> ids);
-  // Lets rewrite(place in `ids`, draft) change, add or remove each row. The ids must be distinct.
-  void Rewrite(std::span<const int64_t> ids, absl::FunctionRef<void(size_t, Draft&)> rewrite);
+  // Lets rewrite(place in `ids`, row) change, add or remove each row. The ids must be distinct.
+  void Rewrite(std::span<const int64_t> ids, absl::FunctionRef<void(size_t, HostRow&)> rewrite);
   void SetCandidates(std::span<const int64_t> ids, std::span<const uint32_t> updates,
                      std::span<const int64_t> idle);
   void SetInitializer(RowInitializer initializer);
   void BeginStep() { ++clock_; }
   // Locks the stripes [first, end), counts an update for each of their gradients whose row is
   // admitted, and adds the segments that the caller must now update. Threads may share the stripes.
-  void BeginUpdate(const StripedRows& gradients, size_t first, size_t end, LockSet& locks,
+  void BeginUpdate(const RowGradients& gradients, size_t first, size_t end, LockSet& locks,
                    std::vector<kernels::Segment>& segments);
-  // After each step or assignment.
-  void Evict(RowStore::BeforeRemoval before_removal);
+  // After each step or assignment, call these in turn until the first gives no ids.
+  Eviction NextEviction();
+  void Evict(const Eviction& eviction);
 
  private:
+  absl::StatusOr<RowSlots::Promise> WithCandidates(RowSlots::Promise rows, int64_t ids) const;
+  // Notes the slot of each, and returns how many have none.
+  int64_t FindSlots(size_t stripe, StripeGradients& gradients) const;
+  // Their slots as they are now. The stripe must be locked.
+  std::vector<uint32_t> PresentSlots(size_t stripe, const StripeGradients& gradients) const;
+  // As Lookup, for the stripes [first, end). Adds the absent ones to `absent`.
+  void LookupStripes(const StripedIds& striped, size_t first, size_t end, bool average,
+                     const kernels::Backend::TakeRow& put, std::vector<uint32_t>& absent) const;
   // Counts a step for ids of one stripe that have no row, and keeps those that now get one.
   void KeepAdmitted(size_t stripe, std::vector<int64_t>& ids);
 

@@ -4,14 +4,15 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/thread_pool.h"
-#include "server/storage/memory_pool.h"
+#include "server/base/executor.h"
+#include "server/base/memory_pool.h"
 
 namespace paramd::server {
 
 class DataFolder;
 class StagingGate;
 
-// What all jobs of a shard share.
+// What all jobs of a shard share. Each member is thread-safe.
 struct ShardResources {
   // How many of `count` pieces of work go into one call to the back end. The CPU takes them one by
   // one, so that threads share them and each lock is held briefly. A GPU takes them all.
@@ -26,8 +27,12 @@ struct ShardResources {
                         [&](size_t i) { work(i * size, (i + 1) * size); });
   }
 
-  int shard;
-  int shard_count;
+  // The share of each job that it holds.
+  int partition;
+  int partition_count;
+  // Then its writers commit by themselves.
+  bool is_on_leader;
+  Executor& executor;
   const kernels::Backend& backend;
   kernels::ThreadPool& threads;
   MemoryPool& memory;

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "proto/hash.h"
+#include "common/base/hash.h"
 
 namespace paramd::server {
 
@@ -20,7 +20,7 @@ constexpr size_t StripeOf(int64_t id) {
   return Mix(static_cast<uint64_t>(id)) >> (64 - kStripeBits);
 }
 
-// A list of ids, grouped by stripe. Within a stripe they keep their order.
+// A list of ids, grouped by stripe. Within a stripe they keep their order. Immutable.
 class StripedIds {
  public:
   explicit StripedIds(std::span<const int64_t> ids) : ids_(ids.size()), positions_(ids.size()) {

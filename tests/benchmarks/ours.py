@@ -1,25 +1,32 @@
-"""paramd as a contender: from Python, on one shard, async, with default flags."""
+"""paramd as a contender: from Python, on one shard, async, in memory, and over TCP unless said."""
 
 import contextlib
+import itertools
 import json
+import mmap
 import multiprocessing
+import os
 import statistics
 import subprocess
+import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 from contest import timed
+from relay import relayed
+from usage import cpu_seconds, mebibytes
 from workloads import BATCH_ROWS, DIM, PARAMETERS, batches, gradient, transformer_sizes
 
 import paramd
 from paramd.local_cluster import server_program
 
+PATHS = {"shared memory": {}, "tcp": {"shared_memory": False}, "grpc": {"direct": False}}
+
 
 @contextlib.contextmanager
-def connected(shards=1):
-    with paramd.LocalCluster(shards) as cluster:
-        yield cluster, paramd.connect(cluster.address)
+def connected(shards=1, path="tcp", folder=None):
+    with paramd.LocalCluster(shards, folder) as cluster:
+        yield cluster, paramd.connect(cluster.address, **PATHS[path])
 
 
 def dense_stepper(client, sizes, **options):
@@ -29,38 +36,108 @@ def dense_stepper(client, sizes, **options):
     return lambda: job.push_pull(gradients, out=weights)
 
 
-def sparse_stepper(client, rows, optimizer):
-    job = client.open_job("sparse", optimizer=optimizer, tables={"t": {"dim": DIM}})
+def sparse_stepper(client, rows, optimizer, **options):
+    job = client.open_job("sparse", optimizer=optimizer, tables={"t": {"dim": DIM}}, **options)
     filling = gradient(100_000, DIM)
     for first in range(0, rows, len(filling)):
         job.push(sparse={"t": (np.arange(first, first + len(filling)), filling)})
     drawn, gradients = batches(rows), gradient(BATCH_ROWS, DIM)
+    pairs = itertools.pairwise(drawn)
 
     def step():
-        ids = next(drawn)
-        job.lookup("t", ids)
-        job.push(sparse={"t": (ids, gradients)})
+        ids, next_ids = next(pairs)
+        job.push_lookup(sparse={"t": (ids, gradients)}, lookup={"t": next_ids})
 
     return step
 
 
+def program(name):
+    return server_program().resolve().with_name(name)
+
+
+def bare(step, name="bare_server"):
+    """The yardstick, which sets itself up for each round."""
+    yield lambda: json.loads(subprocess.check_output(program(name)))[step]
+
+
 def kernel(rule, threads, figure="ours_ms"):
     """`figure` may also be "peer_ms", the plain loop, or "speed", their ratio turn by turn."""
-    program = server_program().resolve().with_name("cpu_benchmark")
-    command = [program, f"--benchmark_filter=^{rule}/plain_loop/threads:{threads}/"]
+    command = [
+        program("cpu_benchmark"),
+        f"--benchmark_filter=^{rule}/plain_loop/threads:{threads}/",
+    ]
     command.append("--benchmark_format=json")
     yield lambda: json.loads(subprocess.check_output(command))["benchmarks"][0][figure]
 
 
-def dense(wire="float32", mixed=False):
+def dense(wire="float32", mixed=False, path="tcp"):
     sizes = transformer_sizes(PARAMETERS) if mixed else [PARAMETERS]
-    with connected() as (_, client):
+    with connected(path=path) as (_, client):
         yield timed(dense_stepper(client, sizes, push_dtype=wire, pull_dtype=wire))
 
 
-def sparse(rows, optimizer):
+def sparse(rows, optimizer, path="tcp"):
+    with connected(path=path) as (_, client):
+        yield timed(sparse_stepper(client, rows, optimizer), 61)
+
+
+def stepper(client, step):
+    if step == "dense":
+        return dense_stepper(client, [PARAMETERS]), 9
+    return sparse_stepper(client, 10**6, "adam"), 25
+
+
+def unlogged(step):
     with connected() as (_, client):
-        yield timed(sparse_stepper(client, rows, optimizer), 25)
+        yield timed(*stepper(client, step))
+
+
+def logged(step):
+    """Over spent segments, as a log is after its job's first checkpoints."""
+    with tempfile.TemporaryDirectory() as folder, connected(folder=folder) as (_, client):
+        run, job = timed(*stepper(client, step)), client.open_job(step)
+
+        def measure():
+            taken = run()
+            job.checkpoint()
+            os.sync()
+            return taken
+
+        for _ in range(2):
+            measure()
+        yield measure
+
+
+def disk_write(step):
+    """The step's push, past the page cache and synced, over a file that has been written."""
+    size, count = (4 * PARAMETERS, 9) if step == "dense" else (BATCH_ROWS * (4 * DIM + 8), 25)
+    data = mmap.mmap(-1, size)
+    data.write(os.urandom(size))
+    with tempfile.NamedTemporaryFile() as scratch:
+        file = os.open(scratch.name, os.O_WRONLY | os.O_DIRECT)
+        places = itertools.cycle(range(count + 1))
+        yield timed(lambda: (os.pwrite(file, data, next(places) * size), os.fdatasync(file)), count)
+
+
+def commit(shards, touched=1, workers=16):
+    """The microseconds of shard 0's CPU for a push of 4 bytes to each of so many shards."""
+    with paramd.LocalCluster(shards) as cluster:
+        command = [server_program(), "bench", f"--address={cluster.address}", "--json"]
+        command += [f"--workers={workers}", f"--dense={4 * touched}", f"--tensors={touched}"]
+
+        def measure():
+            before = cpu_seconds(cluster.pids[0])
+            report = json.loads(subprocess.check_output([*command, "--push-only", "--seconds=2"]))
+            return 1e6 * (cpu_seconds(cluster.pids[0]) - before) / report["pushes"]
+
+        yield measure
+
+
+def round_trips(size, shards=1, milliseconds=100):
+    """How many a push and pull waits for: what one of so many ms adds, in such trips."""
+    with paramd.LocalCluster(shards) as cluster, relayed(cluster, milliseconds) as link:
+        run = timed(dense_stepper(link.client, [size // 4]), 3)
+        yield lambda: link.round_trips(run)
 
 
 def small_call(kind):
@@ -136,11 +213,6 @@ def crowd(workers, size):
         yield measure
 
 
-def _mebibytes(pid, key):
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
-
-
 def peak_memory():
     """In MiB, under the dense step."""
     with connected() as (cluster, client):
@@ -148,7 +220,7 @@ def peak_memory():
 
         def measure():
             run()
-            return _mebibytes(cluster.pids[0], "VmHWM")
+            return mebibytes(cluster.pids[0], "VmHWM")
 
         yield measure
 
@@ -159,9 +231,9 @@ def memory_growth(steps):
         step = dense_stepper(client, [2**18])
 
         def measure():
-            before = _mebibytes(cluster.pids[0], "VmRSS")
+            before = mebibytes(cluster.pids[0], "VmRSS")
             for _ in range(steps):
                 step()
-            return _mebibytes(cluster.pids[0], "VmRSS") - before
+            return mebibytes(cluster.pids[0], "VmRSS") - before
 
         yield measure

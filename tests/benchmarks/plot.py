@@ -13,7 +13,7 @@ TITLES = {
 
 results = json.loads(Path(sys.argv[1]).read_text())
 pyplot.rcParams["svg.fonttype"] = "none"
-figure, panels = pyplot.subplots(2, figsize=(8, 5.6), layout="constrained", height_ratios=[4, 3])
+figure, panels = pyplot.subplots(2, figsize=(8, 7), layout="constrained")
 for panel, (name, title) in zip(panels, TITLES.items(), strict=True):
     ranked = sorted(results["contests"][name]["figures"].items(), key=lambda x: -x[1]["median"])
     for row, (label, found) in enumerate(ranked):

@@ -1,8 +1,9 @@
 """What a cluster of many machines would depend on, as far as one machine can show it.
 
-    .venv/bin/python tests/benchmarks/scaling.py [shards] [commits] [delay]
+    .venv/bin/python tests/benchmarks/scaling.py [shards] [estimate] [delay]
 
-It needs `ss` and `ip` (iproute2). `delay` also needs root, vde-switch and vde-wirefilter.
+It needs the programs that scripts/bench builds, and `ss` and `ip` (iproute2).
+`delay` also needs root, vde-switch and vde-wirefilter.
 """
 
 import contextlib
@@ -16,15 +17,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from ours import connected, dense_stepper, sparse_stepper
+from ours import connected, dense_stepper, program, sparse_stepper
+from usage import cpu_seconds
 from workloads import PARAMETERS
 
 from paramd.local_cluster import server_program
-
-
-def cpu_seconds(pid):
-    """Of all threads, those that have ended too."""
-    return time.clock_gettime((~pid << 3) | 2)
 
 
 def socket_bytes(address):
@@ -75,20 +72,43 @@ def bench(address, *flags, prefix=()):
     return json.loads(subprocess.check_output(command))
 
 
-def commits():
-    print("\n16 workers push 4 bytes   shards   commits/s   us of CPU for each: shard 0, another")
-    for count in (1, 2, 4, 8):
-        with connected(count) as (cluster, _):
-            report = {}
+def commit_costs(count, workers=64):
+    """The us of CPU for a push with a part on every shard: on shard 0, and on another."""
+    with connected(count) as (cluster, _):
+        flags = [f"--workers={workers}", f"--dense={4 * count}", f"--tensors={count}"]
+        # A worker's first push asks one shard after another for memory.
+        flags.append("--timeout=60")
+        rounds = [
+            costs(
+                cluster,
+                lambda: bench(cluster.address, *flags, "--push-only", "--seconds=2")["pushes"],
+            )
+            for _ in range(3)
+        ]
+    leader = statistics.median(one[0][0] for one in rounds)
+    return 1000 * leader, 1000 * statistics.median(one[-1][0] for one in rounds)
 
-            def work(cluster=cluster, report=report):
-                flags = ["--workers=16", "--dense=4", "--push-only", "--seconds=4"]
-                report.update(bench(cluster.address, *flags))
-                return report["pushes"]
 
-            cpu = [1000 * cost for cost, _ in costs(cluster, work)]
-        other = f"{statistics.mean(cpu[1:]):9.0f}" if count > 1 else ""
-        print(f"{count:32}{report['pushes_per_second']:12.0f}{cpu[0]:30.0f}{other}", flush=True)
+def simulated_costs(count, workers=1000):
+    command = [program("simulated_scale"), str(count), str(workers)]
+    found = json.loads(subprocess.check_output(command))
+    return found["leader"], found["other"]
+
+
+def estimate(large=64):
+    """Draws a line through small clusters. The simulation can check its own at the large one."""
+    counts = [2, 4, 8, 16]
+    print("\nus of CPU for a commit with a part on every shard   shards   shard 0   another")
+    for title, measure in [("processes", commit_costs), ("simulation", simulated_costs)]:
+        rows = [(title, count, *measure(count)) for count in counts]
+        lines = [statistics.linear_regression(counts, [row[i] for row in rows]) for i in (2, 3)]
+        rows.append(
+            (f"{title}, by the line", large, *(slope * large + at_0 for slope, at_0 in lines))
+        )
+        if measure is simulated_costs:
+            rows.append((title, large, *measure(large)))
+        for row in rows:
+            print("{:52}{:6}{:10.0f}{:10.0f}".format(*row), flush=True)
 
 
 @contextlib.contextmanager
@@ -149,6 +169,6 @@ def delay():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (shards, commits, delay)}
+    parts = {part.__name__: part for part in (shards, estimate, delay)}
     for wanted in sys.argv[1:] or parts:
         parts[wanted]()

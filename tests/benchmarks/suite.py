@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from contest import Contender, spread, take_turns
+from crowds import TABLES, print_table
 from workloads import PARAMETERS
 
 CORES = len(os.sched_getaffinity(0))
@@ -28,6 +29,8 @@ PEER_ENVIRONMENT = {
 # that it helps runs both ways.
 KEEP_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"}
 TUNED = ", tuned malloc"
+# By the staleness of their pipeline.
+DLRM_FORMS = {"exact": None, "staleness 0": 0, "staleness 1": 1}
 
 
 def ours(label, function, **arguments):
@@ -50,26 +53,26 @@ def both_ways(label, function, **arguments):
 
 @dataclass(frozen=True)
 class Ratio:
-    """Of the figure of `above` to that of `below`, or of `above` alone, with its target."""
+    """Of the figure of `above` to the largest of those `below`, or of `above` alone."""
 
     above: str
-    below: str | None = None
+    below: str | tuple = ()
     at_least: float | None = None
     at_most: float | None = None
 
     def judge(self, figures):
-        if not {self.above, self.below or self.above} <= figures.keys():
+        below = (self.below,) if isinstance(self.below, str) else self.below
+        if not {self.above, *below} <= figures.keys():
             return None
-        values = figures[self.above]
-        if self.below is not None:
-            values = [a / b for a, b in zip(values, figures[self.below], strict=True)]
+        rounds = zip(figures[self.above], *(figures[label] for label in below), strict=True)
+        values = [above / max(others, default=1) for above, *others in rounds]
         found = spread(values)
         target, met = None, None
         if self.at_least is not None:
             target, met = f">= {self.at_least:g}", found["median"] >= self.at_least
         if self.at_most is not None:
             target, met = f"<= {self.at_most:g}", found["median"] <= self.at_most
-        name = self.above if self.below is None else f"{self.above} / {self.below}"
+        name = f"{self.above} / {' or '.join(below)}" if below else self.above
         return {"name": name, **found, "target": target, "met": met}
 
 
@@ -106,42 +109,108 @@ def kernels():
     return "ms", contenders, targets
 
 
-def dense():
-    contenders = [
-        Contender("TCP echo", "peer_tcp.echo"),
-        ours("paramd", "dense"),
-        Contender("paramd" + TUNED, "ours.dense", environment=KEEP_PAGES),
-        ours("paramd, bfloat16", "dense", wire="bfloat16"),
-        ours("paramd, 300 tensors", "dense", mixed=True),
+def on_each_path(function, label, targets, **arguments):
+    """paramd, and the bare server as its yardstick."""
+    contenders = [ours("bare server", "bare", step=function)]
+    contenders += [ours(f"{label}, {path}", function, path=path, **arguments) for path in targets]
+    ratios = [
+        Ratio(f"{label}, {path}", "bare server", at_most=most) for path, most in targets.items()
     ]
-    targets = [
-        Ratio("paramd", "TCP echo", at_most=1.6),
-        Ratio("paramd" + TUNED, "TCP echo"),
-        Ratio("paramd, bfloat16", "TCP echo", at_most=1.1),
-        Ratio("paramd, 300 tensors", "paramd", at_most=1.15),
+    return contenders, ratios
+
+
+def dense():
+    most = {"shared memory": 0.65, "tcp": 1, "grpc": None}
+    contenders, targets = on_each_path("dense", "paramd", most)
+    contenders += [
+        ours("paramd, tcp, bfloat16", "dense", wire="bfloat16"),
+        ours("paramd, tcp, 300 tensors", "dense", mixed=True),
+    ]
+    targets += [
+        Ratio("paramd, tcp, bfloat16", "bare server"),
+        Ratio("paramd, tcp, 300 tensors", "paramd, tcp", at_most=1.15),
     ]
     # Several connections make torch RPC a quarter faster here, but not in the sparse step.
     contenders += both_ways("torch RPC", "torch.rpc_dense", channel="mpt_uv")
     contenders += both_ways("TensorFlow", "tensorflow.dense")
-    targets += faster_both_ways("torch RPC", "paramd", 3.5)
-    targets += faster_both_ways("TensorFlow", "paramd", 1.8)
+    targets += faster_both_ways("torch RPC", "paramd, tcp", 3.5)
+    targets += faster_both_ways("TensorFlow", "paramd, tcp", 1.8)
     return "ms", contenders, targets
 
 
 def sparse():
+    most = {"shared memory": 0.5, "tcp": 0.75, "grpc": None}
+    contenders, targets = on_each_path("sparse", "paramd", most, rows=10**6, optimizer="adam")
+    contenders.append(ours("bare server, NDEBUG", "bare", step="sparse", name="bare_server_ndebug"))
+    targets += [Ratio(f"paramd, {path}", "bare server, NDEBUG") for path in most]
     rowwise = {"optimizer": "rowwise_adagrad"}
-    contenders = [
-        ours("paramd, Adam", "sparse", rows=10**6, optimizer="adam"),
+    contenders += [
         *both_ways("torch RPC", "torch.rpc_sparse", channel="basic", rows=10**6),
         ours("paramd, row-wise", "sparse", rows=10**6, **rowwise),
         ours("paramd, row-wise, 10M rows", "sparse", rows=10**7, **rowwise),
         peer("FBGEMM, row-wise, in process", "torch.fbgemm", KEEP_PAGES, rows=10**6),
     ]
-    targets = [
-        *faster_both_ways("torch RPC", "paramd, Adam", 6),
+    targets += [
+        *faster_both_ways("torch RPC", "paramd, tcp", 6),
         Ratio("paramd, row-wise, 10M rows", "paramd, row-wise", at_most=1.3),
         Ratio("paramd, row-wise", "FBGEMM, row-wise, in process"),
     ]
+    return "ms", contenders, targets
+
+
+def dlrm():
+    contenders, targets = [], []
+    for ids, exponent, forms in [("Zipf", 1.05, DLRM_FORMS), ("uniform", 0, {"exact": None})]:
+        contenders.append(local := Contender(f"local, {ids}", "dlrm.local", {"exponent": exponent}))
+        for form, staleness in forms.items():
+            arguments = {"exponent": exponent, "staleness": staleness}
+            contenders.append(Contender(f"{form}, {ids}", "dlrm.served", arguments))
+            targets.append(Ratio(contenders[-1].label, local.label, at_most=0.8))
+    return "ms", contenders, targets
+
+
+def round_trips():
+    contenders = [
+        ours(f"push and pull {name}, shards: {shards}", "round_trips", size=size, shards=shards)
+        for name, size, shards in [("1 KiB", 2**10, 1), ("16 MiB", 2**24, 1), ("16 MiB", 2**24, 3)]
+    ]
+    contenders += [
+        Contender(
+            f"DLRM, {form}, shards: {shards}",
+            "dlrm.round_trips",
+            {"shards": shards, "staleness": staleness},
+        )
+        for form, staleness in DLRM_FORMS.items()
+        for shards in (1, 3)
+    ]
+    return "round trips waited for", contenders, []
+
+
+def commits():
+    one = ours("1 shard", "commit", shards=1)
+    eight = ours("8 shards", "commit", shards=8)
+    spread_out = ours("8 shards, a part on each", "commit", shards=8, touched=8)
+    targets = [
+        Ratio(one.label, at_most=60),
+        Ratio(eight.label, one.label, at_most=1.3),
+        Ratio(spread_out.label, one.label),
+    ]
+    return "us of shard 0's CPU for a commit of 4 bytes", [one, eight, spread_out], targets
+
+
+def log():
+    contenders, targets = [], []
+    for step in ("dense", "sparse"):
+        trio = [
+            ours(f"{step}, {kind}", function, step=step)
+            for kind, function in [
+                ("logged", "logged"),
+                ("in memory", "unlogged"),
+                ("disk", "disk_write"),
+            ]
+        ]
+        contenders += trio
+        targets.append(Ratio(trio[0].label, (trio[1].label, trio[2].label), at_most=1.15))
     return "ms", contenders, targets
 
 
@@ -176,7 +245,22 @@ def memory():
     return "MiB", [peak, growth], targets
 
 
-CONTESTS = {f.__name__: f for f in (plain_loop, kernels, dense, sparse, small, workers, memory)}
+CONTESTS = {
+    contest.__name__: contest
+    for contest in (
+        dense,
+        sparse,
+        dlrm,
+        round_trips,
+        commits,
+        log,
+        plain_loop,
+        kernels,
+        small,
+        workers,
+        memory,
+    )
+}
 
 
 def show(found):
@@ -203,19 +287,23 @@ def run(name, flags):
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("contests", nargs="*", help=f"of {', '.join(CONTESTS)} [all]")
+    names = [*CONTESTS, *TABLES]
+    parser.add_argument("contests", nargs="*", help=f"of {', '.join(names)} [all]")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", metavar="PATTERN", help="'ours|tcp' needs no peers")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="'ours|dlrm' needs no peers")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
     flags = parser.parse_args()
-    if not set(flags.contests) <= CONTESTS.keys() or flags.rounds < 1:
-        parser.error(f"give at least 1 round, and contests of {', '.join(CONTESTS)}")
+    if not set(flags.contests) <= set(names) or flags.rounds < 1:
+        parser.error(f"give at least 1 round, and contests of {', '.join(names)}")
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{CORES} cores of {processor[1] if processor else platform.machine()}"
     print(machine)
-    results = {name: run(name, flags) for name in flags.contests or CONTESTS}
+    chosen = flags.contests or names
+    results = {name: run(name, flags) for name in CONTESTS if name in chosen}
+    tables = {name: print_table(name) for name in TABLES if name in chosen}
     if flags.json:
-        flags.json.write_text(json.dumps({"machine": machine, "contests": results}, indent=1))
+        report = {"machine": machine, "contests": results, "tables": tables}
+        flags.json.write_text(json.dumps(report, indent=1))
     failed = [label for one in results.values() for label in one["did_not_run"]]
     return 1 if failed else 0
 

@@ -81,7 +81,7 @@ def test_a_frozen_worker_is_dropped_and_takes_part_again_when_it_thaws(clients, 
     with Crew(clients[3].address, tmp_path, lease=0.5) as crew:
         crew.start(0)
         crew.start(1)
-        eventually(lambda: crew.acknowledged(1))
+        eventually(lambda: crew.acknowledged(0) and crew.acknowledged(1))
         with frozen(crew.processes[1].pid):
             eventually(lambda: crew.acknowledged(0)[-1].workers == 1)
         eventually(lambda: crew.acknowledged(0)[-1].workers == 2)

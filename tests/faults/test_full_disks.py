@@ -88,8 +88,14 @@ def test_logs_that_share_a_small_disk_keep_training(disk, stored):
 
 def test_a_checkpoint_that_would_fill_the_disk_is_not_begun(disk, stored):
     _, client = stored(1)
-    job = client.open_job("j", **COUNTING)
+    # A log keeps as much free as it takes. So most of this job is state, which is not logged.
+    mostly_state = {
+        "optimizer": {"type": "adam", "average": "ema"},
+        "dense": {"w": np.zeros(SPANNING // 4)},
+    }
+    job = client.open_job("j", **COUNTING | mostly_state)
     with disk.free(2**19):
+        time.sleep(0.15)  # For 0.1 s a shard believes what it last saw of the disk.
         with pytest.raises(paramd.ResourceExhaustedError, match=r"takes 7\d\d.* has 512"):
             job.checkpoint()
         assert job.push(sparse={"pushes": ([1], [[1]])}).step == 1

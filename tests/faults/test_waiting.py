@@ -43,6 +43,19 @@ def lines(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "paramd"]
 
 
+def test_a_wait_that_begins_in_an_outage_has_its_whole_timeout_after_it(stored, pool):
+    cluster, _ = stored(1)
+    with paramd.connect(cluster.address).open_job("j", **RECIPE, step_timeout=3) as job:
+        cluster.kill()
+        waiting = pool.submit(job.wait_for_step, 1)
+        time.sleep(3.5)
+        cluster.restart()
+        job.describe()
+        time.sleep(0.7)
+        job.push(ONES)
+        assert waiting.result(60).step == 1
+
+
 def test_every_call_outlasts_the_time_to_connect_but_a_wrong_address_does_not(
     stored, tmp_path, pool, caplog
 ):

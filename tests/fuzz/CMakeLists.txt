@@ -9,12 +9,13 @@ add_custom_command(
   DEPENDS inputs.proto
   VERBATIM)
 set_source_files_properties("${generated}/inputs.pb.cc" PROPERTIES COMPILE_OPTIONS -w)
+# clang-tidy needs the header even where the tests are not built.
+add_custom_target(fuzz_inputs ALL DEPENDS "${generated}/inputs.pb.h")
 
-add_library(fuzz_targets STATIC
+add_library(fuzz_targets STATIC EXCLUDE_FROM_ALL
   chunk_target.cc config_target.cc folder_input.cc folder_targets.cc mutate.cc "${generated}/inputs.pb.cc")
 target_link_libraries(fuzz_targets PUBLIC thread_cluster)
-# Its files reuse the names of their constants.
-set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD OFF)
+add_dependencies(fuzz_targets fuzz_inputs)
 set_source_files_properties(config_target.cc PROPERTIES
   COMPILE_DEFINITIONS PARAMD_SEED_CONFIGS="${CMAKE_CURRENT_SOURCE_DIR}/configs")
 
@@ -24,8 +25,4 @@ if(PARAMD_BUILD_FUZZERS)
   add_executable(fuzzer fuzzer.cc)
   target_link_libraries(fuzzer PRIVATE fuzz_targets)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
-else()
-  # Only so that clang-tidy has its flags.
-  add_library(fuzzer OBJECT EXCLUDE_FROM_ALL fuzzer.cc)
-  target_link_libraries(fuzzer PRIVATE fuzz_targets)
 endif()

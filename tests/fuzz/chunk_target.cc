@@ -5,8 +5,8 @@
 
 #include "inputs.pb.h"
 #include "server/config/placement.h"
-#include "server/step/apply_change.h"
-#include "server/step/update.h"
+#include "server/shard/apply_change.h"
+#include "server/shard/update.h"
 #include "tests/fuzz/bare_shard.h"
 #include "tests/support/thread_worker.h"
 
@@ -83,8 +83,8 @@ std::vector<WriteInput> Seeds() {
   return seeds;
 }
 
-absl::Status Apply(const StagedPart& part, bool is_push, const server::Model& model,
-                   const server::ShardResources& resources) {
+server::Task<absl::Status> Apply(StagedPart& part, bool is_push, const server::Model& model,
+                                 const server::ShardResources& resources) {
   if (server::IsChange(part.assign())) {
     server::peer::AppliedChanges changes;
     for (const StagedPart::Dense& dense : part.dense()) {
@@ -95,19 +95,19 @@ absl::Status Apply(const StagedPart& part, bool is_push, const server::Model& mo
       changes.add_set_tables(sparse.table);
       changes.add_merged_tables(sparse.table);
     }
-    ApplyChange(part, changes, model, resources, nullptr);
-    return absl::OkStatus();
+    co_await ApplyChange(part, changes, model, resources, nullptr);
+    co_return absl::OkStatus();
   }
   if (!is_push) {
-    ApplyAssignment(part, model, resources, nullptr);
-    return absl::OkStatus();
+    co_await ApplyAssignment(part, model, resources, nullptr);
+    co_return absl::OkStatus();
   }
   server::GradientSum gradient;
   gradient.Fold(part, model, resources);
   server::peer::Step step;
   step.add_rates(1);
   step.set_divisor(1);
-  return ApplyStep(step, gradient, model, resources, nullptr, nullptr);
+  co_return co_await ApplyStep(step, gradient, model, resources, nullptr, nullptr);
 }
 
 void RequireFinite(const std::string& weights) {
@@ -122,17 +122,17 @@ absl::Status Run(const WriteInput& input) {
   BareShard shard(input.sharded() ? 1 : 0, input.sharded() ? 2 : 1, nullptr);
   const auto model =
       server::Model::Create(LayoutFor(input.sharded(), shard.backend), {}, shard.resources).value();
-  PARAMD_ASSIGN_OR_RETURN(const auto part,
-                          StagedPart::Begin(input.header(), model, shard.resources, nullptr));
+  PARAMD_ASSIGN_OR_RETURN(const auto part, shard.Await(StagedPart::Begin(
+                                               input.header(), model, shard.resources, nullptr)));
   for (const v1::Chunk& chunk : input.chunks()) {
     PARAMD_RETURN_IF_ERROR(part->Add(chunk.dense(), chunk.sparse(), {}));
   }
   const bool is_complete = !part->expects_data();
   PARAMD_RETURN_IF_ERROR(part->Finish());
   Require(is_complete, "only a complete write is staged");
-  Require(Apply(*part, !input.header().has_assign(), *model, shard.resources).ok(),
+  Require(shard.Await(Apply(*part, !input.header().has_assign(), *model, shard.resources)).ok(),
           "nothing is refused after staging");
-  return ReadWeights(model, RequireFinite);
+  return ReadWeights(shard, model, RequireFinite);
 }
 
 }  // namespace

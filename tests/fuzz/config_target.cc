@@ -1,10 +1,10 @@
 // Reads a configuration as a client and then a server would, and evaluates its schedules.
 
+#include "common/base/file.h"
+#include "common/base/status.h"
+#include "common/form/config_json.h"
+#include "common/form/job_form.h"
 #include "inputs.pb.h"
-#include "proto/config_json.h"
-#include "proto/file.h"
-#include "proto/job_form.h"
-#include "proto/status.h"
 #include "server/checkpoint/sealed_json.h"
 #include "server/config/placement.h"
 #include "server/config/spec_changes.h"

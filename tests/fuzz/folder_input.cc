@@ -2,10 +2,10 @@
 
 #include <cstring>
 
+#include "server/base/checksum.h"
 #include "server/checkpoint/catalog.h"
-#include "server/checkpoint/checksum.h"
-#include "server/checkpoint/log_frames.h"
 #include "server/checkpoint/sealed_json.h"
+#include "server/log/log_frames.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/thread_worker.h"
 
@@ -15,11 +15,12 @@ namespace {
 using server::ThreadWorker;
 
 // Reports a metric, adds a tensor and a table, and changes a rate.
-absl::Status Revise(server::Coordinator& coordinator, int round, const server::Call& call) {
-  PARAMD_ASSIGN_OR_RETURN(const auto sequencer, coordinator.jobs().Find(ThreadWorker::kJob, {}));
+absl::Status Revise(ThreadWorker& worker, int round) {
   v1::ReportMetricRequest metric;
+  metric.set_job(ThreadWorker::kJob);
   metric.set_value(round);
-  PARAMD_RETURN_IF_ERROR(sequencer->ReportMetric(metric).status());
+  v1::ReportMetricResponse reported;
+  PARAMD_RETURN_IF_ERROR(worker.Ask("ReportMetric", metric, reported));
 
   v1::ExtendJobRequest extension;
   extension.set_job(ThreadWorker::kJob);
@@ -29,14 +30,14 @@ absl::Status Revise(server::Coordinator& coordinator, int round, const server::C
   table.set_name(absl::StrCat("table", round));
   table.set_dim(1);
   v1::ExtendJobResponse extended;
-  PARAMD_RETURN_IF_ERROR(coordinator.ExtendJob(extension, call, extended));
+  PARAMD_RETURN_IF_ERROR(worker.Ask("ExtendJob", extension, extended));
 
   v1::ConfigureGroupRequest change;
   change.set_job(ThreadWorker::kJob);
   change.set_group("default");
   (*change.mutable_optimizer()->mutable_fields())["lr"].set_number_value(0.5 + round);
   v1::ConfigureGroupResponse changed;
-  return coordinator.ConfigureGroup(change, call, changed);
+  return worker.Ask("ConfigureGroup", change, changed);
 }
 
 absl::Status Train(const std::string& settings, int shards, bool takes_checkpoint,
@@ -54,9 +55,7 @@ absl::Status Train(const std::string& settings, int shards, bool takes_checkpoin
   assign.mutable_assign()->set_initial(true);
   for (int round = 0; round < 2; ++round) {
     PARAMD_RETURN_IF_ERROR(worker.Write(values, push).status());
-    PARAMD_RETURN_IF_ERROR(cluster.Retry([&](const auto& nodes, const server::Call& call) {
-      return Revise(*nodes[0]->coordinator(), round, call);
-    }));
+    PARAMD_RETURN_IF_ERROR(Revise(worker, round));
     if (round == 0 && takes_checkpoint) PARAMD_RETURN_IF_ERROR(worker.Checkpoint("").status());
     PARAMD_RETURN_IF_ERROR(worker.Write({{{absl::StrCat("added", round), {9}}}}, assign).status());
     PARAMD_RETURN_IF_ERROR(worker.Write(values, push).status());
@@ -80,13 +79,15 @@ absl::Status ReadFolder(const server::DataFolder& folder, int shards, FolderInpu
     file.set_header(bytes.substr(sizeof(length), length));
     file.set_arrays(bytes.substr(sizeof(length) + length));
   }
-  PARAMD_ASSIGN_OR_RETURN(const auto segments, server::ListSegments(folder.LogFolder(
-                                                   ThreadWorker::kJob, input.job().job_id())));
+  PARAMD_ASSIGN_OR_RETURN(
+      const auto segments,
+      server::ListSegments(folder.files(),
+                           folder.LogFolder(ThreadWorker::kJob, input.job().job_id())));
   for (const server::Segment& stored : segments) {
     if (stored.shard != 0) continue;
     FolderInput::Segment& segment = *input.add_segments();
     segment.set_start(stored.start);
-    PARAMD_ASSIGN_OR_RETURN(auto reader, server::FrameReader::Open(stored));
+    PARAMD_ASSIGN_OR_RETURN(auto reader, server::FrameReader::Open(folder.files(), stored));
     for (server::FrameReader::Frame frame; reader.Next(/*checks_chunks=*/true, frame).value();) {
       FolderInput::Segment::Frame& kept = *segment.add_frames();
       kept.set_part(frame.part);
@@ -142,7 +143,8 @@ FolderInput RecordJob(const std::string& settings, int shards, bool takes_checkp
   absl::Status status = Train(settings, shards, takes_checkpoint, scratch.path());
   FolderInput input;
   input.set_sharded(shards > 1);
-  status.Update(ReadFolder(*server::DataFolder::Open(scratch.path(), 0).value(), shards, input));
+  status.Update(ReadFolder(*server::DataFolder::Open(LocalFileSystem(), scratch.path(), 0).value(),
+                           shards, input));
   Require(status.ok(), "a job is stored: " + status.ToString());
   return input;
 }
@@ -150,7 +152,7 @@ FolderInput RecordJob(const std::string& settings, int shards, bool takes_checkp
 absl::Status WriteFolder(const FolderInput& input, const server::DataFolder& folder) {
   std::vector<Path> paths = {folder.JobFolder(ThreadWorker::kJob) / "job.json"};
   PARAMD_RETURN_IF_ERROR(MakeFolders(folder.JobFolder(ThreadWorker::kJob)));
-  PARAMD_RETURN_IF_ERROR(server::WriteSealed(paths.back(), input.job()));
+  PARAMD_RETURN_IF_ERROR(server::WriteSealed(folder.files(), paths.back(), input.job()));
 
   if (input.has_manifest()) {
     const Path checkpoint = folder.CheckpointFolder(ThreadWorker::kJob, kCheckpointId);
@@ -169,11 +171,11 @@ absl::Status WriteFolder(const FolderInput& input, const server::DataFolder& fol
       PARAMD_RETURN_IF_ERROR(Put(paths.back(), bytes));
     }
     paths.push_back(checkpoint / "manifest.json");
-    PARAMD_RETURN_IF_ERROR(server::WriteSealed(paths.back(), manifest));
+    PARAMD_RETURN_IF_ERROR(server::WriteSealed(folder.files(), paths.back(), manifest));
   }
 
-  const server::LogPlace place{folder.LogFolder(ThreadWorker::kJob, input.job().job_id()), 0,
-                               input.sharded() ? 2 : 1};
+  const server::LogPlace place =
+      folder.LogOf(ThreadWorker::kJob, input.job().job_id(), input.sharded() ? 2 : 1);
   for (const FolderInput::Segment& segment : input.segments()) {
     paths.push_back(SegmentPath(place, segment.start()));
     PARAMD_RETURN_IF_ERROR(Put(paths.back(), Encode(segment)));

@@ -1,11 +1,13 @@
 // Reads a job's checkpoint, or resumes the job from that and its log, as a server would.
 
 #include "server/checkpoint/catalog.h"
-#include "server/checkpoint/log_reader.h"
+#include "server/checkpoint/checkpoint_reads.h"
 #include "server/config/placement.h"
-#include "server/order/job_seed.h"
-#include "server/order/recovery_plan.h"
-#include "server/step/job_start.h"
+#include "server/leader/followers.h"
+#include "server/leader/open_request.h"
+#include "server/leader/recovery_plan.h"
+#include "server/log/log_reader.h"
+#include "server/shard/job_start.h"
 #include "tests/fuzz/bare_shard.h"
 #include "tests/fuzz/folder_input.h"
 #include "tests/support/thread_worker.h"
@@ -32,26 +34,20 @@ struct Scene {
 
   const server::ScratchFolder scratch;
   const std::unique_ptr<server::DataFolder> folder =
-      server::DataFolder::Open(scratch.path(), 0).value();
+      server::DataFolder::Open(LocalFileSystem(), scratch.path(), 0).value();
   const server::Catalog catalog{*folder, kJob};
   BareShard shard;
 };
 
-server::Call Patience() {
-  return {absl::InfiniteFuture(), [until = absl::Now() + absl::Seconds(20)] {
-            Require(absl::Now() < until, "nothing hangs");
-            return absl::OkStatus();
-          }};
-}
-
 // Does with a job that has started what its first callers would.
-absl::Status Use(server::ShardJob& job) {
+absl::Status Use(server::ShardJob& job, BareShard& shard) {
   const auto model = job.model().value();
-  PARAMD_RETURN_IF_ERROR(ReadWeights(model, [](const std::string& /*weights*/) {}));
+  PARAMD_RETURN_IF_ERROR(ReadWeights(shard, model, [](const std::string& /*weights*/) {}));
   peer::Record report;
   report.mutable_metric()->set_name(kDefaultMetric);
   report.mutable_metric()->set_value(kMaxMagnitude);
   job.Receive(report);
+  shard.executor.Run();
   job.Rates({.first_step = 0, .count = 8}).IgnoreError();
   const absl::Status rates = job.Rates({}).status();
   Require(rates.ok(), "a job that starts has rates: " + rates.ToString());
@@ -64,15 +60,20 @@ absl::Status Start(peer::Start start, uint64_t job_id, Scene& scene) {
   const server::Applier::Hooks hooks{
       [](const peer::Notice& /*notice*/) {},
       [](const peer::Record&, const auto&) { Require(false, "a replay writes no checkpoint"); }};
-  PARAMD_ASSIGN_OR_RETURN(const auto job,
-                          StartJob(record, 0, scene.shard.resources, hooks, nullptr, Patience()));
-  return Use(*job);
+  BareShard& shard = scene.shard;
+  server::BulkWork work{server::Call(shard.executor)};
+  PARAMD_ASSIGN_OR_RETURN(const server::StartedJob started,
+                          shard.Await(StartJob(record, 0, shard.resources, hooks, work)));
+  absl::Status status = Use(*started.job, shard);
+  started.job->Close(absl::CancelledError());
+  shard.Await(server::Ending(started.job->Free()));
+  return status;
 }
 
 // What Recovery does, but without other shards to ask.
 absl::Status Resume(const store::JobFile& file, const store::Manifest& manifest, Scene& scene) {
   const store::JobState& stored = manifest.state();
-  const int shards = scene.shard.resources.shard_count;
+  const int shards = scene.shard.resources.partition_count;
   PARAMD_RETURN_IF_ERROR(server::CheckStoredLayout(stored.layout(), scene.shard.backend).status());
   peer::Start start;
   *start.mutable_state() = stored;
@@ -82,11 +83,10 @@ absl::Status Resume(const store::JobFile& file, const store::Manifest& manifest,
   start.set_epoch(file.epochs().rbegin()->number() + 1);
 
   server::LogRanges ranges;
-  for (const server::Stretch& stretch : server::Lineage(file, stored))
-    *ranges.Add() = stretch.range;
+  for (const server::EpochLog& epoch : server::Lineage(file, stored)) *ranges.Add() = epoch.range;
   PARAMD_ASSIGN_OR_RETURN(
       const peer::Verdict log,
-      server::SurveyLog({scene.folder->LogFolder(kJob, file.job_id()), 0, shards}, ranges));
+      server::SurveyLog(scene.folder->LogOf(kJob, file.job_id(), shards), ranges));
   const int64_t reach = log.reach();
   for (peer::LogRange& range : ranges) {
     range.set_through(std::min(range.through(), reach));
@@ -96,11 +96,14 @@ absl::Status Resume(const store::JobFile& file, const store::Manifest& manifest,
 }
 
 absl::Status Fork(const store::Manifest& manifest, Scene& scene) {
-  PARAMD_ASSIGN_OR_RETURN(
-      const auto config,
-      server::JobConfig::Read(manifest.state().layout().spec(), scene.shard.backend));
-  PARAMD_ASSIGN_OR_RETURN(peer::Start start,
-                          StartFromCheckpoint(manifest, config, scene.shard.resources));
+  v1::OpenJobRequest request;
+  request.set_job(kJob);
+  request.mutable_from_checkpoint();
+  const server::StartConditions conditions{.backend = scene.shard.backend,
+                                           .partition_count = scene.shard.resources.partition_count,
+                                           .has_folder = true,
+                                           .source = manifest};
+  PARAMD_ASSIGN_OR_RETURN(peer::Start start, server::StartFor(request, conditions));
   return Start(std::move(start), 1, scene);
 }
 
@@ -118,10 +121,13 @@ absl::Status Evaluate(const store::Manifest& manifest, Scene& scene) {
     lookup.set_table(table.name());
     lookup.set_ids(ids, sizeof(ids));
   }
-  return server::CheckpointReads(scene.shard.resources).Read(request, [](const auto& response) {
+  const server::CheckpointReads::Send send =
+      [](const v1::ReadCheckpointResponse& response) -> server::Task<absl::Status> {
     Require(response.ByteSizeLong() <= kMaxReplyBytes, "a client can take each reply");
-    return absl::OkStatus();
-  });
+    co_return absl::OkStatus();
+  };
+  server::CheckpointReads reads(scene.shard.resources);
+  return scene.shard.Await(reads.Read(request, send));
 }
 
 absl::Status RunCheckpoint(const FolderInput& input) {

@@ -1,3 +1,4 @@
+#include <csignal>
 #include <cstdlib>
 
 #include "gtest/gtest.h"
@@ -14,6 +15,8 @@ TEST_P(SimulatedGpuDeathTest, OnlyAStreamMayTouchDeviceMemory) {
   const Memory memory = gpu->Allocate(sizeof(float));
   float* const row = memory.floats();
   volatile float* const trespass = row;
+  // A sanitizer would report the faults that are meant here.
+  std::signal(SIGSEGV, SIG_DFL);
   EXPECT_DEATH(*trespass = 1, "");
 
   gpu->Scatter({&row, 1}, 1, [](size_t /*row*/, std::span<float> window) { window[0] = 3; });

@@ -90,7 +90,12 @@ def test_it_holds_every_source_and_says_what_it_needs(wheel):
         about = message_from_bytes(archive.read(f"paramd-{paramd.__version__}.dist-info/METADATA"))
     sources = ROOT / "client/python"
     assert {str(path.relative_to(sources)) for path in sources.rglob("*.py")} <= names
-    assert {"paramd/py.typed", "paramd/_core.pyi", "paramd/bin/paramd"} <= names
+    assert {
+        "paramd/py.typed",
+        "paramd/_core.pyi",
+        "paramd/_pooling.pyi",
+        "paramd/bin/paramd",
+    } <= names
     assert not [name for name in names if name.endswith((".a", ".h", ".pyc"))]
     assert "manylinux" in wheel.name
     assert sorted(about.get_all("Provides-Extra")) == ["keras", "torch"]
@@ -117,6 +122,17 @@ def test_it_links_only_its_own_libraries_and_those_of_every_system(prefix):
         assert [n for n, _ in found if n not in carried and not SYSTEM_LIBRARY.match(n)] == []
         assert not [name for name in carried if re.search("torch|tensorflow|python", name)]
     assert run("nm", "-D", "--defined-only", "-j", extension).split() == ["PyInit__core"]
+
+
+def test_its_pooling_works_and_needs_neither_grpc_nor_pytorch(prefix):
+    [extension] = (site_packages(prefix) / "paramd").glob("_pooling*.so")
+    assert not re.search("lib(grpc|protobuf|torch|c10)", run("ldd", extension))
+    assert run("nm", "-D", "--defined-only", "-j", extension).split() == ["PyInit__pooling"]
+    program = """
+import numpy, paramd._pooling
+print(*paramd._pooling.deduplicate(numpy.array([7, 3, 7]), None))
+"""
+    assert python(prefix, program) == "[3 7] [1 0 1]\n"
 
 
 def test_it_works_before_and_after_torch_tensorflow_and_grpcio(prefix):

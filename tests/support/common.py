@@ -18,6 +18,12 @@ ROOT = Path(__file__).resolve().parents[2]
 BLOCK = 2**16
 # Four blocks, the last one short and odd, so that it reaches all of three shards.
 SPANNING = 3 * BLOCK + 1001
+# Each way for weights to travel, as arguments of paramd.connect.
+PATHS = {
+    "shared-memory": {"direct": True, "shared_memory": True},
+    "tcp": {"direct": True, "shared_memory": False},
+    "grpc": {"direct": False},
+}
 
 
 def assert_matches(actual, expected):
@@ -41,7 +47,11 @@ def together(*calls):
 
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while True:
+        # A server may remove a folder while the condition looks through it.
+        with contextlib.suppress(FileNotFoundError):
+            if condition():
+                return
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
 

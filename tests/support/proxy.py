@@ -1,17 +1,19 @@
-"""A loopback TCP proxy that loses data when it is told to."""
+"""A loopback TCP proxy that loses or delays data when it is told to."""
 
 import contextlib
 import socket
 import threading
+import time
 
 
 class Proxy:
-    def __init__(self, target):
+    def __init__(self, target, delay=0, only_grpc=False):
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets = []
+        self.delay, self._only_grpc = delay, only_grpc
         self.swallow_replies = False
         self.swallow_requests = False
         threading.Thread(target=self._accept, daemon=True).start()
@@ -51,6 +53,9 @@ class Proxy:
     def _relay(self, source, sink, switch):
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                if self._only_grpc and data.startswith(b"paramd"):
+                    break
+                time.sleep(self.delay)
                 if not getattr(self, switch):
                     sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)

@@ -1,5 +1,5 @@
 // A GPU played by the host, in place of cuda_backend.cu. It runs the real passes over the real
-// launch geometry, behind the real conveyor, and is as unforgiving as it can be:
+// launch geometry, behind the real pipeline, and is as unforgiving as it can be:
 //
 //   - A stream does nothing until it is waited for, so a missing wait gives wrong results.
 //   - Blocks and lanes run backwards, so a result that depends on their order shows.
@@ -17,13 +17,13 @@
 #include <filesystem>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "kernels/cpu/flush_denormals.h"
 #include "kernels/cuda/gpu_optimizer.h"
+#include "kernels/mutex.h"
 
 namespace paramd::kernels {
 namespace cuda {
@@ -50,19 +50,19 @@ class Fence {
   // The pages must be inaccessible.
   void Enclose(std::byte* start, size_t bytes) {
     if (key_ >= 0) return Require(pkey_mprotect(start, bytes, kOpen, key_));
-    const std::lock_guard lock(mu_);
+    const MutexLock lock(mu_);
     bytes_by_start_[start] = bytes;
     if (visitors_ > 0) Require(mprotect(start, bytes, kOpen));
   }
 
   void Forget(std::byte* start) {
-    const std::lock_guard lock(mu_);
+    const MutexLock lock(mu_);
     bytes_by_start_.erase(start);
   }
 
   void SetInside(bool inside) {
     if (key_ >= 0) return Require(pkey_set(key_, inside ? 0 : PKEY_DISABLE_ACCESS));
-    const std::lock_guard lock(mu_);
+    const MutexLock lock(mu_);
     if (inside ? visitors_++ > 0 : --visitors_ > 0) return;
     for (const auto& [start, bytes] : bytes_by_start_) {
       Require(mprotect(start, bytes, inside ? kOpen : PROT_NONE));
@@ -77,9 +77,9 @@ class Fence {
   }
 
   const int key_;
-  std::mutex mu_;
-  std::map<std::byte*, size_t> bytes_by_start_;
-  int visitors_ = 0;
+  Mutex mu_;
+  std::map<std::byte*, size_t> bytes_by_start_ PARAMD_GUARDED_BY(mu_);
+  int visitors_ PARAMD_GUARDED_BY(mu_) = 0;
 };
 
 // Kernels fail while the file exists. One that is not empty is removed at the first failure.
@@ -96,20 +96,20 @@ void FailIfTold() {
 class PinnedRanges {
  public:
   void Add(const std::byte* start, size_t bytes) {
-    const std::lock_guard lock(mu_);
+    const MutexLock lock(mu_);
     starts_by_end_[start + bytes] = start;
   }
 
   void Require(const void* memory, size_t bytes) {
     const auto* start = static_cast<const std::byte*>(memory);
-    const std::lock_guard lock(mu_);
+    const MutexLock lock(mu_);
     const auto range = starts_by_end_.lower_bound(start + bytes);
     if (range == starts_by_end_.end() || range->second > start) __builtin_trap();
   }
 
  private:
-  std::mutex mu_;
-  std::map<const std::byte*, const std::byte*> starts_by_end_;
+  Mutex mu_;
+  std::map<const std::byte*, const std::byte*> starts_by_end_ PARAMD_GUARDED_BY(mu_);
 };
 
 class SimulatedStream final : public Stream {

@@ -1,24 +1,25 @@
 """A client made only of stock grpcio stubs with default settings, written from the .proto files."""
 
-import importlib.resources
 import queue
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import grpc
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from grpc_tools import protoc
 
 from support.common import ROOT
 
 
 def _compile_protos():
-    standard = importlib.resources.files("grpc_tools") / "_proto"
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "descriptors"
-        flags = [f"-I{ROOT / 'proto'}", f"-I{standard}", "--include_imports", f"-o{out}"]
-        assert protoc.main(["protoc", *flags, "paramd/v1/service.proto"]) == 0
+        flags = [f"-I{ROOT / 'proto'}", "--include_imports", f"-o{out}"]
+        # In a process of its own, since its Protocol Buffers shares symbols with the system's.
+        protoc = [sys.executable, "-m", "grpc_tools.protoc"]
+        subprocess.check_call([*protoc, *flags, "paramd/direct/v1/direct.proto"])
         files = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes())
     pool = descriptor_pool.DescriptorPool()
     for file in files.file:
@@ -26,7 +27,8 @@ def _compile_protos():
     return pool
 
 
-SERVICE = _compile_protos().FindServiceByName("paramd.v1.ParameterService")
+POOL = _compile_protos()
+SERVICE = POOL.FindServiceByName("paramd.v1.ParameterService")
 
 
 def mix(x):

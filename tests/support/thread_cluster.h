@@ -1,13 +1,12 @@
 #pragma once
 
-#include <atomic>
-#include <functional>
+#include <deque>
 #include <memory>
-#include <mutex>
 #include <vector>
 
-#include "proto/file.h"
-#include "server/order/node.h"
+#include "common/base/file.h"
+#include "server/base/thread_executor.h"
+#include "tests/support/node_process.h"
 
 namespace paramd::server {
 
@@ -25,36 +24,40 @@ class ScratchFolder {
   Path path_;
 };
 
-// Shards in one process, joined by threads in place of gRPC. They share a data folder. Thread-safe,
-// but only one thread may restart them.
-class ThreadCluster {
+// Shards in one process, each with its own threads, and with calls in memory in place of gRPC. They
+// share a data folder. Thread-safe, but only one thread may restart them.
+class ThreadCluster final : public Dialer {
  public:
-  using Attempt = std::function<absl::Status(const std::vector<Node*>&, const Call&)>;
-
   ThreadCluster(int shards, Path folder);
-  ~ThreadCluster();
+  ~ThreadCluster() override;
 
-  // Makes attempts while all shards are up, until one gives an answer that is not worth retrying.
-  absl::Status Retry(const Attempt& attempt);
+  int node_count() const override { return static_cast<int>(shards_.size()); }
+  std::shared_ptr<MemoryCall> Dial(MemoryCall::Request request) override;
+
   // Ends a shard without a last checkpoint, and starts a new one in its place.
   void Restart(int shard);
   // Breaks the streams to shard 0, which drops the notices that are on their way.
-  void BreakLinks() { ++breaks_; }
+  void BreakLinks();
+
+  // For its clients.
+  Executor& executor() { return executor_; }
 
  private:
-  class Process;
+  struct Host {
+    ThreadExecutor executor{/*cores=*/2};
+    absl::Mutex mu;
+    // Null while the shard is down.
+    std::unique_ptr<NodeProcess> process ABSL_GUARDED_BY(mu);
+    std::vector<std::weak_ptr<MemoryCall>> links ABSL_GUARDED_BY(mu);
+  };
 
   void Start(int shard);
   void Kill(int shard);
-  // Null while the shard is down.
-  std::shared_ptr<Process> Reach(int shard);
 
   const Path folder_;
-  std::atomic<int> breaks_ = 0;
-  // Only the thread that restarts shards touches it. Others borrow from `reachable_`.
-  std::vector<std::unique_ptr<Process>> processes_;
-  std::mutex mu_;
-  std::vector<std::shared_ptr<Process>> reachable_;
+  uint64_t starts_ = 0;
+  ThreadExecutor executor_{/*cores=*/2};
+  std::deque<Host> shards_;
 };
 
 }  // namespace paramd::server

@@ -119,6 +119,14 @@ def rows(table: str, dim: int | None, pair: object) -> tuple[str, Ids, Floats]:
     return table, keys, values
 
 
+def rows_to_fill(table: str, dim: int, keys: Ids, out: object) -> tuple[str, Ids, Floats]:
+    if not (isinstance(out, np.ndarray) and out.flags.carray and out.dtype == _FLOAT32):
+        raise InvalidArgumentError(
+            f"rows_out[{table!r}] must be a writable, C-contiguous NumPy array of float32"
+        )
+    return rows(table, dim, (keys, out))
+
+
 def edit(name: str, value: object, *parts: str) -> tuple[Any, ...]:
     if not isinstance(value, tuple | list) or len(value) != len(parts):
         raise InvalidArgumentError(f"the edit of {name!r} must be ({', '.join(parts)})")

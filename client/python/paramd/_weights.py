@@ -1,7 +1,9 @@
-"""The reads that a job and a checkpoint share."""
+"""The reads that a job and a checkpoint share, and files that a job can start from."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -19,7 +21,21 @@ Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 _Result = TypeVar("_Result")
 
 
+@dataclass(frozen=True)
+class RenamedFiles:
+    """A value for `from_weights` that gives some of the files' tensors other names."""
+
+    path: bytes
+    names: dict[str, str]
+    """An empty one leaves its tensor out."""
+
+    def __fspath__(self) -> str:
+        return os.fsdecode(self.path)
+
+
 class Weights:
+    """Reads tensors, rows and optimizer state from a job or a checkpoint."""
+
     def __init__(self, source: _core.Job | _core.CheckpointReader) -> None:
         self._source = source
 
@@ -57,12 +73,7 @@ class Weights:
         if isinstance(table, str) == (ids is None):
             raise InvalidArgumentError("lookup takes a table and ids, or a dict of ids by table")
         wanted: Mapping[str, object] = {table: ids} if isinstance(table, str) else table
-        out = []
-        for name, value in _arrays.named("the tables to look up", wanted):
-            keys = _arrays.ids(name, value)
-            out.append(
-                (name, keys, np.empty((*keys.shape, self._source.table_dim(name)), "float32"))
-            )
+        out = self._rows_to_fill(wanted)
         self._read(lambda: self._source.lookup(out, bool(average)))
         return out[0][2] if isinstance(table, str) else {name: rows for name, _, rows in out}
 
@@ -90,6 +101,22 @@ class Weights:
     def _read(self, read: Callable[[], int]) -> None:
         """`read` returns the step that it showed."""
         read()
+
+    def _rows_to_fill(
+        self, wanted: Mapping[str, object], out: Arrays | None = None
+    ) -> list[tuple[str, Ids, Floats]]:
+        """For each table its ids, and its array in `out` or else a new one."""
+        given = dict(_arrays.named("rows_out", out))
+        arrays = []
+        for name, value in _arrays.named("the tables to look up", wanted):
+            keys, dim = _arrays.ids(name, value), self._source.table_dim(name)
+            if name in given:
+                arrays.append(_arrays.rows_to_fill(name, dim, keys, given.pop(name)))
+            else:
+                arrays.append((name, keys, np.empty((*keys.shape, dim), np.float32)))
+        if given:
+            raise InvalidArgumentError(f"rows_out has {list(given)}, which lookup does not name")
+        return arrays
 
     def _tensor_shapes(self) -> dict[str, list[int]]:
         """Of all that can be pulled. It asks the server."""

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
@@ -13,8 +12,8 @@ from numpy.typing import NDArray
 from paramd import _arguments, _arrays, _config, _core
 from paramd._arguments import Seconds, choice, integer, number, seconds, text
 from paramd._config import Config, Typed
-from paramd._model_weights import WeightFiles
-from paramd._weights import Dense
+from paramd._registry import WeakRegistry
+from paramd._weights import Dense, RenamedFiles
 from paramd.checkpoint import Checkpoint
 from paramd.errors import InvalidArgumentError
 from paramd.job import Job, Sparse
@@ -51,6 +50,8 @@ def connect(
     tls_cert: File | None = None,
     tls_key: File | None = None,
     tls_server_name: str | None = None,
+    direct: bool | None = None,
+    shared_memory: bool | None = None,
 ) -> "Client":
     """Connects to a cluster, and waits for its shards to start.
 
@@ -72,6 +73,10 @@ def connect(
         tls_cert: A PEM file, for mutual TLS.
         tls_key: Its private key.
         tls_server_name: The name in the shards' certificates, if not the host that is dialled.
+        direct: Weights travel beside gRPC, on direct connections to the same port, wherever those
+            get through. The default is $PARAMD_DIRECT, or else True.
+        shared_memory: Direct connections to shards on this host move them through shared memory.
+            The default is $PARAMD_SHARED_MEMORY, or else True.
     """
     if address is None:
         address = os.environ.get("PARAMD_ADDRESS") or "127.0.0.1:7070"
@@ -91,11 +96,13 @@ def connect(
         if not (isinstance(token, str) and token.isascii()):
             raise InvalidArgumentError("the token must be a str of ASCII characters")
         settings["token"] = token.encode()
-    # Not by its truth, or "false" would turn it on.
-    if insecure is not None and not isinstance(insecure, bool):
-        raise InvalidArgumentError(f"insecure must be True or False, but is {insecure!r:.80}")
-    patience = None if timeout is None else seconds("timeout", timeout)
-    return Client(joined, patience, settings, insecure)
+    flags = {"insecure": insecure, "direct": direct, "shared_memory": shared_memory}
+    for name, value in flags.items():
+        # Not by its truth, or "false" would turn it on.
+        if value is not None and not isinstance(value, bool):
+            raise InvalidArgumentError(f"{name} must be True or False, but is {value!r:.80}")
+    limit = None if timeout is None else seconds("timeout", timeout)
+    return Client(joined, limit, settings, **flags)
 
 
 def _which(which: Which) -> str:
@@ -130,14 +137,15 @@ class Client:
         timeout: float | None,
         credentials: dict[str, bytes],
         insecure: bool | None,
+        direct: bool | None = None,
+        shared_memory: bool | None = None,
     ) -> None:
         self.address = address
         self._timeout = timeout
         self._credentials = credentials
-        self._insecure = insecure
-        # Not a WeakSet, which cannot be gone through while another thread opens a job.
-        self._jobs: dict[int, weakref.ref[Job]] = {}
-        self._core = _core.Client.connect(address, timeout, credentials, insecure)
+        self._flags = insecure, direct, shared_memory
+        self._jobs: WeakRegistry[Job] = WeakRegistry()
+        self._core = _core.Client.connect(address, timeout, credentials, *self._flags)
 
     def open_job(
         self,
@@ -238,11 +246,9 @@ class Client:
             b"" if from_weights is None else _arguments.path("from_weights", from_weights),
             [_arrays.rows(table, None, pair) for table, pair in _arrays.named("rows", rows)],
             bool(resize),
-            from_weights.names if isinstance(from_weights, WeightFiles) else {},
+            from_weights.names if isinstance(from_weights, RenamedFiles) else {},
         )
         job = Job(core, name, self, pull_dtype)
-        jobs, key = self._jobs, id(job)
-        jobs[key] = weakref.ref(job, lambda _: jobs.pop(key, None))
         # A warning, so that it shows by default: the caller's initial values were not used.
         would_create = form or from_checkpoint is not None or from_weights is not None
         if (
@@ -303,8 +309,8 @@ class Client:
         `path` ends in ".safetensors" or is a folder. A table becomes NAME.ids and NAME.rows.
         Training goes on meanwhile.
         """
-        for reference in self._jobs.copy().values():
-            if (opened := reference()) is not None and opened.name == job:
+        for opened in self._jobs.alive():
+            if opened.name == job:
                 opened._prepare_to_save()
         step, last_step, size, files = self._core.export(
             text("the job's name", job),
@@ -341,10 +347,10 @@ class Client:
         return np.array(rates, np.float64)
 
     def _with_timeout(self, timeout: float) -> "Client":
-        return Client(self.address, timeout, self._credentials, self._insecure)
+        return Client(self.address, timeout, self._credentials, *self._flags)
 
     def __repr__(self) -> str:
         return f"<paramd.Client {self.address}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self.address, self._timeout, self._credentials, self._insecure)
+        return Client, (self.address, self._timeout, self._credentials, *self._flags)

@@ -49,7 +49,6 @@ class Job(Weights):
         self._client, self._pull_dtype = client, pull_dtype
         self._step_seen = core.opening_step
         self._finalizer = weakref.finalize(self, core.close)
-        self._loaded_step: int | None = None
         self.name = name
         self.created = core.created
         """Whether this opening created the job."""
@@ -58,6 +57,7 @@ class Job(Weights):
         """That of this rank's last applied push, when the job was opened."""
         self.before_saving: Callable[[], None] | None = None
         """Called first by `checkpoint`, and by the client's `export` of this job."""
+        client._jobs.add(self)
 
     def push(
         self,
@@ -83,16 +83,7 @@ class Job(Weights):
             bookmark: Up to 16 KiB, such as a position in the data, which is stored with the step
                 and handed back to this rank.
         """
-        return self.push_pull(
-            dense,
-            sparse,
-            out={},
-            weight=weight,
-            loss_scale=loss_scale,
-            lr=lr,
-            base_step=base_step,
-            bookmark=bookmark,
-        )
+        return self._push(dense, sparse, {}, [], False, weight, loss_scale, lr, base_step, bookmark)
 
     def push_pull(
         self,
@@ -111,6 +102,54 @@ class Job(Weights):
 
         Without `out`, all tensors are pulled into new arrays. They are the result's `weights`.
         """
+        return self._push(
+            dense, sparse, out, [], average, weight, loss_scale, lr, base_step, bookmark
+        )
+
+    def push_lookup(
+        self,
+        dense: Dense | None = None,
+        sparse: Sparse | None = None,
+        *,
+        lookup: Mapping[str, ArrayLike],
+        out: Arrays | None = None,
+        rows_out: Arrays | None = None,
+        average: bool = False,
+        weight: float | None = None,
+        loss_scale: float | None = None,
+        lr: float | Mapping[str, float] | None = None,
+        base_step: int | None = None,
+        bookmark: bytes | None = None,
+    ) -> tuple[PushResult, dict[str, Floats]]:
+        """Pushes, and on the same call reads rows, such as those of the next batch.
+
+        Returns the result, and by table the rows as `lookup` would give them after the push.
+
+        Args:
+            lookup: Ids by table.
+            out: Tensors to fill as well, as in `push_pull`. By default none is pulled.
+            rows_out: By table, float32 arrays to fill in place of new ones.
+        """
+        wanted = self._rows_to_fill(lookup, rows_out)
+        tensors = {} if out is None else out
+        result = self._push(
+            dense, sparse, tensors, wanted, average, weight, loss_scale, lr, base_step, bookmark
+        )
+        return result, {table: rows for table, _, rows in wanted}
+
+    def _push(
+        self,
+        dense: Dense | None,
+        sparse: Sparse | None,
+        out: Arrays | None,
+        lookup: list[tuple[str, Ids, Floats]],
+        average: bool,
+        weight: float | None,
+        loss_scale: float | None,
+        lr: float | Mapping[str, float] | None,
+        base_step: int | None,
+        bookmark: bytes | None,
+    ) -> PushResult:
         gradient = (
             _arrays.inputs("dense", dense),
             self._rows(sparse),
@@ -121,14 +160,14 @@ class Job(Weights):
             None if bookmark is None else binary("bookmark", bookmark),
         )
         result, weights = self._receive(
-            lambda into: self._core.push(*gradient, into, bool(average)), out
+            lambda into: self._core.push(*gradient, into, lookup, bool(average)), out
         )
-        return self._told(PushResult(*result, weights))
+        return self._note_result(PushResult(*result, weights))
 
     def skip(self, *, out: Arrays | None = None) -> PushResult:
         """Stands in for a push, so that sync peers need not wait. Fills `out` like `push_pull`."""
         result, weights = self._receive(self._core.skip, out or {})
-        return self._told(PushResult(*result, weights))
+        return self._note_result(PushResult(*result, weights))
 
     def assign(self, dense: Dense | None = None, sparse: Sparse | None = None) -> None:
         """Overwrites weights, buffers or rows. Optimizer state stays as it is.
@@ -188,7 +227,7 @@ class Job(Weights):
 
         Ranks that call it between reading rows and editing them never read each other's edits.
         """
-        self._core.await_peers()
+        self._core.await_peers(None)
 
     def load_optimizer_state(self, state: OptimizerState, *, dry_run: bool = False) -> bool:
         """Sets the state of its tensors, the step and the schedules, then that of its tables.
@@ -258,16 +297,12 @@ class Job(Weights):
         For use after a write ended in a timeout, a lost connection or Ctrl-C.
         """
         result = self._core.resolve()
-        return None if result is None else self._told(PushResult(*result))
+        return None if result is None else self._note_result(PushResult(*result))
 
     @property
     def step(self) -> int:
-        """Steps applied so far. It asks the server.
-
-        While an adapter keeps a loaded state for its next step, this is that state's, since
-        programs find their place in the data by it.
-        """
-        return self._applied_step() if self._loaded_step is None else self._loaded_step
+        """Steps applied so far. It asks the server."""
+        return self._core.rates(None, 1, "default")[0]
 
     def learning_rate(self, step: float | None = None, *, group: str = "default") -> float:
         """The rate for the next update, or for the one that follows `step` steps."""
@@ -287,18 +322,18 @@ class Job(Weights):
 
         Changes that follow each other closely may come as one. `timeout` bounds each wait.
         """
-        patience = seconds("timeout", timeout)
+        limit = seconds("timeout", timeout)
         watcher = self._core.watch()
         while True:
-            yield rates_from_core(watcher.next(patience))
+            yield rates_from_core(watcher.next(limit))
 
     def wait_for_step(self, step: float, *, timeout: Seconds | None = None) -> Rates:
         """Returns once `step` steps are applied.
 
         The timeout defaults to `step_timeout`, which then starts again after a recovery.
         """
-        patience = None if timeout is None else seconds("timeout", timeout)
-        return rates_from_core(self._core.wait_for_step(integer("step", step), patience))
+        limit = None if timeout is None else seconds("timeout", timeout)
+        return rates_from_core(self._core.wait_for_step(integer("step", step), limit))
 
     def advance_to(self, step: float) -> Rates:
         """Moves a job without tensors or tables on to `step`, but never back."""
@@ -356,10 +391,7 @@ class Job(Weights):
         One with a tag is kept until it is deleted. The wait is bounded by `step_timeout`.
         """
         self._prepare_to_save()
-        seen = self._step_seen
-        taken = checkpoint_from_core(self._core.checkpoint("" if tag is None else text("tag", tag)))
-        self._check_not_behind(taken.step, seen)
-        return taken
+        return self._checkpoint(tag)
 
     def describe(self) -> JobStatus:
         return status_from_core(self._core.describe())
@@ -384,6 +416,13 @@ class Job(Weights):
         seen = self._step_seen
         self._check_not_behind(read(), seen)
 
+    def _checkpoint(self, tag: str | None) -> CheckpointInfo:
+        """Of the job as it is, without `before_saving`."""
+        seen = self._step_seen
+        taken = checkpoint_from_core(self._core.checkpoint("" if tag is None else text("tag", tag)))
+        self._check_not_behind(taken.step, seen)
+        return taken
+
     def _prepare_to_save(self) -> None:
         if self.before_saving is not None and self._finalizer.alive:
             self.before_saving()
@@ -399,10 +438,7 @@ class Job(Weights):
                 "paramd: job %r was recovered, from step %d back to %d", self.name, seen, step
             )
 
-    def _applied_step(self) -> int:
-        return self._core.rates(None, 1, "default")[0]
-
-    def _told(self, result: PushResult) -> PushResult:
+    def _note_result(self, result: PushResult) -> PushResult:
         self._step_seen = result.step
         # A warning, so that it shows in a loop that ignores results.
         if result.pushes_lost and not result.steps_lost:

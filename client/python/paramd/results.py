@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 # Not frozen like the others: one is made for each push, and that would take far longer.
 @dataclass(slots=True)
 class PushResult:
+    """What became of a push or a skip."""
+
     step: int
     """Steps applied so far, counting the one that this push joined if `applied`."""
     applied: bool
@@ -51,6 +53,8 @@ class Rates:
 
 @dataclass(frozen=True)
 class TensorStatus:
+    """One tensor or buffer of a job."""
+
     name: str
     shape: tuple[int, ...]
     buffer: bool
@@ -64,6 +68,8 @@ class TensorStatus:
 
 @dataclass(frozen=True)
 class TableStatus:
+    """One table of a job."""
+
     name: str
     dim: int
     rows: int
@@ -79,6 +85,8 @@ class TableStatus:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """One opening of a job."""
+
     id: int
     rank: int | None
     observer: bool
@@ -88,6 +96,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job's configuration, contents, workers and progress."""
+
     name: str
     config: dict[str, Any]
     """With every default filled in. `open_job` takes it as `config`."""
@@ -106,6 +116,8 @@ class JobStatus:
 
 @dataclass(frozen=True)
 class AcceptedLoss:
+    """What `Client.accept_loss` gave up."""
+
     step: int
     """The step that the job goes on from."""
     steps_lost: int
@@ -114,6 +126,8 @@ class AcceptedLoss:
 
 @dataclass(frozen=True)
 class ShardStatus:
+    """One server process."""
+
     address: str
     version: str
     instruction_set: str
@@ -124,6 +138,8 @@ class ShardStatus:
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """One checkpoint of a job."""
+
     job: str
     id: str
     step: int
@@ -138,6 +154,8 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class Exported:
+    """What `Client.export` wrote."""
+
     step: int
     """The one step that the files hold."""
     last_step: int

@@ -60,6 +60,12 @@ struct ClientOptions {
   // Takes a line now and then while a call waits for a shard or a job is not being saved, on the
   // thread of that call. By default they go to stderr.
   std::function<void(const std::string&)> log = {};
+  // Weights travel beside gRPC, on direct connections to the same port, wherever those get through.
+  // If it is not set, $PARAMD_DIRECT, and else true.
+  std::optional<bool> direct = std::nullopt;
+  // Direct connections to shards on this host move them through shared memory. If it is not set,
+  // $PARAMD_SHARED_MEMORY, and else true.
+  std::optional<bool> shared_memory = std::nullopt;
 };
 
 enum class IfExists { kResume, kError, kReplace };

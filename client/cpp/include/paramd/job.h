@@ -82,6 +82,10 @@ class Job {
   absl::StatusOr<WriteResult> Push(const Gradient& gradient) const;
   absl::StatusOr<WriteResult> PushPull(const Gradient& gradient, const std::vector<DenseOut>& out,
                                        ReadOptions options = {}) const;
+  // Also reads rows on the same call, such as those of the next batch, as they are after the push.
+  absl::StatusOr<WriteResult> PushLookup(const Gradient& gradient, const std::vector<RowsOut>& rows,
+                                         const std::vector<DenseOut>& out = {},
+                                         ReadOptions options = {}) const;
   // Stands in for a push, so that sync peers need not wait.
   absl::StatusOr<WriteResult> Skip(const std::vector<DenseOut>& out = {}) const;
   // Overwrites weights. Optimizer state stays as it is.

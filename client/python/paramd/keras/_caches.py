@@ -51,7 +51,7 @@ class Caches:
         self.names = {name for _, own in self._layers for name in own}
         # Under `fit` the forward pass has been traced by now, with this worker's own copies.
         self._first_graphs = weakref.WeakSet(_graphs.enclosing()[:1])
-        self._discarder: tf.Variable | None = None
+        self._retrace_variable: tf.Variable | None = None
         if fixed := [layer for layer, _ in self._layers if _is_normalization(layer)]:
             for layer in fixed:
                 _follow_weights(layer)
@@ -77,8 +77,8 @@ class Caches:
         for layer, own in self._layers:
             if own.isdisjoint(loaded) or (_is_normalization(layer) and not is_first):
                 continue
-            self._discarder = _graphs.trace_again()
-            if self._discarder is None:
+            self._retrace_variable = _graphs.trace_again()
+            if self._retrace_variable is None:
                 raise FailedPreconditionError(
                     f"layer {layer.name!r} was traced with this worker's statistics, which are not "
                     "the job's; build the model and call optimizer.pull_weights() before the "

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from paramd.keras import _owners, _runs
+from paramd.keras import _owners
+from paramd.keras._run import Run
 from paramd.keras.optimizer import Optimizer
 
 
@@ -44,11 +45,11 @@ def _sending_edits(inherited: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(inherited)
     def fit(model: keras.Model, *arguments: Any, **options: Any) -> Any:
-        _runs.supersede(model.trainable_weights)
+        Run.supersede(model.trainable_weights)
         history = inherited(model, *arguments, **options)
         for optimizer in _ours_among(vars(model).values()):
             if optimizer._run.has_stepped and not optimizer._run.is_superseded:
-                optimizer._run.send_changes()
+                optimizer._run.send_edits()
         return history
 
     return fit

@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from paramd import _launch, _model_weights
+from paramd._adapter import weight_files
+from paramd._adapter.launch import open_worker
 from paramd._arrays import Floats
 from paramd.keras._replica import Replica
 from paramd.keras._saved import Slots
-from paramd.results import PushResult
 from paramd.state import OptimizerState
 
-_COMPANY_SECONDS = 1
+_RECHECK_SECONDS = 1
 
 _log = logging.getLogger("paramd")
 
@@ -21,17 +21,22 @@ class Link:
     """Opens the job with the replica's values. Call `pull` or `overwrite` next."""
 
     def __init__(
-        self, replica: Replica, keys: Mapping[str, Any], launch: Mapping[str, Any], start_step: int
+        self,
+        replica: Replica,
+        keys: Mapping[str, Any],
+        fallback_keys: Mapping[str, Any] | None,
+        launch: Mapping[str, Any],
     ) -> None:
         self._replica = replica
         files = None
         if launch.get("from_weights") is not None:
-            files = _model_weights.match(launch["from_weights"], replica.model_names())
-        self.worker = _launch.open_worker(
+            files = weight_files.match(launch["from_weights"], replica.model_names())
+        self.worker = open_worker(
             optimizer=keys,
+            fallback_optimizer=fallback_keys,
             dense=replica.weights(),
             buffers=replica.exact(replica.buffers),
-            **{"start_step": start_step, **launch, "from_weights": files},
+            **{**launch, "from_weights": files},
         )
         self.job = self.worker.job
         if files is not None and files.outside:
@@ -39,35 +44,31 @@ class Link:
         status = self.job.describe()
         self.has_peers = self.worker.is_sync and status.config["mode"]["max_workers"] > 1
         """Whether other ranks may wait for this one."""
-        self._expects_company = (
+        self._expects_others = (
             self.has_peers
             or self.worker.world_size > 1
             or (launch.get("mode") is not None and not self.worker.is_sync)
         )
-        self._saw_company_at: float | None = None
-        self.has_own_weights = self.job.created and all(
-            launch.get(key) is None for key in ("from_weights", "from_checkpoint")
-        )
+        self._saw_others_at: float | None = None
+        self.has_own_weights = self.job.created and not self.worker.is_given_weights
         """Whether the job was given the replica's, and has taken no push of this worker since."""
         self._opening_step = status.step
-        self._sent_keys = dict(keys)
+        self._sent_keys = dict((self.worker.has_fallback_optimizer and fallback_keys) or keys)
         self._changed_keys: set[str] = set()
         self._sent_own_keys: dict[str, Any] = {}
-        self._all_are_in_step = self.worker.is_sync
         self._late_pushes = 0
         self.step = status.step
         """That of the replica's weights."""
-        self.last_result: PushResult | None = None
 
     def is_alone(self) -> bool:
         """Whether nobody else trains the job, or is meant to.
 
         Steps show that better than seats, which evaluators and dead workers have too.
         """
-        seen = self._saw_company_at
-        if seen is not None and time.monotonic() > seen + _COMPANY_SECONDS:
-            self._saw_company_at = time.monotonic() if self.worker.has_company() else None
-        return not self._expects_company and self._saw_company_at is None
+        seen = self._saw_others_at
+        if seen is not None and time.monotonic() > seen + _RECHECK_SECONDS:
+            self._saw_others_at = time.monotonic() if self.worker.has_other_workers() else None
+        return not self._expects_others and self._saw_others_at is None
 
     def is_behind(self) -> bool:
         """Whether others have stepped since the replica's weights. It asks the server."""
@@ -91,10 +92,8 @@ class Link:
     def overwrite(self) -> None:
         """Gives the job all that the model holds, as an edit: a launch's workers make it once."""
         self.step = self.job.step
-        present, own = (
-            self.job.pull(self._replica.names),
-            self._replica.exact(self._replica.buffers),
-        )
+        present = self.job.pull(self._replica.names)
+        own = self._replica.exact(self._replica.buffers)
         if retyped := {n: value for n, value in own.items() if value.dtype != present[n].dtype}:
             self.job.replace_buffers(retyped)
         own |= self._replica.weights()
@@ -117,7 +116,9 @@ class Link:
             return
         edited = replica.weights(name for name in replica.trained if name in names)
         self.edit({name: (replica.marked_weight(name), value) for name, value in edited.items()})
-        if self._leads and (buffers := [name for name in replica.buffers if name in names]):
+        if self.worker.is_chief and (
+            buffers := [name for name in replica.buffers if name in names]
+        ):
             self.job.assign(replica.exact(buffers))
 
     def averages(self) -> dict[str, Floats]:
@@ -142,12 +143,12 @@ class Link:
             for key, value in keys.items()
             if key not in own_keys and (value != self._sent_keys.get(key) or key in released)
         }
-        is_news = self._leads and own_keys != self._sent_own_keys
-        if changes or is_news:
-            self.job.configure(optimizer=changes | (dict(own_keys) if is_news else {}))
+        has_new_own_keys = self.worker.is_chief and own_keys != self._sent_own_keys
+        if changes or has_new_own_keys:
+            self.job.configure(optimizer=changes | (dict(own_keys) if has_new_own_keys else {}))
             self._sent_keys.update(changes)
             self._changed_keys.update(changes)
-            if is_news:
+            if has_new_own_keys:
                 self._sent_own_keys = dict(own_keys)
 
     def push(
@@ -156,13 +157,10 @@ class Link:
         """Pushes, or else skips, and returns the new weights."""
         # New arrays each time, since TensorFlow may keep them as the variables' memory.
         weights = self.job._allocate(self._replica.trained)
-        if gradients is None:
-            result = self.job.skip(out=weights)
-        else:
-            result = self.job.push_pull(gradients, out=weights, lr=rate, loss_scale=loss_scale)
+        result = self.worker.push(gradients, None, weights, {"lr": rate, "loss_scale": loss_scale})
         if result.step > self.step + 1:
-            self._saw_company_at = time.monotonic()
-        self.last_result, self.step, self.has_own_weights = result, result.step, False
+            self._saw_others_at = time.monotonic()
+        self.step, self.has_own_weights = result.step, False
         if result.late and gradients:
             self._late_pushes += 1
             if self._late_pushes.bit_count() == 1:
@@ -170,7 +168,7 @@ class Link:
                     "paramd: this worker's gradient came too late and was dropped (%d so far)",
                     self._late_pushes,
                 )
-        if result.steps_lost or result.pushes_lost:
+        if self.worker.has_lost_pushes:
             # The recovery may have undone what `configure` sent.
             self._sent_keys = {
                 key: value
@@ -178,11 +176,4 @@ class Link:
                 if key not in self._changed_keys
             }
             self._sent_own_keys = {}
-        if result.applied and self.worker.is_sync:
-            self._all_are_in_step = result.workers >= self.worker.world_size
         return weights
-
-    @property
-    def _leads(self) -> bool:
-        """What any rank could send is left to rank 0, while that is sure to be there."""
-        return not (self.job.rank and self._all_are_in_step)

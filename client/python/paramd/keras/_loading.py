@@ -61,7 +61,7 @@ def load_store(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
         if run.link is None and optimizer._rule().has_state:
             run.first_step = int(optimizer.iterations)
         return True
-    if optimizer.built and _load_namesakes(optimizer, [store[str(i)] for i in range(len(keys))]):
+    if optimizer.built and _load_builtin(optimizer, [store[str(i)] for i in range(len(keys))]):
         return True
     reason = "the file does not have the state of such an optimizer"
     _warn_of_skipping(optimizer, reason if optimizer.built else _UNBUILT)
@@ -73,7 +73,7 @@ def set_weights(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> None:
     is_harmless = keeps_count or not optimizer._rule().has_state
     if not optimizer.built or (is_harmless and len(arrays) <= len(optimizer.variables)):
         keras.optimizers.Optimizer.set_weights(optimizer, arrays)
-    elif not _load_namesakes(optimizer, arrays):
+    elif not _load_builtin(optimizer, arrays):
         raise InvalidArgumentError(
             f"these {len(arrays)} arrays are not the whole state of such an optimizer; that of a "
             "paramd optimizer is not in `variables`, so copy it with save_weights and load_weights"
@@ -82,7 +82,7 @@ def set_weights(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> None:
 
 def _kind(optimizer: "Optimizer") -> str:
     rule = optimizer._rule()
-    slots = rule.namesake.slots if rule.namesake else [rule.keys["type"], rule.keys.get("amsbound")]
+    slots = rule.builtin.slots if rule.builtin else [rule.keys["type"], rule.keys.get("amsbound")]
     average = rule.keys.get("average", "none")
     return json.dumps([slots, average, rule.batches_per_step, len(optimizer._variables)])
 
@@ -110,7 +110,7 @@ def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
     return False
 
 
-def _load_namesakes(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> bool:
+def _load_builtin(optimizer: "Optimizer", arrays: Sequence[NDArray[Any]]) -> bool:
     """Takes the variables of Keras's own optimizer, if that is what they are."""
     own, size = len(optimizer._variables), len(optimizer._trainable_variables)
     if len(arrays) <= own:

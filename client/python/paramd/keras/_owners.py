@@ -1,24 +1,20 @@
 """Finds the model and the wrappers of an optimizer, of which Keras tells it nothing."""
 
 import inspect
-import weakref
 from collections.abc import Iterator, Sequence
 
 import keras
 import tensorflow as tf
 
-_noted: weakref.WeakValueDictionary[int, keras.Model] = weakref.WeakValueDictionary()
+from paramd._registry import WeakRegistry
 
-
-def note(model: keras.Model) -> None:
-    _noted.setdefault(id(model), model)
+_noted: WeakRegistry[keras.Model] = WeakRegistry()
+note = _noted.add
 
 
 def _models() -> list[keras.Model]:
-    # From a copy, since other threads may be making models.
-    alive = (reference() for reference in _noted.valuerefs())
     # One whose constructor has failed, or is still running, may have no weights.
-    return [model for model in alive if hasattr(model, "weights")]
+    return [model for model in _noted.alive() if hasattr(model, "weights")]
 
 
 def layers_of(model: keras.Layer | None) -> list[keras.Layer]:

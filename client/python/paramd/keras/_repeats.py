@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from paramd._adapter.rules import with_initial_sum
 from paramd._arrays import Floats
 from paramd.keras._link import Link
 from paramd.keras._rule import CLIPS, Rule
@@ -29,11 +30,11 @@ _FLUSH_STEPS = 16
 
 def matter_to(rule: Rule) -> bool:
     """Keras adds the slices up first when it accumulates."""
-    if rule.namesake is None or rule.batches_per_step > 1:
+    if rule.builtin is None or rule.batches_per_step > 1:
         return False
     if rule.ema_momentum is None and rule.keys.get("average", "none") != "none":
         return False
-    return rule.namesake.squares_gradients or clip_of(rule) is not None
+    return rule.builtin.squares_gradients or clip_of(rule) is not None
 
 
 def clip_of(rule: Rule) -> str | None:
@@ -52,12 +53,12 @@ def clipped(
     gradients: Mapping[str, Floats], slices: Slices, rule: Rule
 ) -> tuple[dict[str, Floats], Slices]:
     """Returns the gradients, and those slices that Keras goes on to square."""
-    assert rule.namesake is not None
+    assert rule.builtin is not None
     clip, parts = clip_of(rule), {**gradients, **{n: rows for n, (_, rows) in slices.items()}}
     if clip is not None:
         parts = _clip(parts, clip, rule.keys[clip] * rule.loss_scale)
     slices = {name: (ids, parts[name]) for name, (ids, _) in slices.items()}
-    if rule.namesake.squares_gradients and clip != "global_clipnorm":
+    if rule.builtin.squares_gradients and clip != "global_clipnorm":
         return {name: part for name, part in parts.items() if name not in slices}, slices
     for name, (ids, rows) in slices.items():
         distinct, sums, _ = _add_up(ids, rows)
@@ -90,6 +91,8 @@ def _add_up(ids: NDArray[Any], rows: Floats) -> _Totals:
 
 
 class LocalUpdates:
+    """Applies the rule on this worker, to the variables whose slices repeat a row."""
+
     def __init__(self) -> None:
         self._states: dict[str, Slots] = {}
         """As the job had them after `_step`."""
@@ -105,11 +108,12 @@ class LocalUpdates:
 
         Writes the new state to the job, and returns the new weights.
         """
-        assert link.last_result is not None
+        result = link.worker.last_result
+        assert result is not None
         known, self._states = self._states if self._step == link.step - 1 else {}, {}
         if missing := [name for name in slices if name not in known]:
             known |= link.job.optimizer_state(missing).tensors
-        states, updated, rate = {name: known[name] for name in slices}, {}, link.last_result.lr
+        states, updated, rate = {name: known[name] for name in slices}, {}, result.lr
         for name, (ids, rows) in slices.items():
             decay = 0 if name in rule.undecayed else rule.keys["weight_decay"]
             updated[name] = weights[name] * np.float32(1 - rate * decay)
@@ -128,8 +132,7 @@ def _adagrad(
     weights: Floats, state: Slots, totals: _Totals, keys: Mapping[str, Any], rate: float
 ) -> None:
     ids, sums, squares = totals
-    if not state["updates"]:
-        state["sum"].fill(keys["initial_accumulator_value"])
+    state |= with_initial_sum(state, keys)
     state["sum"][ids] += squares
     weights[ids] -= rate * sums / (np.sqrt(state["sum"][ids]) + keys["epsilon"])
 
@@ -140,9 +143,9 @@ def _adam_or_lamb(
     ids, sums, squares = totals
     beta_1, beta_2, epsilon = (float(keys[key]) for key in ("beta_1", "beta_2", "epsilon"))
     mean, square = state["exp_avg"], state["exp_avg_sq"]
-    for moment, beta, news in ((mean, beta_1, sums), (square, beta_2, squares)):
+    for moment, beta, added in ((mean, beta_1, sums), (square, beta_2, squares)):
         moment *= beta
-        moment[ids] += (1 - beta) * news
+        moment[ids] += (1 - beta) * added
         if count % _FLUSH_STEPS == 0:
             moment *= np.abs(moment) > _NEGLIGIBLE
     if "max_exp_avg_sq" in state:

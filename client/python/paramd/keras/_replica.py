@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from paramd._adapter.weight_files import ModelNames
 from paramd._arrays import Floats
-from paramd._model_weights import ModelNames
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.keras._caches import Caches
 from paramd.keras._names import names_of
@@ -164,21 +164,23 @@ class Counter:
         self._variable = variable
         self._mark = _new_mark(variable)
         with tf.init_scope():
-            self.stand_in = keras.Variable(1, dtype="int64", trainable=False, name="paramd_state")
+            self.placeholder = keras.Variable(
+                1, dtype="int64", trainable=False, name="paramd_state"
+            )
         """For the state among the optimizer's `variables`. It is one more than the mark."""
         self.expected: int | None = None
         """What the latest step will assign, once it has assigned the weights."""
 
-    def has_arrived(self) -> bool:
+    def is_up_to_date(self) -> bool:
         return self.expected in (None, self.marked())
 
     def read(self) -> list[tf.Tensor]:
-        return [v.read_value() for v in (self._variable, self._mark, self.stand_in.value)]
+        return [v.read_value() for v in (self._variable, self._mark, self.placeholder.value)]
 
     @staticmethod
-    def was_assigned(count: Any, mark: Any, stand_in: Any) -> bool:
+    def was_assigned(count: Any, mark: Any, placeholder: Any) -> bool:
         """For what `read` gave."""
-        if int(stand_in) != int(mark) + 1:
+        if int(placeholder) != int(mark) + 1:
             raise FailedPreconditionError(
                 "optimizer.variables were assigned, but the state of a paramd optimizer is not in "
                 "them; restore it with save_weights and load_weights, or make a new optimizer"
@@ -192,6 +194,6 @@ class Counter:
         typed = tf.cast(count, self._variable.dtype)
         self._variable.assign(typed, read_value=False)
         self._mark.assign(typed, read_value=False)
-        self.stand_in.value.assign(tf.cast(typed + 1, tf.int64), read_value=False)
+        self.placeholder.value.assign(tf.cast(typed + 1, tf.int64), read_value=False)
         if tf.executing_eagerly():
             self.expected = None

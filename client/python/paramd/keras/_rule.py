@@ -8,7 +8,7 @@ CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
 @dataclass(slots=True)
-class Namesake:
+class Builtin:
     """Keras's optimizer of the same name, and how its variables map to the server's slots."""
 
     slots: Sequence[Sequence[str]]
@@ -22,10 +22,12 @@ class Namesake:
 
 @dataclass(slots=True)
 class Rule:
+    """The server's keys, and what the adapter itself must do to step as Keras does."""
+
     keys: dict[str, Any]
-    """The job is opened with these. The namesake's leave the state's meaning alone, and are set
+    """The job is opened with these. Those of `builtin` leave the state's meaning alone, and are set
     afterwards, so that a job may be joined whether or not it began with them."""
-    namesake: Namesake | None
+    builtin: Builtin | None
     batches_per_step: int
     loss_scale: float
     ema_momentum: float | None
@@ -39,5 +41,5 @@ class Rule:
     @property
     def has_state(self) -> bool:
         """Whether there is more to it than the count and the rate."""
-        has_slots = self.namesake is None or self.namesake.slots or "average" in self.keys
+        has_slots = self.builtin is None or self.builtin.slots or "average" in self.keys
         return bool(has_slots or self.batches_per_step > 1)

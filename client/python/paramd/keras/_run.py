@@ -2,18 +2,19 @@
 
 import contextlib
 import json
-import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from paramd._adapter.launch import job_location, resumes
+from paramd._adapter.training import Training
 from paramd._arrays import Floats
 from paramd.errors import Error, FailedPreconditionError
-from paramd.keras import _repeats, _runs
+from paramd.keras import _repeats
 from paramd.keras._averages import Averages
 from paramd.keras._link import Link
 from paramd.keras._replica import Counter, Replica
@@ -22,7 +23,12 @@ from paramd.keras._saved import Saved
 from paramd.keras._settings import Settings
 
 
-class Run:
+class Run(Training):
+    """Turns batches into steps, and holds the optimizer's state while no job does."""
+
+    _LIVES_IN_CYCLES = True
+    is_superseded = False
+
     def __init__(self, settings: Settings, counter: Counter) -> None:
         self._settings = settings
         self.counter = counter
@@ -31,12 +37,6 @@ class Run:
         self.averages = Averages()
         self.held: Saved | None = None
         """The state while no job has it. The next step gives it to the job, with the weights."""
-        self.has_stepped = False
-        self.is_superseded = False
-        """Whether another optimizer has taken the variables over since the last step."""
-        self.is_closed = False
-        self.is_lent = False
-        """Whether the model holds other weights for a while, which are no edit."""
         self.first_step = 0
         """That at which the state began from nothing."""
         self._has_alternative_rule = False
@@ -46,6 +46,12 @@ class Run:
         self._batches = 0
         self._local_updates = _repeats.LocalUpdates()
         self.stepping = threading.Lock()
+
+    @classmethod
+    def supersede(cls, variables: Sequence[keras.Variable]) -> None:
+        """Another optimizer is about to train these."""
+        for run in cls.all_open():
+            run.is_superseded |= run.replica.trains_any_of(variables)
 
     @property
     def replica(self) -> Replica:
@@ -86,7 +92,7 @@ class Run:
             try:
                 self._send_held(with_weights=link.job.created or self._has_weights_for_held())
             except BaseException:
-                self._leave()
+                self.leave()
                 raise
         link = self.opened()
         loaded = link.pull()
@@ -111,26 +117,21 @@ class Run:
         if self.held is not None:
             self.held.check_shapes(self.replica.trained, self.replica.shapes)
         launch = self._settings.launch | ({"if_exists": "resume"} if self._has_opened else {})
-        self._make_way(takes_over=takes_over)
-        rules = [rule]
-        may_exist = launch.get("job") and launch.get("if_exists", "resume") == "resume"
-        if rule.alternative and self.held and self.held.has_alternative_rule:
-            rules = [rule.alternative]
-        elif rule.alternative and (may_exist or launch.get("from_checkpoint") is not None):
-            rules.append(rule.alternative)
-        refusals = []
-        for tried in rules:
-            try:
-                link = Link(self.replica, tried.keys, launch, count // rule.batches_per_step)
-                break
-            except FailedPreconditionError as error:
-                refusals.append(error)
+        self._take_over(takes_over=takes_over)
+        other, fallback_keys = rule.alternative, None
+        may_exist = launch.get("job") and resumes(launch)
+        if other and self.held and self.held.has_alternative_rule:
+            keys = other.keys
         else:
-            raise min(refusals, key=lambda error: len(str(error)))
-        self.link, self._has_opened, self._has_alternative_rule = link, True, tried is not rule
+            keys = rule.keys
+            if other and (may_exist or launch.get("from_checkpoint") is not None):
+                fallback_keys = other.keys
+        start = {"start_step": count // rule.batches_per_step}
+        self.link = link = Link(self.replica, keys, fallback_keys, start | launch)
+        self.worker, self._has_opened = link.worker, True
+        self._has_alternative_rule = keys is not rule.keys or link.worker.has_fallback_optimizer
         self.first_step = int(launch.get("start_step", self.first_step if link.job.created else 0))
-        link.job.before_saving = _weakly(self)
-        _runs.add(self)
+        self.register(self.flush_between_steps)
         return link
 
     def step(
@@ -149,10 +150,10 @@ class Run:
         self.has_stepped, self.is_superseded = True, False
         if not gradients and not link.has_peers:
             return None
-        is_exact = self._settings.launch.get("pull_dtype", "float32") == "float32"
-        is_imitated = slices and is_exact and _repeats.matter_to(rule) and link.is_alone()
-        repeats = _repeats.among(slices) if is_imitated else {}
-        self.averages.recall()
+        is_exact = link.job._pull_dtype == "float32"
+        updates_locally = slices and is_exact and _repeats.matter_to(rule) and link.is_alone()
+        repeats = _repeats.among(slices) if updates_locally else {}
+        self.averages.drop_variables()
         is_partial = len(gradients) < len(self.replica.trained) or bool(repeats)
         if is_partial or rule.batches_per_step > 1:
             self._keep_averages(rule, among_peers=rule.batches_per_step > 1)
@@ -171,7 +172,7 @@ class Run:
         # As in Keras, a variable that the last batch leaves out is not updated.
         pushed = {name: sums[name] for name in gradients or sums}
         own_keys = self._own_keys(rule)
-        if rule.namesake and (clip := _repeats.clip_of(rule)):
+        if rule.builtin and (clip := _repeats.clip_of(rule)):
             # Sent either way, since an earlier worker may have left it off.
             own_keys[clip] = 0 if repeats else rule.keys[clip]
         dense, repeats = _repeats.clipped(pushed, repeats, rule) if repeats else (pushed, {})
@@ -182,7 +183,7 @@ class Run:
             None if rate is None else rate * rule.rate_factor,
             rule.loss_scale * summed,
         )
-        if link.last_result and link.last_result.applied:
+        if (result := link.worker.last_result) and result.applied:
             altered = {}
             if repeats:
                 count = max(step - self.first_step, 0) + 1
@@ -217,56 +218,52 @@ class Run:
         is_shared = link is not None and not link.worker.is_sync and self._is_trained_by_others()
         self.replica.assign(self.read_averages(), marks=is_shared)
 
-    def has_changes(self) -> bool:
-        """Whether there is anything for `send_changes` to send."""
-        if self.link is None or self.is_closed or self.is_lent:
+    def has_edits(self) -> bool:
+        """Whether there is anything for `send_edits` to send."""
+        if self.link is None or self.is_closed or self.is_averaged:
             return False
         return self.held is not None or bool(self.replica.changed())
 
-    def send_changes(self) -> None:
+    def send_edits(self) -> None:
         """Makes the job hold what the model holds."""
         with tf.init_scope():
-            if not self.has_changes() or self._is_only_visiting():
+            if not self.has_edits() or self.may_only_evaluate():
                 return
             self._send_held()
             changed = self.replica.changed()
             self.opened().send_changes(changed)
             self.replica.mark(changed)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Makes the job hold all that this worker does, so that it can be saved."""
-        self.send_changes()
+        self.send_edits()
         self.averages.notice_edits()
         link = None if self.is_closed or self.held is not None else self.link
-        if link and self.averages.own and link.is_alone() and not self._is_only_visiting():
+        if link and self.averages.own and link.is_alone() and not self.may_only_evaluate():
             tensors = self.read_state().tensors
             link.load_state(None, dict(zip(self.replica.trained, tensors, strict=True)))
 
-    def settle_between_steps(self) -> None:
+    def flush_between_steps(self) -> None:
         """Another thread may save the job. A step under way sends the edits itself."""
         if self.stepping.acquire(blocking=False):
             try:
-                if self.counter.has_arrived():
-                    self.settle()
+                if self.counter.is_up_to_date():
+                    self.flush()
             finally:
                 self.stepping.release()
 
     def load(self, saved: Saved) -> None:
         """One that has not stepped may only be there to evaluate, so a trained job has to wait."""
-        self.refuse_if_lent("a state cannot be loaded")
+        self.refuse_if_averaged("a state cannot be loaded")
         if self._replica is not None:
             saved.check_shapes(self.replica.trained, self.replica.shapes)
         link = None if self.is_closed else self.link
         if link is not None and (self.has_stepped or link.is_untrained()):
             self._send_state(saved)
             self.held = None
-            self.send_changes()
+            self.send_edits()
         else:
             self.held, self.averages = saved, Averages()
-
-    def refuse_if_lent(self, refusal: str) -> None:
-        if self.is_lent:
-            raise FailedPreconditionError(f"{refusal} inside averaged()")
 
     def close(self) -> None:
         """The state is kept, so that the model can still be saved with it."""
@@ -274,54 +271,49 @@ class Run:
         if link is None or self.is_closed:
             return
         try:
-            if os.getpid() != link.worker.pid:
+            if link.worker.is_forked:
                 return
-            has_edits = not self.is_superseded and self.has_changes()
+            has_edits = not self.is_superseded and self.has_edits()
             # Edits are worth waiting for a shard, unless an exception is ending the program.
-            if (has_edits and sys.exception() is None) or link.worker.answers_at_once():
+            if (has_edits and sys.exception() is None) or link.worker.is_reachable():
                 if has_edits:
-                    self.send_changes()
+                    self.send_edits()
                 with contextlib.suppress(Error):  # A save will say so.
                     self._hold_state()
         finally:
-            self._leave()
+            self.leave()
             self.link, self.is_closed = link, True
 
-    def _leave(self) -> None:
-        _runs.remove(self)
-        link, self.link = self.opened(), None
-        link.job.before_saving = None
-        link.worker.close()
+    def leave(self) -> None:
+        self.link = None
+        super().leave()
+
+    def may_only_evaluate(self) -> bool:
+        return super().may_only_evaluate() and not self.opened().is_untrained()
 
     def _hold_state(self) -> None:
         if self.held is None:
             if not self.is_superseded:
-                self.settle()
+                self.flush()
             self.held = self.read_state()
 
     def _is_trained_by_others(self) -> bool:
-        return self.opened().is_behind() or self.opened().worker.has_company()
+        return self.opened().is_behind() or super()._is_trained_by_others()
 
-    def _is_only_visiting(self) -> bool:
-        """One that never stepped, in a job that others train, is there to evaluate."""
-        link = self.opened()
-        if self.has_stepped or link.worker.world_size > 1 or link.is_untrained():
-            return False
-        return self._is_trained_by_others()
-
-    def _make_way(self, *, takes_over: bool) -> None:
+    def _take_over(self, *, takes_over: bool) -> None:
         """Deals with this process's earlier optimizers for the same variables or the same job."""
-        place, launch = self._settings.place, self._settings.launch
-        if place is not None and launch.get("mode") is None and launch.get("rank") is None:
-            for other in _runs.every():
-                if other._settings.place != place or other.opened().worker.world_size > 1:
+        launch = self._settings.launch
+        location = job_location(launch)
+        if location is not None and launch.get("mode") is None and launch.get("rank") is None:
+            for other in self.all_open():
+                if job_location(other._settings.launch) != location or other.worker.world_size > 1:
                     continue
                 # A loaded or copied model must not become one with its original. Each takes the
                 # job when it is trained.
                 if takes_over or other.replica.trains_any_of(self.replica.given):
                     other._hold_state()
-                    other._leave()
-        _runs.supersede(self.replica.given)
+                    other.leave()
+        self.supersede(self.replica.given)
 
     def _has_weights_for_held(self) -> bool:
         """False if the state was loaded alone, and goes with the job's weights."""
@@ -397,7 +389,7 @@ class Run:
 
     def _own_keys(self, rule: Rule) -> dict[str, object]:
         link = self.opened()
-        keys = dict(rule.namesake.keys) if rule.namesake else {}
+        keys = dict(rule.builtin.keys) if rule.builtin else {}
         # The job's step also counts those before the state began, and those that all ranks skip.
         if "count_steps" in keys and (self.first_step or link.has_peers):
             keys["count_steps"] = False
@@ -423,13 +415,3 @@ class Run:
             value = tf.constant(altered.get(name, weights[name]))
             altered[name] = np.asarray(self.replica.constraints[name](value), np.float32)
         return {n: value for n, value in altered.items() if not np.array_equal(value, weights[n])}
-
-
-def _weakly(run: Run) -> Callable[[], None]:
-    reference = weakref.WeakMethod(run.settle_between_steps)
-
-    def settle() -> None:
-        if method := reference():
-            method()
-
-    return settle

@@ -87,11 +87,11 @@ class Saved:
 
         Returns None unless they are as many as it has for `size` weights.
         """
-        if rule.namesake is None:
+        if rule.builtin is None:
             return None
         groups: list[Sequence[str]] = [["average"]] if rule.ema_momentum is not None else []
         groups += [[_SUM]] if rule.batches_per_step > 1 else []
-        groups += rule.namesake.slots
+        groups += rule.builtin.slots
         places = [(index, name) for group in groups for index in range(size) for name in group]
         if len(places) != len(arrays):
             return None
@@ -103,7 +103,7 @@ class Saved:
             if name == _SUM:
                 saved.sums |= {index: value} if batches else {}
             else:
-                offset = 0 if name == "average" else rule.namesake.offset
+                offset = 0 if name == "average" else rule.builtin.offset
                 tensors[index][name] = np.asarray(value + np.float32(offset))
         return saved
 

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import inspect
-import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +10,9 @@ from typing import Any
 
 import keras
 
-from paramd import _launch
-from paramd.client import Client, connect
+from paramd._adapter.launch import address_text, split_options
+from paramd.client import connect
 from paramd.errors import InvalidArgumentError
-from paramd.local_cluster import LocalCluster
 
 _RULE_KEYS = ("average", "max_decay", "exclude_from_weight_decay")
 # Left out are secrets, the rank, and what makes a job anew, which a loaded model would do again.
@@ -33,9 +31,7 @@ def _base_rate(learning_rate: Any) -> float:
 
 
 def _saved(value: Any) -> Any:
-    if isinstance(value, Client | LocalCluster):
-        return value.address
-    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else address_text(value)
 
 
 @dataclass
@@ -55,7 +51,7 @@ class Settings:
     @classmethod
     def take_from(cls, options: dict[str, Any], learning_rate: Any) -> "Settings":
         """Leaves Keras's own arguments in `options`."""
-        launch, _ = _launch.split_options(options)
+        launch, _ = split_options(options)
         for key in launch:
             del options[key]
         # Keras's own error would print the value.
@@ -71,13 +67,6 @@ class Settings:
     @property
     def has_schedule(self) -> bool:
         return bool(self.launch.get("schedule"))
-
-    @property
-    def place(self) -> tuple[str, str] | None:
-        """The address and the name of the job, if it has a name that others could give too."""
-        address = self.launch.get("address") or os.environ.get("PARAMD_ADDRESS")
-        job = self.launch.get("job")
-        return (str(_saved(address)), job) if address and job else None
 
     def exclude_from_weight_decay(self, tensors: Iterable[str], every: Iterable[str]) -> None:
         given = self.rule_keys.get("exclude_from_weight_decay", [])

@@ -20,7 +20,7 @@ from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.keras import _loading, _loss_scale, _owners, _repeats
 from paramd.keras._replica import Counter, Replica
-from paramd.keras._rule import CLIPS, Namesake, Rule
+from paramd.keras._rule import CLIPS, Builtin, Rule
 from paramd.keras._run import Run
 from paramd.keras._saved import CheckpointEntry
 from paramd.keras._settings import Settings
@@ -97,14 +97,14 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     @property
     def variables(self) -> list[keras.Variable]:
-        """The count, the rate, and a stand-in for the state, which shows if it is assigned."""
+        """The count, the rate, and a placeholder for the state, which shows if it is assigned."""
         has_state = self.built and self._rule().has_state
-        return [*self._variables, *[self._run.counter.stand_in] * has_state]
+        return [*self._variables, *[self._run.counter.placeholder] * has_state]
 
     @property
     def last_result(self) -> PushResult | None:
         """Of the latest push."""
-        return None if self._run.link is None else self._run.link.last_result
+        return None if self._run.link is None else self._run.worker.last_result
 
     @property
     def learning_rate(self) -> Any:
@@ -186,19 +186,19 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         run = self._run
         averages = run.read_averages()
         if run.has_stepped:
-            run.send_changes()
+            run.send_edits()
         kept = run.replica.exact(run.replica.trained)
-        was_lent, run.is_lent = run.is_lent, True
+        was_averaged, run.is_averaged = run.is_averaged, True
         try:
             run.replica.assign(averages)
             yield
         finally:
-            run.is_lent = was_lent
+            run.is_averaged = was_averaged
             run.replica.assign(kept)
 
     def assign_weights(self) -> None:
         """Overwrites the job's weights with the model's, whatever other workers made of them."""
-        self._run.refuse_if_lent("assign_weights() cannot be called")
+        self._run.refuse_if_averaged("assign_weights() cannot be called")
         self._build_from_model()
         self._notice_count()
         self._run.assign(self._rule(), int(self._iterations))
@@ -206,7 +206,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def pull_weights(self) -> None:
         """Loads the job's present weights into the model. It opens the job if need be."""
-        self._run.refuse_if_lent("pull_weights() cannot be called")
+        self._run.refuse_if_averaged("pull_weights() cannot be called")
         self._build_from_model()
         if self._run.link is None:
             self._notice_count()
@@ -276,7 +276,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         # For SwapEMAWeights. A property would also be read, and ask the server, at every save.
         if name == "_model_variables_moving_average" and self._has_averages():
-            return self._run.averages.lend(self._run.read_averages)
+            return self._run.averages.as_variables(self._run.read_averages)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _trackable_children(self, save_type: str = "checkpoint", **options: Any) -> dict[str, Any]:
@@ -292,7 +292,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         """The server's type and keys. It understands Keras's spellings."""
         return {"type": self._TYPE, "weight_decay": self.weight_decay or 0, **self._arguments()}
 
-    def _namesake(self) -> Namesake | None:
+    def _builtin(self) -> Builtin | None:
         return None
 
     def _alternative_to(self, rule: Rule) -> Rule | None:
@@ -309,7 +309,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             keys["ema_overwrite_frequency"] = self.ema_overwrite_frequency or 0
         rule = Rule(
             keys,
-            self._namesake(),
+            self._builtin(),
             self._batches_per_step,
             self.loss_scale_factor or 1,
             self.ema_momentum if self.use_ema else None,
@@ -438,12 +438,12 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         changes: NDArray[np.bool_],
         count: NDArray[np.int64],
         marked_count: NDArray[np.int64],
-        stand_in: NDArray[np.int64],
+        placeholder: NDArray[np.int64],
         rate: Floats,
         *arrays: NDArray[Any],
     ) -> list[Any]:
         run, rule = self._run, self._rule()
-        run.refuse_if_lent("a step cannot be taken")
+        run.refuse_if_averaged("a step cannot be taken")
         if run.is_closed:
             raise FailedPreconditionError("the optimizer is closed")
         gradients = dict(zip(names, arrays, strict=False))
@@ -458,12 +458,12 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                     "paramd: the first gradient was not of the job's weights, and is dropped; "
                     "call optimizer.pull_weights() before the first forward pass"
                 )
-        elif Counter.was_assigned(count, marked_count, stand_in):
+        elif Counter.was_assigned(count, marked_count, placeholder):
             run.move_to(rule, int(count))
         with run.stepping:
             weights = run.step(rule, gradients, slices, changed, self._own_rate(rule, rate))
             run.counter.expected = run.count(rule)
-        result = run.opened().last_result
+        result = run.worker.last_result
         if self._settings.has_schedule and weights is not None and result and result.applied:
             self._learning_rate.assign(result.lr / run.in_force(rule).rate_factor)
         return self._outputs(rule, weights)

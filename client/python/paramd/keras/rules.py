@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import keras
 
-from paramd.keras._rule import Namesake, Rule
+from paramd.keras._rule import Builtin, Rule
 from paramd.keras.optimizer import Optimizer
 
 # The server needs an epsilon above zero, and a finite cap.
@@ -124,10 +124,10 @@ class Adam(Optimizer):
     def _keys(self) -> dict[str, Any]:
         return super()._keys() | {"decoupled_weight_decay": True}
 
-    def _namesake(self) -> Namesake:
+    def _builtin(self) -> Builtin:
         slots = [_MOMENTS, ["max_exp_avg_sq"]] if self.amsgrad else [_MOMENTS]
         keys = {"epsilon": self.epsilon, "eps_hat": True, "count_steps": True}
-        return Namesake(slots, keys=keys)
+        return Builtin(slots, keys=keys)
 
 
 class AdamW(Adam):
@@ -169,9 +169,9 @@ class Lamb(Optimizer):
     def _keys(self) -> dict[str, Any]:
         return super()._keys() | {"max_weight_norm": _HUGE}
 
-    def _namesake(self) -> Namesake:
+    def _builtin(self) -> Builtin:
         keys = {"decoupled": True, "count_steps": True}
-        return Namesake([_MOMENTS], keys=keys)
+        return Builtin([_MOMENTS], keys=keys)
 
 
 class SGD(Optimizer):
@@ -193,16 +193,16 @@ class SGD(Optimizer):
         own = {"type": "keras_sgd"} if self._has_velocity else {"nesterov": False}
         return super()._keys() | own
 
-    def _namesake(self) -> Namesake:
+    def _builtin(self) -> Builtin:
         slots = [["velocity"]] if self._has_velocity else []
-        return Namesake(slots, squares_gradients=False)
+        return Builtin(slots, squares_gradients=False)
 
     def _alternative_to(self, rule: Rule) -> Rule | None:
         """A job of `sgd` or `qhm`, which take the same steps as long as the rate stays."""
         if not self._has_velocity or not 0 < self.momentum < 1:
             return None
         if not self.weight_decay:
-            return dataclasses.replace(rule, keys=rule.keys | {"type": "sgd"}, namesake=None)
+            return dataclasses.replace(rule, keys=rule.keys | {"type": "sgd"}, builtin=None)
         # `sgd` would put the decay into the momentum.
         factor = 1 / (1 - self.momentum)
         keys = {key: value for key, value in rule.keys.items() if key != "nesterov"} | {
@@ -212,7 +212,7 @@ class SGD(Optimizer):
             "weight_decay": self.weight_decay / factor,
             "weight_decay_type": "direct",
         }
-        return dataclasses.replace(rule, keys=keys, namesake=None, rate_factor=factor)
+        return dataclasses.replace(rule, keys=keys, builtin=None, rate_factor=factor)
 
 
 class Adagrad(Optimizer):
@@ -235,8 +235,8 @@ class Adagrad(Optimizer):
         start = self.initial_accumulator_value + self.epsilon
         return super()._keys() | {"initial_accumulator_value": start, "epsilon": _TINY}
 
-    def _namesake(self) -> Namesake:
-        return Namesake([["sum"]], offset=self.epsilon, keys={"decoupled": True})
+    def _builtin(self) -> Builtin:
+        return Builtin([["sum"]], offset=self.epsilon, keys={"decoupled": True})
 
 
 class RowwiseAdagrad(Optimizer):

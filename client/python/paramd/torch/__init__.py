@@ -7,10 +7,13 @@ for inputs, labels in loader:
     optimizer.step()
 """
 
+from paramd.torch.collection import EmbeddingBagCollection, KeyedTensor
 from paramd.torch.diloco import DiLoCo
-from paramd.torch.embedding import Embedding, EmbeddingBag, Ids, fetch, prefetch
+from paramd.torch.embedding import Embedding, EmbeddingBag
 from paramd.torch.evaluation import load_weights
+from paramd.torch.fetching import Ids, fetch, prefetch
 from paramd.torch.optimizer import Optimizer
+from paramd.torch.pipeline import Pipeline
 from paramd.torch.rules import (
     LAMB,
     QHM,
@@ -35,8 +38,11 @@ __all__ = [
     "DiLoCo",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "Ids",
+    "KeyedTensor",
     "Optimizer",
+    "Pipeline",
     "RowwiseAdagrad",
     "fetch",
     "load_weights",

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,13 +36,15 @@ def _memory_of(tensor: Tensor) -> Any:
     return memory
 
 
-class _Copy(NamedTuple):
+class Contents(NamedTuple):
+    """What a tensor held at one moment."""
+
     shape: torch.Size
     dtype: torch.dtype
     data: bytes
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Copy":
+    def of(cls, tensor: Tensor) -> "Contents":
         return cls(tensor.shape, tensor.dtype, bytes(_memory_of(tensor)))
 
     def matches(self, tensor: Tensor) -> bool:
@@ -70,14 +72,14 @@ def _to_tensor(values: NDArray[Any]) -> Tensor:
 def _holds(dtype: torch.dtype, values: Tensor) -> bool:
     if values.is_complex() and not dtype.is_complex:
         return False
-    return _Copy.of(values).matches(values.to(dtype).to(values.dtype))
+    return Contents.of(values).matches(values.to(dtype).to(values.dtype))
 
 
 def _is_rounded(tensor: Tensor, stored: Tensor) -> bool:
     """Whether the job has just what the tensor becomes in float32."""
     if stored.dtype != torch.float32 or tensor.is_complex():
         return False
-    return _Copy.of(stored).matches(tensor.detach().float())
+    return Contents.of(stored).matches(tensor.detach().float())
 
 
 def load_into(tensor: Tensor, values: NDArray[Any]) -> None:
@@ -99,7 +101,7 @@ def _load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> No
     if dtype != stored.dtype and not rounds and not _holds(dtype, stored):
         dtype = stored.dtype
     stored = stored.to(dtype)
-    if _Copy.of(stored).matches(buffer):
+    if Contents.of(stored).matches(buffer):
         return
     # The elements of an expanded tensor share their memory.
     if (dtype, stored.shape) == (buffer.dtype, buffer.shape) and 0 not in buffer.stride():
@@ -109,7 +111,7 @@ def _load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> No
 
 
 class Buffers:
-    """Those that belong in a state dict. They and their modules may come, change and go."""
+    """The buffers that belong in a state dict. They and their modules may come, change and go."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
@@ -117,7 +119,7 @@ class Buffers:
         # Those that the job is known to have.
         self._known = set(self.tensors())
         # What the model held when each was last pulled or sent.
-        self._settled: dict[str, _Copy] = {}
+        self._synced: dict[str, Contents] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         if self._children != self._listed_children:
@@ -133,7 +135,7 @@ class Buffers:
         return dict(found.values())
 
     def values(self) -> dict[str, NDArray[Any]]:
-        return {name: _Copy.of(buffer).array() for name, buffer in self.tensors().items()}
+        return {name: Contents.of(buffer).array() for name, buffer in self.tensors().items()}
 
     def pull(self, source: Weights, among: Collection[str] | None = None) -> None:
         """`among` is for a model that does not train, whose floats keep their types."""
@@ -143,7 +145,7 @@ class Buffers:
             return
         for name, values in source.pull(buffers).items():
             _load_buffer(buffers[name], values, may_round=among is not None)
-            self._settled[name] = _Copy.of(buffers[name])
+            self._synced[name] = Contents.of(buffers[name])
 
     def add_new(self, job: Job) -> None:
         """Those that another worker has added already stay as they are in the job."""
@@ -151,7 +153,7 @@ class Buffers:
         if tensors.keys() <= self._known:
             return
         if new := tensors.keys() - job._tensor_shapes().keys():
-            job.extend(buffers={name: _Copy.of(tensors[name]).array() for name in sorted(new)})
+            job.extend(buffers={name: Contents.of(tensors[name]).array() for name in sorted(new)})
         self._known = set(tensors)
 
     def has_changes(self) -> bool:
@@ -159,13 +161,25 @@ class Buffers:
 
     def send_changes(self, job: Job) -> None:
         """Sends what this worker has changed, whatever others have made of it meanwhile."""
-        if changed := {name: _Copy.of(buffer) for name, buffer in self._changed().items()}:
-            job.replace_buffers({name: copy.array() for name, copy in changed.items()})
-            self._settled |= changed
-            self._known.update(changed)
+        self.send(job, self.take_changes())
+
+    def send(self, job: Job, changed: Mapping[str, NDArray[Any]]) -> None:
+        try:
+            if changed:
+                job.replace_buffers(changed)
+        except BaseException:
+            self.forget_server()
+            raise
+
+    def take_changes(self) -> dict[str, NDArray[Any]]:
+        """Copies, which count as sent, so `send` must follow."""
+        changed = {name: Contents.of(buffer) for name, buffer in self._changed().items()}
+        self._synced |= changed
+        self._known.update(changed)
+        return {name: copy.array() for name, copy in changed.items()}
 
     def forget_server(self) -> None:
-        self._settled = {}
+        self._synced = {}
         # A recovery may have undone their addition.
         self._known = set()
 
@@ -179,5 +193,5 @@ class Buffers:
         return {
             name: buffer
             for name, buffer in self.tensors().items()
-            if name not in self._settled or not self._settled[name].matches(buffer)
+            if name not in self._synced or not self._synced[name].matches(buffer)
         }

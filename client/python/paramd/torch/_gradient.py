@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramd import _pooling
 from paramd._arrays import Floats, Ids
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.torch._staging import to_array
 
 
 class Gradient:
-    """Call it with the subclass of `handle` switched off."""
+    """Knows which ids the rows of `handle.grad` are. Call it with tensor subclasses off."""
 
     def __init__(self, bound: int | None, dim: int) -> None:
         self._bound, self._dim = bound, dim
@@ -38,11 +39,9 @@ class Gradient:
         return tracked
 
     def add(self, handle: Tensor, ids: Ids, rows: Tensor) -> None:
-        earlier = self._standing(handle)
-        if earlier is None:
-            rows = rows.clone(memory_format=torch.contiguous_format)
-        else:
-            ids, places = np.unique(np.concatenate([self._ids, ids]), return_inverse=True)
+        """It keeps `rows`, which must be contiguous and have no other user."""
+        if (earlier := self._current_rows(handle)) is not None:
+            ids, places = _pooling.deduplicate(np.concatenate([self._ids, ids]), None)
             rows = rows.new_zeros(ids.size, rows.shape[1]).index_add_(
                 0, torch.from_numpy(places).to(rows.device), torch.cat([earlier, rows])
             )
@@ -67,7 +66,7 @@ class Gradient:
     def rows(self, handle: Tensor) -> tuple[Ids, Floats] | None:
         if handle.grad is None:
             return None
-        rows = self._standing(handle)
+        rows = self._current_rows(handle)
         if rows is None:
             # It still counts in the mean over the ranks.
             return self._ids[:0], np.empty((0, self._dim), np.float32)
@@ -79,7 +78,7 @@ class Gradient:
         gradient.data = rows
         self._ids, self._was_pushed = ids, False
 
-    def _standing(self, handle: Tensor) -> Tensor | None:
+    def _current_rows(self, handle: Tensor) -> Tensor | None:
         rows = handle.grad
         # zero_grad(set_to_none=False) leaves the last batch's rows, which must not count again.
         if rows is None or not len(rows) or (self._was_pushed and not rows.any()):
@@ -87,7 +86,20 @@ class Gradient:
         return rows
 
 
+def is_wanted(node: Any) -> bool:
+    """Whether this backward pass gives a gradient to the table whose parameter has that node."""
+    try:
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It refuses a leaf whose gradient is to be returned.
+        raise FailedPreconditionError(
+            "torch.autograd.grad cannot return a gradient for a paramd embedding, whose rows "
+            "are on the server; leave its parameter out of the inputs, or use backward()"
+        ) from None
+
+
 class _Track(torch.autograd.Function):
+    """Hands the gradient of some rows to their table's `Gradient`."""
+
     @staticmethod
     def forward(ctx: Any, handle: Tensor, read: tuple[Gradient, Ids | None, Tensor]) -> Tensor:
         gradient, ids, rows = read
@@ -102,13 +114,8 @@ class _Track(torch.autograd.Function):
                 "the loss uses a paramd embedding's parameter, whose rows are too many to read; "
                 "leave it out, and use weight_decay= or penalize the embedding's output"
             )
-        try:
-            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-        except RuntimeError:  # It refuses a leaf whose gradient is to be returned.
-            raise FailedPreconditionError(
-                "torch.autograd.grad cannot return a gradient for a paramd embedding, whose rows "
-                "are on the server; leave its parameter out of the inputs, or use backward()"
-            ) from None
-        with torch._C.DisableTorchFunctionSubclass():
-            gradient.add(handle, ids, gradients[0].detach().to_dense())
+        if is_wanted(ctx.next_functions[0][0]):
+            rows = gradients[0].detach().to_dense().clone(memory_format=torch.contiguous_format)
+            with torch._C.DisableTorchFunctionSubclass():
+                gradient.add(handle, ids, rows)
         return None, None

@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor
 
 from paramd import _config
+from paramd._adapter.rules import rule_of_group
 from paramd._arguments import number
 from paramd._config import Typed
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
-from paramd.results import JobStatus
 
 # In a state dict, the first group has the job's step and schedules under this key.
 JOB_KEY = "paramd"
@@ -41,6 +41,8 @@ SavedRate: TypeAlias = tuple[RateSource, float]
 
 @dataclass
 class _Group:
+    """One parameter group, as the server has it."""
+
     name: str
     rule: str
     has_own_rule: bool
@@ -59,11 +61,6 @@ class _Group:
         return {key: group[key] for key in self.key_names if key in group}
 
 
-def rules_by_group(status: JobStatus) -> dict[str, dict[str, Any]]:
-    named = {group["name"]: group["optimizer"] for group in status.config.get("groups", ())}
-    return {"default": status.config["optimizer"]} | named
-
-
 def _spelling(rule: object) -> str:
     return re.sub(r"[ _-]", "", str(rule)).lower()
 
@@ -73,7 +70,7 @@ def _fixed(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Groups:
-    """`given` are the groups as the program gave them, without the optimizer's `defaults`."""
+    """An optimizer's groups. `given` are as the program gave them, without the `defaults`."""
 
     def __init__(
         self,
@@ -133,7 +130,7 @@ class Groups:
         for i, group in self._groups.items():
             if not group.has_own_rule:
                 continue
-            keys = dict(rules_by_group(status)[group.name])
+            keys = dict(rule_of_group(status, group.name))
             if betas := [keys[beta] for beta in ("beta1", "beta2", "beta3") if beta in keys]:
                 keys["betas"] = tuple(betas)
             for key in (keys.keys() & self._rule_keys) - set(group.key_names):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from paramd.errors import FailedPreconditionError
 from paramd.torch import _data_parallel
-from paramd.torch._rows import distinct_ids
+from paramd.torch._ids import distinct_ids
 from paramd.torch._snapshot import matrix_rows
 from paramd.torch._staging import to_array
 from paramd.torch._table import ATTRIBUTE, Table
@@ -20,7 +20,7 @@ from paramd.torch._table import ATTRIBUTE, Table
 # What does not depend on the values, as do most properties.
 _VALUELESS_PREFIXES = ("is_", "_is_", "_has_", "new_", "register_", "storage")
 _VALUELESS = frozenset(
-    {"requires_grad_", "share_memory_", "retain_grad", "backward", "grad", "dim", "ndimension"}
+    {"share_memory_", "retain_grad", "backward", "grad", "dim", "ndimension"}
     | {"element_size", "get_device", "data_ptr", "untyped_storage", "_typed_storage", "stride"}
     | {"__hash__", "__dir__", "__format__"}
 )
@@ -42,6 +42,8 @@ _Kind = TypeVar("_Kind", bound="_Rowless")
 
 
 class _Rowless(Tensor):
+    """A tensor without rows, which stands for a table's matrix."""
+
     paramd_table: Table
 
     @classmethod
@@ -68,6 +70,8 @@ class _Rowless(Tensor):
 
 
 class Handle(_Rowless, nn.Parameter):
+    """The parameter of a paramd embedding."""
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
         table = copy.deepcopy(self.paramd_table, memo)
         return new_handle(table, self.device, self.dtype, self.requires_grad)
@@ -163,11 +167,14 @@ def _set(setter: Any, attribute: str, handle: Tensor, value: Any) -> None:
         handle.paramd_table.gradient.replace(handle, value.to_dense())
     elif attribute != "data":
         setter(handle, value)
+        if attribute == "requires_grad":
+            handle.paramd_table.renew_anchors()
     elif Table.of(value) is not handle.paramd_table:
         is_moved = (value.dtype, value.device) != (handle.dtype, handle.device)
         if not (is_moved and value.shape == handle.shape):
             _assign("setting .data", handle, _values(value))
         setter(handle, value.new_empty(handle.shape))
+        handle.paramd_table.renew_anchors()
 
 
 def _assign(name: str, handle: _Rowless, matrix: Tensor) -> None:
@@ -236,6 +243,10 @@ def _call(
         _refuse(
             "xavier_* and kaiming_*" if is_scaled else str(init).removeprefix("_no_grad_"), table
         )
+    if name == "requires_grad_":
+        func(*args, **kwargs)
+        table.renew_anchors()
+        return first
     if name in ("data", "detach"):
         return _marked(first.detach(), _Detached, table)
     if name in ("shape", "size", "numel", "nelement", "__len__"):

@@ -9,5 +9,7 @@ def do_nothing(*hook_arguments: object) -> None:
 
 
 class JobHook:
+    """A hook that is pickled as one that does nothing."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (do_nothing,)

@@ -1,7 +1,6 @@
 """A job's optimizer state, in the form that PyTorch's state dicts have."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -11,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paramd._adapter.rules import lacks_initial_sum, rule_of, with_initial_sum
 from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.state import OptimizerState, State
 from paramd.torch._digest import digest
-from paramd.torch._groups import rules_by_group
 from paramd.torch._replica import Replica
 from paramd.torch._staging import to_array
 
@@ -29,6 +28,8 @@ _LARGEST_FLOAT32_COUNT = 2**24
 
 @dataclass
 class Saved:
+    """An optimizer's whole state, outside its job."""
+
     entries: dict[str, Entry]
     """By the name on the server. An empty one stands for no updates."""
     step: int | None = None
@@ -59,26 +60,20 @@ def _arrays(name: str, entry: Entry) -> State:
     return {"updates": updates, **{k: to_array(v.to_dense()) for k, v in slots.items()}}
 
 
-def _shift_sums(job: Job, tensors: dict[str, State], sign: int) -> dict[str, State]:
-    """PyTorch's Adagrad holds its initial sum from the start, and a job's from the first update."""
-    fresh = [name for name, state in tensors.items() if "sum" in state and not state["updates"]]
-    if not fresh:
+def _with_initial_sums(job: Job, tensors: dict[str, State], sign: int) -> dict[str, State]:
+    if not any(map(lacks_initial_sum, tensors.values())):
         return tensors
     status = job.describe()
-    rules = rules_by_group(status)
-    shifted = dict(tensors)
-    for name in fresh:
-        initial = rules[status.tensors[name].group].get("initial_accumulator_value", 0)
-        sums = np.maximum(tensors[name]["sum"] + np.float32(sign * initial), 0)
-        shifted[name] = tensors[name] | {"sum": np.asarray(sums)}
-    return shifted
+    return {n: with_initial_sum(state, rule_of(status, n), sign) for n, state in tensors.items()}
 
 
 class JobState:
+    """Reads and writes it, and keeps a loaded state back until the model has its weights."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._handed_out: tuple[int, str] | None = None
-        self._left_behind: Saved | Error | None = None
+        self._last_saved: tuple[int, str] | None = None
+        self._saved_at_close: Saved | Error | None = None
         # Loaded, but kept from the job until the weights that go with it are in the model.
         self._pending: Saved | None = None
         self._awaits_step = self._restores_rows = False
@@ -88,8 +83,8 @@ class JobState:
         """Those that each dense parameter's entry has."""
         return {name: list(entry) for name, entry in self.read_dense().items()}
 
-    def is_worth_reading(self) -> bool:
-        return self._replica.worker.is_worth_a_last_read()
+    def may_read(self) -> bool:
+        return self._replica.worker.may_call()
 
     def read_dense(self) -> dict[str, Entry]:
         if (held := self._held()) is not None:
@@ -112,25 +107,25 @@ class JobState:
         for name, values in replica.parameters.exact_values(masters).items():
             dense[name][MASTER] = torch.tensor(values)
         saved = Saved(dense | tables, state.step, state.schedules, replica.digest())
-        self._handed_out = replica.pushes, digest(vars(saved))
+        self._last_saved = replica.pushes, digest(vars(saved))
         return saved
 
-    def keep_from_own_server(self, *, with_weights: bool = False) -> None:
+    def save_before_closing(self, *, with_weights: bool = False) -> None:
         """Before a local server ends with its optimizer, whose state can still be asked for."""
         worker = self._replica.worker
         if worker.own_server is not None and worker.world_size == 1:
             try:
-                self._left_behind = self.save(with_weights=with_weights)
+                self._saved_at_close = self.save(with_weights=with_weights)
             except Error as error:
-                self._left_behind = error.with_traceback(None)
+                self._saved_at_close = error.with_traceback(None)
 
     def note_change(self) -> None:
-        self._handed_out = None
+        self._last_saved = None
 
     def is_present(self, saved: Saved) -> bool:
         """Whether it is what `save` has just given. Accelerate loads that, while peers train."""
-        pushes, handed_out = self._handed_out or (None, None)
-        if pushes != self._replica.pushes or handed_out != digest(vars(saved)):
+        pushes, last_digest = self._last_saved or (None, None)
+        if pushes != self._replica.pushes or last_digest != digest(vars(saved)):
             return False
         # A metric may have moved a schedule.
         present = self._replica.worker.job.optimizer_state([])
@@ -163,10 +158,10 @@ class JobState:
         self._awaits_step = awaits_step
         self._keep(saved)
         if self._restores_rows and awaits_step:
-            replica.tables.put_back()
-        self.settle()
+            replica.restore_own_rows()
+        self.apply_pending()
 
-    def settle(self, *, is_stepping: bool = False) -> bool:
+    def apply_pending(self, *, is_stepping: bool = False) -> bool:
         """Lets the job have a loaded state if its time has come. Returns whether none is left."""
         if (saved := self._pending) is None:
             return True
@@ -188,7 +183,7 @@ class JobState:
             self._keep(saved)
             raise
         if self._restores_rows:
-            replica.tables.put_back()
+            replica.restore_own_rows()
         if saved.weights == replica.digest():
             replica.send_edits()
         return True
@@ -198,16 +193,17 @@ class JobState:
 
     def _keep(self, saved: Saved | None) -> None:
         self._pending = saved
-        self._replica.worker.job._loaded_step = None if saved is None else saved.step
+        self._replica.worker.job.loaded_step = None if saved is None else saved.step
 
     def _held(self) -> Saved | None:
-        if not self.settle():
+        if not self.apply_pending():
             return self._pending
-        return self._left_behind if isinstance(self._left_behind, Saved) else None
+        return self._saved_at_close if isinstance(self._saved_at_close, Saved) else None
 
     def _dense_entries(self, state: OptimizerState, job: Job) -> dict[str, Entry]:
         entries = {
-            name: _entry(arrays) for name, arrays in _shift_sums(job, state.tensors, 1).items()
+            name: _entry(arrays)
+            for name, arrays in _with_initial_sums(job, state.tensors, 1).items()
         }
         self.keys = {name: list(entry) for name, entry in entries.items()}
         return entries
@@ -223,16 +219,11 @@ class JobState:
     def _split(self, saved: Saved) -> tuple[OptimizerState, dict[str, Entry]]:
         dense = {n: _arrays(n, e) for n, e in saved.entries.items() if n in self._replica.dense}
         tables = {name: entry for name, entry in saved.entries.items() if name not in dense}
-        dense = _shift_sums(self._replica.worker.job, dense, -1)
+        dense = _with_initial_sums(self._replica.worker.job, dense, -1)
         return OptimizerState(saved.step, saved.schedules, dense), tables
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[Job]:
-        if isinstance(self._left_behind, Error):
-            raise self._left_behind
+    def _reading(self) -> contextlib.AbstractContextManager[Job]:
+        if isinstance(self._saved_at_close, Error):
+            raise self._saved_at_close
         worker = self._replica.worker
-        if not self._replica.is_closed:
-            yield worker.job
-            return
-        with worker.client.open_job(worker.job.name, role="observer") as observer:
-            yield observer
+        return worker.observer() if self._replica.is_closed else contextlib.nullcontext(worker.job)

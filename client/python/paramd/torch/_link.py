@@ -3,18 +3,16 @@
 import copy
 import dataclasses
 import json
-import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from paramd._adapter.launch import address_text
 from paramd._arrays import Floats, Ids
 from paramd._config import Typed
-from paramd.client import Client
 from paramd.errors import InvalidArgumentError
-from paramd.local_cluster import LocalCluster
 from paramd.results import PushResult
 from paramd.torch._groups import JOB_KEY, Groups
 from paramd.torch._job_state import Entry, JobState, Saved
@@ -26,8 +24,6 @@ State: TypeAlias = MutableMapping[Any, Any]
 
 # They say how a run begins, and a copy goes on from its state.
 _STARTING_KEYS = ("if_exists", "run_id", "from_checkpoint", "from_weights")
-
-_links: weakref.WeakSet["Link"] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -43,9 +39,7 @@ class Recipe:
 
     def for_copy(self) -> "Recipe":
         launch = {key: value for key, value in self.launch.items() if key not in _STARTING_KEYS}
-        # A pickled client would connect as it is loaded, and hold its token.
-        if isinstance(launch["address"], Client | LocalCluster):
-            launch["address"] = launch["address"].address
+        launch["address"] = address_text(launch["address"])
         return dataclasses.replace(self, launch=launch)
 
 
@@ -55,6 +49,8 @@ def _is_of_pytorch(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
 
 
 class Link:
+    """Ties together the weights, the groups and the state of one optimizer's open job."""
+
     def __init__(
         self, recipe: Recipe, param_groups: ParamGroups, place: Mapping[str, Any], *, is_copy: bool
     ) -> None:
@@ -63,7 +59,7 @@ class Link:
             parameters.update(zip(group["param_names"], group["params"], strict=True))
         launch = {**place, **recipe.launch}
         # A copy trains apart from its original.
-        if is_copy and any(link._has_open(launch["job"]) for link in _links):
+        if is_copy and any(one.worker.job.name == launch["job"] for one in Replica.all_open()):
             launch["job"] = None
         self.replica = replica = Replica(parameters, recipe.model, sparse_as_tables=True)
         self.groups = Groups(recipe.rule, recipe.groups, recipe.defaults, recipe.schedule)
@@ -72,17 +68,15 @@ class Link:
         self.groups.join(replica.worker.job, param_groups, is_copy=is_copy)
         self.job_state = JobState(replica)
         self.live_state = LiveState(self.job_state, replica.dense, replica.tables.parameters)
-        self.last_result: PushResult | None = None
-        _links.add(self)
 
     def send_changes(self, state: State, *, before_push: bool = False) -> bool:
         """Returns False if they must wait with a state that was loaded."""
         if self.replica.is_closed:
             return True
         self.live_state.send_changes(state)
-        if is_settled := self.job_state.settle(is_stepping=before_push):
+        if is_applied := self.job_state.apply_pending(is_stepping=before_push):
             self.replica.send_edits(before_push=before_push)
-        return is_settled
+        return is_applied
 
     def push(
         self,
@@ -91,14 +85,20 @@ class Link:
         sparse: Mapping[str, tuple[Ids, Floats]],
         **options: Any,
     ) -> None:
-        self.last_result = result = self.replica.push(dense, sparse, **options)
-        self.groups.show_rates(param_groups, result.rates)
-        if result.steps_lost or result.pushes_lost:
-            self.groups.forget_server()
+        def note(result: PushResult) -> None:
+            self.groups.show_rates(param_groups, result.rates)
+            if self.replica.worker.has_lost_pushes:
+                self.groups.forget_server()
+
+        if self.replica.pipeline is None:
+            note(self.replica.push(dense, sparse, options)[0])
+        else:
+            self.replica.pipeline.push(dense, sparse, options, note)
 
     def save(self, param_groups: ParamGroups, state: State) -> tuple[State, dict[str, Any]]:
         """`state` with the job's in it, and what belongs to no one parameter."""
         if not self.replica.is_closed:
+            self.replica.flush()
             self.live_state.send_changes(state)
         saved, extras = self.job_state.save(), self.live_state.extras(state)
         whole = {key: value for key, value in state.items() if id(key) not in self._names}
@@ -115,6 +115,7 @@ class Link:
         saved_state: Mapping[Any, Any],
     ) -> None:
         """Parameters are matched by their places, as in PyTorch."""
+        self.replica.flush()
         summary = saved_groups[0].get(JOB_KEY) if saved_groups else None
         # PyTorch's optimizers add this key to what they load, and pass the summary on, outdated.
         if summary and "foreach" in saved_groups[0].keys() - param_groups[0].keys():
@@ -181,6 +182,3 @@ class Link:
         state.update({key: value for key, value in loaded.items() if id(key) not in self._names})
         state.update(self.live_state.views(copy.deepcopy(extras)))
         return rates
-
-    def _has_open(self, job: str | None) -> bool:
-        return not self.replica.is_closed and self.replica.worker.job.name == job

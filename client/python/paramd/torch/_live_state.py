@@ -56,7 +56,7 @@ class _View(MutableMapping[str, Any]):
 
 
 class LiveState:
-    """A table's state is too large to show here, so its entry is empty."""
+    """Stands behind `optimizer.state`. A table's is too large to show, so its entry is empty."""
 
     def __init__(
         self, job_state: JobState, dense: Mapping[str, Tensor], tables: Mapping[str, Tensor]
@@ -81,7 +81,7 @@ class LiveState:
             return {}
         if self._read is None:
             # Lightning goes through the state while an exception ends the program.
-            if not self._job_state.is_worth_reading():
+            if not self._job_state.may_read():
                 return {}
             with torch.inference_mode(False):
                 self._read = self._job_state.read_dense()

@@ -11,7 +11,6 @@ import inspect
 import sys
 import sysconfig
 import types
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -19,6 +18,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from paramd._registry import WeakRegistry
 from paramd.errors import InvalidArgumentError
 
 # A parameter, and the name that it was given, if any.
@@ -34,8 +34,7 @@ _LIBRARY_FOLDERS = tuple(
     {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
 )
 
-# By `id`, since a module may define equality.
-_noted: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_noted: WeakRegistry[nn.Module] = WeakRegistry()
 
 
 class Parts(nn.ModuleList):
@@ -44,7 +43,7 @@ class Parts(nn.ModuleList):
 
 def _note(module: nn.Module, name: str, value: object) -> None:
     if not torch.compiler.is_compiling():
-        _noted[id(module)] = module
+        _noted.add(module)
 
 
 nn.modules.module.register_module_parameter_registration_hook(_note)
@@ -75,7 +74,7 @@ def _held_by(value: Any) -> list[object]:
     return [] if kind in _CONTAINERS and len(value) > _MAX_ITEMS else gc.get_referents(value)
 
 
-def _within_reach() -> list[nn.Module]:
+def _reachable_modules() -> list[nn.Module]:
     """Of the callers' variables, the nearest first."""
     level: list[object] = []
     namespaces = {}
@@ -143,18 +142,18 @@ def _holds(module: nn.Module, members: Sequence[Member]) -> bool:
 def _smallest(holders: list[nn.Module]) -> nn.Module:
     sizes = [(len(list(one.parameters())), len(list(one.modules()))) for one in holders]
     least = min(sizes)
-    model, *rivals = [one for one, size in zip(holders, sizes, strict=True) if size == least]
+    model, *others = [one for one, size in zip(holders, sizes, strict=True) if size == least]
     names = {id(p): name for name, p in model.named_parameters()}
-    for rival in rivals:
-        if {id(p): name for name, p in rival.named_parameters()} != names:
+    for other in others:
+        if {id(p): name for name, p in other.named_parameters()} != names:
             raise InvalidArgumentError(
-                f"a {type(model).__name__} and a {type(rival).__name__} both have these "
+                f"a {type(model).__name__} and a {type(other).__name__} both have these "
                 "parameters, under different names; give the one to train as model="
             )
     return model
 
 
-def _with_stray_buffers(
+def _with_missed_buffers(
     model: nn.Module | None, wanted: set[int], related: list[nn.Module]
 ) -> list[nn.Module]:
     """A module all of whose parameters are trained is being trained, and so are its buffers."""
@@ -173,21 +172,21 @@ def _gathered(modules: list[nn.Module], members: Sequence[Member]) -> "Parts":
 
 def _search(members: Sequence[Member]) -> nn.Module | None:
     wanted = {id(tensor) for _, tensor in members}
-    modules = [module for ref in _noted.valuerefs() if (module := ref()) is not None]
+    modules = _noted.alive()
     related = _with_any_of(wanted, modules)
     if not any(_holds(module, members) for module in related):
-        related = _with_any_of(wanted, modules + _within_reach())
+        related = _with_any_of(wanted, modules + _reachable_modules())
     related = [module for module in related if not isinstance(module, Parts)]
     holders = [module for module in related if _holds(module, members)]
     model = _smallest(holders) if holders else None
-    if not (strays := _with_stray_buffers(model, wanted, related)):
+    if not (missed := _with_missed_buffers(model, wanted, related)):
         return model
     if model is None:
-        return _gathered(strays, members)
-    if whole := [holder for holder in holders if not _with_stray_buffers(holder, wanted, related)]:
+        return _gathered(missed, members)
+    if whole := [holder for holder in holders if not _with_missed_buffers(holder, wanted, related)]:
         return _smallest(whole)
     raise InvalidArgumentError(
-        f"the buffers of a {type(strays[0]).__name__} would stay off the server; give model=, the "
+        f"the buffers of a {type(missed[0]).__name__} would stay off the server; give model=, the "
         "module with all that is trained"
     )
 

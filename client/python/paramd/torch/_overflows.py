@@ -46,7 +46,7 @@ def _wrap_scaler() -> None:
     step_unless_overflowed = GradScaler._maybe_opt_step
 
     @functools.wraps(step_unless_overflowed)
-    def step_or_tell(
+    def step_or_notify(
         scaler: GradScaler,
         optimizer: torch.optim.Optimizer,
         checks: dict[str, Any],
@@ -66,4 +66,4 @@ def _wrap_scaler() -> None:
                 checks["stage"] = OptState.READY
             raise
 
-    GradScaler._maybe_opt_step = step_or_tell  # type: ignore[method-assign, assignment]
+    GradScaler._maybe_opt_step = step_or_notify  # type: ignore[method-assign, assignment]

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from paramd.errors import FailedPreconditionError
 from paramd.torch._digest import digest
+from paramd.torch._staging import host_copies
+from paramd.torch._tables import Tables
 
 _kept: weakref.WeakSet["OwnWeights"] = weakref.WeakSet()
 
@@ -27,12 +29,22 @@ nn.modules.module.register_module_module_registration_hook(_note_wrapping)
 
 
 class OwnWeights:
-    """Make it before the job's weights are pulled, and call `note_pulled` afterwards."""
+    """A model's parameters, buffers and embeddings, from before its job's were pulled.
 
-    def __init__(self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> None:
-        self._parameters = parameters
+    Call `note_pulled` after that.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], buffers: Mapping[str, Tensor], tables: Tables
+    ) -> None:
+        self._parameters, self._tables = parameters, tables
         self._tensors = {**parameters, **buffers}
-        self._own = {name: t.detach().to("cpu", copy=True) for name, t in self._tensors.items()}
+        self._own = host_copies(self._tensors)
+        self._matrices = host_copies({name: copy.weight for name, copy in tables.copies.items()})
+        self._rows = dict(tables.own_rows)
+        self._new_tables = {name for name in self._rows if tables.served[name].is_new}
+        self.has_dense = True
+        """Until the parameters and buffers are restored."""
 
     def note_pulled(self) -> None:
         self._versions = {name: {tensor._version} for name, tensor in self._tensors.items()}
@@ -50,7 +62,7 @@ class OwnWeights:
         """The parameters that the program has written since the pull, if only with equal values."""
         return [name for name in self._parameters if name in edited or self._is_written(name)]
 
-    def put_back(self, edited: Collection[str], buffers: Mapping[str, Tensor]) -> None:
+    def restore_dense(self, edited: Collection[str], buffers: Mapping[str, Tensor]) -> None:
         """Leaves alone what the program has loaded since."""
         written = set(self.written(edited))
         changed = (n for n in sorted(written) if digest(self._tensors[n]) != digest(self._own[n]))
@@ -70,6 +82,21 @@ class OwnWeights:
                 tensor.detach().copy_(self._own[name])
             else:
                 tensor.data = self._own[name].to(tensor.device)
+        self._own, self.has_dense = {}, False
+
+    def restore_rows(self) -> None:
+        """Apart from the rest, since the tables' state tells which rows go with it."""
+        tables = self._tables
+        for name, rows in self._rows.items():
+            is_in_doubt = tables.wanted_weights.get(name) or not rows.rows.ids.size
+            if not (name in self._new_tables and is_in_doubt) and not tables.was_loaded(name):
+                tables.served[name].hold(rows)
+        for name, matrix in self._matrices.items():
+            wanted = tables.wanted_weights.get(name)
+            if not tables.was_loaded(name) and (not wanted or wanted == digest(matrix)):
+                tables.copies[name].weight.detach().copy_(matrix)
+                tables.copies[name].was_loaded = True
+        self._rows, self._matrices = {}, {}
 
     def _is_written(self, name: str) -> bool:
         return self._tensors[name]._version not in self._versions[name]

@@ -7,18 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramd._adapter.worker import Worker
 from paramd._arrays import Floats
-from paramd._launch import Worker
 from paramd.errors import FailedPreconditionError
 from paramd.torch._staging import await_copies
 from paramd.torch._watch import Watch
 
 
 class Parameters:
-    def __init__(self, tensors: Mapping[str, Tensor], worker: Worker, pull_dtype: str) -> None:
+    """Receives the job's values into the parameters, and finds and sends their edits."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], worker: Worker) -> None:
         self._watches = {name: Watch(tensor) for name, tensor in tensors.items()}
         self._worker = worker
-        self._wire_type: torch.dtype = getattr(torch, pull_dtype.lower())
+        self._wire_type: torch.dtype = getattr(torch, worker.job._pull_dtype)
         self.step = 0
         """The job's, when they were last read."""
 
@@ -38,9 +40,21 @@ class Parameters:
             torch.autograd.graph.increment_version(tensors)
         await_copies([watch.tensor for watch in watches.values() if watch.show()])
 
+    def take(self, values: Mapping[str, Floats]) -> None:
+        """Newer ones from the job. What the program has changed meanwhile is added to them."""
+        edited = {}
+        for name, after in self.edits(values).items():
+            before, newer = self._watches[name].values, values[name]
+            edited[name] = np.where(newer == before, after, newer + (after - before))
+        with self.receiving(values) as out:
+            for name, array in out.items():
+                array[...] = values[name]
+        for name, merged in edited.items():
+            self._watches[name].tensor.detach().copy_(torch.from_numpy(merged))
+
     def pull(self) -> None:
         # Before the read, so that a step in between makes an edit careful rather than wrong.
-        step = self._worker.job._applied_step()
+        step = self._worker.job.applied_step()
         with self.receiving(self._watches) as out:
             self._worker.job.pull(out=out)
         self.step = step
@@ -79,7 +93,7 @@ class Parameters:
         values = {name: self._watches[name].values for name in names}
         if self._wire_type == torch.float32 or not values:
             return values
-        with self._worker.client.open_job(self._worker.job.name, role="observer") as observer:
+        with self._worker.observer() as observer:
             exact = observer.pull(values)
         return {
             name: np.where(self._as_pulled(exact[name]) == read, exact[name], read)

@@ -5,7 +5,7 @@ import os
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -14,16 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramd._adapter import probe
+from paramd._adapter.worker import Worker
 from paramd._arrays import Floats, Ids
-from paramd._launch import Worker
 from paramd.checkpoint import Checkpoint
-from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
+from paramd.errors import Error, FailedPreconditionError
 from paramd.job import Job
+from paramd.torch._ids import Distinct
 from paramd.torch._snapshot import Reference, Rows, delete_unused_checkpoints
 
 # The batch at hand, and the next.
 _MAX_PREFETCHES = 2
-_PATIENCE_SECONDS = 10
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -33,38 +34,8 @@ def eager(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.disable(function))
 
 
-def distinct_ids(ids: Tensor) -> tuple[Ids, Tensor]:
-    """The ids in ascending order, and where each of those given is among them."""
-    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
-        found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
-        raise InvalidArgumentError(f"ids must be a tensor of integers, not {found}")
-    if ids.is_nested:
-        return _distinct_nested_ids(ids)
-    signed = ids.view(torch.int64) if ids.dtype == torch.uint64 else ids.long()
-    distinct, places = torch.unique(signed, return_inverse=True)
-    return distinct.cpu().numpy(), places
-
-
-def _distinct_nested_ids(ids: Any) -> tuple[Ids, Tensor]:
-    if ids.layout == torch.jagged:
-        distinct, places = distinct_ids(ids.values())
-        # With the same offsets, so that the result has the same ragged size.
-        return distinct, torch.nested.nested_tensor_from_jagged(
-            places,
-            ids.offsets(),
-            ids.lengths(),
-            ids._ragged_idx,
-            ids._maybe_min_seqlen,
-            ids._maybe_max_seqlen,
-        )
-    parts = ids.unbind()
-    distinct, places = distinct_ids(torch.cat([part.flatten() for part in parts]))
-    pieces = zip(places.split([part.numel() for part in parts]), parts, strict=True)
-    return distinct, torch.nested.nested_tensor([piece.view(part.shape) for piece, part in pieces])
-
-
 def renormed(rows: Floats, max_norm: float, norm_type: float) -> Floats:
-    values = torch.from_numpy(rows).clone()
+    values = torch.from_numpy(rows.copy())
     torch.embedding_renorm_(values, torch.arange(len(rows), device="cpu"), max_norm, norm_type)
     return values.numpy()
 
@@ -78,7 +49,9 @@ def differing(rows: Tensor, others: Tensor) -> Ids:
 
 @dataclass
 class _Batch:
-    ids: dict[str, Ids]
+    """Rows that were fetched ahead, by table."""
+
+    ids: dict[str, Distinct]
     steps_left: int
     step: int | None
     """The job's before the lookup, until an evaluator has checked it."""
@@ -86,16 +59,26 @@ class _Batch:
     pid: int = field(default_factory=os.getpid)
 
     def find(self, table: str, ids: Ids) -> Floats | None:
-        held = self.ids.get(table)
         # In a forked child no thread would finish the future.
-        if held is None or held.size < ids.size or os.getpid() != self.pid:
+        if table not in self.ids or os.getpid() != self.pid:
+            return None
+        held = self.ids[table].ids
+        if held is ids:
+            rows = self.rows.result()[table].view()
+            rows.flags.writeable = False
+            return rows
+        if held.size < ids.size:
             return None
         places = np.minimum(np.searchsorted(held, ids), held.size - 1)
         return self.rows.result()[table][places] if np.array_equal(held[places], ids) else None
 
 
+def lookup_of(ids: Mapping[str, Distinct]) -> dict[str, Ids]:
+    return {table: distinct.ids for table, distinct in ids.items()}
+
+
 class RowSource:
-    """Shared by the tables of one job. Ids are distinct and ascending."""
+    """The job or checkpoint from which some tables read. Ids are distinct and ascending."""
 
     def __init__(
         self, weights: Job | Checkpoint, *, average: bool = False, owner: Worker | None = None
@@ -109,6 +92,9 @@ class RowSource:
         self.is_async_worker = owner is not None and not owner.is_sync
         # A model may outlive its optimizer, and with it the optimizer's own server.
         self._owner = owner
+        self._generation = 0
+        self._row_writes = 0
+        self._supplied: _Batch | None = None
         self._fetched: _Batch | None = None
         self._prefetched: deque[_Batch] = deque(maxlen=_MAX_PREFETCHES)
 
@@ -122,25 +108,57 @@ class RowSource:
         """Whether the rows change without its being told."""
         return not self.has_optimizer and isinstance(self.weights, Job)
 
-    def read(self, table: str, ids: Ids) -> Floats:
-        for batch in (self._fetched, *self._prefetched):
-            if batch is None or (rows := batch.find(table, ids)) is None:
-                continue
-            if not self.is_evaluator or self._use_up(batch, table):
-                return rows
-        return self.weights.lookup(table, ids, average=self.average)
+    @property
+    def generation(self) -> int:
+        """It rises whenever rows that were read earlier must no longer be used."""
+        self._notice_writes()
+        return self._generation
 
-    def fetch(self, ids: Mapping[str, Ids]) -> None:
+    def known(self, table: str, given: Ids) -> Distinct | None:
+        """Spares deduplicating the ids again, if they are those that were fetched."""
+        found = (batch.ids.get(table) for batch in self._batches())
+        return next((one for one in found if one and np.array_equal(one.given, given)), None)
+
+    def read(self, ids: Mapping[str, Ids], *, is_pass: bool) -> dict[str, Floats]:
+        """With at most one lookup. Rows that it keeps come as arrays that cannot be written.
+
+        A pipeline's rows may lack the last pushes, so they serve a forward pass and never an edit.
+        """
+        batches = [batch for batch in self._batches() if is_pass or batch is not self._supplied]
+        kept = {table: self._find(batches, table, own) for table, own in ids.items()}
+        found = {table: rows for table, rows in kept.items() if rows is not None}
+        if missing := {table: own for table, own in ids.items() if table not in found}:
+            found |= self.weights.lookup(missing, average=self.average)
+        return found
+
+    def start_lookup(self, ids: Mapping[str, Distinct]) -> Future[dict[str, Floats]]:
+        """It follows the worker's pushes so far, and comes before its later ones."""
+        assert self._owner is not None
+        weights, wanted, average = self.weights, lookup_of(ids), self.average
+        return self._owner.job.background.start(lambda: weights.lookup(wanted, average=average))
+
+    def supply(self, ids: Mapping[str, Distinct], rows: dict[str, Floats]) -> None:
+        """A pipeline's batch, for use until the next step or the next batch."""
+        self._supplied = self._batch(ids, steps=1)
+        self._supplied.rows.set_result(rows)
+
+    def fetch(self, ids: Mapping[str, Distinct]) -> None:
+        self._notice_writes()
+        if supplied := self._supplied:
+            ids = {t: own for t, own in ids.items() if supplied.find(t, own.ids) is None}
         batch = self._batch(ids, steps=1)
-        batch.rows.set_result(self.weights.lookup(ids, average=self.average))
+        batch.rows.set_result(
+            self.weights.lookup(lookup_of(ids), average=self.average) if ids else {}
+        )
         self._fetched = batch
 
-    def prefetch(self, ids: Mapping[str, Ids]) -> None:
+    def prefetch(self, ids: Mapping[str, Distinct]) -> None:
+        self._notice_writes()
         batch, average = self._batch(ids, steps=2), self.average
 
         def look_up() -> None:
             try:
-                batch.rows.set_result(self.weights.lookup(ids, average=average))
+                batch.rows.set_result(self.weights.lookup(lookup_of(ids), average=average))
             except BaseException as error:
                 batch.rows.set_exception(error)
 
@@ -148,28 +166,28 @@ class RowSource:
         self._prefetched.append(batch)
 
     def count_step(self) -> None:
-        self._fetched = None
+        self._supplied = self._fetched = None
         for batch in self._prefetched:
             batch.steps_left -= 1
         while self._prefetched and self._prefetched[0].steps_left == 0:
             self._prefetched.popleft()
 
     def forget(self) -> None:
-        self._fetched = None
+        self._generation += 1
+        self._supplied = self._fetched = None
         self._prefetched.clear()
 
     def release(self) -> None:
         self.has_optimizer = False
         self.forget()
 
-    def answers(self) -> bool:
+    def is_reachable(self) -> bool:
         """Unlike a read, it does not wait long for a server that may be gone for good."""
         if isinstance(self.weights, Checkpoint):
             return True
-        client = self.weights._client
+        if not probe.job_status(self.job._client, self.job.name, probe.LONG_TIMEOUT_SECONDS):
+            return False
         try:
-            patience = min(_PATIENCE_SECONDS, client._timeout or _PATIENCE_SECONDS)
-            client._with_timeout(patience).describe_job(self.weights.name)
             self.weights.describe()  # It may have been closed or replaced.
         except Error:
             return False
@@ -202,18 +220,14 @@ class RowSource:
             return Reference(self.weights.info.job, self.weights.info.id, table, "", self.weights)
         job, client = self.weights, self.weights._client
         # While a job does not change, a tag gives the same checkpoint again, to any rank.
-        tag = f"state-dict-{job._applied_step()}" if for_good else f"copy-{uuid.uuid4().hex}"
-        # Reading a state dict is no reason to send the model's edits.
-        before_saving, job.before_saving = job.before_saving, None
+        tag = f"state-dict-{job.describe().step}" if for_good else f"copy-{uuid.uuid4().hex}"
         try:
-            taken = job.checkpoint(tag)
+            taken = job._checkpoint(tag)  # Reading a state dict is no reason to send edits.
         except FailedPreconditionError as error:
             raise FailedPreconditionError(
                 f"table {table!r} is beyond its max_carried_bytes, so it is saved as a reference "
                 f"to a checkpoint, but {error}"
             ) from error
-        finally:
-            job.before_saving = before_saving
         delete_unused_checkpoints()
         opened = client.open_checkpoint(job.name, taken)
         reference = Reference(job.name, taken.id, table, client.address, opened)
@@ -221,18 +235,32 @@ class RowSource:
             reference.delete_afterwards(client)
         return reference
 
-    @contextlib.contextmanager
-    def _unrounded(self) -> Iterator[Job | Checkpoint]:
+    def _unrounded(self) -> contextlib.AbstractContextManager[Job | Checkpoint]:
         if isinstance(self.weights, Job) and self.weights._pull_dtype != "float32":
-            with self.observed().job as observer:
-                yield observer
-        else:
-            yield self.weights
+            return self.observed().job
+        return contextlib.nullcontext(self.weights)
 
-    def _batch(self, ids: Mapping[str, Ids], steps: int) -> _Batch:
+    def _notice_writes(self) -> None:
+        """Those that the program makes through `optimizer.job`."""
+        if self._owner is not None and self._owner.job.row_writes != self._row_writes:
+            self._row_writes = self._owner.job.row_writes
+            self.forget()
+
+    def _batches(self) -> list[_Batch]:
+        self._notice_writes()
+        return [batch for batch in (self._supplied, self._fetched, *self._prefetched) if batch]
+
+    def _find(self, batches: list[_Batch], table: str, ids: Ids) -> Floats | None:
+        for batch in batches:
+            rows = batch.find(table, ids)
+            if rows is not None and (not self.is_evaluator or self._consume(batch, table)):
+                return rows
+        return None
+
+    def _batch(self, ids: Mapping[str, Distinct], steps: int) -> _Batch:
         return _Batch(dict(ids), steps, self.weights.step if self.is_evaluator else None)
 
-    def _use_up(self, batch: _Batch, table: str) -> bool:
+    def _consume(self, batch: _Batch, table: str) -> bool:
         """An evaluator's batch serves each table once, if it is not too old at its first use."""
         del batch.ids[table]
         step, batch.step = batch.step, None

@@ -6,9 +6,11 @@ once. So nothing is shared while the program has a thread that might use its mod
 
 import ctypes
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -46,6 +48,30 @@ def _end_sharing_when_threads_start() -> None:
         start(thread)
 
     threading.Thread.start = start_unshared  # type: ignore[method-assign, assignment]
+
+
+@dataclass(slots=True)
+class Backoff:
+    """When to share a tensor's memory again. Each try costs passes over the tensor.
+
+    Sharing that outlasts `lasting_steps` has paid off, and is tried again at the next step.
+    Otherwise the wait doubles, within its bounds.
+    """
+
+    lasting_steps: int
+    min_wait: int = 0
+    max_wait: float = math.inf
+    steps: float = 0
+    """Since the sharing began or ended. The owner counts them."""
+    wait: float = 0
+
+    def is_due(self) -> bool:
+        return self.steps >= self.wait
+
+    def note_end(self) -> None:
+        """Also for a try that failed."""
+        longer = min(max(2 * self.wait + 1, self.min_wait), self.max_wait)
+        self.wait, self.steps = 1 if self.steps > self.lasting_steps else longer, 0
 
 
 def share(tensor: Tensor) -> Floats | None:

@@ -13,13 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paramd._adapter import probe
 from paramd._arrays import Floats, Ids
 from paramd.checkpoint import Checkpoint
 from paramd.client import Client, connect
 from paramd.errors import Error, FailedPreconditionError, NotFoundError
 from paramd.state import initial_rows
-
-_PROBE_SECONDS = 2
 
 _log = logging.getLogger("paramd")
 _unused: deque[tuple[Client, str, str, int]] = deque()
@@ -27,7 +26,7 @@ _unused: deque[tuple[Client, str, str, int]] = deque()
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The ids are distinct and ascend. The arrays are never written, so they may be shared."""
+    """Some rows, by distinct ids that ascend. The arrays are never written, and may be shared."""
 
     ids: Ids
     values: Floats
@@ -71,7 +70,7 @@ def _delete(client: Client, job: str, checkpoint: str, pid: int) -> None:
     if os.getpid() != pid:
         return
     try:
-        client._with_timeout(_PROBE_SECONDS).delete_checkpoint(job, checkpoint)
+        probe.with_short_timeout(client).delete_checkpoint(job, checkpoint)
     except FailedPreconditionError:  # A job's newest must stay until there is another.
         _unused.append((client, job, checkpoint, pid))
     except Error as error:
@@ -84,7 +83,7 @@ def delete_unused_checkpoints() -> None:
 
 
 class Reference:
-    """To a table in a checkpoint. `address` is where that was made."""
+    """A reference to a table in a checkpoint. `address` is where that was made."""
 
     def __init__(
         self, job: str, checkpoint: str, table: str, address: str, opened: Checkpoint | None = None
@@ -143,7 +142,7 @@ class Reference:
         for address, security in reversed(places.items()):
             if address and (client is None or address != client.address):
                 try:
-                    connect(address, timeout=_PROBE_SECONDS, **security)
+                    connect(address, timeout=probe.TIMEOUT_SECONDS, **security)
                 except Error:
                     continue
                 yield connect(address, **security)
@@ -158,7 +157,7 @@ class Reference:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """An id that `rows` lacks reads from `base`, or without one as its initial value."""
+    """A whole table. An id that `rows` lacks reads from `base`, or else as its initial value."""
 
     init: dict[str, Any]
     rows: Rows

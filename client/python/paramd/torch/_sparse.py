@@ -14,7 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from paramd._arrays import Floats, Ids
 from paramd.torch._hooks import JobHook, do_nothing
-from paramd.torch._rows import RowSource, differing, distinct_ids, eager, renormed
+from paramd.torch._ids import distinct_ids
+from paramd.torch._rows import RowSource, differing, eager, renormed
+from paramd.torch._sharing import Backoff
 from paramd.torch._snapshot import matrix_rows
 from paramd.torch._staging import to_array
 from paramd.torch._watch import Watch
@@ -64,8 +66,8 @@ def load_rows(source: RowSource, name: str, weight: Tensor) -> None:
 
 
 class TableCopy:
-    """Other workers leave rows of it stale. The rows as they came from the server tell those from
-    the ones that the program has edited.
+    """A sparse embedding's weight, whose rows other workers leave stale. The rows as they came from
+    the server tell those from the ones that the program has edited.
 
     Where it can, the weight shares its memory with those until it is written. Otherwise an edit
     through `data` is found in a row when that is used, and in all before they are saved.
@@ -82,10 +84,11 @@ class TableCopy:
         self.is_edited_whole = False
         """In this step of a sync job. If so, the next edit is likely to read every row too."""
         self._version = weight._version
-        self._suspects: list[Ids] = []
+        self._maybe_edited: list[Ids] = []
         self._watch: Watch | None = None
         self._was_written = False
-        self._steps_as_is = self._steps_to_wait = self._suspect_count = 0
+        self._maybe_edited_count = 0
+        self._backoff = Backoff(_LASTING_STEPS)
         self._hooks: list[RemovableHandle] = []
 
     def attach(self, source: RowSource) -> None:
@@ -134,7 +137,7 @@ class TableCopy:
     def overwrite(self) -> None:
         for ids in _in_parts(self._all_ids()):
             self._look_up(ids)
-        self._settle()
+        self._mark_synced()
 
     def refresh(self, ids: Ids | None = None) -> None:
         """Brings in other workers' updates, but for the rows that have been edited."""
@@ -142,7 +145,7 @@ class TableCopy:
             return
         for part in _in_parts(self._all_ids() if ids is None else ids):
             if (edited := self._edited(part)).size:
-                self._suspect(edited)
+                self._note_maybe_edited(edited)
                 part = np.setdiff1d(part, edited, assume_unique=True)
             self._look_up(part)
 
@@ -154,12 +157,12 @@ class TableCopy:
         self.refresh(ids)
         if module.max_norm is not None:
             # It is about to write these rows, and no others.
-            self._suspect(ids)
+            self._note_maybe_edited(ids)
             self._version += 1
 
     def edited_ids(self, *, before_push: bool) -> Ids:
         """Call `note_sent` once the job has those rows, also if there are none."""
-        self._steps_as_is += before_push
+        self._backoff.steps += before_push
         if self._is_shared():
             return np.empty(0, np.int64)
         may_be_anywhere = self._was_written or self.weight._version != self._version
@@ -171,7 +174,7 @@ class TableCopy:
     def edit(self, ids: Ids, *, overwrite: bool) -> tuple[Ids, Floats, Floats]:
         """For `Job.edit`."""
         before, after = self._read[ids], to_array(self._rows(ids))
-        norms = {(m.max_norm, m.norm_type) for m in self._modules if m.max_norm is not None}
+        norms = self._norms()
         if not (norms or overwrite or self._source.has_sync_peers):
             return ids, before, after
         present = self._source.weights.lookup(self.name, ids)
@@ -179,9 +182,7 @@ class TableCopy:
             return ids, present, after
         # Another worker may have shortened the same rows, and the two changes must not add up.
         for norm in norms:
-            tolerance = 4 * torch.finfo(self.weight.dtype).eps + 1e-6
-            short = np.isclose(after, renormed(before, *norm), rtol=tolerance, atol=0).all(1)
-            moved = short & (present != before).any(1)
+            moved = self._are_renormed(before, after, norm) & (present != before).any(1)
             before[moved], after[moved] = present[moved], renormed(present[moved], *norm)
         if not self._source.has_sync_peers:
             return ids, before, after
@@ -190,18 +191,26 @@ class TableCopy:
         is_current = (present == before).all(1)
         return ids[is_current], before[is_current], after[is_current]
 
+    def could_be_edited_twice(self, ids: Ids | None) -> bool:
+        """As for a `Table`. `ids` are the edited rows, or None after a load."""
+        if ids is None:
+            return self.was_read
+        before, after = self._read[ids], to_array(self._rows(ids))
+        renorms = (self._are_renormed(before, after, norm).all() for norm in self._norms())
+        return bool(ids.size) and not any(renorms)
+
     def note_sent(self, ids: Ids) -> None:
         if not self._is_shared():
             for part in _in_parts(ids):
                 self._read[part] = to_array(self._rows(part))
             if self._is_due_to_share():
                 self._share()
-        self._settle()
+        self._mark_synced()
 
     @contextlib.contextmanager
     def restored_afterwards(self) -> Iterator[None]:
         values = None if self._is_shared() else self.weight.detach().to("cpu", copy=True)
-        read, kept = self._read.copy(), (self.was_loaded, self._was_written, self._suspects)
+        read, kept = self._read.copy(), (self.was_loaded, self._was_written, self._maybe_edited)
         edits_in_place = self.weight._version - self._version
         try:
             yield
@@ -209,18 +218,25 @@ class TableCopy:
             if not self._is_shared():
                 self.weight.detach().copy_(torch.from_numpy(read) if values is None else values)
             self._read[...] = read
-            self.was_loaded, self._was_written, self._suspects = kept
+            self.was_loaded, self._was_written, self._maybe_edited = kept
             self._version = self.weight._version - edits_in_place
+
+    def _norms(self) -> set[tuple[float, float]]:
+        return {(m.max_norm, m.norm_type) for m in self._modules if m.max_norm is not None}
+
+    def _are_renormed(self, before: Floats, after: Floats, norm: tuple[float, float]) -> Any:
+        tolerance = 4 * torch.finfo(self.weight.dtype).eps + 1e-6
+        return np.isclose(after, renormed(before, *norm), rtol=tolerance, atol=0).all(1)
 
     def _is_due_to_share(self) -> bool:
         is_plain = self.weight.is_cpu and self.weight.dtype == torch.float32
         is_read_only = all(module.max_norm is None for module in self._modules)
-        return is_plain and is_read_only and self._steps_as_is >= self._steps_to_wait
+        return is_plain and is_read_only and self._backoff.is_due()
 
     def _share(self) -> None:
         """The weight must have no unsent edits."""
         self._watch = Watch(self.weight)
-        self._read, self._steps_as_is = self._watch.values, 0
+        self._read, self._backoff.steps = self._watch.values, 0
 
     def _is_shared(self) -> bool:
         if self._watch is None:
@@ -228,28 +244,28 @@ class TableCopy:
         if self._watch.is_shared():
             return True
         self._read, self._watch, self._was_written = self._watch.values, None, True
-        # Each try costs passes over the table, so they grow rare while they are in vain.
-        has_lasted = self._steps_as_is > _LASTING_STEPS
-        self._steps_to_wait = 1 if has_lasted else 2 * self._steps_to_wait + 1
-        self._steps_as_is = 0
+        self._backoff.note_end()
         return False
 
-    def _settle(self) -> None:
-        self._version, self._suspects = self.weight._version, []
+    def _mark_synced(self) -> None:
+        self._version, self._maybe_edited = self.weight._version, []
         self.was_loaded = self._was_written = False
 
-    def _suspect(self, ids: Ids) -> None:
-        self._suspects.append(ids)
-        self._suspect_count += ids.size
+    def _note_maybe_edited(self, ids: Ids) -> None:
+        self._maybe_edited.append(ids)
+        self._maybe_edited_count += ids.size
         # An evaluation may go on for long without a step.
-        if self._suspect_count > 2 * len(self.weight):
-            self._suspects, self._suspect_count = [np.unique(np.concatenate(self._suspects))], 0
+        if self._maybe_edited_count > 2 * len(self.weight):
+            self._maybe_edited, self._maybe_edited_count = (
+                [np.unique(np.concatenate(self._maybe_edited))],
+                0,
+            )
 
     def _all_ids(self) -> Ids:
         return np.arange(len(self.weight))
 
     def _used_ids(self) -> Ids:
-        parts = [np.empty(0, np.int64) if self.moving is None else self.moving, *self._suspects]
+        parts = [np.empty(0, np.int64) if self.moving is None else self.moving, *self._maybe_edited]
         if (gradient := self.weight.grad) is not None:
             if not gradient.is_sparse:
                 return self._all_ids()
@@ -298,6 +314,8 @@ class _BeforeReading(JobHook):
 
 
 class _BeforeLoading(JobHook):
+    """A hook that notes when a state dict replaces the weight."""
+
     def __init__(self, table: TableCopy) -> None:
         self._table = table
 

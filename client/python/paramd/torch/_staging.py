@@ -14,6 +14,10 @@ def to_array(tensor: Tensor) -> Floats:
     return tensor.detach().to("cpu", torch.float32).contiguous().numpy()
 
 
+def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
 def _is_direct(tensor: Tensor) -> bool:
     is_plain = tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous()
     # Weights that are mapped from a file can lie at any address.

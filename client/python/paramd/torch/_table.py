@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ from paramd._arrays import Floats, Ids
 from paramd._config import Typed
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.state import initial_rows
+from paramd.torch._anchor import Anchor
 from paramd.torch._gradient import Gradient
+from paramd.torch._ids import Distinct
 from paramd.torch._rows import RowSource, differing, renormed
 from paramd.torch._snapshot import Rows, Snapshot
 from paramd.torch._staging import to_array
@@ -59,7 +62,7 @@ class _Probe:
 
 
 class Table:
-    """It reads from `held`, or without that from `source`, with `edits` laid over it."""
+    """An embedding's rows: those of `held`, or else those of `source` with `edits` over them."""
 
     def __init__(
         self,
@@ -85,13 +88,18 @@ class Table:
         """Until it has been loaded, or has followed a job."""
         self.last_read: Snapshot | None = None
         """The job's rows, if the program has read them all since an async worker's last push."""
+        self.was_read = False
+        """Whether the program has read all of the job's rows since the last push or load."""
         self.gradient = Gradient(self.bound, self.dim)
+        self.anchors: weakref.WeakSet[Anchor] = weakref.WeakSet()
+        """Those of its modules, which must hear of changes to its parameter."""
         self.held: Snapshot | None
         self.edits: Rows
         self.unedited: Rows
         """The rows of `edits` as they were read."""
         self._views: dict[int | None, _View]
         self._too_long: set[int]
+        self._was_written: bool
         self._padding: Floats | None
         self._probes: list[_Probe]
         self._norm = (np.inf, 2.0)
@@ -109,6 +117,14 @@ class Table:
         """That of the module, or "table" for one that is the whole model."""
         module, _, attribute = parameter_name.rpartition(".")
         return module or "table" if attribute in ("weight", "table") else parameter_name
+
+    @property
+    def could_be_edited_twice(self) -> bool:
+        """Whether its unsent changes may be computed from the job's rows.
+
+        Other loads, and what `max_norm` does, give the same rows however often they are made.
+        """
+        return self._was_written if self.held is None else self.was_read
 
     def initialize(
         self, init: Typed | None = None, generator: torch.Generator | None = None
@@ -134,11 +150,17 @@ class Table:
     def follow(self, name: str, source: RowSource) -> None:
         self._reset(None, source.weights.initializer(name))
         self.name, self.source, self.is_new, self.last_read = name, source, False, None
+        self.was_read = False
         if self.padding_id is not None:
             self._padding_row()
 
-    def without_padding(self, ids: Ids) -> Ids:
-        return ids if self.padding_id is None else ids[ids != self.padding_id]
+    def renew_anchors(self) -> None:
+        for anchor in self.anchors:
+            anchor.renew()
+
+    def distinct(self, given: Ids) -> Distinct:
+        known = self.source.known(self.name, given) if self.source else None
+        return known or Distinct.of(given, self.padding_id)
 
     def check_ids(self, ids: Ids) -> None:
         """They ascend."""
@@ -148,20 +170,10 @@ class Table:
 
     def rows(self, handle: Tensor, ids: Ids, max_norm: float | None, norm_type: float) -> Tensor:
         """For a forward pass, of distinct ids in ascending order."""
-        if self._probes and any(probe.was_written() for probe in self._probes):
-            raise FailedPreconditionError(
-                "a copy of a paramd embedding's rows, as in a state dict, was changed in place; "
-                'call load_state_dict, or for an average give the optimizer average="ema"'
-            )
-        self._close_views()
-        real = self.without_padding(ids)
-        values = self._stored(real)
-        padding = self._padding_row() if real.size < ids.size else None
-        if max_norm is not None:
-            self._norm = max_norm, norm_type
-            values = self._within_norm(real, values)
-            if padding is not None:
-                padding = self._within_norm(np.array([self.padding_id]), padding)
+        real = ids if self.padding_id is None else ids[ids != self.padding_id]
+        [stored] = read_together([self], [real])
+        values, padding = self.as_used(real, stored, real.size < ids.size, max_norm, norm_type)
+        values = np.require(values, requirements="W")
         with torch._C.DisableTorchFunctionSubclass():
             rows = self.gradient.tracked(handle, real, torch.from_numpy(values).to(handle))
         if padding is None:
@@ -169,21 +181,26 @@ class Table:
         at = int(np.searchsorted(ids, self.padding_id or 0))
         return torch.cat([rows[:at], torch.from_numpy(padding).to(rows), rows[at:]])
 
+    def as_used(
+        self, ids: Ids, stored: Floats, has_padding: bool, max_norm: float | None, norm_type: float
+    ) -> tuple[Floats, Floats | None]:
+        """What a forward pass makes of these rows, and of the padding's if it has that id."""
+        padding = self._padding_row() if has_padding else None
+        if max_norm is None:
+            return stored, padding
+        self._norm = max_norm, norm_type
+        if padding is not None:
+            padding = self._within_norm(np.array([self.padding_id]), padding)
+        return self._within_norm(ids, stored), padding
+
     def read(self, ids: Ids) -> Floats:
-        self.settle()
+        self.flush()
         return self._with_padding(ids, self._stored(ids))
 
     def write(self, ids: Ids, values: Floats, before: Floats) -> None:
         """Of distinct ids in ascending order. The table keeps the arrays."""
-        if self.padding_id is not None and (is_padding := ids == self.padding_id).any():
-            before[is_padding] = self._stored(ids[is_padding])
-            self._padding = values[is_padding]
-        if self.held is not None:
-            rows = Rows(ids, values).over(self.held.rows)
-            self.held = dataclasses.replace(self.held, rows=rows)
-        else:
-            self.edits = Rows(ids, values).over(self.edits)
-            self.unedited = self.unedited.over(Rows(ids, before))
+        self._was_written |= bool(ids.size)
+        self._write(ids, values, before)
 
     def view(self, row: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Of one row or of all. What is written to it counts, until the table is next used."""
@@ -191,7 +208,7 @@ class Table:
         if view is not None and (view.tensor.dtype, view.tensor.device) == (dtype, device):
             return view.tensor
         if view is not None or self._too_long:
-            self.settle()
+            self.flush()
         whole = None
         if row is None:
             ids, snapshot = np.arange(self.bound or 0), self._snapshot(np.inf)
@@ -211,14 +228,14 @@ class Table:
         self._probes = [probe for probe in self._probes if probe.matters()]
         self._probes += map(_Probe, state)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Afterwards `held`, or `edits`, has all that the program has done."""
         self._close_views()
         if self.padding_id is not None and self.gradient.is_whole:
             # Used as a matrix it trains the padding, which must start from what it read as.
             padding = np.array([self.padding_id])
             if not np.array_equal(stored := self._stored(padding), self._padding_row()):
-                self.write(padding, self._padding_row(), stored)
+                self._write(padding, self._padding_row(), stored)
         if self._too_long:
             ids = np.array(sorted(self._too_long))
             self._too_long = set()
@@ -228,11 +245,11 @@ class Table:
             before = self.read(ids)
             after = renormed(before, *self._norm)
             changed = differing(torch.from_numpy(after), torch.from_numpy(before))
-            self.write(ids[changed], after[changed], before[changed])
+            self._write(ids[changed], after[changed], before[changed])
 
     def snapshot(self, *, to_save: bool) -> Snapshot:
         """A large table's rows stay in a checkpoint, which is kept if it is `to_save`."""
-        self.settle()
+        self.flush()
         try:
             return self._snapshot(self.max_carried_bytes, to_save=to_save)
         except FailedPreconditionError:
@@ -240,9 +257,9 @@ class Table:
                 raise
             return self._snapshot(np.inf)
 
-    def let_go(self, *, has_lasting_server: bool) -> None:
+    def detach(self, *, has_lasting_server: bool) -> None:
         """From its worker, which is closing."""
-        self.settle()
+        self.flush()
         assert self.source is not None
         self.trainer = None
         if self.held is None:
@@ -256,7 +273,7 @@ class Table:
     @contextlib.contextmanager
     def following(self, name: str, source: RowSource) -> Iterator[None]:
         """Afterwards it is as it was."""
-        self.settle()
+        self.flush()
         kept = dict(vars(self))
         try:
             self.follow(name, source)
@@ -278,7 +295,7 @@ class Table:
 
     def note_sent(self) -> None:
         self.edits = self.unedited = Rows.none(self.dim)
-        self.last_read = None
+        self.last_read, self._was_written = None, False
 
     def take_gradient(self, handle: Tensor) -> tuple[Ids, Floats] | None:
         if self.gradient.is_whole:
@@ -295,17 +312,35 @@ class Table:
         return Table, (self.spec, self.padding_id, self.max_carried_bytes, held)
 
     def _reset(self, held: Snapshot | None, init: dict[str, Any]) -> None:
-        self.held, self._init = held, init
+        self.held, self._init, self._was_written = held, init, False
         self.edits = self.unedited = Rows.none(self.dim)
         self._views, self._too_long, self._padding, self._probes = {}, set(), None, []
 
-    def _stored(self, ids: Ids) -> Floats:
-        self.check_ids(ids)
+    def _write(self, ids: Ids, values: Floats, before: Floats) -> None:
+        if self.padding_id is not None and (is_padding := ids == self.padding_id).any():
+            before[is_padding] = self._stored(ids[is_padding])
+            self._padding = values[is_padding]
         if self.held is not None:
-            return self.held.read(ids)
-        assert self.source is not None
-        values = self.source.read(self.name, ids)
+            rows = Rows(ids, values).over(self.held.rows)
+            self.held = dataclasses.replace(self.held, rows=rows)
+        else:
+            self.edits = Rows(ids, values).over(self.edits)
+            self.unedited = self.unedited.over(Rows(ids, before))
+
+    def _begin_pass(self) -> None:
+        if self._probes and any(probe.was_written() for probe in self._probes):
+            raise FailedPreconditionError(
+                "a copy of a paramd embedding's rows, as in a state dict, was changed in place; "
+                'call load_state_dict, or for an average give the optimizer average="ema"'
+            )
+        self._close_views()
+
+    def _stored(self, ids: Ids) -> Floats:
+        return np.require(_stored_together([self], [ids], is_pass=False)[0], requirements="W")
+
+    def _with_edits(self, ids: Ids, values: Floats) -> Floats:
         if self.edits.ids.size:
+            values = np.require(values, requirements="W")
             self.edits.fill(ids, values)
         return values
 
@@ -350,6 +385,7 @@ class Table:
         if self.held is not None:
             return self.held
         assert self.source is not None
+        self.was_read = True
         # A reference cannot stand for averages.
         rows = self.source.scan(self.name, np.inf if self.source.average else max_bytes)
         if rows is not None:
@@ -366,3 +402,28 @@ class Table:
             # It may have been evicted.
             rows = rows.over(Rows(np.array([self.padding_id]), self._padding_row()))
         return Snapshot(self.source.weights.initializer(self.name), self.edits.over(rows))
+
+
+def read_together(tables: Sequence[Table], ids: Sequence[Ids]) -> list[Floats]:
+    """For a forward pass, with one lookup for each job. The arrays must not be written."""
+    for table in tables:
+        table._begin_pass()
+    return _stored_together(tables, ids, is_pass=True)
+
+
+def _stored_together(tables: Sequence[Table], ids: Sequence[Ids], *, is_pass: bool) -> list[Floats]:
+    wanted: dict[RowSource, dict[Table, Ids]] = defaultdict(dict)
+    found = {}
+    for table, own in zip(tables, ids, strict=True):
+        table.check_ids(own)
+        if table.held is not None:
+            found[table] = table.held.read(own)
+        else:
+            assert table.source is not None
+            wanted[table.source][table] = own
+    for source, by_table in wanted.items():
+        rows = source.read({table.name: own for table, own in by_table.items()}, is_pass=is_pass)
+        found |= {
+            table: table._with_edits(own, rows[table.name]) for table, own in by_table.items()
+        }
+    return [found[table] for table in tables]

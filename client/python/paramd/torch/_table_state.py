@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paramd._adapter.rules import with_initial_sum
 from paramd.errors import InvalidArgumentError
 from paramd.state import initial_rows
 from paramd.torch._snapshot import Reference, Rows, Snapshot, matrix_rows
@@ -62,7 +63,7 @@ class _OfAnyLength(Tensor):
 def model_state(table: Table, like: Tensor) -> dict[str, Tensor]:
     """The matrix, or else "ids", "rows", and as "table" where all other rows come from."""
     if table.key == "weight":
-        table.settle()
+        table.flush()
         # With all of the server's digits.
         return {
             "weight": table.view(None, torch.promote_types(like.dtype, torch.float32), like.device)
@@ -158,13 +159,12 @@ def matrix_entry(
     ids, updates = state.get("ids", np.arange(0)), np.zeros(count, np.int64)
     updates[ids] = state.get("updates", 0)
     entry = {"step": torch.tensor(float(updates.max())), _UPDATES: torch.from_numpy(updates)}
+    slots = {"updates": updates}
     for key in sorted(state.keys() - {"ids", "updates", "idle"}):
-        slot = np.zeros((count, *state[key].shape[1:]), np.float32)
-        slot[ids] = state[key]
-        if key == "sum":  # A job adds it at a row's first update.
-            slot[updates == 0] = rule.get("initial_accumulator_value", 0)
-        entry[key] = torch.from_numpy(slot)
-    return entry
+        slots[key] = np.zeros((count, *state[key].shape[1:]), np.float32)
+        slots[key][ids] = state[key]
+    slots = with_initial_sum(slots, rule)
+    return entry | {key: torch.from_numpy(slot) for key, slot in slots.items() if key != "updates"}
 
 
 def is_ours(entry: Mapping[str, Any]) -> bool:

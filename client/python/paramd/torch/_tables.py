@@ -11,60 +11,61 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from paramd._adapter.rules import rule_of
+from paramd._adapter.weight_files import ModelNames, WeightFiles
+from paramd._adapter.worker import Worker
 from paramd._arrays import Floats, Ids
-from paramd._launch import Worker
-from paramd._model_weights import ModelNames, WeightFiles
-from paramd.errors import ConfigWarning, Error
+from paramd.errors import ConfigWarning, DeadlineExceededError, Error
 from paramd.job import Job
-from paramd.results import JobStatus, PushResult
+from paramd.results import JobStatus
 from paramd.state import OptimizerState
 from paramd.torch import _sparse, _table_state
 from paramd.torch._digest import digest
-from paramd.torch._groups import rules_by_group
 from paramd.torch._rows import RowSource
 from paramd.torch._snapshot import Reference, Snapshot, delete_unused_checkpoints
 from paramd.torch._table import Table, init_keys
 from paramd.torch._table_state import State
 
+_PEER_WAIT_SECONDS = 30
+
 _log = logging.getLogger("paramd")
 
 
 class Tables:
-    """Open the job with `job_arguments`, then call `join`."""
+    """Keeps embeddings and tables alike. Open the job with `job_arguments`, then call `join`."""
 
     def __init__(
         self, parameters: Mapping[str, Tensor], model: nn.Module | None, *, sparse_as_tables: bool
     ) -> None:
         self.parameters: dict[str, Tensor] = {}
         """Those that it has taken, by their name on the server."""
-        self._served: dict[str, Table] = {}
-        self._copies: dict[str, _sparse.TableCopy] = {}
+        self.served: dict[str, Table] = {}
+        self.copies: dict[str, _sparse.TableCopy] = {}
         sparse_modules = _sparse.sparse_modules(model) if sparse_as_tables else {}
         for name, parameter in parameters.items():
             if (table := Table.of(parameter)) is not None:
-                self._served[Table.name_for(name)] = table
+                self.served[Table.name_for(name)] = table
                 self.parameters[Table.name_for(name)] = parameter
             elif modules := sparse_modules.get(id(parameter)):
-                self._copies[name] = _sparse.TableCopy(name, parameter, modules)
+                self.copies[name] = _sparse.TableCopy(name, parameter, modules)
                 self.parameters[name] = parameter
         taken = set(map(id, self.parameters.values()))
         self._dense = [parameter for parameter in parameters.values() if id(parameter) not in taken]
-        self._wanted_weights: dict[str, str] = {}
-        self._new: set[str] = set()
-        # What the model had before the job's rows came, until the first push.
-        self._own_rows: dict[str, Snapshot] = {}
-        self._own_weights: dict[str, Tensor] = {}
+        self.wanted_weights: dict[str, str] = {}
+        """What a loaded state says of the rows that go with it."""
+        self.own_rows: dict[str, Snapshot] = {}
+        """What the served tables had, from `job_arguments` until `join`."""
+        self._sent_loads: set[str] = set()
         # Loaded since the last push. Rows that are loaded later go with them.
         self._states: dict[str, State] = {}
         self._unsent_states: set[str] = set()
-        self._has_files = False
         self._has_left = False
         self._lost: list[str] = []
 
     def describe(self, names: ModelNames) -> None:
-        for name, copy in self._copies.items():
+        for name, copy in self.copies.items():
             names.tables[name] = len(copy.weight), copy.weight.shape[1]
-        for name, table in self._served.items():
+        for name, table in self.served.items():
             names.tables[name] = table.bound, table.dim
             # As in a state dict. "table" is the name of an embedding that is the whole model.
             names.aliases |= {f"{name}.weight": name, f"{name}.table": ""}
@@ -72,13 +73,12 @@ class Tables:
                 names.aliases.setdefault("weight", name)
 
     def job_arguments(self, files: WeightFiles | None, *, has_seed: bool) -> dict[str, Any]:
-        self._has_files = files is not None
         specs: dict[str, dict[str, Any]] = {
             name: {"dim": copy.weight.shape[1], "rows": len(copy.weight), "init": "zeros"}
-            for name, copy in self._copies.items()
+            for name, copy in self.copies.items()
         }
-        rows = {name: _sparse.all_rows(copy.weight) for name, copy in self._copies.items()}
-        for name, table in self._served.items():
+        rows = {name: _sparse.all_rows(copy.weight) for name, copy in self.copies.items()}
+        for name, table in self.served.items():
             if files and name in files.with_init:
                 specs[name] = table.spec
                 continue
@@ -87,14 +87,13 @@ class Tables:
             specs[name] = table.spec | {"init": declared}
             if files and f"{name}.table" in files.names:
                 own = _table_state.origin_in_files(files.path, f"{name}.table", table.dim)
-            elif table.held is None and table.source and not table.source.answers():
+            elif table.held is None and table.source and not table.source.is_reachable():
                 self._lost.append(name)
                 continue
             else:
                 # Now, since opening the job may replace the one that has them.
                 own = table.snapshot(to_save=False)
-            self._own_rows[name] = own
-            self._new |= {name} if table.is_new else set()
+            self.own_rows[name] = own
             if not (has_seed and own.has_drawn_key):
                 declared["key"] = own.init["key"]
             if own.base is None and own.rows.ids.size:
@@ -104,19 +103,19 @@ class Tables:
     def join(self, worker: Worker) -> None:
         """Also brings the job's rows in, so no `pull` is needed."""
         self._worker, job = worker, worker.job
-        self._source = RowSource(job, owner=worker)
-        weakref.finalize(self, self._source.release)
+        self.source = RowSource(job, owner=worker)
+        weakref.finalize(self, self.source.release)
         if not self.parameters:
             return
         status = job.describe()
-        for name, own in self._own_rows.items():
+        for name, own in self.own_rows.items():
             # What cannot be declared. Every rank of a job that begins makes the same load.
             if status.step and (status.tables[name].rows or not job.created):
                 continue
             init = {key: value for key, value in own.init.items() if key != "key"}
             if own.base is not None:
                 self._load(name, own, None)
-            elif not init.items() <= init_keys(self._served[name].spec.get("init")).items():
+            elif not init.items() <= init_keys(self.served[name].spec.get("init")).items():
                 job.load_table(name, init=init)
         for name in self._lost:
             if not status.tables[name].rows:
@@ -124,18 +123,12 @@ class Tables:
                     f"the job that had the rows of embedding {name!r} is gone, so they start anew"
                 )
                 warnings.warn(message, ConfigWarning, stacklevel=2)
-        if job.created or self._has_files:
-            self._own_rows = {}
-        else:
-            self._own_weights = {
-                name: copy.weight.detach().to("cpu", copy=True)
-                for name, copy in self._copies.items()
-            }
-        for name, table in self._served.items():
-            table.follow(name, self._source)
-            table.trainer = self._source
-        for name, copy in self._copies.items():
-            copy.attach(self._source)
+        self.own_rows = {}
+        for name, table in self.served.items():
+            table.follow(name, self.source)
+            table.trainer = self.source
+        for name, copy in self.copies.items():
+            copy.attach(self.source)
             self._find_moving_rows(name, status)
 
     def has_edits(self) -> bool:
@@ -143,16 +136,16 @@ class Tables:
             bool(self._unsent_states)
             or any(self._is_loaded(t) or t.has_edits() for t in self._trained().values())
             or any(
-                c.was_loaded or c.edited_ids(before_push=False).size for c in self._copies.values()
+                c.was_loaded or c.edited_ids(before_push=False).size for c in self.copies.values()
             )
         )
 
     def send_edits(self, *, before_push: bool = False, overwrite: bool = False) -> None:
         """With `overwrite`, a sparse embedding's edited rows also erase other workers' updates."""
-        served = self._served if before_push else self._trained()
+        served = self.served if before_push else self._trained()
         for table in served.values():
-            table.trainer = self._source
-            table.settle()
+            table.trainer = self.source
+            table.flush()
         if not overwrite:
             self._turn_loads_into_edits(served)
         loaded = {n: t.snapshot(to_save=False) for n, t in served.items() if self._is_loaded(t)}
@@ -163,93 +156,96 @@ class Tables:
         }
         edited = {
             name: copy.edited_ids(before_push=before_push)
-            for name, copy in self._copies.items()
+            for name, copy in self.copies.items()
             if not copy.was_loaded
         }
         edits |= {
-            n: self._copies[n].edit(i, overwrite=overwrite) for n, i in edited.items() if i.size
+            n: self.copies[n].edit(i, overwrite=overwrite) for n, i in edited.items() if i.size
         }
-        loaded_copies = [name for name in self._copies if name not in edited]
-        if before_push and self._source.has_sync_peers and (loaded or edits or loaded_copies):
-            # Or a slower rank would read the result, and make the same edit again.
-            self._worker.job.await_peers()
+        loaded_copies = [name for name in self.copies if name not in edited]
+        # Or a slower rank would read the result, and make the same edit again.
+        if self.source.has_sync_peers and (loaded or edits or loaded_copies):
+            if before_push:
+                self._worker.job.await_peers()
+            elif any(table.could_be_edited_twice for table in served.values()) or any(
+                copy.could_be_edited_twice(edited.get(name)) for name, copy in self.copies.items()
+            ):
+                self._await_peers_outside_step()
 
         for name, snapshot in loaded.items():
             self._load(name, snapshot, self._states.get(name))
-            self._own_rows.pop(name, None)
-            served[name].follow(name, self._source)
+            self._sent_loads.add(name)
+            served[name].follow(name, self.source)
         for name in loaded_copies:
-            weight = self._copies[name].weight
+            weight = self.copies[name].weight
             self._load_table(name, _sparse.all_rows(weight), self._states.get(name))
-            self._own_weights.pop(name, None)
-            self._copies[name].note_sent(np.arange(len(weight)))
+            self._sent_loads.add(name)
+            self.copies[name].note_sent(np.arange(len(weight)))
         for name in sorted(self._unsent_states):
             self._load_table(name, None, self._states[name])
         if edits:
             self._worker.job.edit(sparse=edits)
-            self._source.forget()
-            for name in edits.keys() & self._served.keys():
-                self._served[name].note_sent()
+            self.source.forget()
+            for name in edits.keys() & self.served.keys():
+                self.served[name].note_sent()
         for name, ids in edited.items():
-            self._copies[name].note_sent(ids)
+            self.copies[name].note_sent(ids)
 
     def gradients(self) -> dict[str, tuple[Ids, Floats]]:
-        found = {name: copy.gradient() for name, copy in self._copies.items()}
-        for name, table in self._served.items():
+        found = {name: copy.gradient() for name, copy in self.copies.items()}
+        for name, table in self.served.items():
             found[name] = table.take_gradient(self.parameters[name])
         return {name: rows for name, rows in found.items() if rows is not None}
 
-    def after_push(self, sparse: Mapping[str, tuple[Ids, Floats]], result: PushResult) -> None:
-        self._own_rows, self._own_weights, self._states = {}, {}, {}
-        self._source.count_step()
-        if touched := {name: sparse[name][0] for name in self._copies if name in sparse}:
+    def after_push(self, sparse: Mapping[str, tuple[Ids, Floats]]) -> None:
+        self._states = {}
+        self.source.count_step()
+        if touched := {name: sparse[name][0] for name in self.copies if name in sparse}:
             for name, rows in self._worker.job.lookup(touched).items():
-                self._copies[name].take(touched[name], rows)
-        for table in self._served.values():
-            table.last_read = None
-        for copy in self._copies.values():
+                self.copies[name].take(touched[name], rows)
+        for table in self.served.values():
+            table.last_read, table.was_read = None, False
+        for copy in self.copies.values():
             copy.was_read = False
             if copy.is_edited_whole:
                 copy.is_edited_whole = False
                 copy.refresh()
-        if result.steps_lost or result.pushes_lost:
-            self._source.forget()
 
     def pull(self) -> None:
-        self._source.forget()
-        for name, table in self._served.items():
-            table.follow(name, self._source)
-        for copy in self._copies.values():
+        self.source.forget()
+        for name, table in self.served.items():
+            table.follow(name, self.source)
+        for copy in self.copies.values():
             copy.overwrite()
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         with contextlib.ExitStack() as tables:
-            for table in self._served.values():
-                table.settle()
-            tables.callback(self._source.forget)
-            tables.callback(setattr, self._source, "average", self._source.average)
-            self._source.average = True
-            self._source.forget()
-            for name, table in self._served.items():
-                tables.enter_context(table.following(name, self._source))
-            for copy in self._copies.values():
+            for table in self.served.values():
+                table.flush()
+            tables.callback(self.source.forget)
+            tables.callback(setattr, self.source, "average", self.source.average)
+            self.source.average = True
+            self.source.forget()
+            for name, table in self.served.items():
+                tables.enter_context(table.following(name, self.source))
+            for copy in self.copies.values():
                 tables.enter_context(copy.restored_afterwards())
                 copy.overwrite()
             yield
 
     def leave(self) -> None:
         """The embeddings are brought up to date, and no longer need this worker."""
-        copies, self._copies = self._copies, {}
-        served = {name: t for name, t in self._trained().items() if t.source is self._source}
+        copies, self.copies = self.copies, {}
+        served = {name: t for name, t in self._trained().items() if t.source is self.source}
         self._has_left = True
-        self._source.release()
+        self.source.release()
         delete_unused_checkpoints()
         for copy in copies.values():
             copy.detach()
         if not copies and not served:
             return
-        if not self._worker.is_worth_a_last_read():
+        if not self._worker.may_call():
             _log.warning(
                 "paramd: the job does not answer, so embeddings such as %r may lack other "
                 "workers' updates, or have no rows",
@@ -259,8 +255,8 @@ class Tables:
         for copy in copies.values():
             copy.refresh()
         try:
-            for table in served.values() if served and self._source.answers() else ():
-                table.let_go(has_lasting_server=self._worker.own_server is None)
+            for table in served.values() if served and self.source.is_reachable() else ():
+                table.detach(has_lasting_server=self._worker.own_server is None)
         except Error as error:  # The job has the rows, and their next use says what is wrong.
             _log.warning("paramd: the embeddings could not take their rows along: %s", error)
 
@@ -269,7 +265,7 @@ class Tables:
     ) -> tuple[OptimizerState, dict[str, dict[str, Any]]]:
         states = {name: self._states[name] for name in self._unsent_states}
         status = job.describe() if self.parameters else None
-        for name, table in self._served.items():
+        for name, table in self.served.items():
             is_large = status and status.tables[name].rows * table.dim * 4 > table.max_carried_bytes
             if is_large and name not in states:
                 states[name] = RowSource(job).keep(name, for_good=True)
@@ -290,50 +286,57 @@ class Tables:
     def load_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
         self._states |= self._parsed(entries)
         self._unsent_states |= entries.keys()
-        self._wanted_weights = {
+        self.wanted_weights = {
             name: entry.get("weights", "")
             for name, entry in entries.items()
             if _table_state.is_ours(entry)
         }
 
-    def put_back(self) -> None:
-        """Loads the rows that the model had before it joined, if it had been given any."""
-        for name, own in self._own_rows.items():
-            is_in_doubt = self._wanted_weights.get(name) or not own.rows.ids.size
-            if not (name in self._new and is_in_doubt) and not self._is_loaded(self._served[name]):
-                self._served[name].hold(own)
-        for name, weight in self._own_weights.items():
-            copy, wanted = self._copies[name], self._wanted_weights.get(name)
-            if not copy.was_loaded and (not wanted or wanted == digest(weight)):
-                copy.weight.detach().copy_(weight)
-                copy.was_loaded = True
-        self._own_rows, self._own_weights = {}, {}
+    def was_loaded(self, name: str) -> bool:
+        """Whether the program has replaced its rows since the job was joined."""
+        if name in self._sent_loads:
+            return True
+        copy = self.copies.get(name)
+        return copy.was_loaded if copy else self._is_loaded(self.served[name])
 
     def _entry(self, name: str, state: State, status: JobStatus) -> dict[str, Any]:
-        table, parameter = self._served.get(name), self.parameters[name]
+        table, parameter = self.served.get(name), self.parameters[name]
         if isinstance(state, Reference) or (table and table.key != "weight"):
             entry = _table_state.listed_entry(state)
         else:
-            rule = rules_by_group(status)[status.tables[name].group]
+            rule = rule_of(status, name)
             entry = _table_state.matrix_entry(state, len(parameter), rule)
         # Dense weights that are trained show whether a model has been loaded. Others do not.
         if any(dense.requires_grad for dense in self._dense):
             return entry | {"weights": ""}
-        if name in self._copies:
-            self._copies[name].refresh()
+        if name in self.copies:
+            self.copies[name].refresh()
         return entry | {"weights": "loaded" if table else digest(parameter)}
+
+    def _await_peers_outside_step(self) -> None:
+        """Not for long, since they may be waiting for this rank, as at a barrier after saving."""
+        timeout = min(_PEER_WAIT_SECONDS, self._worker.step_timeout)
+        try:
+            self._worker.job._core.await_peers(timeout)
+        except DeadlineExceededError:
+            _log.warning(
+                "paramd: an embedding's edit is sent after waiting %g s for the other ranks, and "
+                "one that has yet to make it may apply it again; checkpoint, export or close on "
+                "every rank, or after the next step",
+                timeout,
+            )
 
     def _turn_loads_into_edits(self, served: Mapping[str, Table]) -> None:
         """To change a state dict and load it must not erase what async peers did meanwhile."""
         tables = [t for n, t in served.items() if t.held and t.last_read and n not in self._states]
         copies = [
             copy
-            for name, copy in self._copies.items()
+            for name, copy in self.copies.items()
             if copy.was_loaded and copy.was_read and name not in self._states
         ]
         if self._worker.is_sync or not (tables or copies):
             return
-        if self._worker.has_company():
+        if self._worker.has_other_workers():
             for table in tables:
                 table.turn_load_into_edits()
             for copy in copies:
@@ -341,11 +344,11 @@ class Tables:
 
     def _trained(self) -> dict[str, Table]:
         """Without those that a later optimizer has taken over."""
-        tables = {} if self._has_left else self._served
-        return {name: table for name, table in tables.items() if table.trainer is self._source}
+        tables = {} if self._has_left else self.served
+        return {name: table for name, table in tables.items() if table.trainer is self.source}
 
     def _is_loaded(self, table: Table) -> bool:
-        return table.held is not None or table.source is not self._source
+        return table.held is not None or table.source is not self.source
 
     def _parsed(self, entries: Mapping[str, Mapping[str, Any]]) -> dict[str, State]:
         states = {}
@@ -381,14 +384,14 @@ class Tables:
                 parts[key] = part.open(self._worker.client)
         job = self._worker.job
         job.load_table(name, **parts, init=init, source_name=next(iter(sources), None))
-        self._source.forget()
+        self.source.forget()
         self._unsent_states -= set() if state is None else {name}
-        if state is not None and name in self._copies:
+        if state is not None and name in self.copies:
             self._find_moving_rows(name, job.describe())
 
     def _find_moving_rows(self, name: str, status: JobStatus) -> None:
         """torch.optim.SGD moves each row that has momentum, also if the batch lacks it."""
-        rule, copy = rules_by_group(status)[status.tables[name].group], self._copies[name]
+        rule, copy = rule_of(status, name), self.copies[name]
         # With a decay it refuses sparse gradients.
         if rule["type"] != "sgd" or not rule["momentum"] or rule["weight_decay"]:
             return

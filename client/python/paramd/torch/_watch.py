@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paramd._arrays import Floats
-from paramd.torch._sharing import address, share
+from paramd.torch._sharing import Backoff, address, share
 from paramd.torch._staging import host_buffer
 
 # After sharing that ended at once, since comparing is cheaper than a new copy in every step.
@@ -40,7 +40,7 @@ def _is_host_float(tensor: Tensor) -> bool:
 
 
 class Watch:
-    """To load the job's values, write them into `values` and call `show`."""
+    """One tensor and the job's values of it. To load new ones, fill `values` and call `show`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -49,8 +49,7 @@ class Watch:
         self._shared_address: int | None = None
         # What the tensor made of the values, if it has another type or device.
         self._shown: Tensor | None = None
-        self._shared_steps = 0
-        self._steps_until_sharing = _QUIET_STEPS
+        self._backoff = Backoff(lasting_steps=2, min_wait=_QUIET_STEPS, max_wait=_QUIET_STEPS)
         if not self._try_sharing():
             self._own(tensor.detach().to("cpu", torch.float32))
             self._note_shown()
@@ -66,7 +65,7 @@ class Watch:
         # A copy, since the program may have kept the old storage.
         self._own(torch.from_numpy(self.values))
         self._shared_address = None
-        self._steps_until_sharing = 1 if self._shared_steps > 2 else _QUIET_STEPS
+        self._backoff.note_end()
         return False
 
     def edited(self) -> Floats | None:
@@ -75,9 +74,9 @@ class Watch:
             return None
         shown = self.shown()
         if have_same_bits(self.tensor, shown):
-            self._steps_until_sharing -= 1
+            self._backoff.steps += 1
             return None
-        self._steps_until_sharing = max(self._steps_until_sharing, 1)
+        self._backoff.steps = min(self._backoff.steps, self._backoff.wait - 1)
         values = self.tensor.detach().to("cpu", torch.float32, copy=True)
         if self._shown is not None:
             # What it has not touched keeps the digits that the tensor's type lacks.
@@ -93,17 +92,18 @@ class Watch:
     def show(self) -> bool:
         """Puts `values` into the tensor. Returns whether it took a copy, which may be under way."""
         if self.is_shared():
-            self._shared_steps += 1
+            self._backoff.steps += 1
             return False
         self.tensor.detach().copy_(self._host, non_blocking=self.tensor.is_cuda)
         self._note_shown()
-        if self._steps_until_sharing <= 0:
-            self._shared_steps, self._steps_until_sharing = 0, _QUIET_STEPS
+        if self._backoff.is_due():
             self._try_sharing()
         return True
 
     def expect(self, values: Floats) -> None:
         """Notes that the job has these values, and leaves the tensor as it is."""
+        if self._shared_address is not None:
+            self._backoff.note_end()
         self._shared_address = None
         self._own(torch.from_numpy(values))
         if not _is_host_float(self.tensor):
@@ -116,7 +116,9 @@ class Watch:
             self._host.copy_(self.tensor.detach())
 
     def _try_sharing(self) -> bool:
+        self._backoff.steps = 0
         if (shared := share(self.tensor)) is None:
+            self._backoff.note_end()
             return False
         self.values, self._shared_address = shared, address(self.tensor)
         self._host = torch.from_numpy(shared)

@@ -8,10 +8,10 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from paramd import _launch
+from paramd._adapter.launch import split_options
+from paramd._adapter.rendezvous import place_in_process_group
 from paramd._arguments import integer
 from paramd._config import Typed
-from paramd._rendezvous import place_in_process_group
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.results import PushResult
@@ -58,7 +58,7 @@ class DiLoCo:
             raise InvalidArgumentError(f"inner_steps must be at least 1, but is {inner_steps}")
         if isinstance(inner, Optimizer):
             raise InvalidArgumentError("the inner optimizer must be a local one")
-        launch, unknown = _launch.split_options(place_in_process_group() | options)
+        launch, unknown = split_options(place_in_process_group() | options)
         if unknown:
             raise InvalidArgumentError(
                 f"DiLoCo has no option {next(iter(unknown))!r}; keys of the rule go in outer="
@@ -76,7 +76,7 @@ class DiLoCo:
         replica.open(
             launch, optimizer=_PAPER_OUTER if outer is None else outer, needs_world_size=True
         )
-        replica.send_with(self._send_edits)
+        replica.register(self._send_edits)
         self.client = replica.worker.client
         self.last_result: PushResult | None = None
         """Of the latest round."""
@@ -103,7 +103,7 @@ class DiLoCo:
 
     @property
     def job(self) -> Job:
-        self._job_state.settle()
+        self._job_state.apply_pending()
         return self._replica.worker.job
 
     def sync(self, *, weight: float | None = None, bookmark: bytes | None = None) -> PushResult:
@@ -117,13 +117,13 @@ class DiLoCo:
             # One that is frozen now may not have been for the whole round.
             if parameter.requires_grad or difference.any():
                 moved[name] = difference
-        self.last_result = replica.push(moved, {}, weight=weight, bookmark=bookmark)
+        self.last_result, _ = replica.push(moved, {}, {"weight": weight, "bookmark": bookmark})
         self._begin_round()
         return self.last_result
 
     def assign_weights(self) -> None:
         """Overwrites the job's weights with the model's, and begins a new round."""
-        self._job_state.settle(is_stepping=True)
+        self._job_state.apply_pending(is_stepping=True)
         self._replica.assign()
         self._begin_round()
 
@@ -153,7 +153,7 @@ class DiLoCo:
         _overflows.stop_listening(self._inner)
         self._replica.close(
             self._send_edits,
-            functools.partial(self._job_state.keep_from_own_server, with_weights=True),
+            functools.partial(self._job_state.save_before_closing, with_weights=True),
         )
 
     def __enter__(self) -> Self:
@@ -175,7 +175,7 @@ class DiLoCo:
 
     def _send_edits(self, *, before_push: bool = False) -> None:
         """Within a round only a load is an edit. Any other change is part of the round's move."""
-        if not self._job_state.settle(is_stepping=before_push):
+        if not self._job_state.apply_pending(is_stepping=before_push):
             return
         moving = self._replica.moving
         loaded = self._loads.changed()

@@ -1,22 +1,23 @@
 """Embeddings whose rows live in a table on the server."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from paramd import _arrays
 from paramd._arguments import choice, integer, number
 from paramd._config import Typed
 from paramd.errors import ConfigWarning, InvalidArgumentError
 from paramd.torch import _table_state
+from paramd.torch._anchor import Anchor
+from paramd.torch._bags import Bags
 from paramd.torch._handle import as_handle, new_handle
-from paramd.torch._rows import RowSource, distinct_ids, eager
+from paramd.torch._ids import check_integers, distinct_ids, signed
+from paramd.torch._operators import checked_offsets, pool
+from paramd.torch._rows import eager
 from paramd.torch._table import MAX_CARRIED_BYTES, Table
 
 # They are PyTorch's for `isinstance`, as in a function that initializes a model, though their
@@ -32,6 +33,8 @@ else:
 
 
 class _TableKeys(TypedDict, total=False):
+    """The arguments that an embedding takes beyond PyTorch's."""
+
     init: Typed | None
     admit_after: int | None
     max_idle_steps: int | None
@@ -53,7 +56,24 @@ def _padding_id(padding_idx: int, num_embeddings: int | None) -> int:
     return integer("padding_idx", padding_idx) % num_embeddings
 
 
+def flat_weights(weights: object, ids: Tensor, modes: Sequence[str]) -> Tensor:
+    """For ids that bags of these modes are to pool."""
+    if not isinstance(weights, Tensor) or not weights.is_floating_point():
+        raise InvalidArgumentError("per_sample_weights must be a tensor of floats")
+    if weights.shape != ids.shape:
+        raise InvalidArgumentError(
+            f"per_sample_weights have the shape {list(weights.shape)}, but the ids have "
+            f"{list(ids.shape)}"
+        )
+    for mode in modes:
+        if mode != "sum":
+            raise InvalidArgumentError(f'per_sample_weights need the mode "sum", not "{mode}"')
+    return weights.reshape(-1)
+
+
 class _TableModule(nn.Module):
+    """What `Embedding` and `EmbeddingBag` share: a table, and its place in a state dict."""
+
     # Since 2, its state dict has the table.
     _version = 2
     # torch.distributed.checkpoint looks each key of a state dict up on its module.
@@ -107,6 +127,7 @@ class _TableModule(nn.Module):
         if dtype is not None and not dtype.is_floating_point:
             raise InvalidArgumentError(f"dtype is {dtype}, but a table holds real numbers")
         self._parameters[self._table.key] = new_handle(self._table, device, dtype, True)
+        self._anchor = Anchor(self)
 
     @property
     def weight(self) -> nn.Parameter:
@@ -147,9 +168,14 @@ class _TableModule(nn.Module):
                 "from_pretrained or weight.copy_(), or use one embedding in both places"
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {key: value for key, value in state.items() if key != "_anchor"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         as_handle(self.weight, self._table)
+        self._anchor = Anchor(self)
 
     @classmethod
     def _pretrained(cls, embeddings: Tensor, freeze: bool, arguments: dict[str, Any]) -> Self:
@@ -160,8 +186,29 @@ class _TableModule(nn.Module):
         module.weight.requires_grad_(not freeze)
         return module
 
-    def _look_up(self, input: Tensor) -> tuple[_arrays.Ids, Tensor, Tensor]:
-        """The distinct ids, the place of each given one among them, and their rows."""
+    def _suits_kernels(self, input: Tensor) -> bool:
+        """They work in float32 on the host. Otherwise PyTorch works on the distinct rows."""
+        check_integers("ids", input)
+        if input.is_nested or self.scale_grad_by_freq or self._anchor.dtype == torch.float64:
+            return False
+        is_own = torch.compiler.is_compiling() or Table.of(self.weight) is self._table
+        return is_own and self._anchor.device.type == "cpu"
+
+    def _look_up(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """Each id's place among some rows, those rows, and the place of the padding id."""
+        if not torch.compiler.is_compiling() or input.is_nested:
+            return self._look_up_distinct(input)
+        # A graph cannot know how many ids are distinct, so equal ones use the first of their rows.
+        ids = signed(input).to(self._anchor.device).contiguous()
+        ordered = ids.reshape(-1).sort().values
+        places, rows = torch.searchsorted(ordered, ids), pool(Bags([self], [[0]], 1, ordered))
+        if self.padding_idx is None or not isinstance(self, EmbeddingBag):
+            return places, rows, None
+        places = torch.where(ids == self.padding_idx, 0, places + 1)
+        return places, functional.pad(rows, (0, 0, 1, 0)), 0
+
+    @eager
+    def _look_up_distinct(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
         ids, places = distinct_ids(input)
         weight, norm = self.weight, (self.max_norm, self.norm_type)
         if Table.of(weight) is self._table:
@@ -169,12 +216,15 @@ class _TableModule(nn.Module):
         else:  # torch.func.functional_call has put a matrix in its place.
             wanted = torch.from_numpy(ids).to(weight.device)
             rows = functional.embedding(wanted, weight, self.padding_idx, *norm)
-        return ids, places.to(rows.device), rows
+        has_padding = self.padding_idx is not None and self.padding_idx in ids
+        padding = int(ids.searchsorted(self.padding_idx or 0)) if has_padding else None
+        return places.to(rows.device), rows, padding
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Self:
         with torch._C.DisableTorchFunctionSubclass():
             super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
         as_handle(self.weight, self._table)
+        self._table.renew_anchors()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -275,9 +325,13 @@ class Embedding(_TableModule, _TorchEmbedding):
         arguments["scale_grad_by_freq"] = scale_grad_by_freq
         return cls._pretrained(embeddings, freeze, arguments)
 
-    @eager
     def forward(self, input: Tensor) -> Tensor:
-        _, places, rows = self._look_up(input)
+        if self._suits_kernels(input):
+            rows = pool(Bags([self], [[0]], 1, input.reshape(-1)))
+            # PyTorch's result is no view, and `detach_` refuses one.
+            shaped: Tensor = torch.ops.aten._unsafe_view(rows, [*input.shape, self.embedding_dim])
+            return shaped
+        places, rows, _ = self._look_up(input)
         return functional.embedding(places, rows, scale_grad_by_freq=self.scale_grad_by_freq)
 
 
@@ -325,52 +379,37 @@ class EmbeddingBag(_TableModule, _TorchEmbeddingBag):
         arguments |= {"scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse, **keys}
         return cls._pretrained(embeddings, freeze, arguments)
 
-    @eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        ids, places, rows = self._look_up(input)
-        padding = None if self.padding_idx is None else np.flatnonzero(ids == self.padding_idx)
+        suits_kernels, weights = self._suits_kernels(input), per_sample_weights
+        if not input.is_nested:
+            weights = None if weights is None else flat_weights(weights, input, [self.mode])
+            input, offsets = input.reshape(-1), self._all_offsets(input, offsets)
+            if suits_kernels and self.mode != "max":
+                return pool(Bags([self], [[0]], 1, input, offsets, weights))
+            offsets = checked_offsets(offsets, input.shape[0])
+        places, rows, padding = self._look_up(input)
         return functional.embedding_bag(
             places,
             rows,
-            None if offsets is None else offsets.to(rows.device, torch.int64),
+            None if offsets is None else offsets.to(rows.device),
             scale_grad_by_freq=self.scale_grad_by_freq,
             mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=int(padding[0]) if padding is not None and padding.size else None,
+            per_sample_weights=weights,
+            include_last_offset=True,
+            padding_idx=padding,
         )
 
-
-# A batch's ids, by embedding.
-Ids: TypeAlias = Mapping[Embedding | EmbeddingBag, Tensor]
-
-
-def _by_source(batch: Ids) -> dict[RowSource, dict[str, _arrays.Ids]]:
-    wanted: dict[RowSource, dict[str, _arrays.Ids]] = defaultdict(dict)
-    for module, ids in batch.items():
-        if not isinstance(module, _TableModule):
-            raise InvalidArgumentError(f"{module!r:.80} is not a paramd.torch embedding")
-        table = module._table
-        if table.held is None and table.source is not None:
-            wanted[table.source][table.name] = table.without_padding(distinct_ids(ids)[0])
-    return wanted
-
-
-@eager
-def fetch(batch: Ids) -> None:
-    """Reads the rows of several embeddings in one request a shard, for use until the next step.
-
-    paramd.torch.fetch({self.users: users, self.items: items})
-    scores = (self.users(users) * self.items(items)).sum(-1)
-    """
-    for source, ids in _by_source(batch).items():
-        source.fetch(ids)
-
-
-@eager
-def prefetch(batch: Ids) -> None:
-    """Starts to read the next batch's rows, which may be a step old by the time they are used."""
-    for source, ids in _by_source(batch).items():
-        source.prefetch(ids)
+    def _all_offsets(self, input: Tensor, offsets: Tensor | None) -> Tensor:
+        """Where each bag begins, and the last ends."""
+        if input.dim() == 2 and offsets is None:
+            return torch.arange(input.shape[0] + 1, device="cpu") * input.shape[1]
+        if input.dim() != 1 or offsets is None:
+            raise InvalidArgumentError("a bag takes a matrix of ids, or a vector with offsets")
+        check_integers("offsets", offsets)
+        if offsets.dim() != 1 or (self.include_last_offset and offsets.shape[0] == 0):
+            raise InvalidArgumentError(f"offsets cannot have the shape {list(offsets.shape)}")
+        if self.include_last_offset:
+            return signed(offsets)
+        return torch.cat([signed(offsets), signed(offsets).new_full((1,), input.shape[0])])

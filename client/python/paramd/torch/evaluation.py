@@ -7,7 +7,7 @@ from torch import nn
 from paramd.checkpoint import Checkpoint
 from paramd.errors import ConfigWarning, InvalidArgumentError
 from paramd.job import Job
-from paramd.torch import _runs, _sparse
+from paramd.torch import _history, _sparse
 from paramd.torch._buffers import Buffers
 from paramd.torch._names import unwrapped
 from paramd.torch._rows import RowSource
@@ -36,7 +36,7 @@ def load_weights(model: nn.Module, source: Job | Checkpoint, *, average: bool = 
     parameters = dict(model.named_parameters())
     if isinstance(source, Job) and not average:
         # Or other workers' steps would pass for this one's edits, and be applied again.
-        for replica in _runs.open_replicas(parameters.values()):
+        for replica in _history.open_replicas(parameters.values()):
             if (
                 replica.worker.job.name == source.name
                 and replica.worker.client.address == source._client.address

@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from paramd import _launch
+from paramd._adapter.launch import Address, split_options
+from paramd._adapter.rendezvous import place_in_process_group
 from paramd._config import Typed
-from paramd._rendezvous import place_in_process_group
 from paramd.client import Client
 from paramd.errors import FailedPreconditionError
 from paramd.job import Job
@@ -50,13 +50,13 @@ class Optimizer(torch.optim.Optimizer):
         params: Params,
         lr: float,
         *,
-        address: _launch.Address | None = None,
+        address: Address | None = None,
         job: str | None = None,
         schedule: Typed | None = None,
         model: nn.Module | None = None,
         **options: Any,
     ) -> None:
-        launch, keys = _launch.split_options(options)
+        launch, keys = split_options(options)
         groups, model = named_groups(params, model)
         given = [{**group, "params": list(group["params"])} for group in groups]
         names = [group.pop("param_names") for group in groups]
@@ -75,7 +75,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def job(self) -> Job:
         """For checkpoints, metrics and the step."""
-        self._link.job_state.settle()
+        self._link.job_state.apply_pending()
         return self._link.replica.worker.job
 
     @property
@@ -85,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def last_result(self) -> PushResult | None:
         """Of the latest `step`."""
-        return self._links[0].last_result if self._links else None
+        return self._links[0].replica.worker.last_result if self._links else None
 
     def step(
         self,
@@ -100,7 +100,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         link = self._link
         try:
-            link.replica.refuse_if_averaged("step()")
+            link.replica.refuse_if_averaged("step() cannot be called")
             loss = None
             if closure is not None:
                 with torch.enable_grad():
@@ -138,7 +138,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def assign_weights(self) -> None:
         """Overwrites the job's weights and buffers with the model's, other workers' updates too."""
-        self._link.job_state.settle(is_stepping=True)
+        self._link.job_state.apply_pending(is_stepping=True)
         self._link.replica.assign()
 
     def pull_weights(self) -> None:
@@ -149,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Sends the last edits and leaves the job, so that its steps no longer wait for this."""
         for link in self._links:
-            link.replica.close(self._send_changes, link.job_state.keep_from_own_server)
+            link.replica.close(self._send_changes, link.job_state.save_before_closing)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_recipe"):
@@ -206,7 +206,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Whether GradScaler leaves the scale to the server, since float16 would underflow."""
-        if str(self._recipe.launch.get("push_dtype")).lower() == "float16":
+        if self._recipe.launch.get("push_dtype") == "float16":
             return True
         return any(p.dtype == torch.float16 for g in self.param_groups for p in g["params"])
 
@@ -219,7 +219,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _open(self, *, is_copy: bool) -> None:
         link = Link(self._recipe, self.param_groups, place_in_process_group(), is_copy=is_copy)
-        link.replica.send_with(self._send_changes)
+        link.replica.register(self._send_changes)
         _overflows.listen(self, self._skip)
         if is_copy:
             try:
@@ -235,7 +235,7 @@ class Optimizer(torch.optim.Optimizer):
         self._link.send_changes(self.state)
 
     def _skip(self) -> None:
-        self._link.replica.refuse_if_averaged("step()")
+        self._link.replica.refuse_if_averaged("step() cannot be called")
         self._link.send_changes(self.state, before_push=True)
         self._link.push(self.param_groups, {}, {})
 

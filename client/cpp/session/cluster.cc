@@ -1,0 +1,250 @@
+#include "client/cpp/session/cluster.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <map>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "client/cpp/transport/direct_calls.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/net/address.h"
+#include "common/net/credentials.h"
+#include "paramd/v1/service.pb.h"
+
+namespace paramd::client {
+namespace {
+
+constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
+constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
+// The default timeouts. The first may be spent on a wrong address, and the second covers a node's
+// drain and a large job's recovery.
+constexpr absl::Duration kConnectTimeout = absl::Seconds(30);
+constexpr absl::Duration kAbsenceTimeout = absl::Minutes(15);
+// Longer than a healthy shard takes over a large step.
+constexpr absl::Duration kSuspectSilence = absl::Seconds(5);
+
+absl::Status CompleteOptions(ClientOptions& options) {
+  if (const std::string text = FromEnvironment("PARAMD_TIMEOUT");
+      !options.timeout && !text.empty()) {
+    double seconds = 0;
+    if (!absl::SimpleAtod(text, &seconds) || !(seconds > 0)) {
+      return Invalid("$PARAMD_TIMEOUT must be a number of seconds above 0, but is %s", Quote(text));
+    }
+    options.timeout = absl::Seconds(seconds);
+  }
+  if (options.timeout && *options.timeout <= absl::ZeroDuration()) {
+    return Invalid("the timeout must be above 0, but is %s",
+                   absl::FormatDuration(*options.timeout));
+  }
+  if (!options.log) {
+    options.log = [](const std::string& line) { absl::FPrintF(stderr, "paramd: %s\n", line); };
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DataPath> ChooseDataPath(const ClientOptions& options) {
+  const auto is_on = [](std::optional<bool> given, const char* variable) {
+    return given ? *given : FlagFromEnvironment(variable, /*if_unset=*/true);
+  };
+  PARAMD_ASSIGN_OR_RETURN(const bool direct, is_on(options.direct, "PARAMD_DIRECT"));
+  PARAMD_ASSIGN_OR_RETURN(const bool shares, is_on(options.shared_memory, "PARAMD_SHARED_MEMORY"));
+  if (!direct) return DataPath::kGrpc;
+  return shares ? DataPath::kSharedMemory : DataPath::kDirect;
+}
+
+absl::StatusOr<std::shared_ptr<Credentials>> OpenCredentials(const ClientCredentials& given) {
+  return Credentials::OpenForClient({given.token, given.token_file, given.tls_ca, given.tls_cert,
+                                     given.tls_key, given.tls_server_name, given.folder,
+                                     given.insecure});
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::string& addresses,
+                                                                ClientOptions options) {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  PARAMD_RETURN_IF_ERROR(CompleteOptions(options));
+  PARAMD_ASSIGN_OR_RETURN(const DataPath path, ChooseDataPath(options));
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> given, ParseAddressList(addresses));
+  PARAMD_ASSIGN_OR_RETURN(const auto credentials, OpenCredentials(options.credentials));
+  for (const std::string& address : given)
+    PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(address));
+  const absl::Duration connect_timeout = options.timeout.value_or(kConnectTimeout);
+  const absl::Time deadline = absl::Now() + connect_timeout;
+
+  // An address that the caller gave is kept, since the advertised one may not be reachable.
+  std::map<int, Link> dialled;
+  std::map<int, v1::GetClusterResponse> answers;
+  const auto dial = [&](const std::string& address) -> absl::Status {
+    const Cluster one(options, connect_timeout, {Link(-1, address, credentials, path)});
+    v1::GetClusterRequest request;
+    request.set_wait_until_formed(true);
+    v1::GetClusterResponse answer;
+    PARAMD_RETURN_IF_ERROR(one.Ask("GetCluster", {{0, &request, &answer}}, deadline));
+    if (answer.shard() < 0 || answer.shard() >= answer.addresses_size() ||
+        (!answers.empty() && answer.addresses_size() != answers.begin()->second.addresses_size())) {
+      return Invalid("%s is not a shard of the same cluster as the addresses before it", address);
+    }
+    const auto [entry, is_new] = dialled.emplace(answer.shard(), one.link(0));
+    if (!is_new) {
+      return Invalid("both %s and %s are shard %d", entry->second.address, address, answer.shard());
+    }
+    entry->second.shard = answer.shard();
+    answers[answer.shard()] = std::move(answer);
+    return absl::OkStatus();
+  };
+  for (const std::string& address : given) PARAMD_RETURN_IF_ERROR(dial(address));
+  if (!answers.contains(0)) {
+    const std::string leader = answers.begin()->second.addresses(0);
+    PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(leader));
+    PARAMD_RETURN_IF_ERROR(dial(leader));
+    if (!answers.contains(0)) return Forbidden("%s should be shard 0, but is not", leader);
+  }
+
+  std::vector<Link> links;
+  for (int shard = 0; shard < answers[0].addresses_size(); ++shard) {
+    links.push_back(dialled.contains(shard)
+                        ? dialled.at(shard)
+                        : Link(shard, answers[0].addresses(shard), credentials, path));
+    PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(links.back().address));
+  }
+  const absl::Duration timeout = options.timeout.value_or(kAbsenceTimeout);
+  return std::shared_ptr<const Cluster>(new Cluster(std::move(options), timeout, std::move(links)));
+}
+
+absl::Duration Cluster::disk_timeout() const {
+  return std::max(timeout(), absl::Seconds(kDefaultStepTimeoutSeconds));
+}
+
+absl::Status Cluster::NoAnswer(const Link& link) const {
+  return absl::DeadlineExceededError(absl::StrFormat("%s: no answer in time (the timeout is %s)",
+                                                     link.Describe(),
+                                                     absl::FormatDuration(timeout())));
+}
+
+absl::StatusOr<Calls::Event> Cluster::Await(Calls& calls, absl::Time deadline,
+                                            absl::FunctionRef<const Link&()> awaited) const {
+  const absl::Time since = absl::Now();
+  for (absl::Time until = since + kSuspectSilence;; until += kSuspectSilence) {
+    PARAMD_ASSIGN_OR_RETURN(Calls::Event event, calls.Next(std::min(deadline, until)));
+    if (event.kind != Calls::Event::kTimedOut || until >= deadline) return event;
+    waits_.NoteWait(since, awaited().Describe() + " does not answer");
+  }
+}
+
+absl::Status Cluster::Retry(const absl::Time& deadline,
+                            const std::function<absl::Status()>& attempt) const {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  const absl::Time began = absl::Now();
+  absl::Status status = RetryLoop(deadline, attempt);
+  waits_.NoteEnd(began, status.ok());
+  return status;
+}
+
+absl::Status Cluster::RetryLoop(const absl::Time& deadline,
+                                const std::function<absl::Status()>& attempt) const {
+  // A caller may allow less than the timeout.
+  const absl::Duration allowed =
+      std::min(timeout(), absl::Ceil(deadline - absl::Now(), absl::Seconds(1)));
+  absl::Time address_trusted_at;
+  std::optional<absl::Time> first_failure;
+  for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
+    absl::Status status = attempt();
+    if (!absl::IsUnavailable(status) && !absl::IsAborted(status)) return status;
+    // A last try with no time left would only hide the cause behind a timeout.
+    if (absl::Now() + 2 * pause >= deadline) {
+      return WithMessage(status, absl::StrFormat("%s (retried for %s)", status.message(),
+                                                 absl::FormatDuration(allowed)));
+    }
+    // The wait counts from here, since the first try may have waited long for other workers.
+    if (!first_failure) first_failure = address_trusted_at = absl::Now();
+    PARAMD_ASSIGN_OR_RETURN(const bool is_wrong, HasWrongAddress(status));
+    if (!is_wrong) address_trusted_at = absl::Now();
+    if (absl::Now() >= address_trusted_at + kConnectTimeout) {
+      return Restated(
+          status, absl::StatusCode::kUnavailable,
+          absl::StrFormat(
+              "%s (retried for %s); the shard is running, so check the address that it advertises",
+              status.message(), absl::FormatDuration(kConnectTimeout)));
+    }
+    waits_.NoteWait(*first_failure, status.message());
+    // Not a sleep: gRPC reconnects only while some thread polls it.
+    PARAMD_RETURN_IF_ERROR(GrpcCalls(interrupt()).Next(absl::Now() + pause).status());
+  }
+}
+
+absl::StatusOr<bool> Cluster::HasWrongAddress(const absl::Status& failure) const {
+  const int shard = NeverReachedShard(failure).value_or(0);
+  if (shard <= 0 || options_.timeout) return false;
+  const v1::GetClusterRequest request;
+  v1::GetClusterResponse view;
+  const absl::Status status =
+      AskOnce("GetCluster", {{0, &request, &view}}, {absl::Now() + kSuspectSilence});
+  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) return false;
+  PARAMD_RETURN_IF_ERROR(status);
+  return std::count(view.absent_shards().begin(), view.absent_shards().end(), shard) == 0;
+}
+
+absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& questions,
+                              const Timeouts& timeouts,
+                              const std::function<absl::Status(int)>& answered) const {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  GrpcCalls calls(interrupt());
+  return AskOn(calls, method, questions, timeouts, answered);
+}
+
+absl::StatusOr<std::unique_ptr<Calls>> Cluster::OpenDataCalls(const std::vector<int>& shards,
+                                                              absl::Time deadline) const {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  std::vector<const Link*> links;
+  links.reserve(shards.size());
+  for (const int shard : shards) links.push_back(&link(shard));
+  return client::OpenDataCalls(links, deadline, interrupt());
+}
+
+absl::Status Cluster::ReadOnce(const char* method, const std::vector<Question>& questions,
+                               absl::Time deadline,
+                               const std::function<absl::Status(int)>& answered) const {
+  std::vector<int> shards(questions.size());
+  std::ranges::transform(questions, shards.begin(), &Question::shard);
+  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<Calls> calls, OpenDataCalls(shards, deadline));
+  return AskOn(*calls, method, questions, {deadline}, answered);
+}
+
+absl::Status Cluster::AskOn(Calls& calls, const char* method,
+                            const std::vector<Question>& questions, const Timeouts& timeouts,
+                            const std::function<absl::Status(int)>& answered) const {
+  for (const Question& question : questions) {
+    calls.Ask(link(question.shard), method, timeouts.deadline, *question.request,
+              *question.response, question.reader);
+  }
+  std::vector<bool> ended(questions.size());
+  const auto awaited = [&]() -> const Link& {
+    return link(questions[std::find(ended.begin(), ended.end(), false) - ended.begin()].shard);
+  };
+  for (size_t left = questions.size(); left > 0;) {
+    const absl::Time until = std::min(timeouts.deadline, absl::Now() + timeouts.silence);
+    PARAMD_ASSIGN_OR_RETURN(const Calls::Event event, timeouts.expects_silence
+                                                          ? calls.Next(until)
+                                                          : Await(calls, until, awaited));
+    if (event.kind == Calls::Event::kTimedOut) return NoAnswer(awaited());
+    if (event.kind == Calls::Event::kReceived && answered) {
+      PARAMD_RETURN_IF_ERROR(answered(event.call));
+    } else if (event.kind == Calls::Event::kEnded) {
+      PARAMD_RETURN_IF_ERROR(event.status);
+      ended[event.call] = true;
+      --left;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::Ask(const char* method, const std::vector<Question>& questions,
+                          absl::Time deadline) const {
+  return Retry(deadline, [&] { return AskOnce(method, questions, {deadline}); });
+}
+
+}  // namespace paramd::client

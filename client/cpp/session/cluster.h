@@ -1,0 +1,99 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "client/cpp/session/wait_log.h"
+#include "client/cpp/transport/grpc_calls.h"
+#include "paramd/client.h"
+
+namespace paramd::client {
+
+// The shards of a cluster, and how calls to them are timed and retried. Thread-safe.
+class Cluster {
+ public:
+  struct Question {
+    int shard;
+    const Message* request;
+    Message* response;
+    // As for Calls::Start.
+    MessageReader* reader = nullptr;
+  };
+
+  // When calls are given up.
+  struct Timeouts {
+    absl::Time deadline = absl::InfiniteFuture();
+    // For streams of any length: how long they may all be silent.
+    absl::Duration silence = absl::InfiniteDuration();
+    // A long silence is no sign of trouble, and is not logged.
+    bool expects_silence = false;
+  };
+
+  static absl::StatusOr<std::shared_ptr<const Cluster>> Connect(const std::string& addresses,
+                                                                ClientOptions options);
+
+  int shard_count() const { return static_cast<int>(links_.size()); }
+  const Link& link(int shard) const { return links_[shard]; }
+  const Interrupt& interrupt() const { return options_.interrupt; }
+  const Log& log() const { return options_.log; }
+  absl::Duration timeout() const { return timeout_; }
+  // For work on a shard's disk, which takes as long as the job is large.
+  absl::Duration disk_timeout() const;
+  // For a call that begins now.
+  absl::Time Deadline() const { return absl::Now() + timeout_; }
+  absl::Status NoAnswer(const Link& link) const;
+
+  // Calls::Next for an answer that should come soon. A long silence is logged.
+  absl::StatusOr<Calls::Event> Await(Calls& calls, absl::Time deadline,
+                                     absl::FunctionRef<const Link&()> awaited) const;
+
+  // Repeats `attempt` while it fails with UNAVAILABLE or ABORTED and there is time.
+  // An attempt may move the deadline.
+  absl::Status Retry(const absl::Time& deadline,
+                     const std::function<absl::Status()>& attempt) const;
+
+  // Asks all questions at once, without retrying. Calls answered(i) for each answer to question i.
+  absl::Status AskOnce(const char* method, const std::vector<Question>& questions,
+                       const Timeouts& timeouts,
+                       const std::function<absl::Status(int)>& answered = {}) const;
+  // The same for a method that carries weights, with one question at most for each shard.
+  absl::Status ReadOnce(const char* method, const std::vector<Question>& questions,
+                        absl::Time deadline,
+                        const std::function<absl::Status(int)>& answered) const;
+  // For such a method: one call to each of the shards, to be started in their order.
+  absl::StatusOr<std::unique_ptr<Calls>> OpenDataCalls(const std::vector<int>& shards,
+                                                       absl::Time deadline) const;
+  // AskOnce with retries, for methods that are safe to repeat.
+  absl::Status Ask(const char* method, const std::vector<Question>& questions,
+                   absl::Time deadline) const;
+  absl::Status AskLeader(const char* method, const Message& request, Message& response) const {
+    return Ask(method, {{0, &request, &response}}, Deadline());
+  }
+
+ private:
+  Cluster(ClientOptions options, absl::Duration timeout, std::vector<Link> links)
+      : options_(std::move(options)),
+        timeout_(timeout),
+        links_(std::move(links)),
+        waits_(options_.log, timeout) {}
+
+  absl::Status AskOn(Calls& calls, const char* method, const std::vector<Question>& questions,
+                     const Timeouts& timeouts,
+                     const std::function<absl::Status(int)>& answered) const;
+  absl::Status RetryLoop(const absl::Time& deadline,
+                         const std::function<absl::Status()>& attempt) const;
+  // Whether the failure is of an address that has never led to its shard, though shard 0 sees it.
+  absl::StatusOr<bool> HasWrongAddress(const absl::Status& failure) const;
+
+  const ClientOptions options_;
+  const absl::Duration timeout_;
+  const std::vector<Link> links_;
+  mutable WaitLog waits_;
+};
+
+}  // namespace paramd::client

@@ -1,0 +1,142 @@
+#include "client/cpp/transport/direct_dial.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/cpp/transport/direct_pool.h"
+#include "common/base/status.h"
+#include "common/channel/channel.h"
+#include "common/net/address.h"
+
+namespace paramd::client {
+namespace {
+
+absl::StatusOr<UniqueFd> BeginToConnect(const Address& peer) {
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(peer.BareHost().c_str(), absl::StrCat(peer.port).c_str(), &hints, &found) != 0) {
+    return absl::UnavailableError(peer.ToString() + " is no IP address");
+  }
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
+  UniqueFd fd(socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+  // Closing then resets it, so the shard hears at once, and not after the data that it has not
+  // read.
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  setsockopt(fd.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+  if (connect(fd.get(), found->ai_addr, found->ai_addrlen) != 0 && errno != EINPROGRESS) {
+    return SocketError();
+  }
+  return fd;
+}
+
+int OwnPort(int fd) {
+  // The port is at the same place for IPv4.
+  sockaddr_in6 own{};
+  socklen_t size = sizeof(own);
+  getsockname(fd, reinterpret_cast<sockaddr*>(&own), &size);
+  return ntohs(own.sin6_port);
+}
+
+// The steps from a connection that is on its way to one that takes calls.
+class Dial {
+ public:
+  Dial(FrameConnection& connection, absl::Time deadline, const Interrupt& interrupt)
+      : connection_(connection), deadline_(deadline), interrupt_(interrupt) {}
+
+  absl::Status Run(const Link& link) {
+    PARAMD_RETURN_IF_ERROR(SendPreface());
+    if (const std::shared_ptr<const TlsMaterial> tls = link.channel->credentials().tls()) {
+      PARAMD_ASSIGN_OR_RETURN(const Address dialled, Address::Parse(link.address));
+      PARAMD_RETURN_IF_ERROR(ShakeHands(*tls, link.channel->credentials().ServerNameFor(dialled)));
+    }
+    direct::v1::Hello hello;
+    hello.set_authorization(link.channel->Authorization());
+    hello.set_wants_shared_memory(link.wants_shared_memory);
+    hello.set_port(OwnPort(connection_.socket().fd()));
+    connection_.Queue(FrameKind::kHello, hello);
+    const absl::Time asked = absl::Now();
+    PARAMD_ASSIGN_OR_RETURN(const Frame answer, Expect(FrameKind::kWelcome));
+    link.direct->NoteRoundTrip(absl::Now() - asked);
+    direct::v1::Welcome welcome;
+    // A load balancer may lead each connection to another shard.
+    if (!answer.Parse(welcome) || welcome.shard() != link.shard) {
+      return absl::UnavailableError("another shard has answered");
+    }
+    if (!link.wants_shared_memory || !welcome.has_offer()) return absl::OkStatus();
+    const std::optional<MemoryRequest> request = MemoryRequest::Send(welcome.offer());
+    if (!request) return absl::OkStatus();
+    // It is on this host, however busy that is.
+    link.direct->NoteRoundTrip(absl::ZeroDuration());
+    connection_.Queue(FrameKind::kShare);
+    PARAMD_RETURN_IF_ERROR(Expect(FrameKind::kShare).status());
+    connection_.SetSharedMemory(request->Take(), SharedMemory::Direction::kToShard);
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status Await(int16_t events) const {
+    pollfd watched{connection_.socket().fd(), events, 0};
+    if (connection_.has_unsent()) watched.events |= POLLOUT;
+    while (absl::Now() < deadline_) {
+      const timespec pause = absl::ToTimespec(
+          std::clamp(deadline_ - absl::Now(), absl::ZeroDuration(), kInterruptInterval));
+      if (ppoll(&watched, 1, &pause, nullptr) > 0) return absl::OkStatus();
+      PARAMD_RETURN_IF_ERROR(interrupt_());
+    }
+    return absl::DeadlineExceededError("no answer in time");
+  }
+
+  absl::Status SendPreface() {
+    PARAMD_RETURN_IF_ERROR(Await(POLLOUT));
+    const iovec run{const_cast<char*>(kDirectPreface.data()), kDirectPreface.size()};
+    PARAMD_ASSIGN_OR_RETURN(const size_t sent, connection_.socket().Send({&run, 1}));
+    return sent == run.iov_len ? absl::OkStatus() : absl::UnavailableError("the socket is full");
+  }
+
+  absl::Status ShakeHands(const TlsMaterial& tls, const std::string& server_name) {
+    PARAMD_RETURN_IF_ERROR(connection_.socket().ConnectTls(tls, server_name));
+    while (true) {
+      PARAMD_ASSIGN_OR_RETURN(const bool is_done, connection_.socket().Handshake());
+      if (is_done) return absl::OkStatus();
+      PARAMD_RETURN_IF_ERROR(Await(POLLIN));
+    }
+  }
+
+  absl::StatusOr<Frame> Expect(FrameKind kind) {
+    while (true) {
+      PARAMD_RETURN_IF_ERROR(connection_.Flush().status());
+      PARAMD_ASSIGN_OR_RETURN(std::optional<Frame> frame,
+                              connection_.Receive([](size_t /*bytes*/) { return false; }));
+      if (frame && frame->kind == kind) return *std::move(frame);
+      if (frame) return absl::UnavailableError("what answers is not a shard");
+      PARAMD_RETURN_IF_ERROR(Await(POLLIN));
+    }
+  }
+
+  FrameConnection& connection_;
+  const absl::Time deadline_;
+  const Interrupt& interrupt_;
+};
+
+}  // namespace
+
+absl::StatusOr<OwnedConnection> DialDirect(const Link& link, const std::string& peer,
+                                           absl::Time deadline, const Interrupt& interrupt) {
+  PARAMD_ASSIGN_OR_RETURN(const Address address, Address::OfPeer(peer));
+  PARAMD_ASSIGN_OR_RETURN(UniqueFd fd, BeginToConnect(address));
+  OwnedConnection connection = OwnConnection(std::move(fd));
+  PARAMD_RETURN_IF_ERROR(Dial(*connection, deadline, interrupt).Run(link));
+  return connection;
+}
+
+}  // namespace paramd::client

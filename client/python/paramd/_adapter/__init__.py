@@ -1,0 +1,1 @@
+"""What the PyTorch and Keras adapters share. It knows no framework's models or tensors."""

@@ -1,0 +1,69 @@
+#include "server/leader/log_tracker.h"
+
+#include <algorithm>
+
+namespace paramd::server {
+namespace {
+
+const peer::Notice::Durable& OrNothing(const std::optional<peer::Notice::Durable>& news) {
+  return news ? *news : peer::Notice::Durable::default_instance();
+}
+
+}  // namespace
+
+void LogTracker::NoteRecord(LogPoint point) {
+  if (!shards_.empty()) pending_.push_back(point);
+}
+
+void LogTracker::Receive(int partition, const peer::Notice::Durable& news) {
+  if (partition >= std::ssize(shards_)) return;
+  const peer::Notice::Durable& before = OrNothing(shards_[partition]);
+  if (news.number() <= before.number()) return;
+  heard_from_ += shards_[partition] ? 0 : 1;
+  faults_ += (news.fault().empty() ? 0 : 1) - (before.fault().empty() ? 0 : 1);
+  shards_[partition] = news;
+  const int64_t synced = OrNothing(shards_[Laggard()]).position();
+  for (; !pending_.empty() && pending_.front().position <= synced; pending_.pop_front()) {
+    durable_ = pending_.front();
+  }
+}
+
+int LogTracker::Laggard() const {
+  const auto is_behind = [](const auto& a, const auto& b) {
+    return OrNothing(a).position() < OrNothing(b).position();
+  };
+  return static_cast<int>(std::min_element(shards_.begin(), shards_.end(), is_behind) -
+                          shards_.begin());
+}
+
+std::optional<std::pair<int, std::string>> LogTracker::Fault() const {
+  for (int partition = 0; faults_ > 0 && partition < std::ssize(shards_); ++partition) {
+    const std::string& fault = OrNothing(shards_[partition]).fault();
+    if (!fault.empty()) return std::pair(partition, fault);
+  }
+  return std::nullopt;
+}
+
+bool LogTracker::AnyIsShortOfRoom() const {
+  return std::any_of(shards_.begin(), shards_.end(),
+                     [](const auto& news) { return OrNothing(news).is_short_of_room(); });
+}
+
+void LogTracker::BeginWait(absl::Time now) {
+  if (waiters_++ == 0) wait_began_ = now;
+}
+
+void LogTracker::EndWait(absl::Time now) {
+  if (--waiters_ == 0) waited_ += now - wait_began_;
+}
+
+absl::Duration LogTracker::Waited(absl::Time now) const {
+  double before_commit = 0;
+  for (const auto& news : shards_) {
+    before_commit = std::max(before_commit, OrNothing(news).waited_seconds());
+  }
+  return absl::Seconds(before_commit) + waited_ +
+         (waiters_ > 0 ? now - wait_began_ : absl::ZeroDuration());
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,66 @@
+// Answers the calls that read checkpoints.
+#include "absl/cleanup/cleanup.h"
+#include "server/config/state_schema.h"
+#include "server/leader/saved_schedules.h"
+#include "server/node/handlers.h"
+#include "server/node/leader_host.h"
+
+namespace paramd::server {
+namespace {
+
+absl::StatusOr<v1::GetCheckpointResponse> ForReaders(const store::Manifest& manifest,
+                                                     bool with_state, Node& node) {
+  v1::GetCheckpointResponse response;
+  *response.mutable_checkpoint() = manifest.checkpoint();
+  *response.mutable_layout() = manifest.state().layout();
+  *response.mutable_awaiting_values() = manifest.state().awaiting_values();
+  if (!with_state) return response;
+  PARAMD_ASSIGN_OR_RETURN(
+      const JobConfig config,
+      JobConfig::Read(response.layout().spec(), node.shard().resources().backend));
+  v1::StateSchema& schema = *response.mutable_schema() = StateSchemaOf(config);
+  PARAMD_ASSIGN_OR_RETURN(*schema.mutable_schedules(), SaveSchedules(manifest.state(), config));
+  return response;
+}
+
+}  // namespace
+
+Task<absl::Status> ServeGetCheckpoint(Node& node, ServerStream& stream, const Call& call) {
+  v1::GetCheckpointRequest message;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  const request::FindCheckpoint find{&message.name()};
+  PARAMD_CO_ASSIGN_OR_RETURN(const store::Manifest manifest, co_await leader->Ask(find, call));
+  PARAMD_CO_ASSIGN_OR_RETURN(const v1::GetCheckpointResponse response,
+                             ForReaders(manifest, message.state(), node));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeReadCheckpoint(Node& node, ServerStream& stream, const Call& /*call*/) {
+  v1::ReadCheckpointRequest request;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
+  const CheckpointReads::Send send = [&](const v1::ReadCheckpointResponse& response) {
+    return stream.Send(response);
+  };
+  co_return co_await node.shard().checkpoint_reads().Read(request, send);
+}
+
+// The snapshot lasts as long as the call.
+Task<absl::Status> ServeOpenSnapshot(Node& node, ServerStream& stream, const Call& call) {
+  v1::OpenSnapshotRequest message;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  const Call unbounded = call.Unbounded();
+  const request::OpenSnapshot open{&message};
+  PARAMD_CO_ASSIGN_OR_RETURN(const request::OpenSnapshot::Answer snapshot,
+                             co_await leader->Ask(open, unbounded));
+  const absl::Cleanup close = [&] { leader->Handle(event::CloseSnapshot{snapshot.handle}); };
+
+  v1::OpenSnapshotResponse response;
+  PARAMD_CO_ASSIGN_OR_RETURN(*response.mutable_snapshot(),
+                             ForReaders(snapshot.manifest, message.state(), node));
+  PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(response));
+  co_return co_await unbounded.Sleep(unbounded.deadline() - call.executor().Now());
+}
+
+}  // namespace paramd::server

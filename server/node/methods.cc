@@ -1,0 +1,120 @@
+#include "server/node/methods.h"
+
+#include "server/leader/membership.h"
+#include "server/node/handlers.h"
+#include "server/node/leader_host.h"
+
+namespace paramd::server {
+namespace {
+
+// Observers open, renew and close with the right to read alone.
+bool NeedsWriteAccess(const v1::OpenJobRequest& request) {
+  return request.role() != v1::ROLE_OBSERVER;
+}
+bool NeedsWriteAccess(const v1::RenewLeaseRequest& request) {
+  return request.membership().role() != v1::ROLE_OBSERVER ||
+         !IsObserverId(request.membership().worker_id());
+}
+bool NeedsWriteAccess(const v1::CloseWorkerRequest& request) {
+  return !IsObserverId(request.worker_id());
+}
+
+enum class Duration {
+  kShort,
+  // It waits for a sync step, which step_timeout bounds.
+  kUnbounded,
+};
+
+// For a method that the leader answers by itself.
+template <class Request, Duration kDuration = Duration::kShort>
+Task<absl::Status> AskLeader(Node& node, ServerStream& stream, const Call& call) {
+  typename Request::Message message;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
+  if constexpr (requires { NeedsWriteAccess(message); }) {
+    if (NeedsWriteAccess(message)) PARAMD_CO_RETURN_IF_ERROR(stream.CheckMayWrite());
+  }
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  const Call waiting = kDuration == Duration::kUnbounded ? call.Unbounded() : call;
+  const Request request{&message};
+  PARAMD_CO_ASSIGN_OR_RETURN(const auto response, co_await leader->Ask(request, waiting));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeGetCluster(Node& node, ServerStream& stream, const Call& call) {
+  v1::GetClusterRequest message;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
+  if (message.wait_until_formed() && node.leader() != nullptr) {
+    const request::AwaitFormed await;
+    PARAMD_CO_RETURN_IF_ERROR((co_await node.leader()->Ask(await, call)).status());
+  }
+  co_return co_await stream.Send(node.DescribeCluster(), Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeListJobs(Node& node, ServerStream& stream, const Call& /*call*/) {
+  v1::ListJobsRequest request;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
+  PARAMD_CO_RETURN_IF_ERROR(node.RequireLeader().status());
+  v1::ListJobsResponse response;
+  for (std::string& name : node.JobNames()) response.add_jobs(std::move(name));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeDescribeJob(Node& node, ServerStream& stream, const Call& call) {
+  v1::DescribeJobRequest request;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
+  v1::DescribeJobResponse response;
+  PARAMD_CO_RETURN_IF_ERROR(co_await node.DescribeJob(request, call, response));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+constexpr Method::Access kRead = Method::Access::kRead;
+constexpr Method::Access kWrite = Method::Access::kWrite;
+constexpr bool kCarriesWeights = true;
+
+constexpr Method kParameterMethods[] = {
+    {"GetCluster", kRead, ServeGetCluster},
+    {"OpenJob", kRead, AskLeader<request::OpenJob>},
+    {"RenewLease", kRead, AskLeader<request::RenewLease>},
+    {"CloseWorker", kRead, AskLeader<request::CloseWorker>},
+    {"ExtendJob", kWrite, AskLeader<request::ExtendJob>},
+    {"ConfigureGroup", kWrite, AskLeader<request::ConfigureGroup>},
+    {"DeleteJob", kWrite, AskLeader<request::DeleteJob>},
+    {"AcceptLoss", kWrite, AskLeader<request::AcceptLoss>},
+    {"ListJobs", kRead, ServeListJobs},
+    {"DescribeJob", kRead, ServeDescribeJob},
+
+    {"Push", kWrite, ServePush, kCarriesWeights},
+    {"Assign", kWrite, ServeAssign, kCarriesWeights},
+    {"Write", kWrite, ServeWrite, kCarriesWeights},
+    {"ResolveWrite", kWrite, AskLeader<request::ResolveWrite, Duration::kUnbounded>},
+    {"AwaitPeers", kWrite, AskLeader<request::AwaitPeers, Duration::kUnbounded>},
+
+    {"Pull", kRead, ServePull, kCarriesWeights},
+    {"PullStream", kRead, ServePullStream, kCarriesWeights},
+    {"Lookup", kRead, ServeLookup, kCarriesWeights},
+    {"LookupStream", kRead, ServeLookupStream, kCarriesWeights},
+    {"ScanRows", kRead, ServeScanRows, kCarriesWeights},
+
+    {"CreateCheckpoint", kWrite, AskLeader<request::CreateCheckpoint>},
+    {"ListCheckpoints", kRead, AskLeader<request::ListCheckpoints>},
+    {"GetCheckpoint", kRead, ServeGetCheckpoint},
+    {"ReadCheckpoint", kRead, ServeReadCheckpoint, kCarriesWeights},
+    {"DeleteCheckpoint", kWrite, AskLeader<request::DeleteCheckpoint>},
+    {"OpenSnapshot", kRead, ServeOpenSnapshot},
+
+    {"GetLearningRate", kRead, ServeGetLearningRate},
+    {"WatchLearningRate", kRead, ServeWatchLearningRate},
+    {"PreviewSchedule", kRead, ServePreviewSchedule},
+    {"AdvanceTo", kWrite, AskLeader<request::AdvanceTo>},
+    {"ReportMetric", kWrite, AskLeader<request::ReportMetric>},
+};
+
+constexpr Method kPeerMethods[] = {{"Follow", kWrite, ServeFollow}};
+
+}  // namespace
+
+std::span<const Method> ParameterMethods() { return kParameterMethods; }
+
+std::span<const Method> PeerMethods() { return kPeerMethods; }
+
+}  // namespace paramd::server

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "server/node/node.h"
+#include "server/node/stream.h"
+
+namespace paramd::server {
+
+// One RPC, and what answers it.
+struct Method {
+  enum class Access { kAnyone, kRead, kWrite };
+
+  // As in its .proto file.
+  std::string_view name;
+  // What the caller must be allowed before the handler runs.
+  Access access;
+  // The call must be interrupted when its caller goes, and when the server stops.
+  Task<absl::Status> (*handler)(Node& node, ServerStream& stream, const Call& call);
+  // Whether its messages count as traffic.
+  bool carries_weights = false;
+};
+
+// Those of paramd.v1.ParameterService.
+std::span<const Method> ParameterMethods();
+// Those of paramd.peer.v1.PeerService.
+std::span<const Method> PeerMethods();
+
+}  // namespace paramd::server

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "server/base/task_group.h"
+#include "server/checkpoint/data_folder.h"
+#include "server/leader/events.h"
+
+namespace paramd::server {
+
+// Does the operations that the leader hands out. Those that change a job's files go in their order.
+// Thread-safe.
+class OperationRunner {
+ public:
+  using Done = std::function<void(event::OperationDone)>;
+
+  // `folder` is null if nothing is stored.
+  OperationRunner(const DataFolder* folder, TaskGroup& tasks, Done done)
+      : folder_(folder), tasks_(tasks), done_(std::move(done)) {}
+
+  void Start(Effects::Operation operation);
+
+ private:
+  void Run(const Effects::Operation& operation) const;
+  void RunFirstOf(const std::string& job);
+
+  const DataFolder* const folder_;
+  TaskGroup& tasks_;
+  const Done done_;
+  absl::Mutex mu_;
+  // By job. The first of each is running.
+  std::map<std::string, std::deque<Effects::Operation>> queues_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/records/early_changes.h"
+#include "server/records/records.h"
+
+namespace paramd::server {
+
+// What a job must remember of its writers across a recovery. It is a function of the ordered
+// records, and counts a push only once its step has closed. Not thread-safe.
+class Ledger {
+ public:
+  struct Writer {
+    int64_t sequence = 0;
+    // Shared by the pushes of a step. Null if it has only reported metrics.
+    std::shared_ptr<const v1::WriteResult> result;
+    int64_t metric_sequence = 0;
+    int64_t position = 0;
+  };
+
+  explicit Ledger(const store::JobState& state);
+
+  void Apply(const peer::Record& record);
+  // Adds its fields to a state that has its position.
+  void Save(store::JobState& state) const;
+
+  const Writer* Find(uint64_t worker_id) const;
+  const std::map<int, std::string>& bookmarks() const { return bookmarks_; }
+  // Of the pushes in the open step.
+  const std::map<int, std::string>& open_bookmarks() const { return open_bookmarks_; }
+  const std::set<int>& awaiting_values() const { return awaiting_values_; }
+  const EarlyChanges& early_changes() const { return early_changes_; }
+  // The job is new, and its initial values have not all arrived.
+  bool starting() const { return starting_; }
+
+ private:
+  void ApplyCommit(const peer::Commit& commit, int64_t position);
+  Writer& Touch(uint64_t worker_id, int64_t position);
+  void ForgetOpenStep();
+
+  absl::flat_hash_map<uint64_t, Writer> writers_;
+  std::map<int, std::string> bookmarks_;
+  std::set<int> awaiting_values_;
+  bool starting_;
+  EarlyChanges early_changes_;
+
+  // Of the open step.
+  std::optional<int64_t> open_since_;
+  absl::flat_hash_map<uint64_t, int64_t> open_sequences_;
+  std::map<int, std::string> open_bookmarks_;
+};
+
+}  // namespace paramd::server

@@ -1,0 +1,55 @@
+#include "server/rpc/health.h"
+
+#include "common/base/text.h"
+#include "google/protobuf/wrappers.pb.h"
+#include "server/node/handlers.h"
+
+namespace paramd::server {
+namespace {
+
+// On the wire these are HealthCheckRequest and HealthCheckResponse, each of one field.
+using ServiceName = google::protobuf::StringValue;
+using ServingStatus = google::protobuf::Int32Value;
+
+constexpr int kServing = 1;
+constexpr int kNotServing = 2;
+constexpr int kServiceUnknown = 3;
+
+// The empty name stands for the whole server.
+ServingStatus StatusOf(const ServiceName& service, const Call& call) {
+  ServingStatus status;
+  if (!service.value().empty() && service.value() != kParameterService) {
+    status.set_value(kServiceUnknown);
+  } else {
+    status.set_value(call.interruption().ok() ? kServing : kNotServing);
+  }
+  return status;
+}
+
+Task<absl::Status> ServeCheck(Node& /*node*/, ServerStream& stream, const Call& call) {
+  ServiceName service;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, service));
+  const ServingStatus status = StatusOf(service, call);
+  if (status.value() == kServiceUnknown) {
+    co_return absl::NotFoundError("unknown service " + Quote(service.value()));
+  }
+  co_return co_await stream.Send(status, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeWatch(Node& /*node*/, ServerStream& stream, const Call& call) {
+  ServiceName service;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, service));
+  PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(StatusOf(service, call)));
+  const absl::Status ended = co_await call.Sleep(absl::InfiniteDuration());
+  PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(StatusOf(service, call)));
+  co_return ended;
+}
+
+constexpr Method kHealthMethods[] = {{"Check", Method::Access::kAnyone, ServeCheck},
+                                     {"Watch", Method::Access::kAnyone, ServeWatch}};
+
+}  // namespace
+
+std::span<const Method> HealthMethods() { return kHealthMethods; }
+
+}  // namespace paramd::server

@@ -1,0 +1,272 @@
+#include "server/shard/reads.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/base/limits.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/wire/chunk_codec.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr size_t kMaxVarintBytes = 10;
+
+// Goes through the ids of a store, which it lists a stripe at a time.
+class IdScan {
+ public:
+  explicit IdScan(const RowStore& store) : store_(store) {}
+
+  // Replaces `ids` by the next `most`. False if there were fewer.
+  bool Next(size_t most, std::vector<int64_t>& ids) {
+    ids.clear();
+    while (ids.size() < most) {
+      if (next_ < listed_.size()) {
+        ids.push_back(listed_[next_++].id);
+      } else if (stripe_ < kStripes) {
+        listed_ = store_.List(stripe_++);
+        next_ = 0;
+      } else {
+        return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  const RowStore& store_;
+  size_t stripe_ = 0;
+  std::vector<RowStore::Entry> listed_;
+  size_t next_ = 0;
+};
+
+// Drops the ids whose rows have gone since they were listed.
+void ReadPresentRows(const RowTable& table, bool average, ElementType type,
+                     std::vector<int64_t>& ids, std::string& data) {
+  const size_t row_bytes = table.dim() * ElementBytes(type);
+  data.resize(ids.size() * row_bytes);
+  std::vector<uint32_t> gone = table.Lookup(ids, average, type, data.data());
+  std::sort(gone.rbegin(), gone.rend());
+  for (const uint32_t position : gone) {
+    ids[position] = ids.back();
+    ids.pop_back();
+    std::memmove(&data[position * row_bytes], &data[ids.size() * row_bytes], row_bytes);
+  }
+  data.resize(ids.size() * row_bytes);
+}
+
+// Where an element is not one word, a block may end within one, so shard 0 counts them all.
+int64_t LocalParameters(const v1::TensorSpec& spec, const DenseTensor::Geometry& geometry) {
+  if (DtypeOf(spec).bytes == sizeof(float)) return geometry.local_elements;
+  return geometry.shard == 0 ? ElementCount(ShapeOf(spec)) : 0;
+}
+
+}  // namespace
+
+absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
+                                                std::shared_ptr<const Model> model) {
+  WeightReader reader;
+  reader.average_ = selection.average();
+  if (reader.average_) PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
+  PARAMD_ASSIGN_OR_RETURN(reader.type_, ElementTypeOf(selection.type()));
+  PARAMD_RETURN_IF_ERROR(model->layout.CheckBuffers(selection.buffers()));
+  absl::flat_hash_set<int> seen;
+  for (const std::string& name : selection.names()) {
+    PARAMD_ASSIGN_OR_RETURN(const int tensor, model->FindReadyTensor(name));
+    if (seen.insert(tensor).second) reader.tensors_.push_back(tensor);
+  }
+  if (selection.names().empty()) {
+    for (size_t i = 0; i < model->tensors.size(); ++i) {
+      if (model->tensors[i]->has_values()) reader.tensors_.push_back(static_cast<int>(i));
+    }
+  }
+  reader.model_ = std::move(model);
+  return reader;
+}
+
+ElementType WeightReader::TypeOf(int tensor) const {
+  return model_->layout.spec().tensors(tensor).buffer() ? ElementType::kFloat32 : type_;
+}
+
+size_t WeightReader::PieceOverhead(int tensor) const {
+  const v1::TensorSpec& spec = model_->layout.spec().tensors(tensor);
+  return kPieceOverheadBytes + spec.name().size() + spec.dtype().size() +
+         spec.shape().size() * kMaxVarintBytes;
+}
+
+absl::Status WeightReader::CheckFitsOneReply() const {
+  size_t bytes = 0;
+  for (const int index : tensors_) {
+    const DenseTensor& tensor = *model_->tensors[index];
+    bytes += tensor.geometry().local_elements * ElementBytes(TypeOf(index)) +
+             std::max<int64_t>(tensor.block_count(), 1) * PieceOverhead(index);
+  }
+  // A write's result, with a rate for each group, shares the reply.
+  for (const GroupConfig& group : model_->config.groups) {
+    bytes += group.name.size() + kPieceOverheadBytes;
+  }
+  if (bytes <= kMaxReplyBytes) return absl::OkStatus();
+  return Exhausted("the weights take %d bytes, but a unary reply holds %d; use PullStream or Write",
+                   bytes, kMaxReplyBytes);
+}
+
+void WeightReader::Read(size_t max_bytes, TensorList& pieces) {
+  pieces.Clear();
+  ReadPieces(max_bytes, [&](const v1::Tensor& piece, size_t bytes) {
+    std::string& data = *(*pieces.Add() = piece).mutable_data();
+    data.resize(bytes);
+    return data.data();
+  });
+}
+
+void WeightReader::Read(size_t max_bytes, MessageWriter& chunk) {
+  ReadPieces(max_bytes, [&](const v1::Tensor& piece, size_t bytes) {
+    return chunk.AddPiece(v1::Chunk::kDenseFieldNumber, piece, bytes);
+  });
+}
+
+void WeightReader::ReadPieces(size_t max_bytes,
+                              absl::FunctionRef<char*(const v1::Tensor&, size_t)> add) {
+  v1::Tensor piece;
+  bool has_pieces = false;
+  const bool one_shard = model_->layout.shard_count() == 1;
+  size_t bytes = 0;
+  while (!done()) {
+    const int index = tensors_[next_];
+    const DenseTensor& tensor = *model_->tensors[index];
+    const DenseTensor::Geometry& geometry = tensor.geometry();
+    const ElementType type = TypeOf(index);
+
+    // A piece is a run of neighbouring blocks, which only a lone shard has more than one of.
+    bytes += PieceOverhead(index);
+    const int64_t first_block = next_block_;
+    size_t piece_bytes = 0;
+    while (next_block_ < tensor.block_count() && (one_shard || next_block_ == first_block)) {
+      const size_t block_bytes = tensor.BlockSize(next_block_) * ElementBytes(type);
+      if (bytes + block_bytes > max_bytes && (has_pieces || piece_bytes > 0)) break;
+      bytes += block_bytes;
+      piece_bytes += block_bytes;
+      ++next_block_;
+    }
+    if (piece_bytes == 0 && (next_block_ < tensor.block_count() || bytes > max_bytes)) return;
+
+    // Shard 0 speaks for a tensor without elements, so that it too comes back.
+    if (piece_bytes > 0 || (geometry.blocks.elements() == 0 && geometry.shard == 0)) {
+      const v1::TensorSpec& spec = model_->layout.spec().tensors(index);
+      has_pieces = true;
+      piece.set_name(spec.name());
+      *piece.mutable_shape() = spec.shape();
+      piece.set_type(DataTypeOf(type));
+      LabelWords(spec, piece);
+      const int64_t start = tensor.BlockStart(first_block);
+      piece.set_offset(piece_bytes > 0 ? geometry.blocks.GlobalOffset(geometry.shard, start) : 0);
+      char* const data = add(piece, piece_bytes);
+      for (int64_t block = first_block; block < next_block_; ++block) {
+        tensor.Read(block, average_, type,
+                    data + (tensor.BlockStart(block) - start) * ElementBytes(type));
+      }
+    }
+    if (next_block_ == tensor.block_count()) {
+      ++next_;
+      next_block_ = 0;
+    }
+  }
+}
+
+absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
+                        MessageWriter& response) {
+  const Model& model = *view.model;
+  if (request.average()) PARAMD_RETURN_IF_ERROR(model.config.CheckHasAverage());
+  PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
+  v1::LookupResponse head;
+  head.set_step(view.step);
+  head.set_position(view.position);
+  response.AddFields(head);
+  size_t reply_bytes = 0;
+  std::vector<int64_t> ids;
+  for (const v1::Rows& wanted : request.tables()) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, model.layout.FindTable(wanted.table()));
+    PARAMD_ASSIGN_OR_RETURN(const int64_t count, model.CheckIds(index, wanted, shard));
+    const RowTable& table = *model.tables[index];
+    const size_t bytes = count * table.dim() * ElementBytes(type);
+    reply_bytes += bytes + wanted.table().size() + kPieceOverheadBytes;
+    if (reply_bytes > kMaxReplyBytes) {
+      return Exhausted("the rows take %d bytes or more, but a reply holds %d; ask for fewer a call",
+                       reply_bytes, kMaxReplyBytes);
+    }
+    v1::Rows rows;
+    rows.set_table(wanted.table());
+    rows.set_type(DataTypeOf(type));
+    char* const data = response.AddPiece(v1::LookupResponse::kTablesFieldNumber, rows, bytes);
+    if (count == 0) continue;
+    ids.resize(count);
+    std::memcpy(ids.data(), wanted.ids().data(), wanted.ids().size());
+    table.Lookup(ids, request.average(), type, data);
+  }
+  return absl::OkStatus();
+}
+
+Task<absl::Status> ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
+                            Executor& executor, const SendRows& send) {
+  const Model& model = *view.model;
+  if (request.average()) PARAMD_CO_RETURN_IF_ERROR(model.config.CheckHasAverage());
+  PARAMD_CO_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(request.type()));
+  PARAMD_CO_ASSIGN_OR_RETURN(const int index, model.layout.FindTable(request.table()));
+  const RowTable& table = *model.tables[index];
+  const size_t row_bytes = request.ids_only() ? 0 : table.dim() * ElementBytes(type);
+  const size_t most = kChunkBytes / (row_bytes + sizeof(int64_t)) + 1;
+
+  v1::ScanRowsResponse response;
+  response.set_step(view.step);
+  v1::Rows& rows = *response.mutable_weights()->add_sparse();
+  rows.set_table(request.table());
+  rows.set_type(DataTypeOf(type));
+  IdScan scan(table.rows());
+  std::vector<int64_t> ids;
+  absl::Status status;
+  for (bool more = true; more && status.ok();) {
+    co_await executor.SwitchTo(Lane::kApply);
+    more = scan.Next(most, ids);
+    if (!request.ids_only()) {
+      ReadPresentRows(table, request.average(), type, ids, *rows.mutable_data());
+    }
+    rows.set_ids(ids.data(), ids.size() * sizeof(int64_t));
+    if (!ids.empty()) status = co_await send(response);
+  }
+  co_await executor.SwitchTo(Lane::kCalls);
+  co_return status;
+}
+
+absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
+                         const Model& model, v1::DescribeJobResponse& response) {
+  PARAMD_ASSIGN_OR_RETURN(*response.mutable_rates(), job.Rates({}));
+  *response.mutable_cursor() = response.rates().cursor();
+  if (model.layout.message().revision() != request.known_revision()) {
+    *response.mutable_layout() = model.layout.message();
+  }
+  for (size_t i = 0; i < model.tensors.size(); ++i) {
+    const DenseTensor& tensor = *model.tensors[i];
+    v1::Holding& holding = *response.add_tensors();
+    holding.set_group(model.config.tensors[i].group);
+    holding.set_parameters(
+        LocalParameters(model.layout.spec().tensors(static_cast<int>(i)), tensor.geometry()));
+    holding.set_memory_bytes(tensor.geometry().MemoryBytes());
+    holding.set_awaits_values(!tensor.has_values());
+  }
+  for (size_t i = 0; i < model.tables.size(); ++i) {
+    const RowTable& table = *model.tables[i];
+    const int64_t rows = table.rows().size();
+    v1::Holding& holding = *response.add_tables();
+    holding.set_group(model.config.tables[i].group);
+    holding.set_parameters(rows * static_cast<int64_t>(table.dim()));
+    holding.set_memory_bytes(table.MemoryBytes());
+    holding.set_candidates(table.candidates() != nullptr ? table.candidates()->size() : 0);
+    holding.set_evicted_rows(table.evicted_rows());
+  }
+  for (const auto& [name, value] : job.metrics()) (*response.mutable_metrics())[name] = value;
+  return absl::OkStatus();
+}
+
+}  // namespace paramd::server

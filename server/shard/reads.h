@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "paramd/v1/service.pb.h"
+#include "server/shard/shard_job.h"
+
+// Answers reads from a shard's weights. Replies are copies: a slow reader holds up no step.
+namespace paramd::server {
+
+using TensorList = google::protobuf::RepeatedPtrField<v1::Tensor>;
+
+// Reads this shard's blocks of some tensors, a message at a time. Not thread-safe.
+class WeightReader {
+ public:
+  static absl::StatusOr<WeightReader> Open(const v1::Selection& selection,
+                                           std::shared_ptr<const Model> model);
+
+  // Checks that one Read can return it all, as a unary call needs.
+  absl::Status CheckFitsOneReply() const;
+  bool done() const { return next_ == tensors_.size(); }
+  // Replaces `pieces` by the next `max_bytes` or less, but at least one block.
+  void Read(size_t max_bytes, TensorList& pieces);
+  // The same as the fields of a Chunk.
+  void Read(size_t max_bytes, MessageWriter& chunk);
+
+ private:
+  // add(piece, bytes) returns where the piece's data go.
+  void ReadPieces(size_t max_bytes, absl::FunctionRef<char*(const v1::Tensor&, size_t)> add);
+  ElementType TypeOf(int tensor) const;
+  size_t PieceOverhead(int tensor) const;
+
+  std::shared_ptr<const Model> model_;
+  std::vector<int> tensors_;
+  bool average_ = false;
+  ElementType type_ = ElementType::kFloat32;
+  size_t next_ = 0;
+  int64_t next_block_ = 0;
+};
+
+// Writes a LookupResponse.
+absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& view, int shard,
+                        MessageWriter& response);
+
+using SendRows = std::function<Task<absl::Status>(const v1::ScanRowsResponse&)>;
+// Scans and calls `send` in Lane::kApply, and ends in Lane::kCalls.
+Task<absl::Status> ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
+                            Executor& executor, const SendRows& send);
+
+// All but the workers, which only the leader knows.
+absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
+                         const Model& model, v1::DescribeJobResponse& response);
+
+}  // namespace paramd::server

@@ -1,0 +1,165 @@
+#include "tests/simulation/cluster.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "tests/simulation/at_once.h"
+#include "tests/simulation/node_checker.h"
+
+namespace paramd::server::simulation {
+namespace {
+
+constexpr absl::Duration kStopTimeout = absl::Seconds(20);
+constexpr int kMostChangesBeforeCrash = 12;
+
+}  // namespace
+
+// One process.
+struct Cluster::Life {
+  int shard;
+  VirtualExecutor executor;
+  Network::Port& port;
+  Mount mount;
+  Canceller killed{};
+  Canceller told_to_stop{};
+  // Null unless it is serving.
+  Node* node = nullptr;
+};
+
+Cluster::Cluster(World& world, const Plan& plan, Network& network, std::deque<JobChecker>& checkers)
+    : world_(world), plan_(plan), network_(network), checkers_(checkers), living_(plan.shards) {
+  const int disks = plan.storage == Plan::Storage::kSharedDisk ? 1 : plan.shards;
+  for (int i = 0; i < disks; ++i) disks_.emplace_back(world, plan.disk);
+  for (int shard = 0; shard < plan.shards; ++shard) {
+    world.After(world.random().UpTo(absl::Milliseconds(20)), [this, shard] { Begin(shard); });
+  }
+}
+
+Cluster::~Cluster() = default;
+
+void Cluster::Begin(int shard) {
+  if (is_closed_) return;
+  const std::string name = absl::StrCat("shard", shard, "/", lives_.size());
+  lives_.emplace_back(new Life{shard, VirtualExecutor(world_, name, plan_.paces),
+                               network_.AddPort(name, shard), Mount(disk(shard))});
+  living_[shard] = lives_.back().get();
+  ++unfinished_lives_;
+  Detach(Live(*living_[shard]));
+}
+
+// A process that is killed is cut off from everything, and then stopped as usual, since a task
+// cannot be destroyed while it waits.
+Task<> Cluster::Live(Life& life) {
+  co_await life.executor.SwitchTo(Lane::kCalls);
+  const auto exit = [this, &life](const absl::Status& cause) {
+    world_.Trace("exits: %s", cause.ToString());
+    CutOff(life);
+  };
+  NodeProcess process({.shard = life.shard,
+                       .executor = &life.executor,
+                       .dialer = &life.port,
+                       .files = plan_.storage == Plan::Storage::kInMemory ? nullptr : &life.mount,
+                       .folder = Disk::kFolder,
+                       .memory_limit_bytes = plan_.memory_limit_bytes,
+                       .seed = world_.random().Next(),
+                       .on_refusal = exit});
+  if (const absl::Status started = process.Start(); !started.ok()) exit(started);
+  if (life.killed.cause().ok()) co_await Serve(life, process);
+  co_await process.Stop();
+  CutOff(life);
+  --unfinished_lives_;
+}
+
+Task<> Cluster::Serve(Life& life, NodeProcess& process) {
+  life.node = &process.node();
+  NodeChecker checker(world_, plan_, checkers_, *life.node);
+  life.executor.SetAfterWork([&] {
+    if (life.killed.cause().ok()) world_.Require(checker.Check());
+  });
+  life.port.Listen(&process);
+
+  const Call alive = Call(life.executor).Unless(life.killed);
+  const Call serving = alive.Unless(life.told_to_stop);
+  (co_await serving.Sleep(absl::InfiniteDuration())).IgnoreError();
+  if (alive.interruption().ok()) {
+    const Call stopping = alive.Until(world_.now() + kStopTimeout);
+    const absl::Status saved = co_await life.node->PrepareForStop(stopping);
+    world_.Trace("stops: %s", saved.ToString());
+    if (saved.ok() && alive.interruption().ok() && life.node->leader() != nullptr &&
+        plan_.storage != Plan::Storage::kInMemory) {
+      world_.Count("orderly stops that saved all jobs");
+      checker.NoteAllSaved();
+    }
+  }
+  life.port.Listen(nullptr);
+  life.executor.SetAfterWork(nullptr);
+  life.node = nullptr;
+}
+
+void Cluster::CutOff(Life& life) {
+  if (living_[life.shard] != &life) return;
+  world_.Trace("%s ends", life.executor.name());
+  living_[life.shard] = nullptr;
+  life.mount.CutOff();
+  life.port.CutOff();
+  life.killed.Cancel(absl::UnavailableError("killed"));
+  world_.After(world_.random().UpTo(plan_.longest_outage),
+               [this, shard = life.shard] { Begin(shard); });
+}
+
+void Cluster::Kill(int shard) {
+  if (living_[shard] != nullptr) CutOff(*living_[shard]);
+}
+
+void Cluster::StopInOrder(int shard) {
+  if (living_[shard] != nullptr) living_[shard]->told_to_stop.Cancel(absl::CancelledError());
+}
+
+void Cluster::Freeze(int shard, absl::Duration duration) {
+  if (living_[shard] != nullptr) living_[shard]->executor.FreezeFor(duration);
+}
+
+void Cluster::CrashAtFile(int shard, std::function<void()> crash) {
+  if (living_[shard] == nullptr) return;
+  living_[shard]->mount.CrashAfter(world_.random().Between(1, kMostChangesBeforeCrash),
+                                   std::move(crash));
+}
+
+void Cluster::CutPower(int shard) {
+  for (int other = 0; other < plan_.shards; ++other) {
+    if (&disk(other) == &disk(shard)) Kill(other);
+  }
+  disk(shard).LosePower();
+}
+
+bool Cluster::IsWhole() const {
+  return std::ranges::all_of(living_, [](const Life* life) {
+    return life != nullptr && life->node != nullptr && life->told_to_stop.cause().ok() &&
+           life->node->CheckReady().ok() && life->node->IsConnected();
+  });
+}
+
+bool Cluster::HasStagedWrites() const {
+  return std::ranges::any_of(living_, [&](const Life* life) {
+    if (life == nullptr || life->node == nullptr) return false;
+    // A write of that size passes only if it is alone.
+    StagingGate& gate = life->node->shard().resources().staging;
+    return !AtOnce(gate.Enter(plan_.memory_limit_bytes, /*wait=*/nullptr)).ok();
+  });
+}
+
+int64_t Cluster::UsedMemoryBytes() const {
+  int64_t bytes = 0;
+  for (const Life* life : living_) {
+    if (life == nullptr || life->node == nullptr) continue;
+    bytes += life->node->DescribeCluster().memory_used_bytes();
+  }
+  return bytes;
+}
+
+void Cluster::Close() {
+  is_closed_ = true;
+  for (int shard = 0; shard < plan_.shards; ++shard) Kill(shard);
+}
+
+}  // namespace paramd::server::simulation

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "tests/simulation/cluster.h"
+#include "tests/simulation/workers.h"
+
+namespace paramd::server::simulation {
+
+// Brings the plan's faults. It counts events and not time, so they come when much is under way. Not
+// thread-safe.
+class Nemesis {
+ public:
+  Nemesis(World& world, const Plan& plan, Network& network, Cluster& cluster, Workers& workers)
+      : world_(world), plan_(plan), network_(network), cluster_(cluster), workers_(workers) {}
+
+  void AfterEvent();
+
+ private:
+  int DrawPause();
+  void Strike(Fault fault);
+
+  World& world_;
+  const Plan& plan_;
+  Network& network_;
+  Cluster& cluster_;
+  Workers& workers_;
+  int faults_left_ = plan_.faults.empty() ? 0 : plan_.most_faults;
+  int events_until_fault_ = DrawPause();
+};
+
+}  // namespace paramd::server::simulation

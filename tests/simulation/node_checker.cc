@@ -1,0 +1,82 @@
+#include "tests/simulation/node_checker.h"
+
+#include <limits>
+
+#include "common/wire/chunk_codec.h"
+#include "server/node/leader_host.h"
+#include "server/shard/reads.h"
+#include "tests/simulation/at_once.h"
+
+namespace paramd::server::simulation {
+namespace {
+
+v1::Chunk WeightsOf(const ShardJob::View& view, const ShardResources& shard) {
+  v1::Chunk weights;
+  WeightReader::Open({}, view.model)
+      .value()
+      .Read(std::numeric_limits<int>::max(), *weights.mutable_dense());
+  v1::Rows& rows = *weights.add_sparse() = RowsOn(shard.partition, shard.partition_count);
+  std::vector<int64_t> ids(rows.ids().size() / sizeof(int64_t));
+  for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = IdAt(rows.ids(), i);
+  const RowTable& table = *view.model->tables.front();
+  rows.mutable_data()->resize(ids.size() * table.dim() * sizeof(float));
+  table.Lookup(ids, /*average=*/false, ElementType::kFloat32, rows.mutable_data()->data());
+  return weights;
+}
+
+}  // namespace
+
+absl::Status NodeChecker::Check() {
+  const MemoryPool& memory = node_.shard().resources().memory;
+  if (memory.used_bytes() > memory.limit_bytes()) {
+    return Broken(kBoundedMemory, "a shard uses %d bytes of %d", memory.used_bytes(),
+                  memory.limit_bytes());
+  }
+  const bool has_queue = node_.shard().resources().staging.has_queue();
+  if (!std::exchange(had_queue_, has_queue) && has_queue) world_.Count("queues for memory");
+  if (LeaderHost* leader = node_.leader()) {
+    const absl::Status status = leader->CheckInvariants();
+    if (!status.ok()) return Broken(kNoInternalError, "%s", status.message());
+  }
+  for (size_t job = 0; job < last_.size(); ++job) PARAMD_RETURN_IF_ERROR(CheckJob(job));
+  return absl::OkStatus();
+}
+
+absl::Status NodeChecker::CheckJob(size_t index) {
+  const std::string& name = plan_.jobs[index].name;
+  const auto job = node_.shard().Find(name, v1::Cursor::default_instance());
+  if (!job.ok()) return absl::OkStatus();
+  const ShardResources& resources = node_.shard().resources();
+  const absl::StatusOr<ShardJob::View> view =
+      AtOnce((*job)->AwaitApplied(/*position=*/0, Call(resources.executor)));
+  if (!view.ok()) return absl::OkStatus();
+
+  const JobIdentity& identity = (*job)->identity();
+  const Sighting before = std::exchange(last_[index], {identity.secret, view->position});
+  if (before.secret == identity.secret) {
+    if (view->position == before.position) return absl::OkStatus();
+    if (view->position < before.position) {
+      return Broken(kPositionsRise, "a shard has gone from position %d of %s to %d",
+                    before.position, name, view->position);
+    }
+  }
+  world_.Trace("has %s at position %d.%d and step %d", name, identity.epoch,
+               view->position - StartOfEpoch(identity.epoch), view->step);
+  const v1::Chunk weights = WeightsOf(*view, resources);
+  world_.AddToHash(identity.id + view->position);
+  world_.AddToHash(MixText(0, weights.sparse(0).data()));
+  return checkers_[index].SeeShard(identity, view->position, view->step, weights);
+}
+
+void NodeChecker::NoteAllSaved() {
+  for (size_t index = 0; index < last_.size(); ++index) {
+    const std::string& name = plan_.jobs[index].name;
+    const auto job = node_.shard().Find(name, v1::Cursor::default_instance());
+    const std::optional<JobStats> stats = node_.Stats(name);
+    if (!job.ok() || !stats) continue;
+    int64_t& owed = checkers_[index].owed((*job)->identity().id).step;
+    owed = std::max(owed, stats->step);
+  }
+}
+
+}  // namespace paramd::server::simulation

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "server/node/node.h"
+#include "tests/simulation/job_checker.h"
+
+namespace paramd::server::simulation {
+
+// Looks into one node between its events, and shows the jobs' checkers each state that it passes
+// through. It changes nothing. An error is a broken promise. Not thread-safe.
+class NodeChecker {
+ public:
+  // `checkers` has one for each job of the plan.
+  NodeChecker(World& world, const Plan& plan, std::deque<JobChecker>& checkers, Node& node)
+      : world_(world), plan_(plan), checkers_(checkers), node_(node), last_(checkers.size()) {}
+
+  absl::Status Check();
+  // The leader has said that each job has a checkpoint of its last change.
+  void NoteAllSaved();
+
+ private:
+  struct Sighting {
+    uint64_t secret = 0;
+    int64_t position = 0;
+  };
+
+  absl::Status CheckJob(size_t index);
+
+  World& world_;
+  const Plan& plan_;
+  std::deque<JobChecker>& checkers_;
+  Node& node_;
+  std::vector<Sighting> last_;
+  bool had_queue_ = false;
+};
+
+}  // namespace paramd::server::simulation

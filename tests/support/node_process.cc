@@ -1,0 +1,50 @@
+#include "tests/support/node_process.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace paramd::server {
+
+absl::Status NodeProcess::Start() {
+  if (options_.files != nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(folder_,
+                            DataFolder::Open(*options_.files, options_.folder, options_.shard));
+  }
+  std::vector<std::string> peers(options_.dialer->node_count());
+  for (size_t shard = 0; shard < peers.size(); ++shard) peers[shard] = absl::StrCat("node", shard);
+  node_ = std::make_unique<Node>(Node::Options{.id = NodeId{options_.shard},
+                                               .peers = peers,
+                                               .advertised_address = peers[options_.shard],
+                                               .backend = kernels::CpuBackends().front(),
+                                               .threads = options_.threads,
+                                               .memory_limit_bytes = options_.memory_limit_bytes,
+                                               .folder = folder_.get(),
+                                               .executor = options_.executor,
+                                               .seed = options_.seed,
+                                               .dialer = this,
+                                               .on_refusal = options_.on_refusal});
+  return node_->Start();
+}
+
+void NodeProcess::Serve(std::shared_ptr<MemoryCall> wire) {
+  handlers_.Spawn(Lane::kCalls, [this, wire = std::move(wire)](const Call& call) {
+    return ServeCall(*node_, *wire, call.executor(), stopping_);
+  });
+}
+
+Task<> NodeProcess::Stop() {
+  const absl::Status cause = absl::UnavailableError("the server is stopping");
+  stopping_.Cancel(cause);
+  co_await handlers_.Stop(cause);
+  if (node_ != nullptr) co_await node_->Stop();
+}
+
+Task<absl::Status> NodeProcess::Follow(absl::FunctionRef<Task<absl::Status>(Stream&)> talk) {
+  CallerStream stream(*options_.dialer, /*node=*/0, "Follow", Call(*options_.executor));
+  const absl::Status talked = co_await talk(stream);
+  stream.Cancel();
+  co_return talked.ok() ? stream.status() : talked;
+}
+
+}  // namespace paramd::server

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "common/base/file_system.h"
+#include "server/checkpoint/data_folder.h"
+#include "tests/support/memory_call.h"
+
+namespace paramd::server {
+
+// One life of a server process, with calls in memory in place of gRPC. Await Stop before
+// destroying it. Thread-safe, but Serve must not be called once Stop has been.
+class NodeProcess final : private LeaderDialer {
+ public:
+  // What the pointers lead to must outlive the process.
+  struct Options {
+    int shard = 0;
+    Executor* executor = nullptr;
+    Dialer* dialer = nullptr;
+    // Null if nothing is stored.
+    FileSystem* files = nullptr;
+    Path folder;
+    int threads = 1;
+    int64_t memory_limit_bytes = 0;
+    uint64_t seed = 0;
+    std::function<void(const absl::Status&)> on_refusal;
+  };
+
+  explicit NodeProcess(Options options)
+      : options_(std::move(options)), handlers_(*options_.executor) {}
+
+  absl::Status Start();
+  void Serve(std::shared_ptr<MemoryCall> wire);
+  // Interrupts the calls and ends the node, with no checkpoint.
+  Task<> Stop();
+
+  // Once Start has succeeded.
+  Node& node() { return *node_; }
+
+ private:
+  Task<absl::Status> Follow(absl::FunctionRef<Task<absl::Status>(Stream&)> talk) override;
+
+  const Options options_;
+  const Canceller stopping_;
+  std::unique_ptr<DataFolder> folder_;
+  std::unique_ptr<Node> node_;
+  TaskGroup handlers_;
+};
+
+}  // namespace paramd::server
