@@ -38,8 +38,8 @@ function(paramd_add_proto_library name)
 endfunction()
 
 paramd_add_proto_library(paramd_messages
-  PROTOS paramd/v1/checkpoint.proto paramd/v1/data.proto paramd/v1/job.proto paramd/v1/service.proto
-         paramd/direct/v1/direct.proto)
+  PROTOS paramd/v1/changes.proto paramd/v1/checkpoint.proto paramd/v1/data.proto paramd/v1/job.proto
+         paramd/v1/service.proto paramd/direct/v1/direct.proto)
 paramd_add_proto_library(paramd_stubs GRPC PROTOS paramd/v1/service.proto)
 target_link_libraries(paramd_stubs PUBLIC paramd_messages)
 

@@ -100,7 +100,7 @@ auto Plain(const WriteResult& result) {
 
 auto Plain(const CheckpointInfo& info) {
   return std::tuple(info.job, info.id, info.step, info.tag, absl::ToUnixMicros(info.created),
-                    info.bytes, info.shards, info.damage);
+                    info.bytes, info.shards, info.damage, info.base_bytes);
 }
 
 auto Plain(const GroupRates& group) {
@@ -114,7 +114,8 @@ auto Plain(const TensorStatus& tensor) {
 
 auto Plain(const TableStatus& table) {
   return std::tuple(table.name, table.dim, table.rows, table.group, table.parameters,
-                    table.memory_bytes, table.candidates, table.evicted_rows);
+                    table.memory_bytes, table.candidates, table.evicted_rows, table.disk_rows,
+                    table.disk_reads);
 }
 
 auto Plain(const WorkerStatus& worker) {

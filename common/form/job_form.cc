@@ -109,6 +109,8 @@ absl::Status ReadTable(const std::string& name, const ConfigValue& value, v1::Ta
   table.set_max_idle_steps(reader.Integer("max_idle_steps", 0, 0, kMaxStep));
   table.set_max_rows(reader.Integer("max_rows", 0, 0, kMaxStep));
   table.set_max_bytes(ReadSize(reader, "max_bytes"));
+  table.set_cache_bytes(ReadSize(reader, "cache_bytes"));
+  table.set_dtype(std::string(reader.Choice("dtype", {"float32", "bfloat16", "float16"})));
   if (const std::optional<ConfigMap> init = FindTyped(reader, "init")) {
     reader.MergeFault(ReadInitializer(*init, path + " init", *table.mutable_init()));
   }
@@ -270,6 +272,8 @@ ConfigMap WriteJobForm(const v1::JobSpec& spec) {
     WriteInteger(table.max_idle_steps(), At(map, "max_idle_steps"));
     WriteInteger(table.max_rows(), At(map, "max_rows"));
     WriteInteger(table.max_bytes(), At(map, "max_bytes"));
+    WriteInteger(table.cache_bytes(), At(map, "cache_bytes"));
+    At(map, "dtype").set_string_value(table.dtype().empty() ? "float32" : table.dtype());
     WriteInitializer(table.init(), MapAt(map, "init"));
   }
   return form;

@@ -47,10 +47,15 @@ std::string TimeOf(const CheckpointInfo& checkpoint) {
 }
 
 Json ToJson(const CheckpointInfo& checkpoint) {
-  return {{"job", checkpoint.job},         {"id", checkpoint.id},
-          {"step", checkpoint.step},       {"tag", checkpoint.tag},
-          {"created", TimeOf(checkpoint)}, {"bytes", checkpoint.bytes},
-          {"shards", checkpoint.shards},   {"damage", checkpoint.damage}};
+  return {{"job", checkpoint.job},
+          {"id", checkpoint.id},
+          {"step", checkpoint.step},
+          {"tag", checkpoint.tag},
+          {"created", TimeOf(checkpoint)},
+          {"bytes", checkpoint.bytes},
+          {"shards", checkpoint.shards},
+          {"damage", checkpoint.damage},
+          {"base_bytes", checkpoint.base_bytes}};
 }
 
 absl::Status PrintList(const Client& client, const std::string& job, bool as_json) {

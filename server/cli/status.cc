@@ -70,6 +70,7 @@ Json ToJson(const JobStatus& job) {
                               {"rows", table.rows},
                               {"candidates", table.candidates},
                               {"evicted_rows", table.evicted_rows},
+                              {"disk_rows", table.disk_rows},
                               {"group", table.group},
                               {"parameters", table.parameters},
                               {"memory_bytes", table.memory_bytes}});
@@ -153,11 +154,11 @@ void PrintJob(const JobStatus& job) {
                                  100 * job.disk_wait);
   }
 
-  TableRows turnover = {{"TABLE", "ROWS", "CANDIDATES", "EVICTED"}};
+  TableRows turnover = {{"TABLE", "ROWS", "CANDIDATES", "EVICTED", "ON DISK"}};
   for (const TableStatus& table : job.tables) {
-    if (table.candidates == 0 && table.evicted_rows == 0) continue;
+    if (table.candidates == 0 && table.evicted_rows == 0 && table.disk_rows == 0) continue;
     turnover.push_back({table.name, WithCommas(table.rows), WithCommas(table.candidates),
-                        WithCommas(table.evicted_rows)});
+                        WithCommas(table.evicted_rows), WithCommas(table.disk_rows)});
   }
   TableRows workers = {{"WORKER", "ROLE", "RANK", "PUSHES", "IDLE"}};
   for (const WorkerStatus& worker : job.workers) {

@@ -133,8 +133,14 @@ absl::Status CompleteTable(v1::TableSpec& table) {
   for (const auto& [key, value] : {std::pair("rows", table.rows()),
                                    {"max_idle_steps", table.max_idle_steps()},
                                    {"max_rows", table.max_rows()},
-                                   {"max_bytes", table.max_bytes()}}) {
+                                   {"max_bytes", table.max_bytes()},
+                                   {"cache_bytes", table.cache_bytes()}}) {
     if (value < 0) return Invalid("'%s' must be at least 0, but is %d", key, value);
+  }
+  if (table.dtype() == "float32") table.clear_dtype();
+  if (!table.dtype().empty() && table.dtype() != "bfloat16" && table.dtype() != "float16") {
+    return Invalid("'dtype' must be 'float32', 'bfloat16' or 'float16', but is %s",
+                   Quote(table.dtype()));
   }
   if (table.admit_after() == 0) table.set_admit_after(1);
   if (table.admit_after() < 1 || table.admit_after() > kMaxAdmissionSteps) {

@@ -215,6 +215,8 @@ absl::Status CheckSameStorage(const JobConfig& stored, const JobConfig& config) 
       table.clear_max_idle_steps();
       table.clear_max_rows();
       table.clear_max_bytes();
+      table.clear_cache_bytes();
+      table.clear_dtype();
     }
     return spec;
   };

@@ -68,6 +68,7 @@ void Accumulate(const Holdings& share, Holdings& totals) {
     total.set_memory_bytes(total.memory_bytes() + share[i].memory_bytes());
     total.set_candidates(total.candidates() + share[i].candidates());
     total.set_evicted_rows(total.evicted_rows() + share[i].evicted_rows());
+    total.set_disk_rows(total.disk_rows() + share[i].disk_rows());
   }
 }
 
@@ -108,6 +109,7 @@ void AddHoldingsJson(const v1::DescribeJobResponse& job, Json& json) {
     one["rows"] = holding.parameters() / spec.tables(i).dim();
     one["candidates"] = holding.candidates();
     one["evicted_rows"] = holding.evicted_rows();
+    one["disk_rows"] = holding.disk_rows();
   }
 }
 

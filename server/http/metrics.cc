@@ -137,6 +137,8 @@ void ExposeHoldings(const std::string& name, const v1::DescribeJobResponse& job,
     int64_t rows = 0;
     int64_t candidates = 0;
     int64_t evicted_rows = 0;
+    int64_t disk_rows = 0;
+    int64_t disk_reads = 0;
   };
   int64_t memory_bytes = 0;
   for (const v1::Holding& tensor : job.tensors()) memory_bytes += tensor.memory_bytes();
@@ -148,6 +150,8 @@ void ExposeHoldings(const std::string& name, const v1::DescribeJobResponse& job,
     table.rows += holding.parameters() / spec.dim();
     table.candidates += holding.candidates();
     table.evicted_rows += holding.evicted_rows();
+    table.disk_rows += holding.disk_rows();
+    table.disk_reads += holding.disk_reads();
     memory_bytes += holding.memory_bytes();
   }
   out.Gauge("paramd_job_memory_bytes", "Weights and optimizer state on this shard.", memory_bytes,
@@ -159,6 +163,10 @@ void ExposeHoldings(const std::string& name, const v1::DescribeJobResponse& job,
               table.candidates, labels);
     out.Counter("paramd_table_evicted_rows_total", "Rows that this shard has evicted.",
                 table.evicted_rows, labels);
+    out.Gauge("paramd_table_disk_rows", "Those of this shard's rows that are on disk.",
+              table.disk_rows, labels);
+    out.Counter("paramd_table_disk_reads_total", "Rows that this shard has read from disk.",
+                table.disk_reads, labels);
   }
 }
 

@@ -24,6 +24,8 @@ void AddHoldings(const google::protobuf::RepeatedPtrField<v1::Holding>& holdings
     if constexpr (std::is_same_v<Status, TableStatus>) {
       list[i].candidates += holdings[i].candidates();
       list[i].evicted_rows += holdings[i].evicted_rows();
+      list[i].disk_rows += holdings[i].disk_rows();
+      list[i].disk_reads += holdings[i].disk_reads();
     }
   }
 }

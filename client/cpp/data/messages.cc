@@ -74,7 +74,10 @@ CheckpointInfo FromMessage(const v1::Checkpoint& message) {
                       .created = absl::FromUnixMicros(message.created_unix_micros()),
                       .shards = message.files_size(),
                       .damage = message.damage()};
-  for (const v1::CheckpointFile& file : message.files()) info.bytes += file.bytes();
+  for (const v1::CheckpointFile& file : message.files()) {
+    info.bytes += file.bytes();
+    for (const v1::CheckpointFile& base : file.bases()) info.base_bytes += base.bytes();
+  }
   return info;
 }
 

@@ -9,7 +9,7 @@ _Rows: TypeAlias = list[tuple[str, NDArray[np.int64], NDArray[np.float32]]]
 _Result: TypeAlias = tuple[
     int, bool, float, dict[str, float], bool, int, int, bytes | None, bool, int, list[str]
 ]
-_Checkpoint: TypeAlias = tuple[str, str, int, str, int, int, int, str]
+_Checkpoint: TypeAlias = tuple[str, str, int, str, int, int, int, str, int]
 _Rates: TypeAlias = tuple[int, list[tuple[str, list[float], bool]]]
 
 version: str

@@ -81,6 +81,10 @@ class TableStatus:
     """The ids that await admission."""
     evicted_rows: int
     """Since the shards last loaded the job."""
+    disk_rows: int
+    """Those of `rows` that are on disk, and take none of `memory_bytes`."""
+    disk_reads: int
+    """The rows read from there, since the shards last loaded the job."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,8 @@ class CheckpointInfo:
     """How many wrote it."""
     damage: str | None
     """What is wrong with it, if it has been found to be torn or corrupt."""
+    base_bytes: int
+    """If it wrote only changes: the size of the files that it shares with earlier checkpoints."""
 
 
 @dataclass(frozen=True)
@@ -164,10 +170,14 @@ class Exported:
     files: list[Path]
 
 
-def checkpoint_from_core(plain: tuple[str, str, int, str, int, int, int, str]) -> CheckpointInfo:
-    job, name, step, tag, micros, size, shards, damage = plain
+def checkpoint_from_core(
+    plain: tuple[str, str, int, str, int, int, int, str, int],
+) -> CheckpointInfo:
+    job, name, step, tag, micros, size, shards, damage, shared = plain
     created = datetime.fromtimestamp(micros / 1e6, UTC)
-    return CheckpointInfo(job, name, step, tag or None, created, size, shards, damage or None)
+    return CheckpointInfo(
+        job, name, step, tag or None, created, size, shards, damage or None, shared
+    )
 
 
 def rates_from_core(plain: tuple[int, list[tuple[str, list[float], bool]]]) -> Rates:

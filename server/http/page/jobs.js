@@ -188,9 +188,9 @@ class JobsView {
     const holdingCells = (one) => [
       one.name, one.shape ? (one.buffer ? `${one.dtype} buffer` : "tensor") : "table",
       (one.shape ?? [one.rows, one.dim]).map(formatCount).join(" × ") || "scalar", one.buffer ? "–" : one.group,
-      formatCount(one.candidates), formatCount(one.evicted_rows), formatBytes(one.memory_bytes),
+      formatCount(one.candidates), formatCount(one.evicted_rows), formatCount(one.disk_rows), formatBytes(one.memory_bytes),
     ];
-    const headings = ["Name", "Kind", "Shape", "Group", ">Candidates", ">Evicted", ">Memory"];
+    const headings = ["Name", "Kind", "Shape", "Group", ">Candidates", ">Evicted", ">On disk", ">Memory"];
     update(byId("holdings"), table(headings, [...job.tables, ...job.tensors], holdingCells, "None. This job only serves a schedule."));
   }
 

@@ -164,6 +164,10 @@ struct TableStatus {
   int64_t candidates = 0;
   // Since the shards last loaded the job.
   int64_t evicted_rows = 0;
+  // Those of `rows` that are on disk, and take none of `memory_bytes`.
+  int64_t disk_rows = 0;
+  // The rows read from there, since the shards last loaded the job.
+  int64_t disk_reads = 0;
 };
 
 // Some rows of a table: one for each id, end to end.
@@ -217,6 +221,9 @@ struct CheckpointInfo {
   int shards = 0;
   // Empty unless it has been found to be torn or corrupt.
   std::string damage;
+  // If it wrote only changes: the size of the files that it shares with earlier checkpoints, which
+  // `bytes` leaves out.
+  int64_t base_bytes = 0;
 };
 
 struct ShardStatus {
