@@ -7,7 +7,7 @@
 #include "common/base/file.h"
 #include "common/form/safetensors.h"
 
-// How files of weights are named and found, which docs/storage.md describes.
+// How files of weights are named and found, which docs/exports.md describes.
 namespace paramd::client {
 
 inline constexpr char kSafetensorsSuffix[] = ".safetensors";
