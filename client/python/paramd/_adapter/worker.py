@@ -1,6 +1,7 @@
 """An optimizer's seat in its job."""
 
 import functools
+import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from paramd._adapter import probe
 from paramd._adapter.background import Background
 from paramd._arrays import Floats, Ids
 from paramd.client import Client
+from paramd.errors import DeadlineExceededError
 from paramd.job import Job, Sparse
 from paramd.local_cluster import LocalCluster
 from paramd.results import PushResult
@@ -18,6 +20,9 @@ from paramd.results import PushResult
 # A push's result, and the rows that were looked up with it.
 Reply: TypeAlias = tuple[PushResult, dict[str, Floats]]
 
+_PEER_WAIT_SECONDS = 30
+
+_log = logging.getLogger("paramd")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -147,6 +152,19 @@ class Worker:
     def has_other_workers(self) -> bool:
         """It asks the server."""
         return sum(not one.observer for one in self.job.describe().workers) > 1
+
+    def await_peers_outside_step(self) -> None:
+        """Not for long, since they may be waiting for this rank, as at a barrier after saving."""
+        timeout = min(_PEER_WAIT_SECONDS, self.step_timeout)
+        try:
+            self.job._core.await_peers(timeout)
+        except DeadlineExceededError:
+            _log.warning(
+                "paramd: an embedding's edit is sent after waiting %g s for the other ranks, and "
+                "one that has yet to make it may apply it again; checkpoint, export or close on "
+                "every rank, or after the next step",
+                timeout,
+            )
 
     def is_reachable(self) -> bool:
         return probe.job_status(self.client, self.job.name) is not None

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,26 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramd._adapter.snapshots import Rows, Snapshot
+from paramd._adapter.table_form import MAX_CARRIED_BYTES, TableForm, init_keys
 from paramd._arrays import Floats, Ids
 from paramd._config import Typed
-from paramd.errors import FailedPreconditionError, InvalidArgumentError
+from paramd.errors import FailedPreconditionError
 from paramd.state import initial_rows
 from paramd.torch._anchor import Anchor
 from paramd.torch._gradient import Gradient
 from paramd.torch._ids import Distinct
 from paramd.torch._rows import RowSource, differing, renormed
-from paramd.torch._snapshot import Rows, Snapshot
 from paramd.torch._staging import to_array
 
-MAX_CARRIED_BYTES = 2**30
 ATTRIBUTE = "paramd_table"
-_EVICTION_KEYS = ("max_idle_steps", "max_rows", "max_bytes")
 _WIRE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def init_keys(init: Typed | None) -> dict[str, Any]:
-    """The default is PyTorch's."""
-    return dict(init) if isinstance(init, Mapping) else {"type": init or "normal"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,7 @@ class _Probe:
         return self._tensor() is not None or self.was_written()
 
 
-class Table:
+class Table(TableForm):
     """An embedding's rows: those of `held`, or else those of `source` with `edits` over them."""
 
     def __init__(
@@ -71,15 +65,10 @@ class Table:
         max_carried_bytes: int = MAX_CARRIED_BYTES,
         held: Snapshot | None = None,
     ) -> None:
-        self.spec, self.padding_id, self.max_carried_bytes = spec, padding_id, max_carried_bytes
-        self.dim: int = spec["dim"]
-        self.bound: int | None = spec.get("rows")
-        self.is_matrix = self.bound is not None and self.bound * self.dim * 4 <= max_carried_bytes
-        """Whether it is small enough to be read whole, for whatever a matrix is used for."""
-        has_policy = spec.get("admit_after", 1) != 1 or any(map(spec.get, _EVICTION_KEYS))
-        self.key = "weight" if self.is_matrix and not has_policy else "table"
-        """Of its parameter, and so in a state dict, where "weight" is the matrix. That would not
-        show admission and eviction which rows it holds."""
+        super().__init__(spec, max_carried_bytes, "normal")
+        self.padding_id = padding_id
+        self.key = "weight" if self.is_saved_as_matrix else "table"
+        """Of its parameter, and so in a state dict, where "weight" is the matrix."""
         self.name = ""
         self.source: RowSource | None = None
         self.trainer: RowSource | None = None
@@ -130,7 +119,7 @@ class Table:
         self, init: Typed | None = None, generator: torch.Generator | None = None
     ) -> None:
         """Drops all rows. The default is the module's `init`."""
-        keys = init_keys(init or self.spec.get("init"))
+        keys = init_keys(init or self.declared_init)
         if is_drawn := "key" not in keys:
             device = "cpu" if generator is None else generator.device
             keys["key"] = str(int(torch.randint(2**63 - 1, (), generator=generator, device=device)))
@@ -161,12 +150,6 @@ class Table:
     def distinct(self, given: Ids) -> Distinct:
         known = self.source.known(self.name, given) if self.source else None
         return known or Distinct.of(given, self.padding_id)
-
-    def check_ids(self, ids: Ids) -> None:
-        """They ascend."""
-        if self.bound is not None and ids.size and not 0 <= ids[0] <= ids[-1] < self.bound:
-            wrong = ids[0] if ids[0] < 0 else ids[-1]
-            raise InvalidArgumentError(f"id {wrong} is outside the embedding's {self.bound} rows")
 
     def rows(self, handle: Tensor, ids: Ids, max_norm: float | None, norm_type: float) -> Tensor:
         """For a forward pass, of distinct ids in ascending order."""

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paramd._adapter.rules import with_initial_sum
+from paramd._adapter.snapshots import Reference, Rows, Snapshot
+from paramd._adapter.table_loading import TableState
 from paramd.errors import InvalidArgumentError
-from paramd.state import initial_rows
-from paramd.torch._snapshot import Reference, Rows, Snapshot, matrix_rows
+from paramd.torch._snapshot import matrix_rows
 from paramd.torch._staging import to_array
 from paramd.torch._table import Table
-
-# A table's optimizer state. An empty dict is none.
-State: TypeAlias = dict[str, NDArray[Any]] | Reference
 
 # Ours, an nn.Embedding's, and an export's of either, which may be cut into parts.
 MODEL_KEY = re.compile(r"weight|table|(weight\.)?(ids|rows)(\.\d+)?")
@@ -69,8 +67,7 @@ def model_state(table: Table, like: Tensor) -> dict[str, Tensor]:
             "weight": table.view(None, torch.promote_types(like.dtype, torch.float32), like.device)
         }
     snapshot = table.snapshot(to_save=True)
-    origin = {"init": snapshot.init, "base": snapshot.base and snapshot.base.saved()}
-    text = json.dumps(origin, ensure_ascii=False).encode().ljust(_ORIGIN_BYTES)
+    text = snapshot.origin().ljust(_ORIGIN_BYTES)
     with torch.inference_mode(False):
         state = {
             "ids": torch.from_numpy(snapshot.rows.ids.copy()).as_subclass(_OfAnyLength),
@@ -89,7 +86,9 @@ def load_model_state(table: Table, state: Mapping[str, Any]) -> None:
     if "table" not in state:
         table.hold_rows(rows)
         return
-    snapshot = _with_origin(rows, bytes(state["table"].to("cpu", torch.uint8).flatten().tolist()))
+    snapshot = Snapshot.with_origin(
+        rows, bytes(state["table"].to("cpu", torch.uint8).flatten().tolist())
+    )
     if snapshot.base is not None:
         snapshot.base.check(table.trainer.job._client if table.trainer else None)
     table.hold(snapshot)
@@ -120,21 +119,9 @@ def _listed_rows(table: Table, state: Mapping[str, Tensor]) -> Rows:
             raise InvalidArgumentError(f"{key!r} must be a vector of 32-bit or 64-bit integers")
         _check_matrix(rows_key, rows, len(ids), table.dim)
         parts.append((ids.cpu().numpy().astype(np.int64), to_array(rows)))
-    listed = Rows.gathered(parts, table.dim)
-    if listed.ids.size < sum(len(ids) for ids, _ in parts):
-        raise InvalidArgumentError("an id comes twice")
+    listed = Rows.listed(parts, table.dim)
     table.check_ids(listed.ids)
     return listed
-
-
-def _with_origin(rows: Rows, text: bytes) -> Snapshot:
-    try:
-        origin = json.loads(text)
-        init, base = dict(origin["init"]), origin["base"] and Reference(**origin["base"])
-    except (ValueError, TypeError, KeyError):
-        raise InvalidArgumentError("'table' is not what a paramd embedding saves") from None
-    initial_rows(init, rows.values.shape[1], rows.ids[:0])  # It refuses a wrong one.
-    return Snapshot(init, rows, base)
 
 
 def origin_in_files(path: bytes, key: str, dim: int) -> Snapshot:
@@ -148,7 +135,7 @@ def origin_in_files(path: bytes, key: str, dim: int) -> Snapshot:
             if key in header:
                 start, end = header[key]["data_offsets"]
                 file.seek(start, os.SEEK_CUR)
-                return _with_origin(Rows.none(dim), file.read(end - start))
+                return Snapshot.with_origin(Rows.none(dim), file.read(end - start))
     raise InvalidArgumentError(f"no file in {str(folder)!r} has {key!r}")
 
 
@@ -172,14 +159,14 @@ def is_ours(entry: Mapping[str, Any]) -> bool:
     return "table" in entry or getattr(entry.get(_UPDATES), "dtype", None) == torch.int64
 
 
-def listed_entry(state: State) -> dict[str, Any]:
+def listed_entry(state: TableState) -> dict[str, Any]:
     """One tuple, which torch.distributed.checkpoint stores whole, whatever its lengths."""
     if isinstance(state, Reference):
         return {"table": tuple(state.saved().items())}
     return {"table": tuple((key, torch.from_numpy(array)) for key, array in state.items())}
 
 
-def optimizer_state(name: str, entry: Mapping[str, Any], bound: int | None, dim: int) -> State:
+def optimizer_state(name: str, entry: Mapping[str, Any], bound: int | None, dim: int) -> TableState:
     """Of our entry, or of the one that an optimizer of torch.optim has for the matrix."""
     try:
         if "table" not in entry:
@@ -194,7 +181,7 @@ def optimizer_state(name: str, entry: Mapping[str, Any], bound: int | None, dim:
         ) from None
 
 
-def _matrix_state(entry: Mapping[str, Any], bound: int | None, dim: int) -> State:
+def _matrix_state(entry: Mapping[str, Any], bound: int | None, dim: int) -> TableState:
     slots = {
         key: slot.to_dense()
         for key, slot in entry.items()

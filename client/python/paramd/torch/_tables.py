@@ -11,22 +11,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from paramd._adapter import table_loading
 from paramd._adapter.rules import rule_of
+from paramd._adapter.snapshots import Reference, Snapshot, delete_unused_checkpoints
+from paramd._adapter.table_loading import TableState
 from paramd._adapter.weight_files import ModelNames, WeightFiles
 from paramd._adapter.worker import Worker
 from paramd._arrays import Floats, Ids
-from paramd.errors import ConfigWarning, DeadlineExceededError, Error
+from paramd.errors import ConfigWarning, Error
 from paramd.job import Job
 from paramd.results import JobStatus
 from paramd.state import OptimizerState
 from paramd.torch import _sparse, _table_state
 from paramd.torch._digest import digest
 from paramd.torch._rows import RowSource
-from paramd.torch._snapshot import Reference, Snapshot, delete_unused_checkpoints
-from paramd.torch._table import Table, init_keys
-from paramd.torch._table_state import State
-
-_PEER_WAIT_SECONDS = 30
+from paramd.torch._table import Table
 
 _log = logging.getLogger("paramd")
 
@@ -57,7 +56,7 @@ class Tables:
         """What the served tables had, from `job_arguments` until `join`."""
         self._sent_loads: set[str] = set()
         # Loaded since the last push. Rows that are loaded later go with them.
-        self._states: dict[str, State] = {}
+        self._states: dict[str, TableState] = {}
         self._unsent_states: set[str] = set()
         self._has_left = False
         self._lost: list[str] = []
@@ -73,32 +72,27 @@ class Tables:
                 names.aliases.setdefault("weight", name)
 
     def job_arguments(self, files: WeightFiles | None, *, has_seed: bool) -> dict[str, Any]:
-        specs: dict[str, dict[str, Any]] = {
-            name: {"dim": copy.weight.shape[1], "rows": len(copy.weight), "init": "zeros"}
-            for name, copy in self.copies.items()
-        }
-        rows = {name: _sparse.all_rows(copy.weight) for name, copy in self.copies.items()}
+        declared = table_loading.Declarations(has_seed=has_seed)
+        for name, copy in self.copies.items():
+            count, dim = copy.weight.shape
+            declared.specs[name] = {"dim": dim, "rows": count, "init": "zeros"}
+            declared.rows[name] = _sparse.all_rows(copy.weight)
         for name, table in self.served.items():
             if files and name in files.with_init:
-                specs[name] = table.spec
+                declared.specs[name] = table.spec
                 continue
-            # Only the key of the present init, since all workers must declare the same.
-            declared = init_keys(table.spec.get("init"))
-            specs[name] = table.spec | {"init": declared}
             if files and f"{name}.table" in files.names:
                 own = _table_state.origin_in_files(files.path, f"{name}.table", table.dim)
             elif table.held is None and table.source and not table.source.is_reachable():
                 self._lost.append(name)
+                declared.add(name, table, None)
                 continue
             else:
                 # Now, since opening the job may replace the one that has them.
                 own = table.snapshot(to_save=False)
             self.own_rows[name] = own
-            if not (has_seed and own.has_drawn_key):
-                declared["key"] = own.init["key"]
-            if own.base is None and own.rows.ids.size:
-                rows[name] = own.rows.ids, own.rows.values
-        return {"tables": specs, "rows": rows} if rows else {"tables": specs}
+            declared.add(name, table, own)
+        return declared.arguments()
 
     def join(self, worker: Worker) -> None:
         """Also brings the job's rows in, so no `pull` is needed."""
@@ -109,14 +103,7 @@ class Tables:
             return
         status = job.describe()
         for name, own in self.own_rows.items():
-            # What cannot be declared. Every rank of a job that begins makes the same load.
-            if status.step and (status.tables[name].rows or not job.created):
-                continue
-            init = {key: value for key, value in own.init.items() if key != "key"}
-            if own.base is not None:
-                self._load(name, own, None)
-            elif not init.items() <= init_keys(self.served[name].spec.get("init")).items():
-                job.load_table(name, init=init)
+            table_loading.load_undeclared(job, status, name, self.served[name], own)
         for name in self._lost:
             if not status.tables[name].rows:
                 message = (
@@ -170,10 +157,10 @@ class Tables:
             elif any(table.could_be_edited_twice for table in served.values()) or any(
                 copy.could_be_edited_twice(edited.get(name)) for name, copy in self.copies.items()
             ):
-                self._await_peers_outside_step()
+                self._worker.await_peers_outside_step()
 
         for name, snapshot in loaded.items():
-            self._load(name, snapshot, self._states.get(name))
+            self._load_table(name, snapshot, self._states.get(name))
             self._sent_loads.add(name)
             served[name].follow(name, self.source)
         for name in loaded_copies:
@@ -266,7 +253,7 @@ class Tables:
         states = {name: self._states[name] for name in self._unsent_states}
         status = job.describe() if self.parameters else None
         for name, table in self.served.items():
-            is_large = status and status.tables[name].rows * table.dim * 4 > table.max_carried_bytes
+            is_large = status and table.is_too_large(status.tables[name].rows)
             if is_large and name not in states:
                 states[name] = RowSource(job).keep(name, for_good=True)
         state = job.optimizer_state([*dense_names, *(self.parameters.keys() - states.keys())])
@@ -275,13 +262,8 @@ class Tables:
         return dataclasses.replace(state, tables={}), entries
 
     def check_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
-        job = self._worker.job
         for name, state in self._parsed(entries).items():
-            if isinstance(state, Reference):
-                checkpoint = state.open(self._worker.client)
-                job.load_table(name, state=checkpoint, source_name=state.table, dry_run=True)
-            else:
-                job.load_table(name, state=state, dry_run=True)
+            table_loading.check_state(self._worker.job, name, state)
 
     def load_state(self, entries: Mapping[str, Mapping[str, Any]]) -> None:
         self._states |= self._parsed(entries)
@@ -299,7 +281,7 @@ class Tables:
         copy = self.copies.get(name)
         return copy.was_loaded if copy else self._is_loaded(self.served[name])
 
-    def _entry(self, name: str, state: State, status: JobStatus) -> dict[str, Any]:
+    def _entry(self, name: str, state: TableState, status: JobStatus) -> dict[str, Any]:
         table, parameter = self.served.get(name), self.parameters[name]
         if isinstance(state, Reference) or (table and table.key != "weight"):
             entry = _table_state.listed_entry(state)
@@ -312,19 +294,6 @@ class Tables:
         if name in self.copies:
             self.copies[name].refresh()
         return entry | {"weights": "loaded" if table else digest(parameter)}
-
-    def _await_peers_outside_step(self) -> None:
-        """Not for long, since they may be waiting for this rank, as at a barrier after saving."""
-        timeout = min(_PEER_WAIT_SECONDS, self._worker.step_timeout)
-        try:
-            self._worker.job._core.await_peers(timeout)
-        except DeadlineExceededError:
-            _log.warning(
-                "paramd: an embedding's edit is sent after waiting %g s for the other ranks, and "
-                "one that has yet to make it may apply it again; checkpoint, export or close on "
-                "every rank, or after the next step",
-                timeout,
-            )
 
     def _turn_loads_into_edits(self, served: Mapping[str, Table]) -> None:
         """To change a state dict and load it must not erase what async peers did meanwhile."""
@@ -350,40 +319,18 @@ class Tables:
     def _is_loaded(self, table: Table) -> bool:
         return table.held is not None or table.source is not self.source
 
-    def _parsed(self, entries: Mapping[str, Mapping[str, Any]]) -> dict[str, State]:
+    def _parsed(self, entries: Mapping[str, Mapping[str, Any]]) -> dict[str, TableState]:
         states = {}
         for name, entry in entries.items():
             rows, dim = self.parameters[name].shape
             states[name] = _table_state.optimizer_state(name, entry, rows or None, dim)
         return states
 
-    def _load(self, name: str, snapshot: Snapshot, state: State | None) -> None:
-        own = snapshot.rows.ids, snapshot.rows.values
-        if snapshot.base is None:
-            self._load_table(name, own, state, snapshot.init)
-            return
-        self._load_table(name, snapshot.base, state)
-        if snapshot.rows.ids.size:
-            self._worker.job.assign_rows(name, *own)
-
     def _load_table(
-        self,
-        name: str,
-        rows: tuple[Ids, Floats] | Reference | None,
-        state: State | None,
-        init: dict[str, Any] | None = None,
+        self, name: str, rows: Snapshot | tuple[Ids, Floats] | None, state: TableState | None
     ) -> None:
-        parts: dict[str, Any] = {"rows": rows, "state": state}
-        sources = {part.table for part in parts.values() if isinstance(part, Reference)}
-        if len(sources) > 1:
-            self._load_table(name, rows, None)
-            self._load_table(name, None, state)
-            return
-        for key, part in parts.items():
-            if isinstance(part, Reference):
-                parts[key] = part.open(self._worker.client)
         job = self._worker.job
-        job.load_table(name, **parts, init=init, source_name=next(iter(sources), None))
+        table_loading.load_table(job, name, rows, state)
         self.source.forget()
         self._unsent_states -= set() if state is None else {name}
         if state is not None and name in self.copies:

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paramd._adapter.table_form import TableKeys, table_spec
 from paramd._arguments import choice, integer, number
-from paramd._config import Typed
 from paramd.errors import ConfigWarning, InvalidArgumentError
 from paramd.torch import _table_state
 from paramd.torch._anchor import Anchor
@@ -18,7 +18,7 @@ from paramd.torch._handle import as_handle, new_handle
 from paramd.torch._ids import check_integers, distinct_ids, signed
 from paramd.torch._operators import checked_offsets, pool
 from paramd.torch._rows import eager
-from paramd.torch._table import MAX_CARRIED_BYTES, Table
+from paramd.torch._table import Table
 
 # They are PyTorch's for `isinstance`, as in a function that initializes a model, though their
 # num_embeddings may be None.
@@ -30,17 +30,6 @@ if TYPE_CHECKING:
 
 else:
     _TorchEmbedding, _TorchEmbeddingBag = nn.Embedding, nn.EmbeddingBag
-
-
-class _TableKeys(TypedDict, total=False):
-    """The arguments that an embedding takes beyond PyTorch's."""
-
-    init: Typed | None
-    admit_after: int | None
-    max_idle_steps: int | None
-    max_rows: int | None
-    max_bytes: int | str | None
-    max_carried_bytes: int | None
 
 
 def _padding_id(padding_idx: int, num_embeddings: int | None) -> int:
@@ -97,7 +86,7 @@ class _TableModule(nn.Module):
         keys: Mapping[str, Any],
     ) -> None:
         nn.Module.__init__(self)
-        if unknown := keys.keys() - _TableKeys.__optional_keys__:
+        if unknown := keys.keys() - TableKeys.__optional_keys__:
             raise TypeError(f"{type(self).__name__} has no argument {min(unknown)!r}")
         if max_norm is not None and (keys.get("admit_after") or 1) != 1:
             raise InvalidArgumentError(
@@ -115,9 +104,7 @@ class _TableModule(nn.Module):
         self.max_norm = None if max_norm is None else number("max_norm", max_norm)
         self.norm_type, self.scale_grad_by_freq, self.sparse = norm_type, scale_grad_by_freq, sparse
 
-        spec = {"dim": self.embedding_dim, "rows": num_embeddings, **keys}
-        spec = {key: value for key, value in spec.items() if value is not None}
-        limit = integer("max_carried_bytes", spec.pop("max_carried_bytes", MAX_CARRIED_BYTES))
+        spec, limit = table_spec(num_embeddings, self.embedding_dim, keys)
         # With a matrix PyTorch draws no random number.
         with torch.random.fork_rng([], enabled=weight is not None):
             self._table = Table(spec, self.padding_idx, limit)
@@ -302,7 +289,7 @@ class Embedding(_TableModule, _TorchEmbedding):
         _freeze: bool = False,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
-        **keys: Unpack[_TableKeys],
+        **keys: Unpack[TableKeys],
     ) -> None:
         form = max_norm, norm_type, scale_grad_by_freq, sparse, _weight, device, dtype
         super().__init__(num_embeddings, embedding_dim, padding_idx, *form, keys)
@@ -318,7 +305,7 @@ class Embedding(_TableModule, _TorchEmbedding):
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
-        **keys: Unpack[_TableKeys],
+        **keys: Unpack[TableKeys],
     ) -> Self:
         arguments: dict[str, Any] = {"padding_idx": padding_idx, "sparse": sparse, **keys}
         arguments |= {"max_norm": max_norm, "norm_type": norm_type}
@@ -352,7 +339,7 @@ class EmbeddingBag(_TableModule, _TorchEmbeddingBag):
         padding_idx: int | None = None,
         device: torch.types.Device = None,
         dtype: torch.dtype | None = None,
-        **keys: Unpack[_TableKeys],
+        **keys: Unpack[TableKeys],
     ) -> None:
         choice("mode", mode, ("sum", "mean", "max"))
         form = max_norm, norm_type, scale_grad_by_freq, sparse, _weight, device, dtype
@@ -372,7 +359,7 @@ class EmbeddingBag(_TableModule, _TorchEmbeddingBag):
         sparse: bool = False,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        **keys: Unpack[_TableKeys],
+        **keys: Unpack[TableKeys],
     ) -> Self:
         arguments: dict[str, Any] = {"mode": mode, "include_last_offset": include_last_offset}
         arguments |= {"padding_idx": padding_idx, "max_norm": max_norm, "norm_type": norm_type}

@@ -290,7 +290,7 @@ def test_an_edit_that_every_rank_sends_between_steps_counts_once(
 
 @pytest.mark.parametrize("library", [paramd.torch, nn])
 def test_a_rank_that_saves_alone_is_not_held_up_for_good(stored, monkeypatch, caplog, library):
-    monkeypatch.setattr(paramd.torch._tables, "_PEER_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(paramd._adapter.worker, "_PEER_WAIT_SECONDS", 0.2)
     place = {"address": stored()[0].address, "job": "alone", "world_size": 2}
     model, other = (pretrained(library, sparse=True, max_norm=0.5) for _ in range(2))
     first, second = (paramd.torch.SGD(m, rank=r, **place) for r, m in enumerate((model, other)))
