@@ -13,6 +13,7 @@
 #include "client/python/blocking.h"
 #include "client/python/state_binding.h"
 #include "common/base/lock_checks.h"
+#include "common/form/safetensors.h"
 #include "nanobind/ndarray.h"
 #include "nanobind/stl/map.h"
 #include "nanobind/stl/optional.h"
@@ -89,6 +90,12 @@ std::vector<NewTensor> NewTensors(const DenseList<const float>& dense,
 std::optional<nb::bytes> Plain(const std::optional<std::string>& bookmark) {
   if (!bookmark) return std::nullopt;
   return nb::bytes(bookmark->data(), bookmark->size());
+}
+
+nb::list PathsOf(const std::vector<std::string>& paths) {
+  nb::list list;
+  for (const std::string& path : paths) list.append(nb::bytes(path.data(), path.size()));
+  return list;
 }
 
 // Results become tuples in the order of the fields of results.py.
@@ -232,18 +239,15 @@ void BindCheckpoints(nb::class_<Client>& client_class) {
            [](const Client& client, const std::string& job, const std::string& which) {
              Blocking([&] { return client.DeleteCheckpoint(job, which); });
            })
-      .def("export",
-           [](const Client& client, const std::string& job, const nb::bytes& path,
-              const std::string& which, bool average, int64_t max_file_bytes, bool overwrite) {
-             const std::string to = TextOf(path);
-             const Exported exported = Blocking([&] {
-               return client.Export(job, to, {which, average, max_file_bytes, overwrite});
-             });
-             nb::list files;
-             for (const std::string& file : exported.files)
-               files.append(nb::bytes(file.data(), file.size()));
-             return std::tuple(exported.step, exported.last_step, exported.bytes, files);
-           });
+      .def("export", [](const Client& client, const std::string& job, const nb::bytes& path,
+                        const std::string& which, bool average, int64_t max_file_bytes,
+                        bool overwrite, const std::string& dtype) {
+        const std::string to = TextOf(path);
+        const ExportOptions options{which, average, max_file_bytes, overwrite, {}, dtype};
+        const Exported exported = Blocking([&] { return client.Export(job, to, options); });
+        return std::tuple(exported.step, exported.last_step, exported.bytes,
+                          PathsOf(exported.files));
+      });
 }
 
 // These run a read, and return the step that it showed.
@@ -429,6 +433,14 @@ void Bind(nb::module_& module) {
   module.def("list_weights", [](const nb::bytes& path) {
     const std::string from = TextOf(path);
     return Plain(Blocking([&] { return ListWeights(from); }));
+  });
+  module.def("list_weight_files", [](const nb::bytes& path) {
+    const std::string from = TextOf(path);
+    return PathsOf(Blocking([&] { return ListWeightFiles(from); }));
+  });
+  module.def("dtype_in_safetensors", [](const std::string& name) {
+    const Dtype* type = safetensors::DtypeNamed(name);
+    return type == nullptr ? name : std::string(type->name);
   });
   nb::class_<RateWatcher>(module, "RateWatcher")
       .def("next", [](RateWatcher& watcher, double timeout) {

@@ -146,6 +146,7 @@ void BindState(nb::module_& module, nb::class_<Job>& job_class,
                                 const Array<const int64_t>& ids, const Array<float>& rows) {
     Blocking([&] { return InitialRows(init, dim, SpanOf(ids), SpanOf(rows)); });
   });
+  module.def("complete_init", [](const std::string& init) { return Unwrap(CompleteInit(init)); });
   BindStateReads(job_class);
   BindStateReads(reader_class);
   BindLoads(job_class);

@@ -227,6 +227,8 @@ void AddExportFlags(CLI::App& command, ClientFlags& flags, ExportFlags& asked) {
       .add_option("--checkpoint", options.checkpoint,
                   "An id, a tag, a step or 'latest' [the live job]")
       ->type_name("WHICH");
+  command.add_option("--dtype", options.dtype, "float32, bfloat16, or int8 for rows [float32]")
+      ->type_name("TYPE");
   command.add_flag("--average", options.average, "The weight averages");
   command
       .add_option("--max-file-size", options.max_file_bytes, "Split into files of this size [4GiB]")

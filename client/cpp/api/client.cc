@@ -228,6 +228,15 @@ absl::StatusOr<std::vector<StoredWeights>> ListWeights(const std::string& path) 
   return weights.List();
 }
 
+absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::string& path) {
+  const auto files = client::OpenWeightFiles(path);
+  // The user's file is at fault, not the cluster.
+  PARAMD_RETURN_IF_ERROR(WithCode(files.status(), absl::StatusCode::kInvalidArgument));
+  std::vector<std::string> paths;
+  for (const client::WeightFile& file : *files) paths.push_back(file.file.path());
+  return paths;
+}
+
 absl::StatusOr<std::string> NormalizeJson(std::string_view text) {
   PARAMD_ASSIGN_OR_RETURN(const ConfigMap map, ParseConfigJson(text));
   return ConfigToJson(map);

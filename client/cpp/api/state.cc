@@ -22,4 +22,9 @@ absl::Status InitialRows(const std::string& init, int64_t dim, std::span<const i
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::string> CompleteInit(const std::string& init) {
+  PARAMD_ASSIGN_OR_RETURN(const v1::Initializer parsed, client::ParseInit(init));
+  return client::InitToJson(parsed);
+}
+
 }  // namespace paramd

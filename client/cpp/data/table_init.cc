@@ -15,11 +15,15 @@ absl::StatusOr<v1::Initializer> ParseInit(const std::string& json) {
   return init;
 }
 
+std::string InitToJson(const v1::Initializer& init) {
+  ConfigMap map;
+  WriteInitializer(init, map);
+  return ConfigToJson(map);
+}
+
 absl::StatusOr<std::string> InitOfTable(const JobLayout& layout, const std::string& name) {
   PARAMD_ASSIGN_OR_RETURN(const int table, layout.FindTable(name));
-  ConfigMap map;
-  WriteInitializer(EffectiveInitializer(layout.spec().tables(table), layout.spec().seed()), map);
-  return ConfigToJson(map);
+  return InitToJson(EffectiveInitializer(layout.spec().tables(table), layout.spec().seed()));
 }
 
 }  // namespace paramd::client

@@ -9,6 +9,7 @@
 namespace paramd::client {
 
 absl::StatusOr<v1::Initializer> ParseInit(const std::string& json);
+std::string InitToJson(const v1::Initializer& init);
 // Always with its "key".
 absl::StatusOr<std::string> InitOfTable(const JobLayout& layout, const std::string& name);
 

@@ -5,9 +5,9 @@
 #include <optional>
 #include <utility>
 
+#include "client/cpp/data/job_status.h"
 #include "client/cpp/data/stored_job.h"
 #include "client/cpp/files/export_files.h"
-#include "common/base/limits.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "paramd/v1/service.pb.h"
@@ -15,35 +15,41 @@
 namespace paramd::client {
 namespace {
 
-absl::StatusOr<Exported> FinishAtStep(ExportFiles& files, int64_t step) {
-  PARAMD_ASSIGN_OR_RETURN(Exported exported, files.Finish());
-  exported.step = exported.last_step = step;
-  return exported;
-}
+// What the user has asked for.
+struct ExportTask {
+  absl::StatusOr<ExportFiles> Begin(const ExportFiles::Contents& contents) const {
+    return ExportFiles::Begin(path, contents, options, form.type);
+  }
 
-absl::StatusOr<Exported> ExportStored(const StoredJob& job, const std::string& path,
-                                      const ExportOptions& options) {
+  const std::shared_ptr<const Cluster>& cluster;
+  const std::string& job;
+  const std::string& path;
+  const ExportOptions& options;
+  ExportForm form;
+};
+
+absl::StatusOr<Exported> ExportStored(const ExportTask& task, const StoredJob& job) {
   const v1::JobSpec& spec = job.layout.spec();
   ExportFiles::Contents contents{job.layout, job.tensor_names,
                                  std::vector<int64_t>(spec.tables_size()), job.info.step};
   v1::ReadCheckpointRequest request;
-  request.set_average(options.average);
+  request.set_average(task.options.average);
   request.mutable_tensors()->Add(contents.tensors.begin(), contents.tensors.end());
   for (int i = 0; i < spec.tables_size(); ++i) {
     request.add_tables(spec.tables(i).name());
     for (const v1::CheckpointFile& file : job.checkpoint.files())
       contents.rows[i] += file.rows().at(i);
   }
-  PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
+  PARAMD_ASSIGN_OR_RETURN(ExportFiles files, task.Begin(contents));
   PARAMD_RETURN_IF_ERROR(
       job.Read(request, [&](const v1::Chunk& chunk) { return files.Take(chunk); }));
-  return FinishAtStep(files, job.info.step);
+  return files.Finish();
 }
 
-// Sends every shard the request, and calls take(shard, chunk) for each answer.
-template <class Response, class Take>
-absl::Status Stream(const Cluster& cluster, const char* method, const Message& request,
-                    const Take& take) {
+// Sends every shard the request, and writes their answers.
+template <class Response>
+absl::Status StreamInto(const Cluster& cluster, const char* method, const Message& request,
+                        ExportFiles& files) {
   std::deque<Response> responses;
   std::vector<Cluster::Question> questions;
   questions.reserve(cluster.shard_count());
@@ -51,118 +57,90 @@ absl::Status Stream(const Cluster& cluster, const char* method, const Message& r
     questions.push_back({shard, &request, &responses.emplace_back()});
   }
   return cluster.AskOnce(method, questions, {.silence = cluster.timeout()},
-                         [&](int shard) { return take(shard, responses[shard].weights()); });
+                         [&](int shard) { return files.Take(responses[shard].weights()); });
 }
 
-// A table's ids, by shard, as they travel.
-using TableIds = std::vector<std::string>;
-
-// A file's header needs the number of rows, so the ids are read first.
-absl::StatusOr<TableIds> ListIds(const Cluster& cluster, const v1::PullStreamRequest& like,
-                                 const std::string& table) {
-  v1::ScanRowsRequest scan;
-  scan.set_job(like.job());
-  *scan.mutable_cursor() = like.cursor();
-  scan.set_table(table);
-  scan.set_ids_only(true);
-  TableIds ids(cluster.shard_count());
+absl::StatusOr<v1::DescribeJobResponse> DescribeOnLeader(const ExportTask& task) {
+  v1::DescribeJobRequest request;
+  request.set_job(task.job);
+  v1::DescribeJobResponse response;
   PARAMD_RETURN_IF_ERROR(
-      Stream<v1::ScanRowsResponse>(cluster, "ScanRows", scan, [&](int shard, const auto& chunk) {
-        for (const v1::Rows& rows : chunk.sparse()) ids[shard] += rows.ids();
-        return absl::OkStatus();
-      }));
-  return ids;
+      task.cluster->AskOnce("DescribeJob", {{0, &request, &response}}, {task.cluster->Deadline()}));
+  return response;
 }
 
-absl::Status ExportRows(const Cluster& cluster, const v1::PullStreamRequest& like,
-                        const v1::TableSpec& table, const TableIds& ids, ExportFiles& files) {
-  v1::LookupRequest request;
-  request.set_job(like.job());
-  *request.mutable_cursor() = like.cursor();
-  request.set_average(like.selection().average());
-  v1::Rows& wanted = *request.add_tables();
-  wanted.set_table(table.name());
-  const size_t most = (kChunkBytes / (table.dim() * sizeof(float) + sizeof(int64_t)) + 1);
-  v1::LookupResponse response;
-  v1::Chunk chunk;
-  for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-    for (size_t at = 0; at < ids[shard].size(); at += wanted.ids().size()) {
-      wanted.set_ids(ids[shard].substr(at, most * sizeof(int64_t)));
-      PARAMD_RETURN_IF_ERROR(
-          cluster.AskOnce("Lookup", {{shard, &request, &response}}, {cluster.Deadline()}));
-      chunk.mutable_sparse()->Swap(response.mutable_tables());
-      for (v1::Rows& rows : *chunk.mutable_sparse()) rows.set_ids(wanted.ids());
-      PARAMD_RETURN_IF_ERROR(files.Take(chunk));
-    }
+// Reads the job itself, from `cursor` on.
+absl::Status ReadLiveJob(const ExportTask& task, const ExportFiles::Contents& contents,
+                         const v1::Cursor& cursor, ExportFiles& files) {
+  const v1::JobSpec& spec = contents.layout.spec();
+  v1::PullStreamRequest pull;
+  pull.set_job(task.job);
+  *pull.mutable_cursor() = cursor;
+  pull.mutable_selection()->set_average(task.options.average);
+  for (const std::string& name : contents.tensors) {
+    PARAMD_ASSIGN_OR_RETURN(const int index, contents.layout.FindTensor(name));
+    pull.mutable_selection()->add_names(name);
+    if (spec.tensors(index).buffer())
+      *pull.mutable_selection()->add_buffers() = spec.tensors(index);
+  }
+  if (!contents.tensors.empty()) {
+    PARAMD_RETURN_IF_ERROR(
+        StreamInto<v1::PullStreamResponse>(*task.cluster, "PullStream", pull, files));
+  }
+  v1::ScanRowsRequest scan;
+  scan.set_job(task.job);
+  *scan.mutable_cursor() = cursor;
+  scan.set_average(task.options.average);
+  for (const v1::TableSpec& table : spec.tables()) {
+    scan.set_table(table.name());
+    PARAMD_RETURN_IF_ERROR(
+        StreamInto<v1::ScanRowsResponse>(*task.cluster, "ScanRows", scan, files));
   }
   return absl::OkStatus();
 }
 
-// Reads the job itself, which gives one step only if nothing changes it meanwhile. `no_copy` says
-// why there is no snapshot.
-absl::StatusOr<Exported> ExportIfUnchanged(const Cluster& cluster, const std::string& job,
-                                           const std::string& path, const ExportOptions& options,
-                                           const absl::Status& no_copy) {
-  v1::DescribeJobRequest describe;
-  describe.set_job(job);
-  v1::DescribeJobResponse before;
-  PARAMD_RETURN_IF_ERROR(
-      cluster.AskOnce("DescribeJob", {{0, &describe, &before}}, {cluster.Deadline()}));
+// The job itself gives one step only if nothing changes it meanwhile. `no_copy` says why there is
+// no snapshot.
+absl::StatusOr<Exported> ExportIfUnchanged(const ExportTask& task, const absl::Status& no_copy) {
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse before, DescribeOnLeader(task));
   const JobLayout layout(before.layout());
-  const v1::JobSpec& spec = layout.spec();
-  ExportFiles::Contents contents{
-      layout, {}, std::vector<int64_t>(spec.tables_size()), before.rates().step()};
-  v1::PullStreamRequest pull;
-  pull.set_job(job);
-  *pull.mutable_cursor() = *describe.mutable_cursor() = before.cursor();
-  pull.mutable_selection()->set_average(options.average);
-  for (int i = 0; i < spec.tensors_size(); ++i) {
+  ExportFiles::Contents contents{layout, {}, {}, before.rates().step()};
+  for (int i = 0; i < layout.spec().tensors_size(); ++i) {
     if (before.tensors(i).awaits_values()) continue;
-    contents.tensors.push_back(spec.tensors(i).name());
-    pull.mutable_selection()->add_names(spec.tensors(i).name());
-    if (spec.tensors(i).buffer()) *pull.mutable_selection()->add_buffers() = spec.tensors(i);
+    contents.tensors.push_back(layout.spec().tensors(i).name());
   }
-  std::vector<TableIds> ids;
-  for (int i = 0; i < spec.tables_size(); ++i) {
-    PARAMD_ASSIGN_OR_RETURN(ids.emplace_back(), ListIds(cluster, pull, spec.tables(i).name()));
-    for (const std::string& of_shard : ids.back()) {
-      contents.rows[i] += static_cast<int64_t>(of_shard.size() / sizeof(int64_t));
-    }
-  }
+  v1::DescribeJobRequest describe;
+  describe.set_job(task.job);
+  *describe.mutable_cursor() = before.cursor();
+  PARAMD_ASSIGN_OR_RETURN(const JobStatus held, DescribeJob(*task.cluster, describe));
+  for (const TableStatus& table : held.tables) contents.rows.push_back(table.rows);
+  contents.rows.resize(layout.spec().tables_size());
 
-  PARAMD_ASSIGN_OR_RETURN(ExportFiles files, ExportFiles::Begin(path, contents, options));
-  if (!contents.tensors.empty()) {
-    PARAMD_RETURN_IF_ERROR(Stream<v1::PullStreamResponse>(
-        cluster, "PullStream", pull,
-        [&](int /*shard*/, const v1::Chunk& chunk) { return files.Take(chunk); }));
-  }
-  for (int i = 0; i < spec.tables_size(); ++i) {
-    PARAMD_RETURN_IF_ERROR(ExportRows(cluster, pull, spec.tables(i), ids[i], files));
-  }
-  v1::DescribeJobResponse after;
-  PARAMD_RETURN_IF_ERROR(
-      cluster.AskOnce("DescribeJob", {{0, &describe, &after}}, {cluster.Deadline()}));
+  PARAMD_ASSIGN_OR_RETURN(ExportFiles files, task.Begin(contents));
+  const absl::Status read = ReadLiveJob(task, contents, before.cursor(), files);
+  // More rows than were counted are no fault of the shards if the job has changed.
+  if (!absl::IsInternal(read)) PARAMD_RETURN_IF_ERROR(read);
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse after, DescribeOnLeader(task));
   if (after.cursor().position() != before.cursor().position()) {
     return WithMessage(no_copy, absl::StrFormat("job %s changed while it was read, and there is no "
                                                 "room for a copy of one step (%s); pause "
                                                 "its workers, or export a checkpoint",
-                                                Quote(job), no_copy.message()));
+                                                Quote(task.job), no_copy.message()));
   }
-  return FinishAtStep(files, contents.step);
+  PARAMD_RETURN_IF_ERROR(read);
+  return files.Finish();
 }
 
-absl::StatusOr<Exported> ExportPresentStep(const std::shared_ptr<const Cluster>& cluster,
-                                           const std::string& job, const std::string& path,
-                                           const ExportOptions& options) {
+absl::StatusOr<Exported> ExportPresentStep(const ExportTask& task) {
   v1::OpenSnapshotRequest request;
-  request.set_job(job);
-  request.set_average(options.average);
+  request.set_job(task.job);
+  request.set_average(task.options.average);
   absl::StatusOr<Exported> exported;
   PARAMD_RETURN_IF_ERROR(StoredJob::WithSnapshot(
-      cluster, request,
-      [&](const auto& copy) { return (exported = ExportStored(*copy, path, options)).status(); },
+      task.cluster, request,
+      [&](const auto& copy) { return (exported = ExportStored(task, *copy)).status(); },
       [&](const absl::Status& no_copy) {
-        return (exported = ExportIfUnchanged(*cluster, job, path, options, no_copy)).status();
+        return (exported = ExportIfUnchanged(task, no_copy)).status();
       }));
   return exported;
 }
@@ -172,6 +150,8 @@ absl::StatusOr<Exported> ExportPresentStep(const std::shared_ptr<const Cluster>&
 absl::StatusOr<Exported> Export(const std::shared_ptr<const Cluster>& cluster,
                                 const std::string& job, const std::string& path,
                                 const ExportOptions& options) {
+  PARAMD_ASSIGN_OR_RETURN(const ExportForm form, ExportForm::Of(options));
+  const ExportTask task{cluster, job, path, options, form};
   std::optional<StoredJob> stored;
   if (!options.checkpoint.empty()) {
     PARAMD_ASSIGN_OR_RETURN(StoredJob found, StoredJob::Find(cluster, job, options.checkpoint));
@@ -181,8 +161,7 @@ absl::StatusOr<Exported> Export(const std::shared_ptr<const Cluster>& cluster,
   absl::Time deadline = absl::InfiniteFuture();
   absl::StatusOr<Exported> exported;
   PARAMD_RETURN_IF_ERROR(cluster->Retry(deadline, [&] {
-    exported = stored ? ExportStored(*stored, path, options)
-                      : ExportPresentStep(cluster, job, path, options);
+    exported = stored ? ExportStored(task, *stored) : ExportPresentStep(task);
     deadline = std::min(deadline, cluster->Deadline());
     return exported.status();
   }));

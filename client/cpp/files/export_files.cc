@@ -4,11 +4,14 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/data/stored_scan.h"
+#include "client/cpp/files/row_codes.h"
 #include "client/cpp/files/weight_files.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/form/config_json.h"
 #include "common/form/job_form.h"
+#include "common/wire/chunk_codec.h"
 #include "nlohmann/json.hpp"
 
 namespace paramd::client {
@@ -36,20 +39,37 @@ std::string RecordInitialRows(const v1::JobSpec& spec) {
   return ConfigToJson(record);
 }
 
+template <class Item>
+std::string_view ViewOfBytes(const std::vector<Item>& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};
+}
+
+std::vector<uint16_t> ToBfloat16(const std::string& floats) {
+  std::vector<float> values;
+  AppendItems(floats, values);
+  std::vector<uint16_t> narrow(values.size());
+  EncodeElements(values, ElementType::kBfloat16, narrow.data());
+  return narrow;
+}
+
 }  // namespace
 
 absl::StatusOr<ExportFiles> ExportFiles::Begin(const Path& path, const Contents& contents,
-                                               const ExportOptions& options) {
+                                               const ExportOptions& options, WeightType type) {
   if (path.empty()) return Invalid("an export needs a path");
   if (options.max_file_bytes < 1) return Invalid("the size of a file must be above 0");
-  ExportFiles files(MainFileAt(path), options);
+  if (type == WeightType::kInt8 && contents.layout.spec().tables().empty()) {
+    return Invalid("int8 is for the rows of tables, and the job has none; use bfloat16");
+  }
+  ExportFiles files(MainFileAt(path), options, type);
+  files.result_.step = files.result_.last_step = contents.step;
   for (const Path& target : {files.main_file_, IndexOf(files.main_file_)}) {
     if (options.overwrite || !Exists(target)) continue;
     return absl::AlreadyExistsError(QuotePath(target) +
                                     " exists; choose another path, or overwrite it");
   }
   PARAMD_RETURN_IF_ERROR(files.Plan(contents));
-  PARAMD_RETURN_IF_ERROR(files.CreateFiles(contents.step));
+  PARAMD_RETURN_IF_ERROR(files.CreateFiles());
   return files;
 }
 
@@ -87,7 +107,10 @@ absl::Status ExportFiles::Plan(const Contents& contents) {
     if (*type.in_safetensors == '\0') dtypes[name] = type.name;
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
-    PARAMD_RETURN_IF_ERROR(PlanTable(spec.tables(i), contents.rows[i]));
+    const std::string& name = spec.tables(i).name();
+    Table& table = tables_[name] = {spec.tables(i).dim()};
+    PARAMD_ASSIGN_OR_RETURN(table.rows,
+                            PlanList(name, ColumnsOfRows(table.dim), contents.rows.at(i)));
   }
   const std::string initial_rows = RecordInitialRows(spec);
   for (safetensors::Header& header : headers_) {
@@ -99,7 +122,9 @@ absl::Status ExportFiles::Plan(const Contents& contents) {
 }
 
 absl::Status ExportFiles::PlanTensor(const v1::TensorSpec& spec) {
-  const Dtype& type = DtypeOf(spec);
+  Tensor& tensor = tensors_[spec.name()];
+  tensor.is_narrowed = type_ == WeightType::kBfloat16 && !spec.buffer();
+  const Dtype& type = tensor.is_narrowed ? *safetensors::DtypeNamed("BF16") : DtypeOf(spec);
   const auto element_bytes = static_cast<int64_t>(type.bytes);
   safetensors::Array array{type.in_safetensors, {spec.shape().begin(), spec.shape().end()}};
   MakeRoom(ElementCount(array.shape) * element_bytes);
@@ -107,27 +132,52 @@ absl::Status ExportFiles::PlanTensor(const v1::TensorSpec& spec) {
     array.dtype = "U8";
     array.shape.push_back(element_bytes);
   }
-  PARAMD_ASSIGN_OR_RETURN(tensors_[spec.name()], Add(spec.name(), std::move(array)));
+  PARAMD_ASSIGN_OR_RETURN(tensor.place, Add(spec.name(), std::move(array)));
   return absl::OkStatus();
 }
 
-absl::Status ExportFiles::PlanTable(const v1::TableSpec& spec, int64_t rows) {
-  Table& table = tables_[spec.name()] = {spec.dim()};
-  const int64_t row_bytes = kIdBytes + spec.dim() * kFloatBytes;
-  const int64_t most = std::max<int64_t>(options_.max_file_bytes / row_bytes, 1);
-  for (int64_t first = 0; first == 0 || first < rows; first += most) {
-    const int64_t count = std::min(most, rows - first);
-    const std::string number = rows > most ? absl::StrCat(".", first / most) : "";
-    MakeRoom(count * row_bytes);
-    TablePart& part = table.parts.emplace_back();
-    PARAMD_ASSIGN_OR_RETURN(part.ids, Add(spec.name() + ".ids" + number, {"I64", {count}}));
-    PARAMD_ASSIGN_OR_RETURN(part.rows,
-                            Add(spec.name() + ".rows" + number, {"F32", {count, spec.dim()}}));
+std::vector<ExportFiles::Column> ExportFiles::ColumnsOfRows(int64_t dim) const {
+  const Column ids{".ids", {"I64", {}}};
+  // Not ".rows", so that no reader takes the codes for weights.
+  if (type_ == WeightType::kInt8) return {ids, {".codes", {"I8", {dim}}}, {".scales", {"F32", {}}}};
+  return {ids, {".rows", {type_ == WeightType::kBfloat16 ? "BF16" : "F32", {dim}}}};
+}
+
+absl::StatusOr<ExportFiles::List> ExportFiles::PlanList(const std::string& table,
+                                                        const std::vector<Column>& columns,
+                                                        int64_t size) {
+  List list;
+  int64_t bytes_per_id = 0;
+  for (const Column& column : columns) {
+    list.entry_bytes.push_back(ElementCount(column.entry.shape) *
+                               safetensors::BytesOf(column.entry.dtype));
+    bytes_per_id += list.entry_bytes.back();
   }
-  return absl::OkStatus();
+  const int64_t most =
+      std::max<int64_t>(options_.max_file_bytes / std::max(bytes_per_id, kIdBytes), 1);
+  for (int64_t first = 0; first == 0 || first < size; first += most) {
+    const std::string number = size > most ? absl::StrCat(".", first / most) : "";
+    List::Part& part = list.parts.emplace_back();
+    part.size = std::min(most, size - first);
+    MakeRoom(part.size * bytes_per_id);
+    for (const Column& column : columns) {
+      safetensors::Array array = column.entry;
+      array.shape.insert(array.shape.begin(), part.size);
+      PARAMD_ASSIGN_OR_RETURN(part.columns.emplace_back(),
+                              Add(absl::StrCat(table, column.suffix, number), std::move(array)));
+    }
+  }
+  return list;
 }
 
-absl::Status ExportFiles::CreateFiles(int64_t step) {
+absl::Status ExportFiles::CreateFiles() {
+  // What Transformers looks for in a state dict is "format".
+  std::map<std::string, std::string> metadata = {{"format", "pt"},
+                                                 {kStepKey, absl::StrCat(result_.step)},
+                                                 {kFileCountKey, absl::StrCat(headers_.size())},
+                                                 {kWeightTypeKey, TypeName(type_)},
+                                                 {kAverageKey, options_.average ? "true" : ""}};
+  std::erase_if(metadata, [](const auto& entry) { return entry.second.empty(); });
   if (main_file_.has_parent_path()) PARAMD_RETURN_IF_ERROR(MakeFolders(main_file_.parent_path()));
   const std::string stem = Path(main_file_).replace_extension();
   for (safetensors::Header& header : headers_) {
@@ -135,10 +185,7 @@ absl::Status ExportFiles::CreateFiles(int64_t step) {
                          ? main_file_
                          : Path(absl::StrFormat("%s-%05d-of-%05d%s", stem, paths_.size() + 1,
                                                 headers_.size(), kSafetensorsSuffix)));
-    // What Transformers looks for in a state dict.
-    header.metadata["format"] = "pt";
-    header.metadata[kStepKey] = absl::StrCat(step);
-    header.metadata[kFileCountKey] = absl::StrCat(headers_.size());
+    header.metadata.insert(metadata.begin(), metadata.end());
     const std::string start = header.LayOut();
     PARAMD_ASSIGN_OR_RETURN(AtomicFile draft, AtomicFile::Begin(LocalFileSystem(), paths_.back()));
     PARAMD_RETURN_IF_ERROR(draft.file().WriteAt(0, start.data(), start.size()));
@@ -156,41 +203,73 @@ absl::Status ExportFiles::Write(const Place& place, int64_t offset, const void* 
   return absl::OkStatus();
 }
 
-absl::Status ExportFiles::TakeRows(const v1::Rows& rows) {
-  const auto found = tables_.find(rows.table());
-  if (found == tables_.end()) return Unexpected(rows.table());
-  Table& table = found->second;
-  const int64_t row_bytes = table.dim * kFloatBytes;
-  const int64_t count =
-      std::min(std::ssize(rows.ids()) / kIdBytes, std::ssize(rows.data()) / row_bytes);
+absl::Status ExportFiles::Append(const std::string& table,
+                                 const std::vector<std::string_view>& columns, List& list) {
+  const int64_t count = std::ssize(columns.front()) / kIdBytes;
   for (int64_t done = 0; done < count;) {
-    if (table.next_part == table.parts.size()) return Unexpected(rows.table());
-    TablePart& part = table.parts[table.next_part];
-    const int64_t room = headers_[part.ids.file].arrays.at(part.ids.key).shape[0] - part.filled;
-    const int64_t taken = std::min(room, count - done);
-    PARAMD_RETURN_IF_ERROR(
-        Write(part.ids, part.filled * kIdBytes, &rows.ids()[done * kIdBytes], taken * kIdBytes));
-    PARAMD_RETURN_IF_ERROR(Write(part.rows, part.filled * row_bytes, &rows.data()[done * row_bytes],
-                                 taken * row_bytes));
+    if (list.next_part == list.parts.size()) return Unexpected(table);
+    List::Part& part = list.parts[list.next_part];
+    const int64_t taken = std::min(part.size - part.filled, count - done);
+    for (size_t i = 0; i < columns.size(); ++i) {
+      const int64_t bytes = list.entry_bytes[i];
+      PARAMD_RETURN_IF_ERROR(
+          Write(part.columns[i], part.filled * bytes, &columns[i][done * bytes], taken * bytes));
+    }
     part.filled += taken;
     done += taken;
-    if (taken == room) ++table.next_part;
+    if (part.filled == part.size) ++list.next_part;
   }
   return absl::OkStatus();
 }
 
-absl::Status ExportFiles::Take(const v1::Chunk& chunk) {
-  for (const v1::Tensor& piece : chunk.dense()) {
-    const auto tensor = tensors_.find(piece.name());
-    if (tensor == tensors_.end()) return Unexpected(piece.name());
-    const Place& place = tensor->second;
-    const int64_t size = headers_[place.file].arrays.at(place.key).bytes;
-    const int64_t offset = piece.offset() * kFloatBytes;
-    int64_t bytes = std::ssize(piece.data());
-    // A buffer's last word may be padded.
-    if (bytes > 0 && offset + bytes == WordsFor(size) * kFloatBytes) bytes = size - offset;
-    PARAMD_RETURN_IF_ERROR(Write(place, offset, piece.data().data(), bytes));
+absl::Status ExportFiles::TakeRows(const v1::Rows& rows) {
+  const auto found = tables_.find(rows.table());
+  if (found == tables_.end()) return Unexpected(rows.table());
+  Table& table = found->second;
+  const int64_t count = std::ssize(rows.ids()) / kIdBytes;
+  if (std::ssize(rows.data()) != count * table.dim * kFloatBytes) return Unexpected(rows.table());
+  if (type_ == WeightType::kFloat32) {
+    return Append(rows.table(), {rows.ids(), rows.data()}, table.rows);
   }
+  if (type_ == WeightType::kBfloat16) {
+    return Append(rows.table(), {rows.ids(), ViewOfBytes(ToBfloat16(rows.data()))}, table.rows);
+  }
+  std::vector<float> values;
+  AppendItems(rows.data(), values);
+  std::vector<int8_t> codes(values.size());
+  std::vector<float> scales(count);
+  for (int64_t row = 0; row < count; ++row) {
+    const std::optional<float> scale =
+        EncodeRow(std::span(values).subspan(row * table.dim, table.dim),
+                  std::span(codes).subspan(row * table.dim, table.dim));
+    if (!scale) {
+      return Forbidden("the row of id %d in table %s is not finite, so int8 cannot hold it",
+                       IdAt(rows.ids(), row), Quote(rows.table()));
+    }
+    scales[row] = *scale;
+  }
+  return Append(rows.table(), {rows.ids(), ViewOfBytes(codes), ViewOfBytes(scales)}, table.rows);
+}
+
+absl::Status ExportFiles::TakePiece(const v1::Tensor& piece) {
+  const auto tensor = tensors_.find(piece.name());
+  if (tensor == tensors_.end()) return Unexpected(piece.name());
+  const Place& place = tensor->second.place;
+  if (tensor->second.is_narrowed) {
+    const std::vector<uint16_t> narrow = ToBfloat16(piece.data());
+    return Write(place, piece.offset() * int64_t{sizeof(uint16_t)}, narrow.data(),
+                 std::ssize(ViewOfBytes(narrow)));
+  }
+  const int64_t size = headers_[place.file].arrays.at(place.key).bytes;
+  const int64_t offset = piece.offset() * kFloatBytes;
+  int64_t bytes = std::ssize(piece.data());
+  // A buffer's last word may be padded.
+  if (bytes > 0 && offset + bytes == WordsFor(size) * kFloatBytes) bytes = size - offset;
+  return Write(place, offset, piece.data().data(), bytes);
+}
+
+absl::Status ExportFiles::Take(const v1::Chunk& chunk) {
+  for (const v1::Tensor& piece : chunk.dense()) PARAMD_RETURN_IF_ERROR(TakePiece(piece));
   for (const v1::Rows& rows : chunk.sparse()) PARAMD_RETURN_IF_ERROR(TakeRows(rows));
   if (options_.progress) options_.progress(written_bytes_, total_bytes_);
   return absl::OkStatus();
@@ -214,7 +293,9 @@ absl::StatusOr<Exported> ExportFiles::Finish() {
         index, json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n"));
   }
   PARAMD_RETURN_IF_ERROR(RemoveFile(paths_.size() > 1 ? main_file_ : index));
-  return Exported{.bytes = total_bytes_, .files = {paths_.begin(), paths_.end()}};
+  result_.bytes = total_bytes_;
+  result_.files.assign(paths_.begin(), paths_.end());
+  return result_;
 }
 
 }  // namespace paramd::client

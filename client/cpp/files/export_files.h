@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/cpp/files/export_form.h"
 #include "common/base/file_system.h"
 #include "common/form/job_layout.h"
 #include "common/form/safetensors.h"
@@ -28,8 +30,9 @@ class ExportFiles {
   };
 
   static absl::StatusOr<ExportFiles> Begin(const Path& path, const Contents& contents,
-                                           const ExportOptions& options);
+                                           const ExportOptions& options, WeightType type);
 
+  // Its weights are in float32.
   absl::Status Take(const v1::Chunk& chunk);
   absl::StatusOr<Exported> Finish();
 
@@ -40,38 +43,63 @@ class ExportFiles {
     std::string key;
   };
 
-  struct TablePart {
-    Place ids;
-    Place rows;
-    int64_t filled = 0;
+  struct Tensor {
+    Place place;
+    bool is_narrowed = false;
+  };
+
+  // One array of a List. Its shape is that of one entry.
+  struct Column {
+    const char* suffix;
+    safetensors::Array entry;
+  };
+
+  // Arrays with an entry for each id. They are cut into parts that fit in a file.
+  struct List {
+    struct Part {
+      std::vector<Place> columns;
+      int64_t size = 0;
+      int64_t filled = 0;
+    };
+
+    // For each column.
+    std::vector<int64_t> entry_bytes;
+    std::vector<Part> parts;
+    size_t next_part = 0;
   };
 
   struct Table {
     int64_t dim = 0;
-    std::vector<TablePart> parts;
-    size_t next_part = 0;
+    List rows = {};
   };
 
-  ExportFiles(Path main_file, const ExportOptions& options)
-      : main_file_(std::move(main_file)), options_(options), headers_(1) {}
+  ExportFiles(Path main_file, const ExportOptions& options, WeightType type)
+      : main_file_(std::move(main_file)), options_(options), type_(type), headers_(1) {}
 
   absl::Status Plan(const Contents& contents);
   absl::Status PlanTensor(const v1::TensorSpec& spec);
-  absl::Status PlanTable(const v1::TableSpec& spec, int64_t rows);
+  std::vector<Column> ColumnsOfRows(int64_t dim) const;
+  absl::StatusOr<List> PlanList(const std::string& table, const std::vector<Column>& columns,
+                                int64_t size);
   // Starts another file if the last has too little room left.
   void MakeRoom(int64_t bytes);
   absl::StatusOr<Place> Add(const std::string& key, safetensors::Array array);
-  absl::Status CreateFiles(int64_t step);
+  absl::Status CreateFiles();
   absl::Status Write(const Place& place, int64_t offset, const void* data, int64_t bytes);
+  absl::Status TakePiece(const v1::Tensor& piece);
   absl::Status TakeRows(const v1::Rows& rows);
+  absl::Status Append(const std::string& table, const std::vector<std::string_view>& columns,
+                      List& list);
 
   Path main_file_;
   const ExportOptions& options_;
+  const WeightType type_;
+  Exported result_;
   std::vector<safetensors::Header> headers_;
   int64_t last_file_bytes_ = 0;
   // The file of each key.
   std::map<std::string, size_t> keys_;
-  std::map<std::string, Place> tensors_;
+  std::map<std::string, Tensor> tensors_;
   std::map<std::string, Table> tables_;
 
   std::vector<Path> paths_;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "client/cpp/data/conversion.h"
 #include "client/cpp/files/array_reader.h"
 #include "common/base/limits.h"
@@ -140,17 +141,30 @@ absl::Status ImportedWeights::Rename(const std::map<std::string, std::string>& n
 void ImportedWeights::PairIdsWithRows() {
   std::vector<std::string> taken;
   for (const auto& [key, stored] : arrays_) {
-    // "users.rows" or "users.rows.3", beside "users.ids" or "users.ids.3".
-    const size_t at = key.rfind(".rows");
+    // "users.rows" or "users.rows.3", beside "users.ids" or "users.ids.3". In int8, ".codes" and
+    // ".scales" stand for ".rows".
+    const bool has_codes = stored.array.dtype == "I8" && key.rfind(".codes") != std::string::npos;
+    const std::string kind = has_codes ? ".codes" : ".rows";
+    const size_t at = key.rfind(kind);
     if (stored.array.shape.size() != 2 || at == std::string::npos) continue;
-    const auto ids =
-        arrays_.find(key.substr(0, at) + ".ids" + key.substr(at + sizeof(".rows") - 1));
-    if (ids == arrays_.end() || ids->second.array.shape != Shape{stored.array.shape[0]} ||
+    const std::string table = key.substr(0, at);
+    const std::string number = key.substr(at + kind.size());
+    const Shape one_each{stored.array.shape[0]};
+    const auto column = [&](const char* name) {
+      const auto found = arrays_.find(absl::StrCat(table, name, number));
+      return found != arrays_.end() && found->second.array.shape == one_each ? &*found : nullptr;
+    };
+    const auto* ids = column(".ids");
+    const auto* scales = column(".scales");
+    if (ids == nullptr || (has_codes && scales == nullptr) ||
         (ids->second.array.dtype != "I64" && ids->second.array.dtype != "U64")) {
       continue;
     }
-    parts_.push_back({key.substr(0, at), ids->second, stored});
+    parts_.push_back({table, ids->second, stored});
     taken.insert(taken.end(), {key, ids->first});
+    if (!has_codes) continue;
+    parts_.back().scales = scales->second;
+    taken.push_back(scales->first);
   }
   for (const std::string& key : taken) arrays_.erase(key);
 }
@@ -281,6 +295,23 @@ std::vector<std::string> ImportedWeights::CompareInitialRows(const v1::JobSpec& 
   return warnings;
 }
 
+absl::Status ImportedWeights::ReadRows(const TablePart& part, int64_t first,
+                                       std::span<float> values) {
+  const int64_t dim = part.rows.array.shape[1];
+  if (!part.scales) return ReadAsFloats(*part.rows.file, part.rows.array, first * dim, values);
+  if (values.empty()) return absl::OkStatus();
+  std::vector<int8_t> codes(values.size());
+  std::vector<float> scales(values.size() / dim);
+  PARAMD_RETURN_IF_ERROR(
+      part.rows.file->ReadAt(part.rows.array.offset + first * dim, codes.data(), codes.size()));
+  PARAMD_RETURN_IF_ERROR(ReadAsFloats(*part.scales->file, part.scales->array, first, scales));
+  for (size_t row = 0, at = 0; row < scales.size(); ++row) {
+    for (int64_t i = 0; i < dim; ++i, ++at)
+      values[at] = static_cast<float>(codes[at]) * scales[row];
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ImportedWeights::ForEachBatch(
     const std::function<absl::Status(const RowsIn&)>& take) const {
   std::vector<int64_t> ids;
@@ -298,9 +329,7 @@ absl::Status ImportedWeights::ForEachBatch(
             part.ids->file->ReadAt(part.ids->array.offset + first * int64_t{sizeof(int64_t)},
                                    ids.data(), ids.size() * sizeof(int64_t)));
       }
-      PARAMD_RETURN_IF_ERROR(
-          Within("table " + Quote(part.table),
-                 ReadAsFloats(*part.rows.file, part.rows.array, first * dim, values)));
+      PARAMD_RETURN_IF_ERROR(Within("table " + Quote(part.table), ReadRows(part, first, values)));
       PARAMD_RETURN_IF_ERROR(take({part.table, ids, values}));
     }
   }

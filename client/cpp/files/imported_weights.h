@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -45,11 +46,14 @@ class ImportedWeights {
     std::string table;
     std::optional<Stored> ids;
     Stored rows;
+    // If the rows are codes in int8.
+    std::optional<Stored> scales = std::nullopt;
   };
 
   absl::Status Take(WeightFile& file);
   absl::Status Rename(const std::map<std::string, std::string>& names);
   void PairIdsWithRows();
+  static absl::Status ReadRows(const TablePart& part, int64_t first, std::span<float> values);
   absl::Status AddTable(const TablePart& part, ConfigMap& tables) const;
   absl::Status AddTensor(const std::string& name, const Stored& stored,
                          std::vector<NewTensor>& dense);

@@ -65,11 +65,6 @@ absl::Status OpenIndexed(const Path& index, std::deque<WeightFile>& files) {
   return absl::OkStatus();
 }
 
-std::string MetadataOf(const WeightFile& file, const char* key) {
-  const auto found = file.header.metadata.find(key);
-  return found == file.header.metadata.end() ? "" : found->second;
-}
-
 // By its metadata, or else by a name such as model-00001-of-00003.safetensors.
 int FilesInSetOf(const WeightFile& file) {
   int count = 0;
@@ -93,11 +88,21 @@ absl::Status CheckWhole(const std::deque<WeightFile>& files) {
       return Invalid("%s and %s are from exports of different steps",
                      QuotePath(files.front().file.path()), path);
     }
+    for (const char* key : {kWeightTypeKey, kAverageKey}) {
+      if (MetadataOf(file, key) == MetadataOf(files.front(), key)) continue;
+      return Invalid("%s and %s are from different exports", QuotePath(files.front().file.path()),
+                     path);
+    }
   }
   return absl::OkStatus();
 }
 
 }  // namespace
+
+std::string MetadataOf(const WeightFile& file, const char* key) {
+  const auto found = file.header.metadata.find(key);
+  return found == file.header.metadata.end() ? "" : found->second;
+}
 
 absl::StatusOr<std::deque<WeightFile>> OpenWeightFiles(const Path& path) {
   Path chosen = path;

@@ -24,6 +24,10 @@ inline constexpr char kInitialRowsKey[] = "paramd.initial_rows";
 // How many files the export has.
 inline constexpr char kFileCountKey[] = "paramd.files";
 inline constexpr char kStepKey[] = "paramd.step";
+// As ExportOptions::dtype.
+inline constexpr char kWeightTypeKey[] = "paramd.weight_type";
+// "true", if the weights are averages.
+inline constexpr char kAverageKey[] = "paramd.average";
 
 // The one file that `path` stands for: itself, or model.safetensors in that folder.
 inline Path MainFileAt(const Path& path) {
@@ -37,6 +41,9 @@ struct WeightFile {
   File file;
   safetensors::Header header;
 };
+
+// Empty if the file lacks it.
+std::string MetadataOf(const WeightFile& file, const char* key);
 
 // `path` is a file, an index of several, or a folder with either. Fails unless they are one whole
 // set of weights.

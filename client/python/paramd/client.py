@@ -303,11 +303,15 @@ class Client:
         average: bool = False,
         max_file_bytes: float = 4 * 2**30,
         overwrite: bool = False,
+        dtype: Literal["float32", "bfloat16", "int8"] | None = None,
     ) -> Exported:
         """Writes the weights of the present step, or of a checkpoint, as safetensors here.
 
         `path` ends in ".safetensors" or is a folder. A table becomes NAME.ids and NAME.rows.
         Training goes on meanwhile.
+
+        Args:
+            dtype: "bfloat16" is for rows and trained tensors, and "int8" for rows.
         """
         for opened in self._jobs.alive():
             if opened.name == job:
@@ -319,6 +323,7 @@ class Client:
             bool(average),
             integer("max_file_bytes", max_file_bytes),
             bool(overwrite),
+            "" if dtype is None else text("dtype", dtype),
         )
         return Exported(step, last_step, size, [Path(os.fsdecode(file)) for file in files])
 

@@ -136,6 +136,8 @@ struct ExportOptions {
   bool overwrite = false;
   // Called often, with the bytes written and their total.
   std::function<void(int64_t done, int64_t total)> progress = {};
+  // "float32", which is the default, "bfloat16" for rows and trained tensors, or "int8" for rows.
+  std::string dtype = {};
 };
 
 struct Exported {
@@ -197,6 +199,8 @@ class Client {
 
 // What JobOptions::from_weights would find at `path`.
 absl::StatusOr<std::vector<StoredWeights>> ListWeights(const std::string& path);
+// The safetensors files that `path` stands for, once it is sure that they are one whole set.
+absl::StatusOr<std::vector<std::string>> ListWeightFiles(const std::string& path);
 
 // Turns a configuration file's bytes (UTF-8 or UTF-16, with comments) into plain JSON.
 absl::StatusOr<std::string> NormalizeJson(std::string_view text);

@@ -89,5 +89,7 @@ struct RowsEdit {
 // The rows that a table with this "init", which must have its "key", starts with.
 absl::Status InitialRows(const std::string& init, int64_t dim, std::span<const int64_t> ids,
                          std::span<float> rows);
+// The same "init", with the defaults of the keys that it leaves out.
+absl::StatusOr<std::string> CompleteInit(const std::string& init);
 
 }  // namespace paramd

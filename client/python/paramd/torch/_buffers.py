@@ -88,7 +88,7 @@ def load_into(tensor: Tensor, values: NDArray[Any]) -> None:
         tensor.detach().copy_(stored)
 
 
-def _load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> None:
+def load_buffer(buffer: Tensor, values: NDArray[Any], *, may_round: bool) -> None:
     """It takes the job's shape, and the job's type too if its own would lose values."""
     stored = _to_tensor(values)
     if _is_rounded(buffer, stored):
@@ -144,7 +144,7 @@ class Buffers:
         if not buffers:
             return
         for name, values in source.pull(buffers).items():
-            _load_buffer(buffers[name], values, may_round=among is not None)
+            load_buffer(buffers[name], values, may_round=among is not None)
             self._synced[name] = Contents.of(buffers[name])
 
     def add_new(self, job: Job) -> None:

@@ -1,18 +1,23 @@
 """Loads a job's weights into a model that does not train."""
 
+import os
 import warnings
 
 from torch import nn
 
+from paramd._exports import Exports
 from paramd.checkpoint import Checkpoint
 from paramd.errors import ConfigWarning, InvalidArgumentError
 from paramd.job import Job
 from paramd.torch import _history, _sparse
 from paramd.torch._buffers import Buffers
+from paramd.torch._from_exports import load_exports
 from paramd.torch._names import unwrapped
 from paramd.torch._rows import RowSource
 from paramd.torch._staging import Staging
 from paramd.torch._table import Table
+
+_Path = str | os.PathLike[str]
 
 
 def _has_table(source: Job | Checkpoint, name: str) -> bool:
@@ -23,16 +28,26 @@ def _has_table(source: Job | Checkpoint, name: str) -> bool:
     return True
 
 
-def load_weights(model: nn.Module, source: Job | Checkpoint, *, average: bool = False) -> None:
+def load_weights(
+    model: nn.Module, source: Job | Checkpoint | _Path, *, average: bool = False
+) -> None:
     """Fills the model's parameters and buffers by name, and has its embeddings read from `source`.
 
     Parameters that were not given to the job's optimizer stay as they are.
 
     Args:
         source: A job, best opened with role="observer", or a checkpoint for one fixed step.
-        average: Load the weight averages.
+            Or the path of an export: the model then holds the rows itself,
+            needs no server, and passes `torch.export`.
+        average: Load the weight averages. An export must have been made with them.
     """
     model = unwrapped(model)
+    if not isinstance(source, Job | Checkpoint):
+        exports = Exports(source)
+        if average and not exports.is_average:
+            raise InvalidArgumentError("the export has no averages; export with average=True")
+        load_exports(model, exports)
+        return
     parameters = dict(model.named_parameters())
     if isinstance(source, Job) and not average:
         # Or other workers' steps would pass for this one's edits, and be applied again.
