@@ -47,6 +47,22 @@ template <class D>
 HWY_INLINE Floats<D> Max(Floats<D> a, Floats<D> b) {
   return Floats<D>(hn::Max(a.lanes, b.lanes));
 }
+template <class D>
+HWY_INLINE Floats<D> IfPositive(Floats<D> test, Floats<D> yes, Floats<D> no) {
+  return Floats<D>(hn::IfThenElse(hn::Gt(test.lanes, hn::Zero(D())), yes.lanes, no.lanes));
+}
+template <class D>
+HWY_INLINE Floats<D> FloorLog2(Floats<D> a) {
+  const hn::RebindToSigned<D> ints;
+  const auto field = hn::And(hn::ShiftRight<23>(hn::BitCast(ints, a.lanes)), hn::Set(ints, 255));
+  return Floats<D>(hn::ConvertTo(D(), hn::Sub(field, hn::Set(ints, 127))));
+}
+template <class D>
+HWY_INLINE Floats<D> TwoToThe(Floats<D> a) {
+  const hn::RebindToSigned<D> ints;
+  const auto field = hn::Add(hn::ConvertTo(ints, a.lanes), hn::Set(ints, 127));
+  return Floats<D>(hn::BitCast(D(), hn::ShiftLeft<23>(field)));
+}
 
 // Calls body(d, offset) over [0, size): whole vectors, then narrower ones for the tail. Every
 // width runs the same correctly rounded instructions, so the tail gets the same bits.

@@ -26,17 +26,20 @@ PARAMD_RULE_FN Whole& WholeAt(const void* at) {
   return *static_cast<Whole*>(const_cast<void*>(at));
 }
 
+template <class To, class From>
+PARAMD_RULE_FN To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to = 0;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
 PARAMD_RULE_FN float Widen(uint16_t bits, Format format) {
 #ifdef __CUDA_ARCH__
   return format == Format::kBfloat16 ? __uint_as_float(uint32_t{bits} << 16)
                                      : __half2float(__ushort_as_half(bits));
 #else
-  if (format == Format::kBfloat16) {
-    const uint32_t wide = uint32_t{bits} << 16;
-    float value = 0;
-    std::memcpy(&value, &wide, sizeof(value));
-    return value;
-  }
+  if (format == Format::kBfloat16) return BitCast<float>(uint32_t{bits} << 16);
   // Gradients are finite.
   const int exponent = (bits >> 10) & 31;
   const auto digits = static_cast<float>((bits & 1023) | (exponent > 0 ? 1024 : 0));
@@ -96,6 +99,12 @@ PARAMD_EACH_FLOAT(Max, (Pack<kSize> a, Pack<kSize> b), fmaxf(a.floats[i], b.floa
 PARAMD_EACH_FLOAT(Sqrt, (Pack<kSize> a), sqrtf(a.floats[i]))
 PARAMD_EACH_FLOAT(Fma, (Pack<kSize> a, Pack<kSize> b, Pack<kSize> c),
                   fmaf(a.floats[i], b.floats[i], c.floats[i]))
+PARAMD_EACH_FLOAT(IfPositive, (Pack<kSize> a, Pack<kSize> b, Pack<kSize> c),
+                  a.floats[i] > 0 ? b.floats[i] : c.floats[i])
+PARAMD_EACH_FLOAT(FloorLog2, (Pack<kSize> a),
+                  static_cast<float>((BitCast<int32_t>(a.floats[i]) >> 23 & 255) - 127))
+PARAMD_EACH_FLOAT(TwoToThe, (Pack<kSize> a),
+                  BitCast<float>((static_cast<int32_t>(a.floats[i]) + 127) << 23))
 #undef PARAMD_EACH_FLOAT
 
 }  // namespace paramd::kernels::cuda

@@ -3,15 +3,20 @@
 #include "kernels/rules/bound_rule-inl.h"
 #include "kernels/rules/shared_steps-inl.h"
 
+#include "kernels/rules/power-inl.h"
+
 #include "kernels/rules/adabound-inl.h"
 #include "kernels/rules/adagrad-inl.h"
 #include "kernels/rules/adam-inl.h"
 #include "kernels/rules/adan-inl.h"
+#include "kernels/rules/ftrl-inl.h"
 #include "kernels/rules/keras_sgd-inl.h"
 #include "kernels/rules/lamb-inl.h"
+#include "kernels/rules/lion-inl.h"
 #include "kernels/rules/qhm-inl.h"
+#include "kernels/rules/rmsprop-inl.h"
 #include "kernels/rules/rowwise_adagrad-inl.h"
 #include "kernels/rules/sgd-inl.h"
 
-using AllRules =
-    RuleList<AdaBound, Adagrad, Adam, AdamW, Adan, KerasSgd, Lamb, Qhm, RowwiseAdagrad, Sgd>;
+using AllRules = RuleList<AdaBound, Adagrad, Adam, AdamW, Adan, Ftrl, KerasSgd, Lamb, Lion, Qhm,
+                          RmsProp, RowwiseAdagrad, Sgd>;

@@ -26,8 +26,13 @@
 //
 // Rule files have no guard, includes or namespace, because a back end includes them in its own
 // namespace: once for each instruction set, and once for the GPU. The back end supplies V, a few
-// floats, which converts from float and has + - * /, Fma, Sqrt, Min and Max. Multiply-adds
-// are fused only where a rule says Fma, so that every loop shape gives the same bits.
+// floats, which converts from float and has + - * /, Fma, Sqrt, Min, Max, and these:
+//
+//   IfPositive(test, yes, no)
+//   FloorLog2(x)     For x >= 0. Zero gives -127.
+//   TwoToThe(k)      For a whole k in [-127, 127]. -127 gives zero.
+//
+// Multiply-adds are fused only where a rule says Fma, so that every loop shape gives the same bits.
 
 #include <cfloat>
 #include <cmath>

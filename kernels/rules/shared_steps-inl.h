@@ -5,6 +5,12 @@ PARAMD_RULE_FN V Mix(Blend blend, V average, V sample) {
   return Fma(V(blend.keep), average, V(blend.take) * sample);
 }
 
+// Holds a value that is not NaN within ±bound.
+template <class V>
+PARAMD_RULE_FN V Saturate(V value, float bound = FLT_MAX) {
+  return Min(V(bound), Max(V(-bound), value));
+}
+
 // Adam's m and v, in the first two slots. A third slot, if there is one, keeps the largest v so
 // far. Either way the last slot is the one to divide by.
 template <int kSlots, class V>
@@ -17,7 +23,7 @@ PARAMD_RULE_FN void UpdateMoments(Blend beta1, Blend beta2, V g, V* state) {
 // Turns the sum of a step's pushes into the gradient that a rule sees.
 template <class V>
 PARAMD_RULE_FN V ScaleAndClip(const SharedKeys::Scalars& k, V sum, float scale) {
-  return Min(V(k.gradient_bound), Max(V(-k.gradient_bound), sum * V(scale)));
+  return Saturate(sum * V(scale), k.gradient_bound);
 }
 
 template <class V>

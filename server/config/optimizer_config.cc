@@ -17,6 +17,7 @@ void TranslateKeys(RuleKeys& keys, std::string_view type) {
   reader.Alias("learning_rate", "lr");
   reader.Alias("base_lr", "lr");
   reader.Alias("epsilon", "eps");
+  if (type == "rmsprop") reader.Alias("rho", "alpha");
 
   if (const ConfigValue* betas = reader.FindUnlisted("betas")) {
     const int wanted = type == "adan" ? 3 : 2;

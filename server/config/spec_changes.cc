@@ -14,6 +14,7 @@
 #include "common/form/job_form.h"
 #include "common/form/job_layout.h"
 #include "server/config/buffer_changes.h"
+#include "server/config/state_schema.h"
 
 namespace paramd::server {
 namespace {
@@ -85,6 +86,15 @@ absl::Status CheckSameState(const OptimizerConfig& before, const OptimizerConfig
         "the change needs %d values of state for each weight, but the job keeps %d; a key such as "
         "momentum or amsgrad must be on, or off, from the job's start",
         slots_after, slots_before);
+  }
+  const v1::StateSchema::Slots kept = SlotsOf(before);
+  const v1::StateSchema::Slots needed = SlotsOf(after);
+  for (int i = 0; i < kept.slots_size(); ++i) {
+    if (kept.slots(i).name() == needed.slots(i).name()) continue;
+    return Forbidden(
+        "the change needs the state %s, but the job keeps %s; 'centered', 'variant' and "
+        "'multiply_linear_by_lr' must stay as they were at the job's start",
+        Quote(needed.slots(i).name()), Quote(kept.slots(i).name()));
   }
   return absl::OkStatus();
 }

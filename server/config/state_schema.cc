@@ -23,16 +23,28 @@ constexpr std::array kSlotNames = {
     SlotNames{"adam", kMoments},
     SlotNames{"adamw", kMoments},
     SlotNames{"adan", {"exp_avg", "exp_avg_diff", "exp_avg_sq", "previous_grad"}},
+    SlotNames{"ftrl", {"sum", "linear"}},
     SlotNames{"keras_sgd", {"velocity"}},
     SlotNames{"lamb", kMoments},
+    SlotNames{"lion", {"exp_avg"}},
     SlotNames{"qhm", {"momentum_buffer"}},
+    SlotNames{"rmsprop", {"square_avg", "momentum_buffer", "grad_avg"}},
     SlotNames{"rowwise_adagrad", {"sum"}},
     SlotNames{"sgd", {"momentum_buffer"}},
 };
 
-std::string SlotName(std::string_view type, size_t slot) {
+std::string SlotName(const OptimizerConfig& config, size_t slot) {
+  // Where a key changes what a slot means it changes the name, so that the two are never mixed up.
+  const auto& keys = config.canonical.fields();
+  if (config.type == "rmsprop" && slot == 1) {
+    if (keys.at("momentum").number_value() == 0) return "grad_avg";
+    if (keys.at("variant").string_value() == "keras") return "momentum";
+  }
+  if (config.type == "ftrl" && slot == 1 && keys.at("multiply_linear_by_lr").bool_value()) {
+    return "scaled_linear";
+  }
   for (const SlotNames& rule : kSlotNames) {
-    if (rule.type == type && slot < rule.names.size() && !rule.names[slot].empty()) {
+    if (rule.type == config.type && slot < rule.names.size() && !rule.names[slot].empty()) {
       return std::string(rule.names[slot]);
     }
   }
@@ -48,13 +60,13 @@ v1::StateSchema::Slots SlotsOf(const OptimizerConfig& config) {
     v1::StateSchema::Slot& slot = *slots.add_slots();
     slot.set_name(name);
     slot.set_per_row(per_row);
-    slot.set_squares(name == "sum" || name.ends_with("_sq"));
+    slot.set_squares(name == "sum" || name == "square_avg" || name.ends_with("_sq"));
   };
   const kernels::OptimizerTraits& traits = config.optimizer->traits();
   const int own = traits.state_slots - (traits.has_average ? 1 : 0);
-  for (int slot = 0; slot < own; ++slot) add(SlotName(config.type, slot), false);
+  for (int slot = 0; slot < own; ++slot) add(SlotName(config, slot), false);
   if (traits.has_average) add("average", false);
-  if (traits.norm_scope == kernels::NormScope::kRow) add(SlotName(config.type, own), true);
+  if (traits.norm_scope == kernels::NormScope::kRow) add(SlotName(config, own), true);
   return slots;
 }
 

@@ -104,6 +104,24 @@ def test_the_largest_sums_and_the_smallest_epsilon_leave_the_state_finite(client
         assert np.isfinite(job.lookup("t", 0)).all()
 
 
+def test_ftrl_passes_over_a_step_whose_rate_is_zero(new_job):
+    jobs = [
+        new_job(optimizer={"type": "ftrl", "lr": 0.5}, dense={"w": [1.0, -2.0]}) for _ in range(2)
+    ]
+    for gradient in ([1.0, 0.5], [-0.25, 2.0]):
+        before = jobs[0].pull()["w"].tolist()
+        assert jobs[0].push_pull({"w": [3.0, 0.0]}, lr=0).weights["w"].tolist() == before
+        idled, plain = (job.push_pull({"w": gradient}, lr=0.5).weights["w"] for job in jobs)
+        assert idled.tolist() == plain.tolist() != before
+
+
+def test_ftrl_keeps_a_weight_until_its_sum_is_above_zero(new_job):
+    optimizer = {"type": "ftrl", "lr": 0.5, "initial_accumulator_value": 0}
+    job = new_job(optimizer=optimizer, dense={"w": [1.0, 2.0, 3.0]})
+    assert job.push_pull({"w": [0, 1e-25, 4]}).weights["w"].tolist() == [1, 2, 2.5]
+    assert job.push_pull({"w": [4, -4, 0]}).weights["w"].tolist() == [0.5, 2.5, 2.5]
+
+
 def test_a_gradient_of_1e30_is_refused_unless_its_loss_scale_explains_it(new_job):
     job = new_job(dense={"w": [0.0]})
     with pytest.raises(paramd.InvalidArgumentError, match=r"1e\+30.*at most 1e\+12"):

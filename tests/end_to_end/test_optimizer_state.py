@@ -36,6 +36,13 @@ RULES = [
     ({"type": "adabound"}, MOMENTS),
     ({"type": "lamb"}, MOMENTS),
     ({"type": "adan"}, ["exp_avg", "exp_avg_diff", "exp_avg_sq", "previous_grad"]),
+    ({"type": "rmsprop", "centered": True}, ["square_avg", "grad_avg"]),
+    (
+        {"type": "rmsprop", "variant": "keras", "momentum": 0.5, "centered": True},
+        ["square_avg", "momentum", "grad_avg"],
+    ),
+    ({"type": "lion"}, ["exp_avg"]),
+    ({"type": "ftrl"}, ["sum", "linear"]),
 ]
 ADAM = {"optimizer": "adam", "dense": {"w": np.ones(3)}, "tables": {"t": {"dim": 2, "rows": 50}}}
 
@@ -160,6 +167,29 @@ def test_what_a_state_leaves_out_has_a_default(new_job):
     job.load_optimizer_state(OptimizerState(0, tensors={"w": {}}))
     assert not any(values.any() for values in job.optimizer_state("w").tensors["w"].values())
     assert job.optimizer_state([]) == OptimizerState(0, state.schedules)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "change", "slot"),
+    [
+        ({"type": "rmsprop", "momentum": 0.5}, {"momentum": 0, "centered": True}, "grad_avg"),
+        ({"type": "rmsprop", "momentum": 0.5}, {"variant": "keras"}, "momentum"),
+        ({"type": "ftrl"}, {"multiply_linear_by_lr": True}, "scaled_linear"),
+    ],
+)
+def test_a_key_cannot_give_a_slot_another_meaning(new_job, optimizer, change, slot):
+    job = new_job(**ADAM | {"optimizer": optimizer})
+    before = job.describe().config
+    with pytest.raises(paramd.FailedPreconditionError, match=f"needs the state '{slot}'"):
+        job.configure(optimizer=change)
+    assert job.describe().config == before
+
+
+def test_a_negative_mean_square_is_not_loaded(new_job):
+    job = new_job(**ADAM | {"optimizer": "rmsprop"})
+    state = OptimizerState(None, "", {"w": {"updates": 1, "square_avg": -np.ones(3)}})
+    with pytest.raises(paramd.InvalidArgumentError, match=r"square_avg.*at least 0"):
+        job.load_optimizer_state(state)
 
 
 def test_the_largest_counts_can_be_saved_and_loaded_again(new_job):

@@ -57,6 +57,23 @@ def random_rule_keys(draw, kind):
             "amsbound": flag(),
             "decoupled": flag(),
         },
+        "rmsprop": {
+            **eps,
+            "variant": draw.choice(["torch", "keras"]),
+            "alpha": draw.uniform(0.5, 0.999),
+            "momentum": draw.choice([0, momentum]),
+            "centered": flag(),
+        },
+        "lion": {"beta1": moments["beta1"], "beta2": moments["beta2"]},
+        "ftrl": {
+            "learning_rate_power": draw.choice([-0.5, 0, draw.uniform(-1, 0)]),
+            "initial_accumulator_value": draw.choice([0, 0.1]),
+            "l1_regularization_strength": draw.choice([0, draw.uniform(0, 2)]),
+            "l2_regularization_strength": draw.choice([0, draw.uniform(0, 2)]),
+            "l2_shrinkage_regularization_strength": draw.choice([0, 0.1]),
+            "beta": draw.uniform(0.1, 1),
+            "multiply_linear_by_lr": flag(),
+        },
     }[kind]
 
 

@@ -6,6 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+SOURCES = (Path(__file__).parents[2] / "kernels/rules").glob("*-inl.h")
+RULE = re.compile(r"^struct (\w+) \{\n  static constexpr std::string_view kType", re.MULTILINE)
+RULES = [rule for source in SOURCES for rule in RULE.findall(source.read_text())]
 WIDE = r"\b{}\.global(\.\w+)*\.(v4\.[bfu]32|v2\.[bfu]64)\b"
 
 
@@ -22,6 +25,9 @@ def faults_in(ptxas, path):
     updates = [name for name in bodies if "6UpdateE" in name]
     if len(updates) < 18:
         yield f"only {len(updates)} fused passes were found"
+    for rule in RULES:
+        if not any(f"{len(rule)}{rule}" in name for name in bodies):
+            yield f"{rule} has no kernel"
     for name, body in bodies.items():
         if local_bytes[name] > 0:
             yield f"{name} spills or uses local memory"

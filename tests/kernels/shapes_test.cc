@@ -1,5 +1,6 @@
 // A rule's results must not depend on lengths, alignment, cuts, batches or the gradient's format.
 
+#include <array>
 #include <limits>
 
 #include "tests/kernels/every_backend.h"
@@ -21,6 +22,8 @@ std::vector<std::pair<std::string, Keys>> Recipes() {
       {"adam", {{"amsgrad", 1.0}, {"average", "ema"}}},
       {"adabound", {{"amsbound", 1.0}, {"clipvalue", 1.0}}},
       {"adagrad", {{"decoupled", 1.0}, {"weight_decay", 0.1}}},
+      {"rmsprop", {{"momentum", 0.5}, {"centered", 1.0}, {"variant", "keras"}}},
+      {"ftrl", {{"learning_rate_power", -0.3}, {"l1_regularization_strength", 0.5}}},
       {"lamb", {{"decoupled", 1.0}, {"weight_decay", 0.1}}},
       {"lamb", {{"average", "thinc"}}}};
   for (const std::string_view type : CpuBackends().front()->OptimizerTypes()) {
@@ -138,6 +141,58 @@ TEST_P(ShapesTest, RowsInOneCallKeepTheirOwnStepCounts) {
   }
   optimizer->Update({0, 1.0}, rows);
   EXPECT_TRUE(Matches(table.Weights(), expected));
+}
+
+// From zero, with a rate of 1, FTRL's first weight is -g / (g * g)^p.
+TEST_P(ShapesTest, APowerIsRightToAFewPlacesOverAllOfItsRange) {
+  std::vector<float> gradient = Random(2000);
+  for (float& g : gradient) g = std::exp(20 * g);
+  for (const double power : {0.0, 0.1, 0.3, 0.75, 1.0}) {
+    const auto optimizer = harness::MakeOptimizer(
+        backend(), "ftrl", {{"learning_rate_power", -power}, {"initial_accumulator_value", 0.0}});
+    Unit unit(backend(), *optimizer, gradient.size(), gradient.size());
+    unit.SetGradient(gradient);
+    const Segment segment = unit.Next();
+    optimizer->Update({0, 1.0}, {&segment, 1});
+    std::vector<double> expected;
+    expected.reserve(gradient.size());
+    for (const float g : gradient) {
+      expected.push_back(-g / std::pow(double{g * g}, double{static_cast<float>(power)}));
+    }
+    EXPECT_TRUE(AllAgree(unit.Weights(), expected, [](double a, double b) {
+      return std::abs(a / b - 1) < 4 * std::numeric_limits<float>::epsilon();
+    })) << power;
+  }
+}
+
+// These divide by what can be nearly zero: a rate, a variance or a sum that began at zero.
+TEST_P(ShapesTest, FtrlAndRmspropStayFiniteWhateverTheRatesAndGradients) {
+  const std::vector<std::pair<std::string, Keys>> recipes = {
+      {"ftrl",
+       {{"initial_accumulator_value", 0.0}, {"l2_shrinkage_regularization_strength", 1e30}}},
+      {"ftrl", {{"learning_rate_power", -3.0}, {"beta", 1e30}}},
+      {"ftrl", {{"learning_rate_power", -1e30}, {"multiply_linear_by_lr", 1.0}}},
+      {"rmsprop", {{"alpha", 0.0}, {"centered", 1.0}, {"eps", 1e-300}}},
+      {"rmsprop", {{"alpha", 1.0}, {"momentum", 1.0}, {"eps", 1e-300}}},
+      {"rmsprop", {{"alpha", 0.0}, {"momentum", 1.0}, {"centered", 1.0}, {"variant", "keras"}}}};
+  constexpr std::array kGradients = {0.0F, 1e-30F, -1e-19F, 1.0F, 1e18F, -1e18F};
+  constexpr std::array kRates = {0.0, 1e-300, 1e-37, 0.1, 1e12};
+  std::mt19937 draw(1);
+  for (auto [type, keys] : recipes) {
+    keys["weight_decay"] = 0.1;
+    const auto optimizer = harness::MakeOptimizer(backend(), type, keys);
+    std::vector<float> gradient(219);
+    Unit unit(backend(), *optimizer, gradient.size(), gradient.size());
+    unit.SetWeights(Random(gradient.size()));
+    for (int64_t step = 0; step < 40; ++step) {
+      for (float& g : gradient) g = kGradients[draw() % kGradients.size()];
+      unit.SetGradient(gradient);
+      const Segment segment = unit.Next();
+      optimizer->Update({step, kRates[draw() % kRates.size()]}, {&segment, 1});
+      ASSERT_TRUE(std::ranges::all_of(unit.Everything(), [](float x) { return std::isfinite(x); }))
+          << type << " after step " << step;
+    }
+  }
 }
 
 TEST_P(ShapesTest, DenormalsCountAsZeroAndTheThreadsModeIsRestored) {

@@ -17,6 +17,13 @@ DEFAULTS = {
     "lamb": {**_MOMENTS, "eps": 1e-6, "bias_correction": True, "max_weight_norm": 10},
     "adan": {"beta1": 0.98, "beta2": 0.92, "beta3": 0.99, "eps": 1e-8},
     "adabound": {**_MOMENTS, "final_lr": 0.1, "gamma": 1e-3, "decay": 0},
+    "rmsprop": {"alpha": 0.99, "eps": 1e-8, "momentum": 0, "centered": False},
+    "lion": {"beta1": 0.9, "beta2": 0.99},
+    "ftrl": {"learning_rate_power": -0.5, "initial_accumulator_value": 0.1, "beta": 0},
+}
+KERAS_DEFAULTS = {
+    "adan": {"eps": 1e-16, "weight_decay": 0.05},
+    "rmsprop": {"alpha": 0.9, "eps": 1e-7},
 }
 
 
@@ -139,10 +146,45 @@ class Unit:
         r = np.clip(rate * np.sqrt(c2) / c1 / (np.sqrt(self.q) + k["eps"]), low, high)
         return ((1 - decay) * w if k.get("decoupled") else w) - r * self.m
 
+    def rmsprop(self, k, w, g, rate, decay):
+        keras = k.get("variant") == "keras"
+        g = g if keras else g + decay * w
+        self.v = mix(k["alpha"], self.v, g * g)
+        self.m = mix(k["alpha"], self.m, g) if k["centered"] else 0
+        variance = np.maximum(self.v - self.m**2, 0)
+        if keras:
+            self.p = k["momentum"] * self.p + rate * g / np.sqrt(variance + k["eps"])
+            return (1 - rate * decay) * w - self.p
+        self.p = k["momentum"] * self.p + g / (np.sqrt(variance) + k["eps"])
+        return w - rate * self.p
+
+    def lion(self, k, w, g, rate, decay):
+        direction = np.sign(mix(k["beta1"], self.m, g))
+        self.m = mix(k["beta2"], self.m, g)
+        return (1 - rate * decay) * w - rate * direction
+
+    def ftrl(self, k, w, g, rate, decay):
+        if not rate and not k.get("multiply_linear_by_lr"):
+            return w
+        a, b = (rate, 1) if k.get("multiply_linear_by_lr") else (1, 1 / rate)
+        l1, l2, shrinkage = (
+            k.get(f"{kind}_regularization_strength", 0) for kind in ("l1", "l2", "l2_shrinkage")
+        )
+        w = (1 - rate * decay) * w
+        sums = self.h, self.h + g * g
+        before, root = (
+            (k["initial_accumulator_value"] + h) ** -k["learning_rate_power"] for h in sums
+        )
+        self.h = sums[1]
+        self.m = self.m + a * (g + 2 * shrinkage * w) - b * (root - before) * w
+        divisor = b * (root + k["beta"]) + 2 * a * l2
+        excess = np.clip(self.m, -a * l1, a * l1) - self.m
+        return np.divide(excess, divisor, out=np.array(w), where=divisor > 0)
+
 
 def complete(optimizer, name):
     """The keys that apply to one tensor or table."""
-    keras = {"eps": 1e-16, "weight_decay": 0.05} if optimizer.get("variant") == "keras" else {}
+    keras = KERAS_DEFAULTS[optimizer["type"]] if optimizer.get("variant") == "keras" else {}
     keys = {"weight_decay": 0, **DEFAULTS[optimizer["type"]], **keras, **optimizer}
     if any(re.search(pattern, name) for pattern in keys.get("exclude_from_weight_decay", [])):
         keys["weight_decay"] = 0

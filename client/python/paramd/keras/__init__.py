@@ -20,7 +20,20 @@ if keras.backend.backend() != "tensorflow":
 
 from paramd.keras import _hooks
 from paramd.keras.optimizer import Optimizer
-from paramd.keras.rules import QHM, SGD, AdaBound, Adagrad, Adam, AdamW, Adan, Lamb, RowwiseAdagrad
+from paramd.keras.rules import (
+    QHM,
+    SGD,
+    AdaBound,
+    Adagrad,
+    Adam,
+    AdamW,
+    Adan,
+    Ftrl,
+    Lamb,
+    Lion,
+    RMSprop,
+    RowwiseAdagrad,
+)
 
 _hooks.install()
 
@@ -32,7 +45,10 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adan",
+    "Ftrl",
     "Lamb",
+    "Lion",
     "Optimizer",
+    "RMSprop",
     "RowwiseAdagrad",
 ]

@@ -26,6 +26,7 @@ _BLOCK = 2**15
 # The moments of rows that are not seen decay into denormals, which are slow. TensorFlow has none.
 _NEGLIGIBLE = 1e-36
 _FLUSH_STEPS = 16
+_FLOAT32 = np.finfo(np.float32)
 
 
 def matter_to(rule: Rule) -> bool:
@@ -118,8 +119,8 @@ class LocalUpdates:
             decay = 0 if name in rule.undecayed else rule.keys["weight_decay"]
             updated[name] = weights[name] * np.float32(1 - rate * decay)
             totals = _add_up(ids, rows / np.float32(rule.loss_scale))
-            if rule.keys["type"] == "adagrad":
-                _adagrad(updated[name], states[name], totals, rule.keys, rate)
+            if apply := _WITHOUT_COUNT.get(rule.keys["type"]):
+                apply(updated[name], states[name], totals, rule.keys, rate)
             else:
                 _adam_or_lamb(updated[name], states[name], totals, rule.keys, rate, count)
             states[name]["updates"] = np.asarray(states[name]["updates"] + 1)
@@ -135,6 +136,63 @@ def _adagrad(
     state |= with_initial_sum(state, keys)
     state["sum"][ids] += squares
     weights[ids] -= rate * sums / (np.sqrt(state["sum"][ids]) + keys["epsilon"])
+
+
+def _rmsprop(
+    weights: Floats, state: Slots, totals: _Totals, keys: Mapping[str, Any], rate: float
+) -> None:
+    ids, sums, squares = totals
+    rho, epsilon = float(keys["rho"]), float(keys["epsilon"])
+
+    def decayed(slot: str, factor: float) -> Floats:
+        state[slot] *= factor
+        if state["updates"] % _FLUSH_STEPS == 0:
+            state[slot] *= np.abs(state[slot]) > _NEGLIGIBLE
+        return state[slot]
+
+    decayed("square_avg", rho)[ids] += (1 - rho) * squares
+    variance = state["square_avg"][ids]
+    if "grad_avg" in state:
+        decayed("grad_avg", rho)[ids] += (1 - rho) * sums
+        variance -= np.square(state["grad_avg"][ids])
+    move = rate * sums / np.sqrt(np.where(variance + epsilon > 0, variance + epsilon, epsilon))
+    if "momentum" in state:
+        decayed("momentum", float(keys["momentum"]))[ids] += move
+        weights -= state["momentum"]
+    else:
+        weights[ids] -= move
+
+
+def _ftrl(
+    weights: Floats, state: Slots, totals: _Totals, keys: Mapping[str, Any], rate: float
+) -> None:
+    ids, sums, squares = totals
+    state |= with_initial_sum(state, keys)
+    if rate < _FLOAT32.smallest_normal:
+        return
+    l1, l2, shrinkage = (
+        float(keys[f"{kind}_regularization_strength"]) for kind in ("l1", "l2", "l2_shrinkage")
+    )
+
+    def root_over_rate(values: Floats) -> Floats:
+        return _saturated(values ** -float(keys["learning_rate_power"]) / rate)
+
+    linear = state["linear"]
+    with np.errstate(over="ignore"):
+        before = root_over_rate(state["sum"][ids])
+        state["sum"][ids] += squares
+        divisor = root_over_rate(state["sum"])
+        linear += 2 * shrinkage * weights
+        linear[ids] = _saturated(linear[ids] + sums - (divisor[ids] - before) * weights[ids])
+        divisor += 2 * l2 + float(keys["beta"]) / rate
+    np.divide(linear.clip(-l1, l1) - linear, divisor, out=weights, where=divisor > 0)
+
+
+def _saturated(values: Floats) -> Floats:
+    return values.clip(_FLOAT32.min, _FLOAT32.max)
+
+
+_WITHOUT_COUNT = {"adagrad": _adagrad, "rmsprop": _rmsprop, "ftrl": _ftrl}
 
 
 def _adam_or_lamb(

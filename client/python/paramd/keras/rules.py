@@ -255,5 +255,81 @@ class RowwiseAdagrad(Optimizer):
         super().__init__(learning_rate, {"epsilon": epsilon, "decoupled": decoupled}, **options)
 
 
-for _class in (Adan, AdaBound, QHM, Adam, AdamW, Lamb, SGD, Adagrad, RowwiseAdagrad):
+class RMSprop(Optimizer):
+    """As `keras.optimizers.RMSprop`."""
+
+    _TYPE = "rmsprop"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-7,
+        centered: bool = False,
+        **options: Any,
+    ) -> None:
+        arguments = {"rho": rho, "momentum": momentum, "epsilon": epsilon, "centered": centered}
+        super().__init__(learning_rate, arguments, **options)
+
+    def _keys(self) -> dict[str, Any]:
+        return super()._keys() | {"variant": "keras"}
+
+    def _builtin(self) -> Builtin:
+        kept = {"square_avg": True, "momentum": self.momentum > 0, "grad_avg": self.centered}
+        return Builtin([[slot] for slot, is_kept in kept.items() if is_kept])
+
+
+class Lion(Optimizer):
+    """As `keras.optimizers.Lion`."""
+
+    _TYPE = "lion"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.99,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, {"beta_1": beta_1, "beta_2": beta_2}, **options)
+
+    def _builtin(self) -> Builtin:
+        return Builtin([["exp_avg"]], squares_gradients=False)
+
+
+class Ftrl(Optimizer):
+    """As `keras.optimizers.Ftrl`. A rate of zero, which gives NaN there, changes nothing here."""
+
+    _TYPE = "ftrl"
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        **options: Any,
+    ) -> None:
+        arguments = {
+            "learning_rate_power": learning_rate_power,
+            "initial_accumulator_value": initial_accumulator_value,
+            "l1_regularization_strength": l1_regularization_strength,
+            "l2_regularization_strength": l2_regularization_strength,
+            "l2_shrinkage_regularization_strength": l2_shrinkage_regularization_strength,
+            "beta": beta,
+        }
+        super().__init__(learning_rate, arguments, **options)
+
+    def _builtin(self) -> Builtin:
+        return Builtin([["sum", "linear"]])
+
+
+for _class in (
+    *(Adan, AdaBound, QHM, Adam, AdamW, Lamb, SGD),
+    *(Adagrad, RowwiseAdagrad, RMSprop, Lion, Ftrl),
+):
     keras.saving.register_keras_serializable("paramd")(_class)

@@ -23,6 +23,9 @@ from paramd.torch.rules import (
     Adam,
     AdamW,
     Adan,
+    Ftrl,
+    Lion,
+    RMSprop,
     RowwiseAdagrad,
 )
 
@@ -39,10 +42,13 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "Ftrl",
     "Ids",
     "KeyedTensor",
+    "Lion",
     "Optimizer",
     "Pipeline",
+    "RMSprop",
     "RowwiseAdagrad",
     "fetch",
     "load_weights",

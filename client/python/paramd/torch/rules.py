@@ -235,3 +235,80 @@ class RowwiseAdagrad(Optimizer):
             decoupled=decoupled,
             **options,
         )
+
+
+class RMSprop(Optimizer):
+    """As `torch.optim.RMSprop`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            "rmsprop",
+            params,
+            lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            **options,
+        )
+
+
+class Lion(Optimizer):
+    """Lion (arXiv:2302.06675), with the arguments of its authors' code."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__("lion", params, lr, betas=betas, weight_decay=weight_decay, **options)
+
+
+class Ftrl(Optimizer):
+    """FTRL-Proximal, as `keras.optimizers.Ftrl`.
+
+    Its weights grow and shrink with the rate. Under a schedule, set `multiply_linear_by_lr`.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        weight_decay: float = 0.0,
+        multiply_linear_by_lr: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            "ftrl",
+            params,
+            lr,
+            learning_rate_power=learning_rate_power,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+            beta=beta,
+            weight_decay=weight_decay,
+            multiply_linear_by_lr=multiply_linear_by_lr,
+            **options,
+        )

@@ -36,6 +36,8 @@ def random_optimizer(draw):
             ("AdamW", moments),
             ("Lamb", moments),
             ("Adagrad", {"epsilon": 0.01}),
+            ("RMSprop", {"epsilon": 0.01, "momentum": 0.5, "centered": draw.random() < 0.5}),
+            ("Ftrl", {"initial_accumulator_value": 0.001, "l2_regularization_strength": 0.1}),
             ("SGD", {"momentum": draw.choice([0.0, 0.75]), "nesterov": draw.random() < 0.5}),
         ]
     )
@@ -147,7 +149,8 @@ class Program:
 
     def assign_rate(self):
         if not self.has_schedule:
-            self.model.optimizer.learning_rate = self.draw.choice([0.0, 0.01, 0.08])
+            least = 0.03 if self.kind == "Ftrl" else 0.0  # Keras's divides by it.
+            self.model.optimizer.learning_rate = self.draw.choice([least, 0.01, 0.08])
 
     def overflow(self):
         if self.is_scaled:
@@ -175,7 +178,8 @@ def test_a_random_program_gives_the_result_of_keras(
 
     def served(kind, rate, **options):
         number = next(numbers)
-        return remote(kind, rate, job=f"j{number}" if number % 3 else None, **options)
+        # An earlier test's copies may still be open, and must not have this one's names.
+        return remote(kind, rate, job=f"j{first_seed}-{number}" if number % 3 else None, **options)
 
     numbers = itertools.count(first_seed)
     for seed in range(first_seed, SOAK_SEEDS if soak else SEEDS, SEEDS):

@@ -1,5 +1,6 @@
 """Each optimizer against Keras's own, or against the plain client, on the same gradients."""
 
+import importlib
 import shutil
 import time
 
@@ -10,6 +11,12 @@ from support.common import ROOT, assert_matches, normal, together
 import paramd
 
 STEPS = 12
+REGULARIZED = {
+    "l1_regularization_strength": 3.0,
+    "l2_regularization_strength": 0.5,
+    "l2_shrinkage_regularization_strength": 0.1,
+    "beta": 0.2,
+}
 
 
 def gradients(step):
@@ -52,6 +59,15 @@ def train(keras, optimizer, before_step=lambda optimizer, step: None):
         ("SGD", {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}),
         ("Adagrad", {}),
         ("Adagrad", {"initial_accumulator_value": 0.0}),
+        ("RMSprop", {}),
+        ("RMSprop", {"centered": True, "rho": 0.7, "weight_decay": 0.1}),
+        ("RMSprop", {"momentum": 1.0, "gradient_accumulation_steps": 2}),
+        ("Lion", {}),
+        ("Lion", {"beta_1": 1.0, "beta_2": 0.5, "weight_decay": 0.5, "use_ema": True}),
+        ("Ftrl", {}),
+        ("Ftrl", {"weight_decay": 0.5, **REGULARIZED}),
+        ("Ftrl", {"learning_rate_power": -0.8, "initial_accumulator_value": 0.0}),
+        ("Ftrl", {"learning_rate_power": 0.0, "initial_accumulator_value": 0.0}),
     ],
     ids=str,
 )
@@ -79,6 +95,48 @@ def test_the_others_are_the_servers_rules_with_their_defaults(
         job.push(dict(zip(start(), gradients(step), strict=True)))
     expected = np.concatenate([job.pull()[name].ravel() for name in start()])
     np.testing.assert_array_equal(train(keras, remote(kind, 0.05, **options)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "keys"),
+    [
+        ("Ftrl", {"learning_rate_power": -0.3, **REGULARIZED}, None),
+        ("Lion", {"beta_1": 0.7, "beta_2": 0.8}, {"betas": (0.7, 0.8)}),
+    ],
+    ids=str,
+)
+def test_the_classes_that_pytorch_lacks_give_the_results_of_keras(
+    keras, client, kind, options, keys
+):
+    torch, served = map(importlib.import_module, ["torch", "paramd.torch"])
+    model = torch.nn.ParameterDict({name: torch.tensor(w) for name, w in start().items()})
+    keys = {"weight_decay": 0.5, "address": client, "job": "j", **(keys or options)}
+    with getattr(served, kind)(model, 0.05, **keys) as optimizer:
+        for step in range(STEPS):
+            model["kernel"].grad, model["bias"].grad = map(torch.tensor, gradients(step))
+            optimizer.step()
+    expected = train(keras, getattr(keras.optimizers, kind)(0.05, weight_decay=0.5, **options))
+    assert_matches(np.concatenate([model[name].detach().ravel() for name in start()]), expected)
+
+
+@pytest.mark.parametrize("kind", ["RMSprop", "Lion", "Ftrl"])
+def test_the_defaults_are_those_of_keras(keras, remote, kind):
+    theirs = getattr(keras.optimizers, kind)(name="same").get_config()
+    assert theirs.items() <= remote(kind, name="same").get_config().items()
+
+
+def test_ftrl_passes_over_repeats_at_a_rate_of_zero(tf, keras, models, remote):
+    def run(optimizer, rates):
+        w = models.vector(1, 2)
+        for rate in rates:
+            optimizer.learning_rate = rate
+            optimizer.apply(
+                [tf.IndexedSlices(tf.ones(2), tf.constant([0, 0]), tf.constant([2]))], [w]
+            )
+        return w.numpy()
+
+    expected = run(keras.optimizers.Ftrl(), [0.5, 0.25])
+    assert_matches(run(remote("Ftrl"), [0.0, 0.5, 0.0, 0.25]), expected)
 
 
 def test_sync_ranks_give_them_too_when_rank_0_comes_last(keras, remote):
@@ -116,6 +174,11 @@ def test_sgd_follows_a_changing_rate(keras, remote, nesterov, decay):
         ("Adagrad", {"weight_decay": 0.1}),
         ("SGD", {"momentum": 0.9}),
         ("SGD", {"clipnorm": 1.0}),
+        ("RMSprop", {"clipvalue": 0.5}),
+        ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+        ("Lion", {"clipvalue": 0.5}),
+        ("Ftrl", {}),
+        ("Ftrl", {"learning_rate_power": -0.3, "weight_decay": 0.5, **REGULARIZED}),
     ],
     ids=str,
 )

@@ -143,6 +143,9 @@ def test_a_loaded_model_needs_no_server_to_be_evaluated_and_saved_again(
         ("SGD", {"momentum": 0.9}, False),
         ("SGD", {}, True),
         ("Adagrad", {"epsilon": 0.1}, False),
+        ("RMSprop", {"momentum": 0.5, "centered": True, "epsilon": 1e-4}, False),
+        ("Lion", {}, False),
+        ("Ftrl", {"l1_regularization_strength": 0.01}, False),
     ],
     ids=str,
 )

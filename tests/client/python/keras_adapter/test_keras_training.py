@@ -221,7 +221,11 @@ def test_the_program_in_the_docs_runs(tf, capsys):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Adan", "AdaBound", "QHM", "Adam", "AdamW", "Lamb", "SGD", "Adagrad", "RowwiseAdagrad"]
+    "kind",
+    [
+        *("Adan", "AdaBound", "QHM", "Adam", "AdamW", "Lamb", "SGD"),
+        *("Adagrad", "RowwiseAdagrad", "RMSprop", "Lion", "Ftrl"),
+    ],
 )
 def test_a_config_makes_the_same_optimizer(keras, remote, client, kind):
     rates = keras.optimizers.schedules.CosineDecay(0.1, 5)

@@ -19,6 +19,10 @@ RULES = {
     "AdamW": [{"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}],
     "SGD": [{"lr": 0.05}, {"lr": 0.02, "momentum": 0.8, "nesterov": True}],
     "Adagrad": [{"lr": 0.05, "initial_accumulator_value": 0.1}],
+    "RMSprop": [
+        {"lr": 0.003, "eps": 1e-2, "alpha": 0.9, "centered": True},
+        {"lr": 0.001, "eps": 1e-2, "momentum": 0.5, "weight_decay": 0.1},
+    ],
 }
 SCHEDULERS = [
     lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.7),

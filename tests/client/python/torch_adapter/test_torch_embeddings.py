@@ -82,6 +82,19 @@ def test_they_follow_torchs_own_in_the_same_step_as_the_dense_layers(place, mode
     assert 3 not in held(optimizer.job, "users")
 
 
+def test_rmsprop_follows_torchs_own_while_the_batches_have_the_same_rows(place):
+    def same_batch(model, _):
+        return loss(model, 0)
+
+    keys = {"lr": 0.003, "eps": 1e-3, "momentum": 0.5, "centered": True}
+    model = seeded(Recommender)
+    optimizer = paramd.torch.RMSprop(model, **keys, **place)
+    twin = local_twin(model, optimizer.job)
+    train(model, optimizer, 10, same_batch)
+    train(twin, torch.optim.RMSprop(twin.parameters(), **keys), 10, same_batch)
+    assert_models_match(local_twin(model, optimizer.job), twin)
+
+
 def test_their_gradients_are_accumulated_unscaled_clipped_and_zeroed(place):
     model = seeded(Recommender)
     remote = paramd.torch.SGD(model, lr=0.5, **place)

@@ -21,6 +21,7 @@ RULES = {
     "Adam": (torch.optim.Adam, {"lr": 1e-3, "betas": (0.8, 0.99), "amsgrad": True}),
     "SGD": (torch.optim.SGD, {"lr": 0.01, "momentum": 0.9, "nesterov": True}),
     "Adagrad": (torch.optim.Adagrad, {"lr": 0.01, "initial_accumulator_value": 0.1}),
+    "RMSprop": (torch.optim.RMSprop, {"lr": 1e-4, "eps": 1e-5, "momentum": 0.5, "centered": True}),
     "Adan": (pytorch_optimizer.Adan, {"lr": 1e-3, "weight_decay": 0.02}),
     "AdaBound": (adabound.AdaBound, {"lr": 1e-3, "final_lr": 0.05, "weight_decay": 1e-4}),
     "QHM": (qhoptim.pyt.QHM, {"lr": 0.05, "momentum": 0.9, "nu": 0.7, "weight_decay": 1e-3}),
@@ -65,8 +66,13 @@ def test_two_sync_workers_match_one_with_the_doubled_batch(place, rule):
         assert_models_match(model, local)
 
 
-@pytest.mark.parametrize("rule", ["LAMB", "RowwiseAdagrad"])
+@pytest.mark.parametrize("rule", ["LAMB", "RowwiseAdagrad", "Lion", "Ftrl"])
 def test_the_rules_without_a_local_twin_have_the_servers_defaults(place, rule):
     optimizer = getattr(paramd.torch, rule)(seeded(convnet), **place)
     plain = optimizer.client.open_job(place["job"] + "-plain", optimizer=rule, dense={"w": [0]})
     assert optimizer.job.describe().config["optimizer"] == plain.describe().config["optimizer"]
+
+
+def test_rmsprop_has_the_defaults_of_pytorch(place):
+    theirs = torch.optim.RMSprop(seeded(convnet).parameters()).defaults
+    assert paramd.torch.RMSprop(seeded(convnet), **place).defaults.items() <= theirs.items()

@@ -32,6 +32,9 @@ RULES = {
     "SGD": {"lr": 0.1, "momentum": 0.9, "dampening": 0.5},
     "Adagrad": {"lr": 0.1, "initial_accumulator_value": 0.1},
     "RowwiseAdagrad": {"lr": 0.1},
+    "RMSprop": {"lr": 0.001, "eps": 1e-4, "momentum": 0.5, "centered": True},
+    "Lion": {"lr": 0.01},
+    "Ftrl": {"lr": 0.1, "l1_regularization_strength": 0.01},
 }
 ORDERS = ["model, build, state", "build, model, state", "build, state, model"]
 
@@ -143,7 +146,7 @@ def test_the_state_can_be_saved_after_closing(place, has_own_server):
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("rule", ["Adam", "AdamW", "SGD", "Adagrad"])
+@pytest.mark.parametrize("rule", ["Adam", "AdamW", "SGD", "Adagrad", "RMSprop"])
 @pytest.mark.parametrize("steps", [0, 5])
 def test_a_run_moves_from_pytorch_and_back(place, rule, steps):
     keys = {key: value for key, value in RULES[rule].items() if key != "schedule"}
