@@ -20,8 +20,8 @@ RULES = {
     "SGD": [{"lr": 0.05}, {"lr": 0.02, "momentum": 0.8, "nesterov": True}],
     "Adagrad": [{"lr": 0.05, "initial_accumulator_value": 0.1}],
     "RMSprop": [
-        {"lr": 0.003, "eps": 1e-2, "alpha": 0.9, "centered": True},
-        {"lr": 0.001, "eps": 1e-2, "momentum": 0.5, "weight_decay": 0.1},
+        {"lr": 0.003, "eps": 0.1, "alpha": 0.9, "centered": True},
+        {"lr": 0.001, "eps": 0.1, "momentum": 0.5, "weight_decay": 0.1},
     ],
 }
 SCHEDULERS = [
