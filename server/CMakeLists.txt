@@ -1,4 +1,5 @@
 pkg_check_modules(libevent REQUIRED IMPORTED_TARGET libevent_core libevent_extra libevent_openssl)
+pkg_check_modules(rocksdb REQUIRED IMPORTED_TARGET rocksdb)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
 paramd_add_layer(paramd_server_base base
@@ -8,6 +9,7 @@ paramd_add_layer(paramd_schedule schedule PUBLIC paramd_kernels paramd_form para
 paramd_add_layer(paramd_config config PUBLIC paramd_schedule absl::flat_hash_set PRIVATE re2::re2)
 paramd_add_layer(paramd_records records PUBLIC paramd_config)
 paramd_add_layer(paramd_storage storage PUBLIC paramd_server_base paramd_config paramd_wire)
+paramd_add_layer(paramd_overflow overflow PUBLIC paramd_storage PRIVATE PkgConfig::rocksdb)
 paramd_add_layer(paramd_log log PUBLIC paramd_server_base paramd_records paramd_wire PRIVATE re2::re2)
 paramd_add_layer(paramd_checkpoint checkpoint PUBLIC paramd_storage paramd_log PRIVATE re2::re2)
 paramd_add_layer(paramd_shard shard PUBLIC paramd_checkpoint)
@@ -36,7 +38,7 @@ target_sources(paramd_http PRIVATE "${page_source}")
 
 # The program without its GPU back end, so that tests can link a simulated one in its place.
 paramd_add_layer(paramd_cli cli OBJECT
-  PRIVATE paramd_http paramd_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE paramd_http paramd_overflow paramd_client CLI11::CLI11 nlohmann_json::nlohmann_json)
 if(TARGET paramd_health_messages)
   target_link_libraries(paramd_cli PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,paramd_health_messages>")
 endif()

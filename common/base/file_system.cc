@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <unistd.h>
 #include <cerrno>
 #include <system_error>
 
@@ -19,6 +20,9 @@ class Local final : public FileSystem {
 
   absl::Status Rename(const Path& from, const Path& to) override {
     return paramd::Rename(from, to);
+  }
+  absl::Status Link(const Path& from, const Path& to) override {
+    return link(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : FileError("link", from, errno);
   }
   absl::Status SyncFolder(const Path& path) override { return paramd::SyncFolder(path); }
   absl::Status MakeFolders(const Path& path) override { return paramd::MakeFolders(path); }

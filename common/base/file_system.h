@@ -32,6 +32,8 @@ class FileSystem {
   virtual Opened Temporary(const Path& folder) = 0;
 
   virtual absl::Status Rename(const Path& from, const Path& to) = 0;
+  // Gives a file a further name, which must be free.
+  virtual absl::Status Link(const Path& from, const Path& to) = 0;
   virtual absl::Status SyncFolder(const Path& path) = 0;
   virtual absl::Status MakeFolders(const Path& path) = 0;
   virtual absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path) = 0;

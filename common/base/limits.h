@@ -35,6 +35,8 @@ inline constexpr int64_t kMaxRowsPerWrite = int64_t{1} << 31;
 inline constexpr int64_t kMaxStep = int64_t{1} << 53;
 // Loaded counts of updates and idle steps go on rising, and must stay below kMaxStep.
 inline constexpr int64_t kMaxLoadedCount = kMaxStep / 2;
+// A row that has been idle for longer may count as idle for only so long.
+inline constexpr int64_t kMaxIdleSteps = int64_t{1} << 31;
 // A row's count of updates stops here.
 inline constexpr int64_t kMaxRowUpdates = (int64_t{1} << 32) - 1;
 inline constexpr int64_t kMaxRatesPerCall = 250'000;

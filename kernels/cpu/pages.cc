@@ -2,7 +2,9 @@
 
 #include <sys/mman.h>
 
+#include <unistd.h>
 #include <cstring>
+#include <memory>
 #include <new>
 #include <string>
 
@@ -30,6 +32,13 @@ Memory AllocatePages(size_t bytes) {
     return {large, bytes, [bytes](void* data) { munmap(data, bytes); }};
   }
   throw OutOfMemory("the system refused " + std::to_string(bytes) + " bytes");
+}
+
+void ReleasePages(void* data, size_t bytes) {
+  const auto page = static_cast<size_t>(getpagesize());
+  if (std::align(page, page, data, bytes) != nullptr) {
+    madvise(data, bytes / page * page, MADV_DONTNEED);
+  }
 }
 
 }  // namespace paramd::kernels

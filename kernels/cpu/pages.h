@@ -10,4 +10,7 @@ namespace paramd::kernels {
 // written, and asks for huge pages. Throws OutOfMemory.
 Memory AllocatePages(size_t bytes);
 
+// Gives the system the whole pages within a part of such memory back. Their content is lost.
+void ReleasePages(void* data, size_t bytes);
+
 }  // namespace paramd::kernels

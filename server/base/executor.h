@@ -18,6 +18,8 @@ enum class Lane {
   kApply,
   // Writes and syncs step logs.
   kLog,
+  // Moves rows between memory and disk, while a request waits for them.
+  kRows,
   // Reads and writes small files.
   kFiles,
   // Writes, reads and replays checkpoints and logs, which may take minutes.

@@ -14,6 +14,8 @@ constexpr size_t kMaxIdleBuffers = 64;
 constexpr int64_t kProcessBytes = int64_t{128} << 20;
 // Copies take at most this fraction of the limit.
 constexpr int64_t kCopyShare = 4;
+// Rows that can go to disk leave this fraction to writes side by side, and to copies.
+constexpr int64_t kSlackShare = 8;
 // The index leaves this fraction of the host's limit to staging, so that rows can still be written.
 constexpr int64_t kHostStagingShare = 8;
 
@@ -169,6 +171,19 @@ int64_t MemoryPool::used_bytes() const {
 int64_t MemoryPool::slack_bytes() const {
   const absl::MutexLock lock(&mu_);
   return comfort_bytes_ - lasting_ - claimed_ - copied_;
+}
+
+int64_t MemoryPool::RowShare(int64_t row_bytes) const {
+  const absl::MutexLock lock(&mu_);
+  const int64_t others = lasting_ + claimed_ - row_bytes;
+  // Beside a large dense model they still get half of what is left.
+  return std::max(comfort_bytes_ - comfort_bytes_ / kSlackShare - others,
+                  (limit_bytes_ - others) / 2);
+}
+
+int64_t MemoryPool::Shortfall(int64_t bytes, bool is_staged) const {
+  const absl::MutexLock lock(&mu_);
+  return (is_staged ? Used() : UsedOrClaimed()) + bytes - limit_bytes_;
 }
 
 bool MemoryPool::CopiesAreInTheWay(int64_t bytes) const {

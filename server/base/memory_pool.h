@@ -108,6 +108,10 @@ class MemoryPool {
   int64_t limit_bytes() const { return limit_bytes_; }
   // What writes that are staged side by side may take in all, beyond the claims.
   int64_t slack_bytes() const;
+  // What tables that can go to disk should take in all, if they take `row_bytes` now.
+  int64_t RowShare(int64_t row_bytes) const;
+  // By how much staging, or else reserving, so many bytes would pass the limit.
+  int64_t Shortfall(int64_t bytes, bool is_staged) const;
   // Whether staging so much fails only because of a snapshot's copies.
   bool CopiesAreInTheWay(int64_t bytes) const;
 

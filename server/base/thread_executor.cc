@@ -37,6 +37,7 @@ ThreadExecutor::ThreadExecutor(int cores) {
   for (const LaneSize size : {LaneSize{Lane::kCalls, "calls", std::max(cores, 2)},
                               {Lane::kApply, "apply", std::max(cores, 4)},
                               {Lane::kLog, "log", 8},
+                              {Lane::kRows, "rows", std::max(cores, 4)},
                               {Lane::kFiles, "files", 4},
                               {Lane::kBulk, "bulk", 4}}) {
     for (int i = 0; i < size.threads; ++i) {

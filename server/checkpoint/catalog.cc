@@ -59,6 +59,33 @@ int64_t OldestPosition(const std::vector<store::Manifest>& manifests,
   return oldest;
 }
 
+// Then damage to one file can make both useless.
+bool ShareAFile(const v1::Checkpoint& a, const v1::Checkpoint& b) {
+  const auto base = [](const v1::Checkpoint& one, int shard) -> const std::string& {
+    return one.files(shard).bases().empty() ? one.id() : one.files(shard).base_id();
+  };
+  for (int shard = 0; shard < std::min(a.files_size(), b.files_size()); ++shard) {
+    if (base(a, shard) == base(b, shard)) return true;
+  }
+  return false;
+}
+
+// The job's newest whole checkpoint, or with `is_fallback` the newest that shares no file with it.
+const store::Manifest* StartOfRecovery(const std::vector<store::Manifest>& manifests,
+                                       const store::JobFile& job, bool is_fallback) {
+  const store::Manifest* newest = nullptr;
+  for (auto manifest = manifests.rbegin(); manifest != manifests.rend(); ++manifest) {
+    const v1::Checkpoint& one = manifest->checkpoint();
+    if (!one.damage().empty() || manifest->job_id() != job.job_id() ||
+        IsCopy(*manifest, one.id(), job))
+      continue;
+    if (newest == nullptr ? !is_fallback : !ShareAFile(newest->checkpoint(), one))
+      return &*manifest;
+    if (newest == nullptr) newest = &*manifest;
+  }
+  return nullptr;
+}
+
 // For a checkpoint that another job has written under the job's name.
 bool IsSuperseded(const std::string& id, const store::JobFile& job) {
   if (!job.has_predecessors()) return true;
@@ -271,7 +298,7 @@ absl::StatusOr<peer::Tidy> Catalog::DiscardUnfinished() const {
 }
 
 absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_fallback,
-                                          const std::set<std::string>& pinned) const {
+                                          std::set<std::string> pinned) const {
   PARAMD_ASSIGN_OR_RETURN(peer::Tidy tidy, DiscardUnfinished());
   PARAMD_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests, List());
   store::JobFile job;
@@ -280,6 +307,11 @@ absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_
   }
   store::JobFile pruned = job;
   const int needed = std::min(keep, keeps_fallback ? 2 : 1);
+  if (const store::Manifest* start = StartOfRecovery(manifests, job, needed == 2);
+      start != nullptr && needed > 0) {
+    tidy.set_log_spent_through(start->state().open_since());
+    pinned.insert(start->checkpoint().id());
+  }
   // Of the oldest that stays of each kind.
   std::map<bool, int64_t> oldest_kept;
   int kept = 0;
@@ -290,7 +322,7 @@ absl::StatusOr<peer::Tidy> Catalog::Prune(uint64_t job_id, int keep, bool keeps_
     const v1::Checkpoint& one = manifest->checkpoint();
     if (!one.damage().empty() || (job_id != 0 && IsCopy(*manifest, one.id(), job))) continue;
     const bool is_own = manifest->job_id() == job_id;
-    if (is_own && ++kept == needed) tidy.set_log_spent_through(manifest->state().open_since());
+    if (is_own) ++kept;
     if (!one.tag().empty()) continue;
     if (!is_own && !IsSuperseded(one.id(), job)) continue;
     const bool kind = manifest->only_for_recovery();

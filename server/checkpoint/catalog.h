@@ -49,11 +49,11 @@ class Catalog {
   // Discards what is no longer wanted, and says what each shard must remove: unfinished
   // checkpoints, all but the newest `keep` of the job `job_id`, and those and the logs of the
   // jobs before it. None may be under way. Checkpoints that have a tag or damage stay, and so do
-  // copies. With `keeps_fallback` a recovery can also start from the one before the newest.
-  // Those of the job whose ids are `pinned` stay too. Before it lets the log be trimmed, job.json
-  // forgets what led up to it.
+  // copies. With `keeps_fallback` a recovery can also start from one that shares no file with the
+  // newest. Those of the job whose ids are `pinned` stay too. Before it lets the log be trimmed,
+  // job.json forgets what led up to it.
   absl::StatusOr<peer::Tidy> Prune(uint64_t job_id, int keep, bool keeps_fallback,
-                                   const std::set<std::string>& pinned) const;
+                                   std::set<std::string> pinned) const;
   // For a job without a log, once it has a checkpoint: only a log leads on from the origin.
   absl::Status ForgetOrigin() const;
 

@@ -17,20 +17,27 @@ namespace {
 
 constexpr size_t kMaxRemembered = 4096;
 constexpr size_t kMaxRememberedSums = size_t{8} << 20;
-constexpr absl::Duration kWaitForEarlierCopies = absl::Seconds(2);
 
-// Reads one file into messages of about a chunk each.
+// Reads one shard's files into messages of about a chunk each.
 class FileRead {
  public:
-  FileRead(const ShardFile& from, bool average, const CheckpointReads::Send& send, BulkWork& work)
-      : from_(from), average_(average), send_(send), work_(work) {}
+  FileRead(const ShardChain& chain, bool average, int64_t limit_bytes,
+           const CheckpointReads::Send& send, BulkWork& work)
+      : chain_(chain),
+        from_(chain.newest()),
+        average_(average),
+        limit_bytes_(limit_bytes),
+        send_(send),
+        work_(work) {}
 
   Task<absl::Status> AddTensor(const std::string& name) {
     PARAMD_CO_ASSIGN_OR_RETURN(const int index, from_.layout.FindTensor(name));
-    const ShardFileMap::Tensor& tensor = from_.map.tensors[index];
+    PARAMD_CO_ASSIGN_OR_RETURN(const ShardChain::Tensor stored, chain_.FindTensor(index));
+    const VerifiedFile& file = stored.file->file;
+    const ShardFileMap::Tensor& tensor = *stored.place;
     const DenseTensor::Geometry& geometry = tensor.geometry;
     int64_t updates = 0;
-    PARAMD_CO_RETURN_IF_ERROR(from_.file.ReadAt(tensor.updates, &updates, sizeof(updates)));
+    PARAMD_CO_RETURN_IF_ERROR(file.ReadAt(tensor.updates, &updates, sizeof(updates)));
     const int slot = average_ && geometry.has_average && updates > 0 ? geometry.state_slots : 0;
     for (int64_t block = 0; block < geometry.blocks.LocalBlocks(from_.shard); ++block) {
       const int64_t start = block * geometry.blocks.block_elements();
@@ -40,7 +47,7 @@ class FileRead {
       piece.set_offset(geometry.blocks.GlobalOffset(from_.shard, start));
       std::string& data = *piece.mutable_data();
       data.resize(geometry.blocks.BlockSize(from_.shard, block) * sizeof(float));
-      PARAMD_CO_RETURN_IF_ERROR(from_.file.ReadAt(
+      PARAMD_CO_RETURN_IF_ERROR(file.ReadAt(
           tensor.values + (slot * geometry.local_elements + start) * ShardFileMap::kFloatBytes,
           data.data(), data.size()));
       PARAMD_CO_RETURN_IF_ERROR(co_await Count(data.size() + name.size() + kPieceOverheadBytes));
@@ -55,10 +62,12 @@ class FileRead {
 
   Task<absl::Status> AddTensorState(const std::string& name) {
     PARAMD_CO_ASSIGN_OR_RETURN(const int index, from_.layout.FindTensor(name));
-    const ShardFileMap::Tensor& tensor = from_.map.tensors[index];
+    PARAMD_CO_ASSIGN_OR_RETURN(const ShardChain::Tensor stored, chain_.FindTensor(index));
+    const VerifiedFile& file = stored.file->file;
+    const ShardFileMap::Tensor& tensor = *stored.place;
     const DenseTensor::Geometry& geometry = tensor.geometry;
     int64_t updates = 0;
-    PARAMD_CO_RETURN_IF_ERROR(from_.file.ReadAt(tensor.updates, &updates, sizeof(updates)));
+    PARAMD_CO_RETURN_IF_ERROR(file.ReadAt(tensor.updates, &updates, sizeof(updates)));
     for (int64_t block = 0; block < geometry.blocks.LocalBlocks(from_.shard); ++block) {
       const int64_t start =
           geometry.blocks.GlobalOffset(from_.shard, block * geometry.blocks.block_elements());
@@ -78,7 +87,7 @@ class FileRead {
         std::string& data = *piece.mutable_data();
         data.resize(run.floats * sizeof(float));
         if (!data.empty())
-          PARAMD_CO_RETURN_IF_ERROR(from_.file.ReadAt(run.offset, data.data(), data.size()));
+          PARAMD_CO_RETURN_IF_ERROR(file.ReadAt(run.offset, data.data(), data.size()));
         PARAMD_CO_RETURN_IF_ERROR(co_await Count(data.size() + name.size() + kPieceOverheadBytes));
       }
     }
@@ -87,10 +96,10 @@ class FileRead {
 
   Task<absl::Status> AddTableState(const std::string& name) {
     PARAMD_CO_ASSIGN_OR_RETURN(const int index, from_.layout.FindTable(name));
-    const ShardFileMap::Table& table = from_.map.tables[index];
-    PARAMD_CO_RETURN_IF_ERROR(
-        co_await AddImages(name, table.rows, *response_.mutable_weights()->mutable_sparse()));
-    co_return co_await AddImages(name, table.candidates, *response_.mutable_candidates());
+    PARAMD_CO_RETURN_IF_ERROR(co_await AddImages(name, index, /*is_candidates=*/false,
+                                                 *response_.mutable_weights()->mutable_sparse()));
+    co_return co_await AddImages(name, index, /*is_candidates=*/true,
+                                 *response_.mutable_candidates());
   }
 
   Task<absl::Status> AddLookup(const v1::Rows& lookup) {
@@ -141,11 +150,14 @@ class FileRead {
     co_return co_await Flush();
   }
 
-  Task<absl::Status> AddImages(const std::string& table, const ShardFileMap::Rows& stored,
+  Task<absl::Status> AddImages(const std::string& table, int index, bool is_candidates,
                                google::protobuf::RepeatedPtrField<v1::Rows>& pieces) {
-    StoredRows rows;
-    for (StoredRowReader reader(from_, stored); !reader.done();) {
+    PARAMD_CO_ASSIGN_OR_RETURN(
+        StoredRowReader reader,
+        co_await StoredRowReader::Open(chain_, index, is_candidates, limit_bytes_, work_));
+    for (StoredRows rows; !reader.done();) {
       PARAMD_CO_RETURN_IF_ERROR(reader.Next(AnyId, rows));
+      if (rows.ids.empty()) continue;
       v1::Rows& piece = *pieces.Add();
       const std::vector<int64_t> updates(rows.updates.begin(), rows.updates.end());
       const size_t bytes = rows.ids.size() * sizeof(int64_t);
@@ -162,14 +174,15 @@ class FileRead {
   Task<absl::Status> AddStoredRows(int table, StoredRowReader::Wanted wanted) {
     const v1::TableSpec& spec = from_.layout.spec().tables(table);
     const kernels::OptimizerTraits& traits = from_.config.tables[table].optimizer->traits();
-    const ShardFileMap::Rows& stored = from_.map.tables[table].rows;
-    StoredRows rows;
-    for (StoredRowReader reader(from_, stored); !reader.done();) {
+    PARAMD_CO_ASSIGN_OR_RETURN(StoredRowReader reader,
+                               co_await StoredRowReader::Open(
+                                   chain_, table, /*is_candidates=*/false, limit_bytes_, work_));
+    for (StoredRows rows; !reader.done();) {
       PARAMD_CO_RETURN_IF_ERROR(reader.Next(wanted, rows));
       for (int64_t i = 0; i < std::ssize(rows.ids); ++i) {
         const int slot =
             average_ && traits.has_average && rows.updates[i] > 0 ? traits.state_slots : 0;
-        AddRow(spec, rows.ids[i], &rows.images[i * stored.image_floats + slot * spec.dim()]);
+        AddRow(spec, rows.ids[i], &rows.images[i * reader.image_floats() + slot * spec.dim()]);
         if (is_full()) PARAMD_CO_RETURN_IF_ERROR(co_await Flush());
       }
       // A lookup may go through many rows without sending any.
@@ -192,8 +205,10 @@ class FileRead {
     bytes_ += bytes;
   }
 
+  const ShardChain& chain_;
   const ShardFile& from_;
   const bool average_;
+  const int64_t limit_bytes_;
   const CheckpointReads::Send& send_;
   BulkWork& work_;
   v1::ReadCheckpointResponse response_;
@@ -202,8 +217,8 @@ class FileRead {
 
 }  // namespace
 
-Task<absl::StatusOr<ShardFile>> CheckpointReads::Open(const v1::Checkpoint& checkpoint, int shard,
-                                                      BulkWork& work) {
+Task<absl::StatusOr<ShardChain>> CheckpointReads::Open(const v1::Checkpoint& checkpoint, int shard,
+                                                       BulkWork& work) {
   const Path folder = resources_.folder->CheckpointFolder(checkpoint.job(), checkpoint.id());
   FileSystem& files = resources_.folder->files();
   if (!files.Exists(folder)) {
@@ -211,93 +226,42 @@ Task<absl::StatusOr<ShardFile>> CheckpointReads::Open(const v1::Checkpoint& chec
         "checkpoint %s of job %s is gone; only those with a tag, and the newest, are kept",
         checkpoint.id(), Quote(checkpoint.job())));
   }
-  const std::string key = ShardFilePath(folder, shard, checkpoint.files_size()).string() +
-                          checkpoint.files(shard).xxh64();
-  VerifiedFile::BlockSums known;
-  {
+  std::vector<std::string> keys;
+  const ShardChain::KnownSums known = [&](const Path& path, const std::string& xxh64) {
     const absl::MutexLock lock(&mu_);
-    if (const auto found = verified_.find(key); found != verified_.end()) known = found->second;
-  }
+    const auto found = verified_.find(keys.emplace_back(path.string() + xxh64));
+    return found != verified_.end() ? found->second : nullptr;
+  };
   PARAMD_CO_ASSIGN_OR_RETURN(
-      ShardFile file,
-      co_await ShardFile::Open(files, folder, checkpoint, shard, resources_.backend, known, work));
-  if (known != nullptr) co_return file;
+      ShardChain chain,
+      co_await ShardChain::Open(files, folder, checkpoint, shard, resources_.backend, known, work));
   const absl::MutexLock lock(&mu_);
+  if (verified_.contains(keys.back())) co_return chain;
   if (verified_.size() >= kMaxRemembered || verified_sums_ > kMaxRememberedSums) {
     verified_.clear();
     verified_sums_ = 0;
   }
-  verified_[key] = file.file.sums();
-  verified_sums_ += file.file.sums()->size();
-  co_return file;
+  for (size_t i = 0; const ShardFile& file : chain.files()) {
+    verified_[keys[i++]] = file.file.sums();
+    verified_sums_ += file.file.sums()->size();
+  }
+  co_return chain;
 }
 
-Task<absl::StatusOr<ShardFile>> CheckpointReads::OpenTemporary(const v1::Checkpoint& checkpoint,
-                                                               int shard, BulkWork& work) {
-  std::shared_ptr<const Temporary> kept;
-  {
-    const absl::MutexLock lock(&mu_);
-    if (const auto found = temporaries_.find(checkpoint.id()); found != temporaries_.end()) {
-      kept = found->second;
-    }
-  }
-  if (kept == nullptr) {
-    co_return absl::NotFoundError(
-        "the snapshot is gone: the call that opened it has ended, or a shard has restarted");
-  }
+Task<absl::StatusOr<ShardChain>> CheckpointReads::OpenTemporary(const v1::Checkpoint& checkpoint,
+                                                                int shard, BulkWork& work) {
+  PARAMD_CO_ASSIGN_OR_RETURN(const auto kept, temporaries_.Find(checkpoint.id()));
+  if (kept->file == nullptr)
+    co_return Invalid("%s is an id for ReadChanges", Quote(checkpoint.id()));
   const std::shared_ptr<const OpenFile> opened(kept, kept->file.get());
   PARAMD_CO_ASSIGN_OR_RETURN(
       VerifiedFile file,
       co_await VerifiedFile::Open(opened, checkpoint.files(shard), nullptr, work));
-  co_return ShardFile::Read(std::move(file), checkpoint, shard, resources_.backend);
+  co_return ShardChain::Of(std::move(file), checkpoint, shard, resources_.backend);
 }
 
-void CheckpointReads::ExpectTemporary(const std::string& id) {
-  const absl::MutexLock lock(&mu_);
-  temporaries_[id] = nullptr;
-}
-
-void CheckpointReads::KeepTemporary(const std::string& id, Temporary temporary) {
-  const auto free = [this](const Temporary* freed) {
-    delete freed;
-    --live_temporaries_;
-    resources_.memory.freed().NotifyAll();
-  };
-  ++live_temporaries_;
-  const std::shared_ptr<const Temporary> kept(new Temporary(std::move(temporary)), free);
-  const absl::MutexLock lock(&mu_);
-  if (const auto found = temporaries_.find(id); found != temporaries_.end()) found->second = kept;
-}
-
-// The file is closed after the lock is released.
-void CheckpointReads::DropTemporary(const std::string& id) {
-  mu_.Lock();
-  const auto dropped = temporaries_.extract(id);
-  mu_.Unlock();
-}
-
-void CheckpointReads::DropTemporaries() {
-  mu_.Lock();
-  const auto dropped = std::exchange(temporaries_, {});
-  mu_.Unlock();
-}
-
-Task<std::optional<MemoryPool::Reservation>> CheckpointReads::ReserveTemporary(int64_t bytes,
-                                                                               const Call& call) {
-  std::optional<MemoryPool::Reservation> memory;
-  const auto is_settled = [&] {
-    // First, since the last of them may go in between.
-    const bool may_wait = live_temporaries_ > 0;
-    memory = resources_.memory.TryCopy(bytes);
-    return memory || !may_wait;
-  };
-  const Call brief = call.Until(resources_.executor.Now() + kWaitForEarlierCopies);
-  (co_await brief.Await(resources_.memory.freed(), is_settled, [] { return ""; })).IgnoreError();
-  co_return memory;
-}
-
-Task<absl::Status> CheckpointReads::Read(const v1::ReadCheckpointRequest& request,
-                                         const Send& send) {
+Task<absl::Status> CheckpointReads::Read(const v1::ReadCheckpointRequest& request, const Send& send,
+                                         const Call& call) {
   const v1::Checkpoint& checkpoint = request.checkpoint();
   const bool is_temporary = checkpoint.id().starts_with(kSnapshotPrefix);
   if (resources_.folder == nullptr && !is_temporary) co_return NoDataFolder();
@@ -307,26 +271,27 @@ Task<absl::Status> CheckpointReads::Read(const v1::ReadCheckpointRequest& reques
                       Quote(checkpoint.id()));
   }
   co_await resources_.executor.SwitchTo(Lane::kBulk);
-  const absl::Status status = co_await CatchErrors(ReadFiles(request, send));
+  const absl::Status status = co_await CatchErrors(ReadFiles(request, send, call));
   co_await resources_.executor.SwitchTo(Lane::kCalls);
   co_return status;
 }
 
 Task<absl::Status> CheckpointReads::ReadFiles(const v1::ReadCheckpointRequest& request,
-                                              const Send& send) {
+                                              const Send& send, const Call& call) {
   const v1::Checkpoint& checkpoint = request.checkpoint();
   const auto open = checkpoint.id().starts_with(kSnapshotPrefix) ? &CheckpointReads::OpenTemporary
                                                                  : &CheckpointReads::Open;
   const auto add_tensor = request.state() ? &FileRead::AddTensorState : &FileRead::AddTensor;
   const auto add_table = request.state() ? &FileRead::AddTableState : &FileRead::AddTable;
-  BulkWork work{Call(resources_.executor)};
+  BulkWork work(call);
   for (int shard = resources_.partition; shard < checkpoint.files_size();
        shard += resources_.partition_count) {
-    PARAMD_CO_ASSIGN_OR_RETURN(const ShardFile file,
+    PARAMD_CO_ASSIGN_OR_RETURN(const ShardChain chain,
                                co_await (this->*open)(checkpoint, shard, work));
+    const ShardFile& file = chain.newest();
     if (request.average()) PARAMD_CO_RETURN_IF_ERROR(file.config.CheckHasAverage());
     work.Begin("reading " + QuotePath(file.file.path()), 0);
-    FileRead read(file, request.average(), send, work);
+    FileRead read(chain, request.average(), resources_.memory.limit_bytes(), send, work);
     for (const auto& name : request.tensors())
       PARAMD_CO_RETURN_IF_ERROR(co_await (read.*add_tensor)(name));
     for (const auto& name : request.tables())

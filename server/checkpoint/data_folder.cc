@@ -29,7 +29,13 @@ absl::StatusOr<std::unique_ptr<DataFolder>> DataFolder::Open(FileSystem& files, 
   if (!locked) return Forbidden("another server uses %s as shard %d", QuotePath(absolute), shard);
   // The folder above is not ours, and may not be readable.
   files.SyncFolder(absolute.parent_path()).IgnoreError();
-  return std::unique_ptr<DataFolder>(new DataFolder(files, absolute, shard, std::move(lock)));
+  std::unique_ptr<DataFolder> folder(new DataFolder(files, absolute, shard, std::move(lock)));
+  const Path probe = absolute / absl::StrCat(".shard-", shard, ".link");
+  files.RemoveFile(probe).IgnoreError();
+  const absl::Status linked = files.Link(folder->lock_->path(), probe);
+  folder->can_link_ = linked.ok() || absl::IsResourceExhausted(linked);
+  files.RemoveFile(probe).IgnoreError();
+  return folder;
 }
 
 Path DataFolder::LogFolder(const std::string& job, uint64_t job_id) const {

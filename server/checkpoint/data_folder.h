@@ -23,6 +23,12 @@ class DataFolder {
 
   FileSystem& files() const { return files_; }
   const Path& root() const { return root_; }
+  // Whether its file system has hard links.
+  bool can_link() const { return can_link_; }
+  // Whether shard 0 uses it too.
+  bool is_leaders() const { return files_.Exists(root_ / "shard-0.lock"); }
+  // For the rows that do not fit in this shard's memory.
+  Path RowsFolder() const { return root_ / ("shard-" + std::to_string(shard_) + ".rows"); }
   Path JobFolder(const std::string& job) const { return root_ / "jobs" / job; }
   Path CheckpointsOf(const std::string& job) const { return JobFolder(job) / "checkpoints"; }
   Path CheckpointFolder(const std::string& job, const std::string& id) const {
@@ -65,6 +71,7 @@ class DataFolder {
   const Path root_;
   const int shard_;
   const std::unique_ptr<OpenFile> lock_;
+  bool can_link_ = false;
 };
 
 }  // namespace paramd::server

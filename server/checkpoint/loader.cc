@@ -49,34 +49,54 @@ Task<absl::Status> LoadTensor(const ShardFile& from, const ShardFileMap::Tensor&
   co_return from.file.ReadAt(stored.norms, states.data(), states.size() * sizeof(float));
 }
 
-// The table's clock starts at 0, so they were written at or before that.
-absl::Status LoadRows(const ShardFile& from, const StoredRows& rows, const std::string& table,
-                      RowStore& store) {
-  std::vector<RowStore::Entry> entries;
-  for (size_t i = 0; i < rows.ids.size(); ++i) {
-    if (rows.idle[i] < 0 || rows.idle[i] > kMaxStep) {
-      return absl::DataLossError(absl::StrFormat("%s counts %d idle steps of a row",
-                                                 QuotePath(from.file.path()), rows.idle[i]));
-    }
-    entries.push_back({.id = rows.ids[i], .written_at = -rows.idle[i], .updates = rows.updates[i]});
-  }
-  return store.Load(entries, rows.images.data(), table);
-}
-
-Task<absl::Status> LoadStore(const ShardFile& from, const ShardFileMap::Rows& stored,
-                             const std::string& table, RowStore& store,
-                             const ShardResources& resources, BulkWork& work) {
+Task<absl::Status> LoadStore(const ShardChain& from, int table, bool is_candidates,
+                             TieredRows& store, const ShardResources& resources, BulkWork& work) {
   const auto is_own = [&](int64_t id) {
     return ShardOfRow(id, resources.partition_count) == resources.partition;
   };
-  StoredRows rows;
-  for (StoredRowReader reader(from, stored); !reader.done();) {
+  PARAMD_CO_ASSIGN_OR_RETURN(StoredRowReader reader,
+                             co_await StoredRowReader::Open(from, table, is_candidates,
+                                                            resources.memory.limit_bytes(), work));
+  while (!reader.done()) {
+    StoredRows rows;
     PARAMD_CO_RETURN_IF_ERROR(reader.Next(is_own, rows));
-    if (!rows.ids.empty()) PARAMD_CO_RETURN_IF_ERROR(LoadRows(from, rows, table, store));
-    PARAMD_CO_RETURN_IF_ERROR(
-        co_await work.Advance(std::ssize(rows.ids) * store.slots().row_bytes()));
+    const int64_t bytes = std::ssize(rows.ids) * store.hot().slots().row_bytes();
+    for (int64_t& time : rows.idle) time = store.hot().clock() - time;
+    if (!rows.ids.empty()) {
+      PARAMD_CO_RETURN_IF_ERROR(store.Load({std::move(rows.ids), std::move(rows.updates),
+                                            std::move(rows.idle), std::move(rows.images)}));
+    }
+    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(bytes));
   }
   co_return absl::OkStatus();
+}
+
+// Goes on with the journal that the files have, up to `position`.
+absl::Status LoadJournal(const ShardChain& from, int table, bool is_candidates, int64_t position,
+                         TieredRows& store) {
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<ShardChain::Table> links, from.FindTable(table));
+  int64_t last = 0;
+  for (const ShardChain::Table& link : links) {
+    const ShardFileMap::Rows& place = link.place->Of(is_candidates);
+    const VerifiedFile& file = link.file->file;
+    std::vector<IdJournal::Run> runs(place.run_count);
+    PARAMD_RETURN_IF_ERROR(file.ReadAt(place.runs, runs.data(), runs.size() * sizeof(runs[0])));
+    store.journal().ForgetThrough(runs.empty() ? position : std::min(runs[0].position, position));
+    std::vector<int64_t> ids;
+    for (int64_t first = 0; const IdJournal::Run& run : runs) {
+      if (run.count == 0) continue;
+      if (run.count < 0 || run.count > place.touched_count - first || run.position < last ||
+          run.position > position) {
+        return absl::DataLossError(QuotePath(file.path()) + " has its changed ids out of order");
+      }
+      ids.resize(run.count);
+      PARAMD_RETURN_IF_ERROR(file.ReadAt(place.touched_ids + first * int64_t{sizeof(int64_t)},
+                                         ids.data(), ids.size() * sizeof(int64_t)));
+      store.journal().Add(last = run.position, ids, store.size());
+      first += run.count;
+    }
+  }
+  return absl::OkStatus();
 }
 
 // Unless all agree on the shard of each tensor's first block, some blocks would stay at zero.
@@ -90,8 +110,10 @@ absl::Status CheckPlacements(const JobLayout& layout, std::map<std::string, int>
   return absl::OkStatus();
 }
 
-Task<absl::Status> LoadFile(const ShardFile& from, const Model& model,
-                            const ShardResources& resources, BulkWork& work) {
+Task<absl::Status> LoadChain(const ShardChain& chain, const Model& model,
+                             std::optional<int64_t> journals_through,
+                             const ShardResources& resources, BulkWork& work) {
+  const ShardFile& from = chain.newest();
   if (const absl::Status status = CheckSameStorage(from.config, model.config); !status.ok()) {
     co_return absl::DataLossError(absl::StrFormat("%s does not fit its manifest: %s",
                                                   QuotePath(from.file.path()), status.message()));
@@ -99,54 +121,71 @@ Task<absl::Status> LoadFile(const ShardFile& from, const Model& model,
   work.Begin("loading " + QuotePath(from.file.path()), 0);
   const v1::JobSpec& spec = model.layout.spec();
   for (int i = 0; i < spec.tensors_size(); ++i) {
-    PARAMD_CO_ASSIGN_OR_RETURN(const int stored, from.layout.FindTensor(spec.tensors(i).name()));
+    PARAMD_CO_ASSIGN_OR_RETURN(const int index, from.layout.FindTensor(spec.tensors(i).name()));
+    PARAMD_CO_ASSIGN_OR_RETURN(const ShardChain::Tensor stored, chain.FindTensor(index));
     PARAMD_CO_RETURN_IF_ERROR(
-        co_await LoadTensor(from, from.map.tensors[stored], *model.tensors[i], work));
+        co_await LoadTensor(*stored.file, *stored.place, *model.tensors[i], work));
   }
-  for (int i = 0; i < spec.tables_size(); ++i) {
-    PARAMD_CO_ASSIGN_OR_RETURN(const int stored, from.layout.FindTable(spec.tables(i).name()));
-    RowTable& table = *model.tables[i];
-    const ShardFileMap::Table& place = from.map.tables[stored];
-    PARAMD_CO_RETURN_IF_ERROR(
-        co_await LoadStore(from, place.rows, table.name(), table.rows(), resources, work));
-    if (table.candidates() == nullptr) continue;
-    PARAMD_CO_RETURN_IF_ERROR(co_await LoadStore(from, place.candidates, table.name(),
-                                                 *table.candidates(), resources, work));
+  for (const std::shared_ptr<RowTable>& table : model.tables) {
+    PARAMD_CO_ASSIGN_OR_RETURN(const int index, from.layout.FindTable(table->name()));
+    for (int kind = 0; kind < (table->candidates() != nullptr ? 2 : 1); ++kind) {
+      const bool is_candidates = kind == 1;
+      TieredRows& store = is_candidates ? *table->candidates() : *table->rows();
+      PARAMD_CO_RETURN_IF_ERROR(
+          co_await LoadStore(chain, index, is_candidates, store, resources, work));
+      if (!journals_through) continue;
+      PARAMD_CO_RETURN_IF_ERROR(LoadJournal(chain, index, is_candidates, *journals_through, store));
+    }
   }
   co_return absl::OkStatus();
+}
+
+// Makes the model count as changed at `position`, as far as it will not know better.
+void StartHistory(const Model& model, int64_t position, const ChangeCursor* cursor,
+                  bool has_journals) {
+  for (const auto& tensor : model.tensors) tensor->MarkChanged(position);
+  for (size_t i = 0; i < model.tables.size(); ++i) {
+    RowTable& table = *model.tables[i];
+    if (cursor != nullptr) table.SetClock(cursor->clocks[i]);
+    if (has_journals) continue;
+    table.rows()->journal().ForgetThrough(position);
+    if (table.candidates() != nullptr) table.candidates()->journal().ForgetThrough(position);
+  }
 }
 
 }  // namespace
 
 Task<absl::Status> LoadCheckpoint(const Path& checkpoint_folder, const v1::Checkpoint& checkpoint,
-                                  const Model& model, const ShardResources& resources,
-                                  BulkWork& work) {
+                                  const Model& model, int64_t position, const ChangeCursor* cursor,
+                                  const ShardResources& resources, BulkWork& work) {
   FileSystem& files = resources.folder->files();
   const int stored_shards = checkpoint.files_size();
+  // The journals of several files would have to be merged.
+  std::optional<int64_t> journals_through;
+  if (cursor != nullptr && stored_shards == resources.partition_count) journals_through = position;
+  StartHistory(model, position, cursor, journals_through.has_value());
+  const ShardChain::KnownSums none;
   std::map<std::string, int> first_shards;
   if (stored_shards == resources.partition_count) {
     PARAMD_CO_RETURN_IF_ERROR(CheckPlacements(model.layout, first_shards));
   }
   for (int shard = 0; shard < stored_shards; ++shard) {
     if (stored_shards == resources.partition_count && shard != resources.partition) continue;
-    const absl::StatusOr<ShardFile> file = co_await ShardFile::Open(
-        files, checkpoint_folder, checkpoint, shard, resources.backend, nullptr, work);
+    const absl::StatusOr<ShardChain> chain = co_await ShardChain::Open(
+        files, checkpoint_folder, checkpoint, shard, resources.backend, none, work);
     // Not damage, so the job does not quietly go back to an older checkpoint.
-    if (!file.ok() && stored_shards != resources.partition_count &&
+    if (!chain.ok() && stored_shards != resources.partition_count &&
         !files.Exists(ShardFilePath(checkpoint_folder, shard, stored_shards))) {
       co_return Forbidden(
           "%s; on another number of shards than %d, each needs the files of all, so copy the "
           ".safetensors files under every old shard's `jobs` to the same paths in its data folder",
-          file.status().message(), stored_shards);
+          chain.status().message(), stored_shards);
     }
-    PARAMD_CO_RETURN_IF_ERROR(file.status());
+    PARAMD_CO_RETURN_IF_ERROR(chain.status());
+    const ShardFile& file = chain->newest();
     PARAMD_CO_RETURN_IF_ERROR(
-        Within(QuotePath(file->file.path()), CheckPlacements(file->layout, first_shards)));
-    PARAMD_CO_RETURN_IF_ERROR(co_await LoadFile(*file, model, resources, work));
-  }
-  for (const auto& table : model.tables) {
-    table->rows().FinishLoading();
-    if (table->candidates() != nullptr) table->candidates()->FinishLoading();
+        Within(QuotePath(file.file.path()), CheckPlacements(file.layout, first_shards)));
+    PARAMD_CO_RETURN_IF_ERROR(co_await LoadChain(*chain, model, journals_through, resources, work));
   }
   co_return absl::OkStatus();
 }

@@ -3,66 +3,171 @@
 #include <memory>
 #include <utility>
 
-#include "common/base/text.h"
 #include "server/checkpoint/catalog.h"
 #include "server/checkpoint/data_folder.h"
+#include "server/checkpoint/shard_file.h"
+#include "server/checkpoint/shard_file_writer.h"
 
 namespace paramd::server {
 namespace {
 
-Task<absl::StatusOr<v1::CheckpointFile>> SaveToFolder(const peer::Record& record,
-                                                      Snapshot& snapshot,
-                                                      const ShardResources& resources,
-                                                      BulkWork& work) {
+// A load opens and checks each of them.
+constexpr int kBasesBeforeCompaction = 16;
+
+// Null unless the shard can tell what has changed since the cursor.
+std::shared_ptr<Snapshot> SnapshotSince(const std::string& text, const ChangeCursor& present,
+                                        const std::shared_ptr<const Model>& model,
+                                        const ShardResources& resources,
+                                        Snapshot::Options options) {
+  const absl::StatusOr<ChangeCursor> since = ChangeCursor::Parse(text);
+  if (!since.ok() || since->job_id != present.job_id || since->position > present.position ||
+      !Snapshot::CanTellChanges(*model, *since, options.view)) {
+    return nullptr;
+  }
+  options.since = &*since;
+  return std::make_shared<Snapshot>(model, resources, options);
+}
+
+// Null unless it is worth while to build on the base.
+std::shared_ptr<Snapshot> SnapshotOnBase(const v1::Checkpoint& base, const ChangeCursor& present,
+                                         const std::shared_ptr<const Model>& model,
+                                         const ShardResources& resources) {
+  if (base.files_size() != resources.partition_count || !resources.folder->can_link() ||
+      base.files(resources.partition).bases_size() >= kMaxBases) {
+    return nullptr;
+  }
+  // Somebody may have removed it by hand.
+  const Path folder = resources.folder->CheckpointFolder(base.job(), base.id());
+  if (!resources.folder->files().Exists(
+          ShardFilePath(folder, resources.partition, resources.partition_count)))
+    return nullptr;
+  std::shared_ptr<Snapshot> changes =
+      SnapshotSince(base.change_cursor(), present, model, resources, {.has_journals = true});
+  if (changes == nullptr) return nullptr;
+  const int64_t saved = changes->whole_bytes() - changes->known_bytes();
+  return saved >= std::max(changes->known_bytes(), resources.least_saving_bytes) ? changes
+                                                                                 : nullptr;
+}
+
+// Hard links make the folder complete in itself, so any other can be removed.
+absl::Status LinkBases(const v1::Checkpoint& base, const Path& folder,
+                       const ShardResources& resources, v1::CheckpointFile& written) {
+  const int shard = resources.partition;
+  const int shards = resources.partition_count;
+  const Path source = resources.folder->CheckpointFolder(base.job(), base.id());
+  const v1::CheckpointFile& last = base.files(shard);
+  *written.mutable_bases() = last.bases();
+  written.add_bases()->set_bytes(last.bytes());
+  written.mutable_bases()->rbegin()->set_xxh64(last.xxh64());
+  written.set_base_id(last.bases().empty() ? base.id() : last.base_id());
+  for (int i = 0; i < written.bases_size(); ++i) {
+    const Path from = i < last.bases_size() ? BaseFilePath(source, shard, shards, i)
+                                            : ShardFilePath(source, shard, shards);
+    PARAMD_RETURN_IF_ERROR(
+        resources.folder->files().Link(from, BaseFilePath(folder, shard, shards, i)));
+  }
+  return absl::OkStatus();
+}
+
+bool WantsCompaction(const v1::CheckpointFile& file, bool has_long_log) {
+  if (file.bases().empty()) return false;
+  int64_t changes = file.bytes();
+  for (int i = 1; i < file.bases_size(); ++i) changes += file.bases(i).bytes();
+  return has_long_log || file.bases_size() >= kBasesBeforeCompaction ||
+         2 * changes >= file.bases(0).bytes();
+}
+
+Task<absl::Status> SaveToFolder(const peer::Record& record, const PendingSave& save,
+                                const ShardResources& resources, peer::Verdict& verdict,
+                                BulkWork& work) {
   const DataFolder& data = *resources.folder;
   const Path folder = data.CheckpointFolder(record.job(), record.save().checkpoint());
-  // The leader may have given it up already. Marked again, it is cleared away later.
-  if (resources.is_on_leader && !data.files().Exists(folder)) {
-    PARAMD_CO_RETURN_IF_ERROR(Catalog(data, record.job()).Begin(record.save().checkpoint()));
-  }
   PARAMD_CO_RETURN_IF_ERROR(data.Make(folder));
-  // Without the leader's mark `unfinished`, a file alone would look like a damaged checkpoint.
+  // The leader may have given it up already. Marked again, it is cleared away later.
+  if (data.is_leaders())
+    PARAMD_CO_RETURN_IF_ERROR(Catalog(data, record.job()).Begin(record.save().checkpoint()));
+  // Without the mark `unfinished`, a file alone would look like a damaged checkpoint.
   PARAMD_CO_RETURN_IF_ERROR(data.files().SyncFolder(folder));
   const Path path = ShardFilePath(folder, resources.partition, resources.partition_count);
   PARAMD_CO_ASSIGN_OR_RETURN(AtomicFile whole, AtomicFile::Begin(data.files(), path));
-  PARAMD_CO_ASSIGN_OR_RETURN(v1::CheckpointFile written,
-                             co_await snapshot.Write(whole.file(), work));
-  PARAMD_CO_RETURN_IF_ERROR(whole.Publish());
-  co_return written;
+  v1::CheckpointFile& written = *verdict.mutable_file();
+  PARAMD_CO_ASSIGN_OR_RETURN(
+      written, co_await WriteShardFile(*save.snapshot, whole.file(), resources, work));
+  if (save.snapshot->has_only_changes()) {
+    PARAMD_CO_RETURN_IF_ERROR(LinkBases(record.save().base(), folder, resources, written));
+  }
+  verdict.set_wants_compaction(WantsCompaction(written, save.has_long_log));
+  co_return whole.Publish();
 }
 
-Task<absl::StatusOr<v1::CheckpointFile>> SaveTemporary(const std::string& id, Snapshot& snapshot,
-                                                       const ShardResources& resources,
-                                                       CheckpointReads& reads, BulkWork& work) {
-  CheckpointReads::Temporary temporary;
-  if (const DataFolder* const data = resources.folder; data != nullptr) {
-    PARAMD_CO_ASSIGN_OR_RETURN(temporary.file, data->files().Temporary(data->root()));
-  } else {
-    temporary.memory = co_await reads.ReserveTemporary(snapshot.model_bytes(), work.call());
-    if (!temporary.memory) {
-      co_return Exhausted("a copy of the job takes %s, which the memory limit of %s cannot spare",
-                          FormatBytes(snapshot.model_bytes()),
-                          FormatBytes(resources.memory.limit_bytes()));
-    }
-    PARAMD_CO_ASSIGN_OR_RETURN(File in_memory, File::Temporary(std::nullopt));
-    temporary.file = std::make_unique<File>(std::move(in_memory));
+void ListChanges(const Snapshot& snapshot, const PieceSpool& spool,
+                 v1::OpenChangesResponse& changes) {
+  for (int i = 0; i < std::ssize(snapshot.tensors()); ++i) {
+    if (snapshot.tensors()[i].is_included) changes.add_tensors(i);
   }
-  PARAMD_CO_ASSIGN_OR_RETURN(v1::CheckpointFile written,
-                             co_await snapshot.Write(*temporary.file, work));
-  reads.KeepTemporary(id, std::move(temporary));
-  co_return written;
+  changes.mutable_rows()->Add(spool.rows().begin(), spool.rows().end());
+  changes.mutable_deleted()->Add(spool.deleted().begin(), spool.deleted().end());
+}
+
+Task<absl::Status> SaveTemporary(const peer::Save& request, Snapshot& snapshot,
+                                 const ShardResources& resources, Temporaries& temporaries,
+                                 peer::Verdict& verdict, BulkWork& work) {
+  PARAMD_CO_ASSIGN_OR_RETURN(Temporaries::Temporary temporary,
+                             co_await temporaries.Make(snapshot.known_bytes(), work.call()));
+  if (request.has_changes()) {
+    PieceSpool spool(std::move(temporary.file));
+    PARAMD_CO_RETURN_IF_ERROR(co_await spool.Fill(snapshot, work));
+    ListChanges(snapshot, spool, *verdict.mutable_changes());
+    temporary.changes.emplace(
+        Temporaries::Changes{std::move(spool), snapshot.model().layout, request.changes()});
+  } else {
+    PARAMD_CO_ASSIGN_OR_RETURN(*verdict.mutable_file(),
+                               co_await WriteShardFile(snapshot, *temporary.file, resources, work));
+  }
+  temporaries.Keep(request.checkpoint(), std::move(temporary));
+  co_return absl::OkStatus();
 }
 
 }  // namespace
 
-Task<absl::StatusOr<v1::CheckpointFile>> SaveSnapshot(const peer::Record& record,
-                                                      Snapshot& snapshot,
-                                                      const ShardResources& resources,
-                                                      CheckpointReads& reads, const Call& call) {
-  BulkWork work(call);
-  if (!record.save().temporary())
-    co_return co_await SaveToFolder(record, snapshot, resources, work);
-  co_return co_await SaveTemporary(record.save().checkpoint(), snapshot, resources, reads, work);
+PendingSave BeginSave(const peer::Record& record, const std::shared_ptr<const Model>& model,
+                      const ShardResources& resources) {
+  const peer::Save& request = record.save();
+  PendingSave save{.cursor = {record.job_id(), record.position(), model->clock_origin}};
+  for (const std::shared_ptr<RowTable>& table : model->tables) {
+    table->StartJournals();
+    save.cursor.clocks.push_back(table->clock());
+  }
+  Snapshot::Options options{.only = request.has_only() ? &request.only() : nullptr,
+                            .has_journals = !request.temporary()};
+  if (request.has_changes())
+    options.view = request.changes().average() ? RowView::kAverage : RowView::kWeights;
+  if (const std::string& since = request.changes().since(); !since.empty()) {
+    save.snapshot = SnapshotSince(since, save.cursor, model, resources, options);
+    return save;
+  }
+  if (request.has_base())
+    save.snapshot = SnapshotOnBase(request.base(), save.cursor, model, resources);
+  if (save.snapshot == nullptr)
+    save.snapshot = std::make_shared<Snapshot>(model, resources, options);
+  return save;
+}
+
+Task<absl::StatusOr<peer::Verdict>> FinishSave(const peer::Record& record, const PendingSave& save,
+                                               const ShardResources& resources,
+                                               Temporaries& temporaries, const Call& call) {
+  if (save.snapshot == nullptr) co_return absl::OutOfRangeError("the cursor is too old");
+  const peer::Save& request = record.save();
+  peer::Verdict verdict;
+  verdict.set_change_cursor(save.cursor.ToText());
+  BulkWork work(request.temporary() ? call.Unless(temporaries.WhileExpected(request.checkpoint()))
+                                    : call);
+  Task<absl::Status> writing =
+      request.temporary()
+          ? SaveTemporary(request, *save.snapshot, resources, temporaries, verdict, work)
+          : SaveToFolder(record, save, resources, verdict, work);
+  PARAMD_CO_RETURN_IF_ERROR(co_await writing);
+  co_return verdict;
 }
 
 }  // namespace paramd::server

@@ -1,17 +1,31 @@
 #pragma once
 
-#include "absl/status/statusor.h"
-#include "server/checkpoint/checkpoint_reads.h"
+#include <memory>
+#include <string>
+
 #include "server/checkpoint/snapshot.h"
+#include "server/checkpoint/temporaries.h"
 #include "server/records/records.h"
 
 namespace paramd::server {
 
-// Writes the snapshot where its Save record says: into the data folder, or into a temporary file,
-// which `reads` then keeps. For Lane::kBulk.
-Task<absl::StatusOr<v1::CheckpointFile>> SaveSnapshot(const peer::Record& record,
-                                                      Snapshot& snapshot,
-                                                      const ShardResources& resources,
-                                                      CheckpointReads& reads, const Call& call);
+// A Save record on one shard, between its two halves.
+struct PendingSave {
+  // Null if the changes that it asks for are no longer known.
+  std::shared_ptr<Snapshot> snapshot;
+  ChangeCursor cursor;
+  // Only a checkpoint without bases lets the log be trimmed.
+  bool has_long_log = false;
+};
+
+// In the task that changes the model, at the record's place.
+PendingSave BeginSave(const peer::Record& record, const std::shared_ptr<const Model>& model,
+                      const ShardResources& resources);
+
+// Writes the snapshot where the record says: into the data folder, or into a temporary file. For
+// Lane::kBulk.
+Task<absl::StatusOr<peer::Verdict>> FinishSave(const peer::Record& record, const PendingSave& save,
+                                               const ShardResources& resources,
+                                               Temporaries& temporaries, const Call& call);
 
 }  // namespace paramd::server

@@ -9,7 +9,7 @@
 
 // A message as a JSON file that carries its format version and its own checksum:
 //
-//   {"format": 2, "xxh64": "<of the content's bytes, seeded with the format>", "content": {...}}
+//   {"format": 3, "xxh64": "<of the content's bytes, seeded with the format>", "content": {...}}
 namespace paramd::server {
 
 absl::Status WriteSealed(FileSystem& files, const Path& path,

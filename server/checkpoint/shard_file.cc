@@ -19,8 +19,7 @@ constexpr char kLayoutKey[] = "paramd.layout";
 // Fills `map`, with each offset from place(name, dtype, shape).
 template <class Place>
 void Describe(const JobLayout& layout, const JobConfig& config, int shard,
-              const std::vector<ShardFileMap::Counts>& counts, const Place& place,
-              ShardFileMap& map) {
+              const ShardFileMap::Contents& contents, const Place& place, ShardFileMap& map) {
   map = ShardFileMap();
   const v1::JobSpec& spec = layout.spec();
   for (int i = 0; i < spec.tensors_size(); ++i) {
@@ -29,7 +28,9 @@ void Describe(const JobLayout& layout, const JobConfig& config, int shard,
     const DenseTensor::Geometry geometry(
         layout.blocks(i), shard, ShapeOf(spec.tensors(i)),
         optimizer != nullptr ? optimizer->traits() : kernels::OptimizerTraits());
-    ShardFileMap::Tensor& tensor = map.tensors.emplace_back(ShardFileMap::Tensor{geometry});
+    ShardFileMap::Tensor& tensor =
+        map.tensors.emplace_back(ShardFileMap::Tensor{geometry, contents.tensors[i]});
+    if (!tensor.is_included) continue;
     tensor.values =
         place("values/" + name, "F32", {1 + geometry.state_slots, geometry.local_elements});
     tensor.updates = place("updates/" + name, "I64", {1});
@@ -40,36 +41,53 @@ void Describe(const JobLayout& layout, const JobConfig& config, int shard,
   }
   for (int i = 0; i < spec.tables_size(); ++i) {
     const std::string& name = spec.tables(i).name();
-    const auto floats = static_cast<int64_t>(
-        RowTable::ImageFloats(spec.tables(i).dim(), config.tables[i].optimizer->traits()));
-    const auto describe = [&](const std::string& prefix, int64_t count) {
-      const auto column = [&](const char* kind, const char* type) {
-        return place(absl::StrCat(prefix, kind, "/", name), type, {count});
+    const RowFormat format(spec.tables(i), config.tables[i].optimizer->traits());
+    const auto floats = static_cast<int64_t>(format.Floats(RowView::kImage));
+    const ShardFileMap::Contents::Table& held = contents.tables[i];
+    const auto describe = [&](const std::string& prefix,
+                              const ShardFileMap::Contents::Counts& counts) {
+      const auto array = [&](const char* kind, const char* type, std::vector<int64_t> shape) {
+        return place(absl::StrCat(prefix, kind, "/", name), type, std::move(shape));
       };
       ShardFileMap::Rows rows{
-          .count = count, .ids = column("ids", "I64"), .updates = column("updates", "U32")};
-      if (counts[i].has_idle) rows.idle = column("idle", "I64");
+          .count = counts.rows, .touched_count = counts.touched, .run_count = counts.runs};
+      if (counts.runs > 0) rows.runs = array("touched_runs", "I64", {counts.runs, 2});
+      if (counts.touched > 0) rows.touched_ids = array("touched_ids", "I64", {counts.touched});
+      if (counts.rows == 0 && !prefix.empty()) return rows;
+      rows.ids = array("ids", "I64", {counts.rows});
+      rows.updates = array("updates", "U32", {counts.rows});
+      if (held.has_idle) rows.idle = array("idle", "I64", {counts.rows});
       return rows;
     };
     ShardFileMap::Table& table = map.tables.emplace_back();
-    table.rows = describe("", counts[i].rows);
+    table.rows = describe("", held.rows);
     table.rows.image_floats = floats;
-    table.rows.images = place("values/" + name, "F32", {counts[i].rows, floats});
-    if (counts[i].candidates > 0) table.candidates = describe("candidate_", counts[i].candidates);
+    table.rows.images = place("values/" + name, "F32", {held.rows.rows, floats});
+    table.candidates = describe("candidate_", held.candidates);
+    if (held.has_clock) table.clock = place("clock/" + name, "I64", {1});
   }
 }
 
-std::vector<ShardFileMap::Counts> CountsIn(const safetensors::Header& header,
-                                           const v1::JobSpec& spec,
-                                           const v1::CheckpointFile& expected) {
-  std::vector<ShardFileMap::Counts> counts;
-  for (int i = 0; i < spec.tables_size(); ++i) {
-    const auto ids = header.arrays.find("candidate_ids/" + spec.tables(i).name());
-    counts.push_back({expected.rows(i),
-                      ids == header.arrays.end() ? 0 : ids->second.bytes / int64_t{sizeof(int64_t)},
-                      header.arrays.contains("idle/" + spec.tables(i).name())});
+ShardFileMap::Contents ContentsOf(const safetensors::Header& header, const v1::JobSpec& spec,
+                                  bool has_bases) {
+  ShardFileMap::Contents contents;
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    contents.tensors.push_back(!has_bases || header.arrays.contains("values/" + tensor.name()));
   }
-  return counts;
+  for (const v1::TableSpec& table : spec.tables()) {
+    const auto counts = [&](const char* prefix) {
+      const auto length = [&](const char* kind) {
+        const auto array = header.arrays.find(absl::StrCat(prefix, kind, "/", table.name()));
+        return array == header.arrays.end() ? 0 : array->second.bytes / int64_t{sizeof(int64_t)};
+      };
+      return ShardFileMap::Contents::Counts{length("ids"), length("touched_ids"),
+                                            length("touched_runs") / 2};
+    };
+    contents.tables.push_back({counts(""), counts("candidate_"),
+                               header.arrays.contains("idle/" + table.name()),
+                               header.arrays.contains("clock/" + table.name())});
+  }
+  return contents;
 }
 
 absl::StatusOr<safetensors::Header> ReadVerifiedHeader(const VerifiedFile& file, int64_t size) {
@@ -86,6 +104,11 @@ Path ShardFilePath(const Path& checkpoint_folder, int shard, int shard_count) {
   return checkpoint_folder / absl::StrCat("shard-", shard, "-of-", shard_count, ".safetensors");
 }
 
+Path BaseFilePath(const Path& checkpoint_folder, int shard, int shard_count, int base) {
+  return ShardFilePath(checkpoint_folder, shard, shard_count)
+      .replace_extension(absl::StrCat("base-", base, ".safetensors"));
+}
+
 std::vector<ShardFileMap::Run> ShardFileMap::Tensor::RunsOf(int64_t block) const {
   const int64_t start = block * geometry.blocks.block_elements();
   const int64_t size = geometry.blocks.BlockSize(geometry.shard, block);
@@ -98,8 +121,7 @@ std::vector<ShardFileMap::Run> ShardFileMap::Tensor::RunsOf(int64_t block) const
 }
 
 absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
-                                                const std::vector<Counts>& counts,
-                                                std::string& start) {
+                                                const Contents& contents, std::string& start) {
   safetensors::Header header;
   PARAMD_ASSIGN_OR_RETURN(header.metadata[kLayoutKey], ToJson(model.layout.message()));
   ShardFileMap map;
@@ -108,41 +130,23 @@ absl::StatusOr<ShardFileMap> ShardFileMap::Plan(const Model& model, int shard,
         .first->second.offset;
   };
   // Once to list the arrays, and again when they have their offsets.
-  Describe(model.layout, model.config, shard, counts, place, map);
+  Describe(model.layout, model.config, shard, contents, place, map);
   start = header.LayOut();
-  Describe(model.layout, model.config, shard, counts, place, map);
+  Describe(model.layout, model.config, shard, contents, place, map);
   map.bytes = std::ssize(start);
   for (const auto& [name, array] : header.arrays) map.bytes += array.bytes;
   return map;
 }
 
-Task<absl::StatusOr<ShardFile>> ShardFile::Open(FileSystem& files, const Path& checkpoint_folder,
-                                                const v1::Checkpoint& checkpoint, int shard,
-                                                const kernels::Backend& backend,
-                                                VerifiedFile::BlockSums sums, BulkWork& work) {
-  const Path path = ShardFilePath(checkpoint_folder, shard, checkpoint.files_size());
-  FileSystem::Opened file = files.Open(path);
-  if (absl::IsNotFound(file.status()))
-    co_return absl::DataLossError(QuotePath(path) + " is missing");
-  PARAMD_CO_RETURN_IF_ERROR(file.status());
-  const std::shared_ptr<const OpenFile> opened = *std::move(file);
-  PARAMD_CO_ASSIGN_OR_RETURN(
-      VerifiedFile verified,
-      co_await VerifiedFile::Open(opened, checkpoint.files(shard), std::move(sums), work));
-  co_return Read(std::move(verified), checkpoint, shard, backend);
-}
-
-absl::StatusOr<ShardFile> ShardFile::Read(VerifiedFile file, const v1::Checkpoint& checkpoint,
-                                          int shard, const kernels::Backend& backend) {
+absl::StatusOr<ShardFile> ShardFile::Read(VerifiedFile file, int shard, int shard_count,
+                                          bool has_bases, const kernels::Backend& backend) {
   const Path path = file.path();
-  const v1::CheckpointFile& expected = checkpoint.files(shard);
-  PARAMD_ASSIGN_OR_RETURN(safetensors::Header header, ReadVerifiedHeader(file, expected.bytes()));
+  PARAMD_ASSIGN_OR_RETURN(safetensors::Header header, ReadVerifiedHeader(file, file.size()));
   v1::JobLayout stored;
   PARAMD_RETURN_IF_ERROR(Within(QuotePath(path), FromJson(header.metadata[kLayoutKey], stored)));
   absl::StatusOr<JobConfig> config = CheckStoredLayout(stored, backend);
   PARAMD_RETURN_IF_ERROR(Within(QuotePath(path), config.status()));
-  if (stored.shard_count() != checkpoint.files_size() ||
-      stored.spec().tables_size() != expected.rows_size()) {
+  if (stored.shard_count() != shard_count) {
     return absl::DataLossError(QuotePath(path) + " belongs to another checkpoint");
   }
 
@@ -158,7 +162,7 @@ absl::StatusOr<ShardFile> ShardFile::Read(VerifiedFile file, const v1::Checkpoin
     }
     return array.offset;
   };
-  Describe(opened.layout, opened.config, shard, CountsIn(header, opened.layout.spec(), expected),
+  Describe(opened.layout, opened.config, shard, ContentsOf(header, opened.layout.spec(), has_bases),
            place, opened.map);
   PARAMD_RETURN_IF_ERROR(status);
   return opened;

@@ -1,60 +1,93 @@
 #include "server/checkpoint/snapshot.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
-
-#include "common/base/limits.h"
-#include "common/base/status.h"
-#include "common/base/text.h"
-#include "server/base/checksum.h"
 
 namespace paramd::server {
 namespace {
 
-constexpr int64_t kRoomForLogsBytes = int64_t{128} << 10;
+constexpr int64_t kBytesPerFloat = sizeof(float);
+// Its id, its count of updates and its time.
+constexpr int64_t kBytesBesideRow = 20;
 
-// About a chunk's worth of rows from `at` on.
-std::span<const RowStore::Entry> BatchAt(const RowStore& store,
-                                         std::span<const RowStore::Entry> rows, size_t at) {
-  const size_t most = kChunkBytes / (store.image_floats() * sizeof(float) + sizeof(rows[0])) + 1;
-  return rows.subspan(at, std::min(most, rows.size() - at));
-}
-
-template <class Item>
-absl::Status WriteItems(const OpenFile& file, int64_t array, int64_t first,
-                        const std::vector<Item>& items) {
-  return file.WriteAt(array + first * int64_t{sizeof(Item)}, items.data(),
-                      items.size() * sizeof(Item));
+int64_t BytesPerRow(const RowFormat& format, RowView view) {
+  return static_cast<int64_t>(format.Floats(view)) * kBytesPerFloat + kBytesBesideRow;
 }
 
 }  // namespace
 
+int64_t Snapshot::Piece::bytes() const {
+  return std::ssize(rows.values) * kBytesPerFloat +
+         (std::ssize(rows.ids) + std::ssize(deleted)) * kBytesBesideRow;
+}
+
+bool Snapshot::CanTellChanges(const Model& model, const ChangeCursor& since, RowView view) {
+  if (since.origin != model.clock_origin || since.clocks.size() > model.tables.size()) return false;
+  for (size_t i = 0; i < since.clocks.size(); ++i) {
+    const RowTable& table = *model.tables[i];
+    const auto reaches = [&](TieredRows& rows) { return rows.journal().floor() <= since.position; };
+    const int64_t steps = table.clock() - since.clocks[i];
+    if (steps < 0 || steps >= kMaxIdleSteps || !reaches(*table.rows())) return false;
+    if (view == RowView::kImage && table.candidates() != nullptr && !reaches(*table.candidates()))
+      return false;
+  }
+  return true;
+}
+
 Snapshot::Snapshot(const std::shared_ptr<const Model>& model, const ShardResources& resources,
-                   const v1::Names* only)
-    : model_(only != nullptr ? model->Only(*only) : model),
+                   const Options& options)
+    : model_(options.only != nullptr ? model->Only(*options.only) : model),
       resources_(resources),
+      view_(options.view),
+      has_only_changes_(options.since != nullptr),
       blocks_taken_(model_->tensors.size()) {
   for (int i = 0; i < std::ssize(model_->tensors); ++i) {
-    DenseTensor& tensor = *model_->tensors[i];
+    AddTensor(i, options);
+    if (!tensors_.back().is_included) continue;
     tensor_places_[model->layout.FindTensor(model_->layout.spec().tensors(i).name()).value()] = i;
-    tensors_.push_back({tensor.updates(), tensor.spanning_norm_states()});
   }
-  std::vector<std::vector<bool>> taken;
   for (int i = 0; i < std::ssize(model_->tables); ++i) {
     const RowTable& table = *model_->tables[i];
-    table_places_[model->layout.FindTable(table.name()).value()] = i;
-    const auto add = [&](const RowStore* store) -> int64_t {
-      if (store == nullptr) return 0;
-      stores_.push_back({store, i, store != &table.rows(), table.clock()});
-      taken.push_back(store->slots().WhichAreFree());
-      return store->size();
-    };
+    const int index = model->layout.FindTable(table.name()).value();
+    table_places_[index] = i;
+    std::optional<RowCapture::Since> since;
+    if (options.since != nullptr && index < std::ssize(options.since->clocks)) {
+      since = {options.since->position, options.since->clocks[index]};
+    }
     first_stores_.push_back(static_cast<int>(stores_.size()));
-    counts_.push_back({add(&table.rows()), add(table.candidates())});
+    AddStore(i, /*is_candidates=*/false, since, options);
+    if (view_ == RowView::kImage && table.candidates() != nullptr)
+      AddStore(i, /*is_candidates=*/true, since, options);
   }
   first_stores_.push_back(static_cast<int>(stores_.size()));
-  slots_taken_ = std::move(taken);
+}
+
+void Snapshot::AddTensor(int index, const Options& options) {
+  DenseTensor& tensor = *model_->tensors[index];
+  const bool is_image = view_ == RowView::kImage;
+  const bool is_included =
+      (is_image || tensor.has_values()) &&
+      (options.since == nullptr || tensor.changed_at() > options.since->position);
+  tensors_.push_back({is_included, tensor.updates(), tensor.spanning_norm_states()});
+  const DenseTensor::Geometry& geometry = tensor.geometry();
+  const int64_t bytes =
+      is_image ? geometry.MemoryBytes() : geometry.local_elements * kBytesPerFloat;
+  whole_bytes_ += bytes;
+  if (is_included) known_bytes_ += bytes;
+}
+
+void Snapshot::AddStore(int table, bool is_candidates, std::optional<RowCapture::Since> since,
+                        const Options& options) {
+  const RowTable& owner = *model_->tables[table];
+  const std::shared_ptr<TieredRows>& rows = is_candidates ? owner.candidates() : owner.rows();
+  Store& store = stores_.emplace_back(
+      Store{std::make_unique<RowCapture>(rows, since, view_), table, is_candidates});
+  if (options.has_journals) store.journal = rows->journal().After(since ? since->position : 0);
+  const RowCapture& capture = *store.rows;
+  const int64_t row_bytes = BytesPerRow(capture.format(), view_);
+  whole_bytes_ += capture.table_size() * row_bytes;
+  known_bytes_ += (capture.hot_size() + capture.cold_size().value_or(0)) * row_bytes +
+                  capture.journaled_size() * kBytesBesideRow;
 }
 
 void Snapshot::Abort() {
@@ -66,44 +99,37 @@ void Snapshot::End() {
   Abort();
   const absl::MutexLock lock(&mu_);
   copies_.clear();
+  for (const Store& store : stores_) store.rows->Release();
+}
+
+int64_t Snapshot::BlockFloats(int tensor, int64_t block) const {
+  const DenseTensor& stored = *model_->tensors[tensor];
+  return view_ == RowView::kImage ? stored.ImageFloats(block) : stored.BlockSize(block);
 }
 
 bool Snapshot::HasBlocksDue(int tensor) const {
-  return blocks_taken_[tensor] < model_->tensors[tensor]->block_count();
-}
-
-bool Snapshot::IsDue(int store, const RowStore::Entry& row) const {
-  return row.slot < slots_taken_[store].size() && !slots_taken_[store][row.slot];
+  return tensors_[tensor].is_included &&
+         blocks_taken_[tensor] < model_->tensors[tensor]->block_count();
 }
 
 void Snapshot::TakeBlock(int tensor, Piece& piece) {
+  const DenseTensor& stored = *model_->tensors[tensor];
   piece.index = tensor;
   piece.block = blocks_taken_[tensor]++;
-  piece.images.resize(model_->tensors[tensor]->ImageFloats(piece.block));
-  model_->tensors[tensor]->SaveBlock(piece.block, piece.images.data());
+  std::vector<float>& floats = piece.rows.values;
+  floats.resize(BlockFloats(tensor, piece.block));
+  if (view_ == RowView::kImage) return stored.SaveBlock(piece.block, floats.data());
+  stored.Read(piece.block, view_ == RowView::kAverage, ElementType::kFloat32, floats.data());
 }
 
-void Snapshot::TakeRows(int store, Entries rows, Piece& piece) {
-  piece.index = store;
-  for (const RowStore::Entry& row : rows) {
-    if (!IsDue(store, row)) continue;
-    slots_taken_[store][row.slot] = true;
-    piece.rows.push_back(row);
-  }
-  const RowStore& stored = *stores_[store].rows;
-  piece.images.resize(piece.rows.size() * stored.image_floats());
-  stored.Save(piece.rows, piece.images.data());
-}
-
-Task<bool> Snapshot::KeepCopy(int64_t floats, absl::FunctionRef<bool()> is_needed, Take take) {
+Task<bool> Snapshot::KeepCopy(int64_t bytes, absl::FunctionRef<bool()> is_needed, Take take) {
   bool is_kept = false;
   const auto is_settled = [&] {
     const absl::MutexLock lock(&mu_);
     if (ended_ || !is_needed()) return true;
-    std::optional<MemoryPool::Reservation> memory =
-        resources_.memory.TryCopy(floats * ShardFileMap::kFloatBytes);
+    std::optional<MemoryPool::Reservation> memory = resources_.memory.TryCopy(bytes);
     is_kept = memory.has_value();
-    if (is_kept) take(copies_.emplace_back(Piece{.reservation = *std::move(memory)}));
+    if (is_kept) take(copies_.emplace_back(Copy{.reservation = *std::move(memory)}).piece);
     return is_kept;
   };
   const Call endless = Call(resources_.executor).In(Lane::kApply);
@@ -114,7 +140,6 @@ Task<bool> Snapshot::KeepCopy(int64_t floats, absl::FunctionRef<bool()> is_neede
 Task<> Snapshot::PreserveTensor(int index) {
   if (!tensor_places_.contains(index)) co_return;
   const int tensor = tensor_places_.at(index);
-  const DenseTensor& stored = *model_->tensors[tensor];
   const auto is_needed = [&] {
     mu_.AssertHeld();
     return HasBlocksDue(tensor);
@@ -124,12 +149,12 @@ Task<> Snapshot::PreserveTensor(int index) {
     TakeBlock(tensor, piece);
   };
   // A block at a time, so that the writer gets on meanwhile.
-  for (bool more = stored.block_count() > 0; more;) {
-    more = co_await KeepCopy(stored.ImageFloats(0), is_needed, take);
+  for (bool more = model_->tensors[tensor]->block_count() > 0; more;) {
+    more = co_await KeepCopy(BlockFloats(tensor, 0) * kBytesPerFloat, is_needed, take);
   }
 }
 
-Task<> Snapshot::PreserveRows(int index, std::span<const int64_t> ids) {
+Task<> Snapshot::PreserveRows(int index, const StripedIds& ids) {
   if (!table_places_.contains(index)) co_return;
   const int table = table_places_.at(index);
   for (int store = first_stores_[table]; store < first_stores_[table + 1]; ++store) {
@@ -137,150 +162,85 @@ Task<> Snapshot::PreserveRows(int index, std::span<const int64_t> ids) {
   }
 }
 
-Task<> Snapshot::PreserveStore(int store, std::span<const int64_t> ids) {
-  const RowStore& stored = *stores_[store].rows;
-  std::vector<RowStore::Entry> rows;
-  {
-    const std::vector<RowStore::Entry> found = stored.Find(ids);
-    const absl::MutexLock lock(&mu_);
-    for (const RowStore::Entry& row : found) {
-      if (IsDue(store, row)) rows.push_back(row);
-    }
-  }
-  Entries batch;
+Task<> Snapshot::PreserveStore(int store, const StripedIds& ids) {
+  RowCapture& capture = *stores_[store].rows;
+  const std::vector<int64_t> due = capture.FindDue(ids);
+  std::span<const int64_t> batch;
+  bool is_first_look = false;
   const auto is_needed = [&] {
-    mu_.AssertHeld();
-    for (const RowStore::Entry& row : batch) {
-      if (IsDue(store, row)) return true;
-    }
-    return false;
+    return std::exchange(is_first_look, false) || !capture.FindDue(StripedIds(batch)).empty();
   };
   const auto take = [&](Piece& piece) {
-    mu_.AssertHeld();
-    TakeRows(store, batch, piece);
+    piece.index = store;
+    piece.rows = capture.Take(batch);
   };
-  const size_t row_floats = stored.image_floats() + sizeof(RowStore::Entry) / sizeof(float);
-  for (size_t at = 0; at < rows.size() && !ended_; at += batch.size()) {
-    batch = BatchAt(stored, rows, at);
-    co_await KeepCopy(static_cast<int64_t>(batch.size() * row_floats), is_needed, take);
+  for (size_t at = 0; at < due.size() && !ended_; at += batch.size()) {
+    batch =
+        std::span(due).subspan(at, std::min(capture.format().RowsPerBatch(view_), due.size() - at));
+    is_first_look = true;
+    co_await KeepCopy(std::ssize(batch) * BytesPerRow(capture.format(), view_), is_needed, take);
   }
 }
 
-absl::Status Snapshot::WritePiece(const Piece& piece, Output& out) const {
-  if (piece.images.empty() && piece.rows.empty()) return absl::OkStatus();
-  if (piece.block >= 0) {
-    const float* image = piece.images.data();
-    for (const ShardFileMap::Run& run : out.map.tensors[piece.index].RunsOf(piece.block)) {
-      PARAMD_RETURN_IF_ERROR(out.file.WriteAt(run.offset, image, run.floats * sizeof(float)));
-      image += run.floats;
-    }
-    return absl::OkStatus();
-  }
-  const Store& store = stores_[piece.index];
-  std::vector<int64_t> ids;
-  std::vector<uint32_t> updates;
-  std::vector<int64_t> idle;
-  for (const RowStore::Entry& row : piece.rows) {
-    ids.push_back(row.id);
-    updates.push_back(row.updates);
-    idle.push_back(store.clock - row.written_at);
-  }
-  const ShardFileMap::Table& table = out.map.tables[store.table];
-  const ShardFileMap::Rows& place = store.is_candidates ? table.candidates : table.rows;
-  const int64_t first = out.rows_written[piece.index];
-  out.rows_written[piece.index] += std::ssize(ids);
-  PARAMD_RETURN_IF_ERROR(WriteItems(out.file, place.ids, first, ids));
-  PARAMD_RETURN_IF_ERROR(WriteItems(out.file, place.updates, first, updates));
-  PARAMD_RETURN_IF_ERROR(WriteItems(out.file, *place.idle, first, idle));
-  return WriteItems(out.file, place.images, first * place.image_floats, piece.images);
+absl::Status Snapshot::CheckGoesOn() const {
+  return ended_ ? absl::UnavailableError("the job ended while it was being saved")
+                : absl::OkStatus();
 }
 
-Task<absl::Status> Snapshot::WriteNext(Take take, Output& out) {
-  for (bool was_copy = true; was_copy;) {
-    Piece piece;
+Task<absl::Status> Snapshot::DrainMemory(Take take, Sink sink, BulkWork& work) {
+  while (true) {
+    Copy next;
+    bool is_copy = false;
     {
       const absl::MutexLock lock(&mu_);
-      if (ended_) co_return absl::UnavailableError("the job ended while it was being saved");
-      was_copy = !copies_.empty();
-      if (was_copy) {
-        piece = std::move(copies_.front());
+      PARAMD_CO_RETURN_IF_ERROR(CheckGoesOn());
+      is_copy = !copies_.empty();
+      if (is_copy) {
+        next = std::move(copies_.front());
         copies_.pop_front();
       } else {
-        take(piece);
+        take(next.piece);
       }
     }
     writer_moved_.NotifyAll();
-    PARAMD_CO_RETURN_IF_ERROR(WritePiece(piece, out));
-    PARAMD_CO_RETURN_IF_ERROR(
-        co_await out.work.Advance(std::ssize(piece.images) * ShardFileMap::kFloatBytes));
+    const int64_t bytes = next.piece.bytes();
+    if (bytes == 0 && !is_copy) co_return absl::OkStatus();
+    if (bytes > 0) PARAMD_CO_RETURN_IF_ERROR(sink(next.piece));
+    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(bytes));
+  }
+}
+
+Task<absl::Status> Snapshot::DrainDisk(int store, Sink sink, BulkWork& work) {
+  for (RowCapture& capture = *stores_[store].rows; capture.has_more_cold();) {
+    PARAMD_CO_RETURN_IF_ERROR(CheckGoesOn());
+    Piece piece{store};
+    PARAMD_CO_ASSIGN_OR_RETURN(piece.rows, capture.NextCold(piece.deleted));
+    if (piece.bytes() > 0) PARAMD_CO_RETURN_IF_ERROR(sink(piece));
+    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(piece.bytes()));
   }
   co_return absl::OkStatus();
 }
 
-Task<absl::Status> Snapshot::WriteTensor(int tensor, Output& out) {
-  const ShardFileMap::Tensor& place = out.map.tensors[tensor];
-  const TensorExtras& extras = tensors_[tensor];
-  PARAMD_CO_RETURN_IF_ERROR(
-      out.file.WriteAt(place.updates, &extras.updates, sizeof(extras.updates)));
-  PARAMD_CO_RETURN_IF_ERROR(WriteItems(out.file, place.norms, 0, extras.spanning_norm_states));
-  bool more = true;
+Task<absl::Status> Snapshot::Drain(Sink sink, BulkWork& work) {
+  int tensor = 0;
+  int store = 0;
   const auto take = [&](Piece& piece) {
     mu_.AssertHeld();
-    more = HasBlocksDue(tensor);
-    if (more) TakeBlock(tensor, piece);
-  };
-  while (more) PARAMD_CO_RETURN_IF_ERROR(co_await WriteNext(take, out));
-  co_return absl::OkStatus();
-}
-
-Task<absl::Status> Snapshot::WriteStore(int store, Output& out) {
-  const RowStore& stored = *stores_[store].rows;
-  Entries batch;
-  const auto take = [&](Piece& piece) {
-    mu_.AssertHeld();
-    TakeRows(store, batch, piece);
-  };
-  for (size_t stripe = 0; stripe < kStripes; ++stripe) {
-    // An entry may be newer than the snapshot, but then its slot is not due.
-    const std::vector<RowStore::Entry> rows = stored.List(stripe);
-    for (size_t at = 0; at < rows.size(); at += batch.size()) {
-      batch = BatchAt(stored, rows, at);
-      PARAMD_CO_RETURN_IF_ERROR(co_await WriteNext(take, out));
+    for (; tensor < std::ssize(tensors_); ++tensor) {
+      if (HasBlocksDue(tensor)) return TakeBlock(tensor, piece);
     }
-  }
-  co_return absl::OkStatus();
-}
-
-Task<absl::StatusOr<v1::CheckpointFile>> Snapshot::Write(const OpenFile& file, BulkWork& work) {
-  std::string start;
-  PARAMD_CO_ASSIGN_OR_RETURN(const ShardFileMap map,
-                             ShardFileMap::Plan(*model_, resources_.partition, counts_, start));
-  // Filling the disk, even for a moment, would fail the logs on it too.
-  if (const int64_t free = file.FreeDiskBytes(); map.bytes > free - kRoomForLogsBytes) {
-    co_return Exhausted("No space left for %s: it takes %s, and its disk has %s free",
-                        QuotePath(file.path()), FormatBytes(map.bytes), FormatBytes(free));
-  }
-  PARAMD_CO_RETURN_IF_ERROR(file.WriteAt(0, start.data(), start.size()));
-  work.Begin("writing " + QuotePath(file.path()), map.bytes);
-  Output out{file, map, work, std::vector<int64_t>(stores_.size())};
-  for (int i = 0; i < std::ssize(tensors_); ++i)
-    PARAMD_CO_RETURN_IF_ERROR(co_await WriteTensor(i, out));
+    for (; store < std::ssize(stores_); ++store) {
+      piece.index = store;
+      piece.rows = stores_[store].rows->TakeNext();
+      if (piece.rows.size() > 0) return;
+    }
+  };
+  // Memory first, since steps may wait for it, and its rows cannot go to disk meanwhile.
+  PARAMD_CO_RETURN_IF_ERROR(co_await DrainMemory(take, sink, work));
+  has_all_from_memory_ = true;
   for (int i = 0; i < std::ssize(stores_); ++i)
-    PARAMD_CO_RETURN_IF_ERROR(co_await WriteStore(i, out));
-  // Rows that were removed are in no list, so their copies may still wait.
-  const auto nothing = [](Piece& /*piece*/) {};
-  PARAMD_CO_RETURN_IF_ERROR(co_await WriteNext(nothing, out));
-  End();
-
-  v1::CheckpointFile written;
-  PARAMD_CO_ASSIGN_OR_RETURN(const int64_t bytes, file.Size());
-  written.set_bytes(bytes);
-  // Read back, since the pieces were not written in order.
-  work.Begin("checking " + QuotePath(file.path()), bytes);
-  PARAMD_CO_ASSIGN_OR_RETURN(*written.mutable_xxh64(),
-                             co_await ChecksumOfFile(file, work, nullptr));
-  for (const ShardFileMap::Counts& counts : counts_) written.add_rows(counts.rows);
-  co_return written;
+    PARAMD_CO_RETURN_IF_ERROR(co_await DrainDisk(i, sink, work));
+  co_return absl::OkStatus();
 }
 
 }  // namespace paramd::server

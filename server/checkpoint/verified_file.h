@@ -25,6 +25,7 @@ class VerifiedFile {
 
   absl::Status ReadAt(int64_t offset, void* to, size_t bytes) const;
   const Path& path() const { return file_->path(); }
+  int64_t size() const { return size_; }
   const OpenFile& unverified() const { return *file_; }
   const BlockSums& sums() const { return sums_; }
 

@@ -26,6 +26,7 @@
 #include "server/cli/machine.h"
 #include "server/cli/stop_signals.h"
 #include "server/http/site.h"
+#include "server/overflow/rocks_store.h"
 #include "server/rpc/server.h"
 #include "spdlog/spdlog.h"
 
@@ -244,6 +245,7 @@ absl::Status Serve(const ServeFlags& flags) {
 
   PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::DataFolder> folder, OpenDataFolder(flags));
   node.folder = folder.get();
+  if (folder != nullptr) node.open_rows = server::RocksStoresIn(folder->RowsFolder());
 
   const server::Canceller refusal;
   node.on_refusal = [&](const absl::Status& status) {

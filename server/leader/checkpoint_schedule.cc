@@ -27,12 +27,14 @@ std::optional<CheckpointPurpose> CheckpointSchedule::Due(LogPoint present, absl:
   if (is_busy_ || now < not_before_) return std::nullopt;
   std::optional<CheckpointPurpose> purpose;
   if (!is_stored_ || has_long_log_) purpose = CheckpointPurpose::kRecovery;
+  if (has_long_chain_) purpose = CheckpointPurpose::kCompaction;
   if (!failure_.ok()) purpose = failed_purpose_;
   if (now >= ended_at_ + interval_ ||
       (every_steps_ > 0 && present.step / every_steps_ > begun_step_ / every_steps_)) {
     purpose = CheckpointPurpose::kUser;
   }
-  return purpose && Holding(present.position, *purpose, "") == nullptr ? purpose : std::nullopt;
+  if (purpose && Holding(present.position, *purpose, "") == nullptr) return purpose;
+  return has_long_chain_ ? std::optional(CheckpointPurpose::kCompaction) : std::nullopt;
 }
 
 absl::Time CheckpointSchedule::NextChange(absl::Time now) const {
@@ -42,7 +44,8 @@ absl::Time CheckpointSchedule::NextChange(absl::Time now) const {
 
 const v1::Checkpoint* CheckpointSchedule::Holding(int64_t position, CheckpointPurpose purpose,
                                                   const std::string& tag) const {
-  const bool fits = last_ && last_position_ == position && (tag.empty() || tag == last_->tag()) &&
+  const bool fits = purpose != CheckpointPurpose::kCompaction && last_ &&
+                    last_position_ == position && (tag.empty() || tag == last_->tag()) &&
                     (purpose == last_purpose_ || purpose == CheckpointPurpose::kRecovery);
   return fits ? &*last_ : nullptr;
 }
@@ -56,6 +59,7 @@ void CheckpointSchedule::Begin(LogPoint present, CheckpointPurpose purpose) {
   purpose_ = purpose;
   if (purpose == CheckpointPurpose::kSnapshot) return;
   has_long_log_ = false;
+  has_long_chain_ = false;
   begun_position_ = present.position;
   if (purpose == CheckpointPurpose::kUser) begun_step_ = present.step;
 }
@@ -69,6 +73,9 @@ void CheckpointSchedule::End(const absl::StatusOr<v1::Checkpoint>& published, ab
   not_before_ = published.ok() ? absl::InfinitePast() : now + kPauseAfterFailure;
   if (!published.ok()) return;
   is_stored_ = true;
+  // The one for the user still stands for that state.
+  if (purpose_ == CheckpointPurpose::kCompaction && last_ && last_position_ == begun_position_)
+    return;
   last_ = *published;
   last_purpose_ = purpose_;
   last_position_ = begun_position_;

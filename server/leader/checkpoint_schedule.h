@@ -16,6 +16,8 @@ enum class CheckpointPurpose {
   kUser,
   // It gives a recovery a start, or less to replay. It leaves the policy's count and clock alone.
   kRecovery,
+  // The same, but it builds on no other, so that their files and the log can go.
+  kCompaction,
   // OpenSnapshot. It is never published.
   kSnapshot,
 };
@@ -35,6 +37,9 @@ class CheckpointSchedule {
   void NoteJump(int64_t step) { begun_step_ = step; }
   // A shard's log, up to `position`, is long.
   void NoteLongLog(int64_t position) { has_long_log_ |= position > begun_position_; }
+  // A shard has too much on top of its last whole file.
+  void NoteLongChain() { has_long_chain_ = true; }
+
   // The last checkpoint, if it holds the job at `position` and will do for `purpose` and `tag`.
   const v1::Checkpoint* Holding(int64_t position, CheckpointPurpose purpose,
                                 const std::string& tag) const;
@@ -55,6 +60,7 @@ class CheckpointSchedule {
   bool is_stored_;
   bool is_busy_ = false;
   bool has_long_log_ = false;
+  bool has_long_chain_ = false;
 
   // Of the last that was begun, whether or not it succeeded.
   CheckpointPurpose purpose_ = CheckpointPurpose::kUser;

@@ -15,9 +15,12 @@ int64_t BytesOf(const v1::Checkpoint& checkpoint) {
   return bytes;
 }
 
-void AddFiles(const Polls::Verdicts& verdicts, store::Manifest& manifest) {
+void AddFiles(const Polls::Verdicts& verdicts, JobCheckpoints::Begun& begun) {
+  v1::Checkpoint& checkpoint = *begun.manifest.mutable_checkpoint();
+  checkpoint.set_change_cursor(verdicts.front().change_cursor());
   for (const peer::Verdict& verdict : verdicts) {
-    *manifest.mutable_checkpoint()->add_files() = verdict.file();
+    *checkpoint.add_files() = verdict.file();
+    begun.wants_compaction |= verdict.wants_compaction();
   }
 }
 
@@ -73,7 +76,7 @@ Task<> Checkpointer::Publish(std::shared_ptr<RunningJob> job, JobCheckpoints::Be
                Quote(checkpoint.job()), checkpoint.id(), checkpoint.step(),
                FormatBytes(BytesOf(checkpoint)), absl::ToDoubleSeconds(took));
   *outcome = checkpoint;
-  job->checkpoints().End(checkpoint);
+  job->checkpoints().End(checkpoint, begun.wants_compaction);
 }
 
 Task<absl::Status> Checkpointer::PublishManifest(RunningJob& job, JobCheckpoints::Begun& begun) {
@@ -88,7 +91,7 @@ Task<absl::Status> Checkpointer::PublishManifest(RunningJob& job, JobCheckpoints
 
   absl::Status status = verdicts.status();
   if (status.ok()) {
-    AddFiles(*verdicts, begun.manifest);
+    AddFiles(*verdicts, begun);
     // Only a log leads on from the origin.
     const bool forgets_origin = sequence.file().has_origin() && !sequence.has_log();
     status = co_await context_.Do<operation::PublishCheckpoint>(identity.name, begun.manifest,
@@ -146,7 +149,7 @@ Task<absl::StatusOr<store::Manifest>> Checkpointer::CopyJob(const v1::OpenSnapsh
       followers_.UnlessAway(requester).Unless([&] { return sequence.ended(); }));
   job->checkpoints().End(begun.manifest.checkpoint());
   PARAMD_CO_RETURN_IF_ERROR(verdicts.status());
-  AddFiles(*verdicts, begun.manifest);
+  AddFiles(*verdicts, begun);
   co_return std::move(begun.manifest);
 }
 
@@ -188,6 +191,7 @@ Task<absl::StatusOr<v1::ListCheckpointsResponse>> Checkpointer::List(const std::
     for (v1::CheckpointFile& file : *checkpoint.mutable_files()) {
       file.clear_xxh64();
       file.clear_rows();
+      for (v1::CheckpointFile& base : *file.mutable_bases()) base.clear_xxh64();
     }
   }
   co_return response;

@@ -65,6 +65,9 @@ struct RecordLost {
 struct CloseSnapshot {
   int64_t handle = 0;
 };
+struct CloseChanges {
+  int64_t handle = 0;
+};
 
 struct OperationDone {
   OperationId id = 0;
@@ -80,9 +83,10 @@ struct Stop {};
 
 }  // namespace event
 
-using Event = std::variant<event::Start, event::Request, event::Cancel, event::Notice,
-                           event::RecordsReceived, event::Disconnected, event::RecordLost,
-                           event::CloseSnapshot, event::OperationDone, event::Timer, event::Stop>;
+using Event =
+    std::variant<event::Start, event::Request, event::Cancel, event::Notice, event::RecordsReceived,
+                 event::Disconnected, event::RecordLost, event::CloseSnapshot, event::CloseChanges,
+                 event::OperationDone, event::Timer, event::Stop>;
 
 enum class LogLevel { kDebug, kInfo, kWarning, kError };
 

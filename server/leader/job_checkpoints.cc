@@ -5,12 +5,14 @@
 namespace paramd::server {
 
 JobCheckpoints::JobCheckpoints(JobSequence& sequence, Polls& polls, bool is_stored,
-                               std::optional<v1::Checkpoint> checkpoint)
+                               std::optional<v1::Checkpoint> checkpoint,
+                               std::optional<v1::Checkpoint> base)
     : sequence_(sequence),
       context_(sequence.context()),
       polls_(polls),
       schedule_(sequence.first_spec().checkpoints(), {sequence.position(), sequence.step()},
-                context_.now(), is_stored, std::move(checkpoint)) {}
+                context_.now(), is_stored, std::move(checkpoint)),
+      base_(std::move(base)) {}
 
 // Even while a log has no room, since a checkpoint trims it.
 std::optional<CheckpointPurpose> JobCheckpoints::Due() const {
@@ -94,6 +96,7 @@ Task<absl::StatusOr<JobCheckpoints::Begun>> JobCheckpoints::Begin(CheckpointPurp
   // Whoever has ended the job also clears the folder away.
   PARAMD_CO_RETURN_IF_ERROR(sequence_.ended());
   const auto note_begun = [&] {
+    is_temporary_ = is_temporary;
     begun_step_ = sequence_.step();
     schedule_.Begin({sequence_.position(), begun_step_}, purpose);
   };
@@ -104,7 +107,8 @@ Task<absl::StatusOr<JobCheckpoints::Begun>> JobCheckpoints::Begin(CheckpointPurp
   }
 
   begun.manifest.set_job_id(sequence_.identity().id);
-  begun.manifest.set_only_for_recovery(purpose == CheckpointPurpose::kRecovery);
+  begun.manifest.set_only_for_recovery(purpose == CheckpointPurpose::kRecovery ||
+                                       purpose == CheckpointPurpose::kCompaction);
   *begun.manifest.mutable_state() = sequence_.State();
   checkpoint.set_id(*id);
   checkpoint.set_job(sequence_.name());
@@ -117,14 +121,22 @@ Task<absl::StatusOr<JobCheckpoints::Begun>> JobCheckpoints::Begin(CheckpointPurp
   record.mutable_save()->set_checkpoint(*id);
   record.mutable_save()->set_temporary(is_temporary);
   if (only != nullptr) *record.mutable_save()->mutable_only() = *only;
+  // One with a tag is for keeping, so it is one file on each shard.
+  if (base_ && !is_temporary && tag.empty() && purpose != CheckpointPurpose::kCompaction) {
+    *record.mutable_save()->mutable_base() = *base_;
+  }
   begun.poll = polls_.Ask(std::move(record));
   // Last, so that nothing that throws leaves the job with a checkpoint that never ends.
   note_begun();
   co_return begun;
 }
 
-void JobCheckpoints::End(const absl::StatusOr<v1::Checkpoint>& published) {
+void JobCheckpoints::End(const absl::StatusOr<v1::Checkpoint>& published, bool wants_compaction) {
   schedule_.End(published, context_.now());
+  if (wants_compaction) schedule_.NoteLongChain();
+  if (published.ok() && !is_temporary_) base_ = *published;
+  // The base's files may be what is wrong, but on a full disk only changes have a chance.
+  if (!published.ok() && !absl::IsResourceExhausted(published.status())) base_.reset();
   if (!published.ok()) {
     ++failures_;
     context_.Log(LogLevel::kError, "job %s: the checkpoint of step %d failed: %s",

@@ -17,16 +17,18 @@ class JobCheckpoints {
     store::Manifest manifest;
     // Null if the manifest's checkpoint is published already, and still holds the present state.
     Polls::Poll poll;
+    // As the shards' verdicts say.
+    bool wants_compaction = false;
   };
 
-  // The last two are as in JobOpening.
+  // The last three are as in JobOpening.
   JobCheckpoints(JobSequence& sequence, Polls& polls, bool is_stored,
-                 std::optional<v1::Checkpoint> checkpoint);
+                 std::optional<v1::Checkpoint> checkpoint, std::optional<v1::Checkpoint> base);
 
   // Waits for the one that is under way. A snapshot may be of `only` some tensors and tables.
   Task<absl::StatusOr<Begun>> Begin(CheckpointPurpose purpose, std::string tag,
                                     const Requester& requester, const v1::Names* only = nullptr);
-  void End(const absl::StatusOr<v1::Checkpoint>& published);
+  void End(const absl::StatusOr<v1::Checkpoint>& published, bool wants_compaction = false);
   // Waits until the job needs one, which must be begun next. Fails when the job ends.
   Task<absl::StatusOr<CheckpointPurpose>> AwaitDue();
 
@@ -54,6 +56,9 @@ class JobCheckpoints {
   Context& context_;
   Polls& polls_;
   CheckpointSchedule schedule_;
+  // What the next may build on.
+  std::optional<v1::Checkpoint> base_;
+  bool is_temporary_ = false;
   bool is_making_folder_ = false;
   int waiting_ = 0;
   int64_t begun_step_ = 0;

@@ -113,6 +113,18 @@ const store::Epoch* JobSequence::RecoverySince(int64_t position) const {
   return restored;
 }
 
+std::optional<bool> JobSequence::ComesFrom(int64_t position) const {
+  if (position > this->position()) return false;
+  if (EpochOf(position) == identity_.epoch) return true;
+  if (EpochOf(position) + 1 < file_.epochs(0).number()) return std::nullopt;
+  // An epoch starts in the state at which it took up the job.
+  for (auto epoch = file_.epochs().rbegin(); epoch != file_.epochs().rend(); ++epoch) {
+    if (position <= RecoverySince(position)->position()) return true;
+    if (position == StartOfEpoch(epoch->number())) position = epoch->position();
+  }
+  return position <= RecoverySince(position)->position();
+}
+
 bool JobSequence::CountLosses(const v1::Progress& seen, v1::WriteResult& result) const {
   const store::Epoch* restored = RecoverySince(seen.position());
   if (restored == nullptr) return false;

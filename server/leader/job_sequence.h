@@ -80,6 +80,9 @@ class JobSequence {
 
   // Of the recoveries since `position`, the one that went furthest back. Null if there was none.
   const store::Epoch* RecoverySince(int64_t position) const;
+  // Whether the job's present state follows from the one at `position`. Empty if it no longer
+  // knows.
+  std::optional<bool> ComesFrom(int64_t position) const;
   // Notes in `result` what recoveries have undone of what a worker has `seen`, and says if any.
   bool CountLosses(const v1::Progress& seen, v1::WriteResult& result) const;
 

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
+#include "server/leader/change_copies.h"
 #include "server/leader/job_lifecycle.h"
 
 namespace paramd::server {
@@ -51,6 +52,7 @@ class Leader::Parts {
   }
   void On(const event::Disconnected& news) { followers.Disconnect(news.connection); }
   void On(const event::CloseSnapshot& close) { checkpointer_.CloseSnapshot(close.handle); }
+  void On(const event::CloseChanges& close) { change_copies_.Close(close.handle); }
   void On(event::OperationDone& done) { context.FinishOperation(done.id, std::move(done.result)); }
   void On(const event::RecordLost& lost) {
     const peer::Record& record = *lost.record;
@@ -244,6 +246,10 @@ class Leader::Parts {
     return checkpointer_.OpenSnapshot(*open.message, requester);
   }
 
+  Answer<request::OpenChanges> Serve(request::OpenChanges open, const Requester& requester) {
+    return change_copies_.Open(*open.message, requester);
+  }
+
   // Nodes.
 
   Answer<request::AwaitFormed> Serve(request::AwaitFormed /*await*/, const Requester& requester) {
@@ -294,6 +300,7 @@ class Leader::Parts {
   FolderCheck folders_;
   Polls polls_{context, followers};
   Checkpointer checkpointer_{context, followers, polls_, jobs};
+  ChangeCopies change_copies_{context, followers, polls_, jobs};
   JobStarter starter_{context, followers, polls_, jobs, checkpointer_};
   JobReviser reviser_{context, followers, polls_, jobs};
   Recovery recovery_{context, followers, polls_, jobs, folders_, checkpointer_, starter_};

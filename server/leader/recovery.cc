@@ -304,6 +304,7 @@ Task<absl::Status> Recovery::StartFrom(Run& run, const store::Manifest& manifest
     // The job needs a checkpoint of its own, since the one that it came from may go.
     const bool is_borrowed = manifest.has_checkpoint() && manifest.job_id() != file.job_id();
     opening.is_stored = !is_borrowed;
+    if (manifest.has_checkpoint() && !is_borrowed) opening.base = manifest.checkpoint();
     if (start.replay().empty() && !is_borrowed && !manifest.only_for_recovery() &&
         manifest.checkpoint().files_size() == context_.partition_count()) {
       opening.checkpoint = manifest.checkpoint();

@@ -17,6 +17,7 @@ std::vector<EpochLog> Lineage(const store::JobFile& file, const store::JobState&
     const int64_t after = through == state.position() ? through : state.open_since();
     log.range.set_after(holds_state ? after : StartOfEpoch(epoch->number()));
     log.range.set_through(through);
+    log.range.set_format(epoch->format());
     if (holds_state) {
       std::reverse(logs.begin(), logs.end());
       return logs;

@@ -86,6 +86,15 @@ struct OpenSnapshot {
   const v1::OpenSnapshotRequest* message;
 };
 
+// The shards keep their copy until event::CloseChanges.
+struct OpenChanges {
+  struct Answer {
+    v1::OpenChangesResponse response;
+    int64_t handle = 0;
+  };
+  const v1::OpenChangesRequest* message;
+};
+
 // Waits until the job can take a change. A write goes on with AwaitTurn if need be, then
 // CommitWrite, and AcknowledgeWrite once it has been applied.
 struct BeginWrite {
@@ -141,11 +150,11 @@ struct PrepareForStop {
   using Answer = std::monostate;
 };
 
-using Any =
-    std::variant<OpenJob, RenewLease, CloseWorker, ExtendJob, ConfigureGroup, DeleteJob, AcceptLoss,
-                 ResolveWrite, AwaitPeers, CreateCheckpoint, ListCheckpoints, DeleteCheckpoint,
-                 AdvanceTo, ReportMetric, FindCheckpoint, OpenSnapshot, BeginWrite, AwaitTurn,
-                 CommitWrite, AcknowledgeWrite, AwaitFormed, Connect, NextRecords, PrepareForStop>;
+using Any = std::variant<OpenJob, RenewLease, CloseWorker, ExtendJob, ConfigureGroup, DeleteJob,
+                         AcceptLoss, ResolveWrite, AwaitPeers, CreateCheckpoint, ListCheckpoints,
+                         DeleteCheckpoint, AdvanceTo, ReportMetric, FindCheckpoint, OpenSnapshot,
+                         OpenChanges, BeginWrite, AwaitTurn, CommitWrite, AcknowledgeWrite,
+                         AwaitFormed, Connect, NextRecords, PrepareForStop>;
 
 }  // namespace request
 }  // namespace paramd::server

@@ -12,7 +12,8 @@ namespace paramd::server {
 RunningJob::RunningJob(Context& context, Followers& followers, Polls& polls, JobOpening opening)
     : context_(context),
       sequence_(context, followers, std::move(opening.sequence)),
-      checkpoints_(sequence_, polls, opening.is_stored, std::move(opening.checkpoint)) {
+      checkpoints_(sequence_, polls, opening.is_stored, std::move(opening.checkpoint),
+                   std::move(opening.base)) {
   // Who changed what before a recovery is not known, unless only one worker has ever written.
   if (const auto& writers = sequence_.opening_state().writers(); identity().epoch > 0) {
     conflicts_.NoteStep(writers.size() == 1 ? writers[0].worker_id() : 0, sequence_.position());

@@ -15,6 +15,8 @@ struct JobOpening {
   bool is_stored = false;
   // One that holds just that state.
   std::optional<v1::Checkpoint> checkpoint = std::nullopt;
+  // One of its own that the state follows from.
+  std::optional<v1::Checkpoint> base = std::nullopt;
 };
 
 // All that the leader keeps for one job in one epoch, and the requests that concern several of its

@@ -36,13 +36,14 @@ Task<absl::Status> ServeGetCheckpoint(Node& node, ServerStream& stream, const Ca
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServeReadCheckpoint(Node& node, ServerStream& stream, const Call& /*call*/) {
+Task<absl::Status> ServeReadCheckpoint(Node& node, ServerStream& stream, const Call& call) {
   v1::ReadCheckpointRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   const CheckpointReads::Send send = [&](const v1::ReadCheckpointResponse& response) {
     return stream.Send(response);
   };
-  co_return co_await node.shard().checkpoint_reads().Read(request, send);
+  const Call unbounded = call.Unbounded();
+  co_return co_await node.shard().checkpoint_reads().Read(request, send, unbounded);
 }
 
 // The snapshot lasts as long as the call.

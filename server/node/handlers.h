@@ -22,6 +22,8 @@ Handler ServePull, ServePullStream, ServeLookup, ServeLookupStream, ServeScanRow
 Handler ServeGetLearningRate, ServeWatchLearningRate, ServePreviewSchedule;
 // In checkpoint_handlers.cc.
 Handler ServeGetCheckpoint, ServeReadCheckpoint, ServeOpenSnapshot;
+// In change_handlers.cc.
+Handler ServeOpenChanges, ServeReadChanges;
 // In follow_handler.cc.
 Handler ServeFollow;
 

@@ -101,6 +101,8 @@ constexpr Method kParameterMethods[] = {
     {"ReadCheckpoint", kRead, ServeReadCheckpoint, kCarriesWeights},
     {"DeleteCheckpoint", kWrite, AskLeader<request::DeleteCheckpoint>},
     {"OpenSnapshot", kRead, ServeOpenSnapshot},
+    {"OpenChanges", kRead, ServeOpenChanges},
+    {"ReadChanges", kRead, ServeReadChanges, kCarriesWeights},
 
     {"GetLearningRate", kRead, ServeGetLearningRate},
     {"WatchLearningRate", kRead, ServeWatchLearningRate},

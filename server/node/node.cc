@@ -28,6 +28,7 @@ Node::Node(const Options& options)
       seed_(options.seed),
       hello_(MakeHello(options)),
       memory_(*options.backend, options.memory_limit_bytes, options.host_limit_bytes),
+      row_budget_(memory_, options.open_rows),
       threads_(options.threads),
       staging_(memory_),
       receipts_(*options.executor),
@@ -39,8 +40,10 @@ Node::Node(const Options& options)
               .backend = *options.backend,
               .threads = threads_,
               .memory = memory_,
+              .row_budget = row_budget_,
               .staging = staging_,
-              .folder = options.folder},
+              .folder = options.folder,
+              .least_saving_bytes = options.least_saving_bytes},
              tasks_, [this](const peer::Notice& notice) { SendToLeader(notice); }) {
   if (id_ == map_.leader()) return;
   follower_ = std::make_unique<Follower>(

@@ -13,6 +13,7 @@
 #include "server/node/traffic.h"
 #include "server/records/cluster_map.h"
 #include "server/shard/shard.h"
+#include "server/storage/row_budget.h"
 
 namespace paramd::server {
 
@@ -38,7 +39,11 @@ class Node {
     int64_t host_limit_bytes = MemoryPool::kNoHostLimit;
     // Null if nothing is stored.
     const DataFolder* folder = nullptr;
+    // For the rows that do not fit in memory. Null if they are refused instead.
+    KeyValueStore::Open open_rows = nullptr;
     Executor* executor = nullptr;
+    // As in ShardResources.
+    int64_t least_saving_bytes = ShardResources::kLeastSavingBytes;
     // All its random ids come from this, so each process needs another.
     uint64_t seed = 0;
     // The leader never uses it.
@@ -93,6 +98,7 @@ class Node {
   const uint64_t seed_;
   const peer::Hello hello_;
   MemoryPool memory_;
+  RowBudget row_budget_;
   kernels::ThreadPool threads_;
   StagingGate staging_;
   ReceiptBox receipts_;

@@ -76,6 +76,7 @@ Task<absl::Status> ServeLookup(Node& node, ServerStream& stream, const Call& cal
   {
     PARAMD_CO_ASSIGN_OR_RETURN(const ShardJob::View view,
                                co_await AwaitWeights(node, stream, request, call));
+    if (view.model->MayUseDisk()) co_await call.executor().SwitchTo(Lane::kRows);
     PARAMD_CO_RETURN_IF_ERROR(
         LookupRows(request, view, node.shard().resources().partition, response));
   }

@@ -16,10 +16,12 @@ Task<absl::Status> SendWeights(Node& node, Stream& stream, WeightSource& source,
 
   for (const google::protobuf::Message* fields = &messages.first;; fields = &messages.rest) {
     const size_t bytes = senders <= kFewSenders ? kChunkBytes : kBlockElements * sizeof(float);
+    if (source.rows && source.rows->may_use_disk())
+      co_await node.shard().resources().executor.SwitchTo(Lane::kRows);
     MessageWriter message = stream.NewMessage();
     if (source.tensors) source.tensors->Read(bytes, message);
     if (source.rows && (!source.tensors || source.tensors->done()))
-      source.rows->Read(bytes, message);
+      PARAMD_CO_RETURN_IF_ERROR(source.rows->Read(bytes, message));
     message.Enclose(messages.field);
     message.AddFields(*fields);
     if (source.done()) co_return co_await stream.Write(message, messages.flush);

@@ -62,6 +62,7 @@ absl::Status WriteSession::PrepareLookup(std::shared_ptr<const Model> model) {
   const ShardResources& resources = shard_.resources();
   // It outlasts the part's place in the staging gate, which sees it only if it counts as lasting.
   const int64_t bytes = StagedPart::LookupBytes(lookup);
+  resources.row_budget.MakeRoom(bytes, /*is_staged=*/false);
   PARAMD_ASSIGN_OR_RETURN(
       lookup_memory_, resources.memory.Reserve(bytes, "looking up " + Count(lookup.ids(), "row"),
                                                /*spare_bytes=*/0, /*index_bytes=*/bytes));
@@ -126,7 +127,11 @@ Task<absl::StatusOr<v1::Receipt>> WriteSession::Stage() {
   if (weights_.rows) PARAMD_CO_RETURN_IF_ERROR(weights_.rows->CheckHasAllIds());
   int64_t rows = 0;
   for (const StagedPart::Sparse& sparse : part_->sparse()) rows += std::ssize(sparse.ids);
-  if (rows > kManyRows) co_await shard_.resources().executor.SwitchTo(Lane::kApply);
+  if (part_->may_use_disk()) {
+    co_await shard_.resources().executor.SwitchTo(Lane::kRows);
+  } else if (rows > kManyRows) {
+    co_await shard_.resources().executor.SwitchTo(Lane::kApply);
+  }
   const absl::Time began = Now();
   PARAMD_CO_RETURN_IF_ERROR(part_->Finish());
   if (logged_part_ != nullptr) logged_part_->CountWork(Now() - began);

@@ -18,8 +18,12 @@ constexpr int64_t EpochOf(int64_t position) { return position >> kEpochShift; }
 constexpr int64_t StartOfEpoch(int64_t epoch) { return epoch << kEpochShift; }
 
 // The version of what a data folder holds.
-inline constexpr int kStorageFormat = 2;
+inline constexpr int kStorageFormat = 3;
 
+// A shard's file of a checkpoint builds on at most so many others.
+inline constexpr int kMaxBases = 32;
+// So many copies of a job's changes may be written at once.
+inline constexpr int kMaxChangeCopies = 4;
 // The ids of temporary checkpoints begin with this.
 inline constexpr char kSnapshotPrefix[] = "snapshot-";
 // Those of the others begin with the time, in this format.

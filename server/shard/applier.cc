@@ -1,5 +1,7 @@
 #include "server/shard/applier.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -19,6 +21,10 @@ constexpr int64_t kBytesPerEntry = int64_t{32} << 10;
 
 bool EndsStep(const peer::Record& record) {
   return record.commit().has_step() || record.has_cancel_step();
+}
+
+bool MayEvictFromDisk(const std::shared_ptr<RowTable>& table) {
+  return table->evicts() && table->may_use_disk();
 }
 
 // Not the fault's own code, which could say that a committed write changed nothing, or that a
@@ -46,7 +52,8 @@ void Applier::BeginEpoch(int64_t position, std::shared_ptr<StepLog> log) {
 
 std::optional<int64_t> Applier::QuickBytes(const Entry& entry) const {
   if (entry.part == nullptr || IsChange(entry.part->assign()) || entry.superseded != nullptr ||
-      snapshot_ != nullptr) {
+      std::ranges::any_of(LiveSnapshots(), &Snapshot::is_preserving) ||
+      std::ranges::any_of(entry.model->tables, MayEvictFromDisk)) {
     return std::nullopt;
   }
   const int64_t bytes =
@@ -73,6 +80,14 @@ void Applier::Enqueue(Entry entry) {
   } else if (state_ == State::kIdle) {
     StartRunning();
   }
+}
+
+std::vector<std::shared_ptr<Snapshot>> Applier::LiveSnapshots() const {
+  std::vector<std::shared_ptr<Snapshot>> live;
+  for (const std::weak_ptr<Snapshot>& snapshot : snapshots_) {
+    if (auto held = snapshot.lock()) live.push_back(std::move(held));
+  }
+  return live;
 }
 
 void Applier::StartRunning() {
@@ -158,12 +173,13 @@ void Applier::Finish() {
   const absl::Status cause = stopped_;
   const peer::Notice standing = standing_notice_;
   std::deque<Entry> dropped = std::exchange(queue_, {});
-  std::shared_ptr<Snapshot> snapshot = std::move(snapshot_);
+  std::vector<std::shared_ptr<Snapshot>> snapshots = LiveSnapshots();
   before.Release();
 
   if (standing.has_failed()) hooks_.notify(standing);
   if (log_ != nullptr) log_->Close();
-  if (snapshot != nullptr) std::exchange(snapshot, nullptr)->End();
+  for (const std::shared_ptr<Snapshot>& snapshot : snapshots) snapshot->End();
+  snapshots.clear();
   dropped.clear();
   gradient_ = GradientSum();
   held_parts_.clear();
@@ -217,7 +233,8 @@ void Applier::StopLocked(const absl::Status& cause) {
   for (const Entry& entry : queue_) {
     if (entry.outcome != nullptr) entry.outcome->Set(stopped_);
   }
-  if (snapshot_ != nullptr) snapshot_->Abort();
+  for (const std::shared_ptr<Snapshot>& snapshot : LiveSnapshots()) snapshot->Abort();
+  stopping_.Cancel(cause);
   applied_.NotifyAll();
   totals_arrived_.NotifyAll();
   if (state_ != State::kRunning) StartRunning();
@@ -287,39 +304,52 @@ Task<absl::Status> Applier::Apply(Entry& entry) {
 }
 
 absl::Status Applier::Save(const Entry& entry) {
-  const peer::Save& save = entry.record.save();
-  if (log_ != nullptr && !save.temporary()) log_->BeginSegment(entry.record.position());
-  auto snapshot =
-      std::make_shared<Snapshot>(entry.model, resources_, save.has_only() ? &save.only() : nullptr);
-  std::shared_ptr<Snapshot> previous;
+  PendingSave save = BeginSave(entry.record, entry.model, resources_);
+  if (log_ != nullptr && !entry.record.save().temporary()) {
+    save.has_long_log = log_->IsWorthTrimming();
+    log_->BeginSegment(entry.record.position());
+  }
   {
     const absl::MutexLock lock(&mu_);
     PARAMD_RETURN_IF_ERROR(stopped_);
-    previous = std::exchange(snapshot_, snapshot);
+    std::erase_if(snapshots_, std::mem_fn(&std::weak_ptr<Snapshot>::expired));
+    snapshots_.push_back(save.snapshot);
   }
-  if (previous != nullptr) previous->End();
-  hooks_.save(entry.record, std::move(snapshot));
+  hooks_.save(entry.record, std::move(save));
   return absl::OkStatus();
 }
 
-Task<absl::Status> Applier::Change(Entry& entry) {
-  std::shared_ptr<Snapshot> written;
-  Snapshot* snapshot = nullptr;
+Mutation Applier::BeginMutation(const Entry& entry) {
+  const Model& model = *entry.model;
+  const int64_t position = entry.record.position();
+  Mutation mutation{model, resources_, position};
+  if (!entry.known_totals) mutation.stopped = &stopping_;
   {
     const absl::MutexLock lock(&mu_);
-    if (snapshot_ != nullptr && snapshot_->ended()) written = std::move(snapshot_);
-    snapshot = snapshot_.get();
+    mutation.snapshots = LiveSnapshots();
   }
-  written.reset();
+  std::erase_if(mutation.snapshots, std::not_fn(&Snapshot::is_preserving));
+  for (size_t i = 0; entry.superseded != nullptr && i < model.tensors.size(); ++i) {
+    const auto& before = entry.superseded->tensors;
+    if (i >= before.size() || before[i] != model.tensors[i])
+      model.tensors[i]->MarkChanged(position);
+  }
+  for (const int tensor : entry.record.commit().initialized())
+    model.tensors.at(tensor)->MarkChanged(position);
+  return mutation;
+}
 
+Task<absl::Status> Applier::Change(Entry& entry) {
+  const Mutation mutation = BeginMutation(entry);
   const peer::Commit& commit = entry.record.commit();
   const Model& model = *entry.model;
   if (entry.part != nullptr && IsChange(entry.part->assign())) {
     if (commit.has_applied_changes()) {
-      co_await ApplyChange(*entry.part, commit.applied_changes(), model, resources_, snapshot);
+      PARAMD_CO_RETURN_IF_ERROR(
+          co_await ApplyChange(*entry.part, commit.applied_changes(), mutation));
     }
   } else if (entry.part != nullptr && commit.action() == peer::Commit::ACTION_ASSIGN) {
-    co_await ApplyAssignment(*entry.part, model, resources_, snapshot);
+    PARAMD_CO_RETURN_IF_ERROR(co_await ApplyAssignment(*entry.part, mutation));
   } else if (entry.part != nullptr && commit.action() == peer::Commit::ACTION_FOLD) {
     if (model.layout.spec().mode().synchronous().deterministic()) {
       entry.part->LeaveGate();
@@ -335,7 +365,7 @@ Task<absl::Status> Applier::Change(Entry& entry) {
   const server::TotalOverShards total = [&](std::vector<double>& sums) {
     return TotalOverShards(entry, sums);
   };
-  co_return co_await ApplyStep(commit.step(), gradient_, model, resources_, snapshot, total);
+  co_return co_await ApplyStep(commit.step(), gradient_, mutation, total);
 }
 
 void Applier::AnswerWriters(const Entry& entry) {

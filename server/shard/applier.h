@@ -12,9 +12,11 @@
 #include "absl/synchronization/mutex.h"
 #include "server/base/eventual.h"
 #include "server/base/threshold_signal.h"
+#include "server/checkpoint/saver.h"
 #include "server/checkpoint/snapshot.h"
 #include "server/records/records.h"
 #include "server/shard/gradient_sum.h"
+#include "server/shard/mutation.h"
 #include "server/shard/step_log.h"
 
 namespace paramd::server {
@@ -54,7 +56,7 @@ class Applier {
     // Sums, the progress of the log, and failure. After sums it waits for ReceiveTotals.
     Notify notify;
     // Has the snapshot that a Save record asks for written elsewhere.
-    std::function<void(const peer::Record&, std::shared_ptr<Snapshot>)> save;
+    std::function<void(const peer::Record&, PendingSave)> save;
   };
 
   struct Progress {
@@ -100,6 +102,7 @@ class Applier {
 
   std::optional<int64_t> QuickBytes(const Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void StopLocked(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  std::vector<std::shared_ptr<Snapshot>> LiveSnapshots() const ABSL_SHARED_LOCKS_REQUIRED(mu_);
   void StartRunning() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // There must be one.
   Entry TakeEntry() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -111,6 +114,7 @@ class Applier {
   void Finish();
   Task<absl::Status> Apply(Entry& entry);
   absl::Status Save(const Entry& entry);
+  Mutation BeginMutation(const Entry& entry);
   Task<absl::Status> Change(Entry& entry);
   Task<absl::Status> TotalOverShards(Entry& entry, std::vector<double>& sums);
   Task<absl::StatusOr<peer::Sums>> Exchange(const std::vector<double>& sums);
@@ -119,6 +123,7 @@ class Applier {
 
   const ShardResources& resources_;
   const Hooks hooks_;
+  const Canceller stopping_;
   mutable ThresholdSignal applied_;
   Signal totals_arrived_;
   mutable Signal finished_;
@@ -135,8 +140,8 @@ class Applier {
   peer::Sums totals_ ABSL_GUARDED_BY(mu_);
   // The last word on the log, or the failure.
   peer::Notice standing_notice_ ABSL_GUARDED_BY(mu_);
-  // The one that is being written, if any.
-  std::shared_ptr<Snapshot> snapshot_ ABSL_GUARDED_BY(mu_);
+  // Their writers own them, so that their view of the disk goes as soon as they are written.
+  std::vector<std::weak_ptr<Snapshot>> snapshots_ ABSL_GUARDED_BY(mu_);
 
   // Only the running task touches these.
   int64_t exchanges_ = 0;

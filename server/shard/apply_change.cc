@@ -48,9 +48,11 @@ GivenFloats FillSlots(GivenFloats given, size_t size, int slots, bool has_averag
 // Its caller preserves each tensor and the rows of each part before they change.
 class Change {
  public:
-  Change(const v1::AssignOptions& assign, const Model& model, const ShardResources& resources,
-         Snapshot* snapshot)
-      : assign_(assign), model_(model), resources_(resources), snapshot_(snapshot) {}
+  Change(const v1::AssignOptions& assign, const Mutation& mutation)
+      : assign_(assign),
+        model_(mutation.model),
+        resources_(mutation.resources),
+        position_(mutation.position) {}
 
   void MergeTensor(const StagedPart::Dense& dense) const {
     const int64_t updates = model_.tensors[dense.tensor]->updates();
@@ -89,22 +91,7 @@ class Change {
       row.idle = 0;
       row.is_held = true;
     });
-    if (table.candidates() != nullptr) table.candidates()->Remove(sparse.ids);
-  }
-
-  Task<> BeginTableLoad(int index) const {
-    RowTable& table = *model_.tables[index];
-    const v1::JobSpec& spec = model_.layout.spec();
-    if (!assign_.load_table().state()) {
-      table.SetInitializer(RowInitializer(spec.tables(index), spec.seed()));
-      co_return;
-    }
-    for (size_t stripe = 0; table.candidates() != nullptr && stripe < kStripes; ++stripe) {
-      std::vector<int64_t> ids;
-      for (const RowStore::Entry& entry : table.candidates()->List(stripe)) ids.push_back(entry.id);
-      if (snapshot_ != nullptr) co_await snapshot_->PreserveRows(index, ids);
-      table.candidates()->Remove(ids);
-    }
+    table.DeleteCandidates(sparse.ids, position_);
   }
 
   void LoadRows(const StagedPart::Sparse& sparse) const {
@@ -112,7 +99,7 @@ class Change {
     RowTable& table = *model_.tables[sparse.table];
     if (load.stage() == v1::TableLoad::STAGE_DROP) return DropRows(sparse);
     if (load.stage() == v1::TableLoad::STAGE_CANDIDATES) {
-      return table.SetCandidates(sparse.ids, sparse.updates, sparse.idle);
+      return table.SetCandidates(sparse.ids, sparse.updates, sparse.idle, position_);
     }
     RewriteRows(sparse, [&](size_t place, GivenFloats given, RowTable::HostRow& row) {
       row.is_held = true;
@@ -123,11 +110,11 @@ class Change {
       row.updates = sparse.updates[place];
       row.idle = sparse.idle[place];
       const GivenFloats norm =
-          FillSlots(given, table.dim(), table.state_slots(), table.has_average(),
+          FillSlots(given, table.dim(), table.format().state_slots(), table.format().has_average(),
                     load.without_average(), row.updates, row.image);
       std::ranges::copy(norm, row.image.last(norm.size()).begin());
     });
-    if (table.candidates() != nullptr) table.candidates()->Remove(sparse.ids);
+    table.DeleteCandidates(sparse.ids, position_);
   }
 
  private:
@@ -141,6 +128,7 @@ class Change {
       if (load.drop_whole()) row.is_held = false;
       if (!row.is_held) return;
       initializer->Fill(sparse.ids[place], initial);
+      table.format().Round(initial);
       row.is_held = load.state() ? !HaveSameBits(initial, row.image) : row.updates > 0;
       if (load.only_deletes()) return;
       if (load.state()) {
@@ -178,13 +166,13 @@ class Change {
   void RewriteRows(const StagedPart::Sparse& sparse, const Rewrite& rewrite) const {
     RowTable& table = *model_.tables[sparse.table];
     const auto width = static_cast<size_t>(FloatsPerRow(assign_, sparse.table, model_));
-    const size_t most = kChunkBytes / (table.rows().image_floats() * sizeof(float)) + 1;
+    const size_t most = table.format().RowsPerBatch(RowView::kImage);
     std::vector<float> given;
     for (size_t first = 0; first < sparse.ids.size(); first += most) {
       const size_t count = std::min(most, sparse.ids.size() - first);
       given.resize(count * width);
       CopyToHost(resources_.backend, {sparse.values + first * width, given.size()}, given.data());
-      table.Rewrite(std::span(sparse.ids).subspan(first, count),
+      table.Rewrite(std::span(sparse.ids).subspan(first, count), position_,
                     [&](size_t i, RowTable::HostRow& row) {
                       rewrite(first + i, GivenFloats(given).subspan(i * width, width), row);
                     });
@@ -194,7 +182,7 @@ class Change {
   const v1::AssignOptions& assign_;
   const Model& model_;
   const ShardResources& resources_;
-  Snapshot* const snapshot_;
+  const int64_t position_;
 };
 
 absl::flat_hash_set<int> SetOf(const google::protobuf::RepeatedField<int>& indices) {
@@ -203,10 +191,11 @@ absl::flat_hash_set<int> SetOf(const google::protobuf::RepeatedField<int>& indic
 
 }  // namespace
 
-Task<> ApplyChange(const StagedPart& part, const peer::AppliedChanges& changes, const Model& model,
-                   const ShardResources& resources, Snapshot* snapshot) {
+Task<absl::Status> ApplyChange(const StagedPart& part, const peer::AppliedChanges& changes,
+                               const Mutation& mutation) {
+  const Model& model = mutation.model;
   const v1::AssignOptions& assign = part.assign();
-  const Change change(assign, model, resources, snapshot);
+  const Change change(assign, mutation);
   const absl::flat_hash_set<int> set_tensors = SetOf(changes.set_tensors());
   const absl::flat_hash_set<int> merged_tensors = SetOf(changes.merged_tensors());
   for (int place = 0; const StagedPart::Dense& dense : part.dense()) {
@@ -214,33 +203,40 @@ Task<> ApplyChange(const StagedPart& part, const peer::AppliedChanges& changes, 
     const bool loads_state = is_set && assign.has_load_state();
     const bool merges = !is_set && !assign.has_load_state() &&
                         merged_tensors.contains(dense.tensor) && dense.copies == 2;
-    if (snapshot != nullptr && (loads_state || merges))
-      co_await snapshot->PreserveTensor(dense.tensor);
+    if (loads_state || merges) co_await mutation.BeginTensor(dense.tensor);
     if (loads_state) {
       change.LoadState(dense, assign.load_state().tensors(place));
     } else if (merges) {
       change.MergeTensor(dense);
     } else if (is_set) {
-      co_await AssignTensor(dense, model, resources, snapshot);
+      co_await AssignTensor(dense, mutation);
     }
     ++place;
   }
   const absl::flat_hash_set<int> set_tables = SetOf(changes.set_tables());
   const absl::flat_hash_set<int> merged_tables = SetOf(changes.merged_tables());
   if (assign.has_load_table() && assign.load_table().stage() == v1::TableLoad::STAGE_UNSPECIFIED) {
-    co_await change.BeginTableLoad(model.layout.FindTable(assign.load_table().table()).value());
+    const int table = model.layout.FindTable(assign.load_table().table()).value();
+    const v1::JobSpec& spec = model.layout.spec();
+    if (assign.load_table().state()) {
+      PARAMD_CO_RETURN_IF_ERROR(co_await mutation.DropAllCandidates(table));
+    } else {
+      model.tables[table]->SetInitializer(RowInitializer(spec.tables(table), spec.seed()));
+    }
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
     const bool merges = assign.edit().merge() && merged_tables.contains(sparse.table);
     if (!assign.has_load_table() && !merges && !set_tables.contains(sparse.table)) continue;
-    if (snapshot != nullptr) co_await snapshot->PreserveRows(sparse.table, sparse.ids);
+    co_await mutation.BeginRows(sparse.table, sparse.ids);
     if (assign.has_load_table()) {
       change.LoadRows(sparse);
+      model.tables[sparse.table]->Trim();
     } else {
       change.EditRows(sparse, merges);
-      co_await EvictRows(model, sparse.table, snapshot);
+      PARAMD_CO_RETURN_IF_ERROR(co_await mutation.EndRows(sparse.table));
     }
   }
+  co_return absl::OkStatus();
 }
 
 }  // namespace paramd::server

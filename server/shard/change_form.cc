@@ -100,8 +100,8 @@ int64_t FloatsPerRow(const v1::AssignOptions& assign, int table, const Model& mo
   const v1::TableLoad& load = assign.load_table();
   if (load.stage() != v1::TableLoad::STAGE_ROWS) return 0;
   if (!load.state()) return dim;
-  return static_cast<int64_t>(rows.rows().image_floats()) -
-         (rows.has_average() && load.without_average() ? 2 * dim : dim);
+  return static_cast<int64_t>(rows.format().Floats(RowView::kImage)) -
+         (rows.format().has_average() && load.without_average() ? 2 * dim : dim);
 }
 
 std::vector<v1::StateSchema::Slot> SlotsSent(int group, bool without_average, const Model& model) {

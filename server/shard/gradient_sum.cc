@@ -157,7 +157,8 @@ std::shared_ptr<const void> GradientSum::MoveRows(const std::vector<NewRows>& ta
   for (const NewRows& added : tables) {
     std::vector<int64_t> ids;
     for_each_row(added, [&](const StripeGradients::Row& row) { ids.push_back(row.id); });
-    absl::StatusOr<RowSlots::Promise> promise = model.tables[added.table]->Reserve(ids);
+    absl::StatusOr<RowSlots::Promise> promise =
+        model.tables[added.table]->Reserve(ids, RowTable::Use::kRenew);
     if (!promise.ok()) return nullptr;
     memory->new_rows.push_back(*std::move(promise));
     id_bytes += std::ssize(ids) * StagedPart::kBytesPerPushedId;

@@ -14,6 +14,23 @@
 namespace paramd::server {
 namespace {
 
+// What a row took beside its values before format 3.
+constexpr int64_t kOverheadBeforeFormat3 = 44;
+
+void CountOverheadAs(const Model& model, int64_t bytes) {
+  for (const std::shared_ptr<RowTable>& table : model.tables) table->CountOverheadAs(bytes);
+}
+
+// That of the checkpoint, if the job has written it at this very state.
+std::optional<ChangeCursor> OwnCursor(const peer::Record& record) {
+  const peer::Start& start = record.propose().start();
+  absl::StatusOr<ChangeCursor> cursor = ChangeCursor::Parse(start.checkpoint().change_cursor());
+  const bool is_own = cursor.ok() && cursor->job_id == record.job_id() &&
+                      cursor->position == start.state().position() &&
+                      std::ssize(cursor->clocks) == start.state().layout().spec().tables_size();
+  return is_own ? std::optional(*std::move(cursor)) : std::nullopt;
+}
+
 // Hands a job the records of a log, as if they came from the leader.
 class Replay {
  public:
@@ -27,8 +44,11 @@ class Replay {
         work_(work) {}
 
   Task<absl::Status> Run(const LogPlace& place, const peer::LogRange& range) {
+    has_old_overhead_ = range.format() < 3;
     const VisitRecord take = [this](const LoggedRecord& logged) { return Take(logged); };
     PARAMD_CO_RETURN_IF_ERROR(co_await ReadLog(place, range, take, work_));
+    PARAMD_CO_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, job_.model());
+    CountOverheadAs(*model, RowSlots::kOverheadBytes);
     // The range ends with its epoch, and a step that was open then never closed.
     Applier::Entry entry;
     entry.record.set_position(std::max(range.through(), saved_through_));
@@ -47,6 +67,7 @@ class Replay {
     PARAMD_CO_ASSIGN_OR_RETURN(const ShardJob::View view,
                                co_await job_.AwaitApplied(0, work_.call()));
     work_.set_step(view.step);
+    if (has_old_overhead_) CountOverheadAs(*view.model, kOverheadBeforeFormat3);
     PARAMD_CO_RETURN_IF_ERROR(
         CheckStoredRecord(record, view.step, *view.model, resources_.backend));
     Applier::Entry entry{record};
@@ -92,6 +113,7 @@ class Replay {
   const int64_t saved_through_;
   const ShardResources& resources_;
   BulkWork& work_;
+  bool has_old_overhead_ = false;
 };
 
 }  // namespace
@@ -102,14 +124,21 @@ Task<absl::StatusOr<StartedJob>> StartJob(const peer::Record& record, int64_t cr
   const peer::Start& start = record.propose().start();
   const store::JobState& state = start.state();
   const std::vector<int> awaiting(state.awaiting_values().begin(), state.awaiting_values().end());
-  PARAMD_CO_ASSIGN_OR_RETURN(
-      std::shared_ptr<const Model> model,
-      Model::Create(state.layout(), {.awaiting_values = awaiting, .credit_bytes = credit_bytes},
-                    resources));
+  const std::optional<ChangeCursor> cursor = OwnCursor(record);
+  const Model::Options options{.awaiting_values = awaiting,
+                               .credit_bytes = credit_bytes,
+                               .clock_origin = cursor ? cursor->origin : state.position()};
+  PARAMD_CO_ASSIGN_OR_RETURN(std::shared_ptr<const Model> model,
+                             Model::Create(state.layout(), options, resources));
+  // A reader may have a cursor from before the recovery.
+  for (size_t i = 0; start.epoch() > 0 && i < model->tables.size(); ++i)
+    model->tables[i]->StartJournals();
   if (start.has_checkpoint()) {
     const v1::Checkpoint& checkpoint = start.checkpoint();
     const Path folder = resources.folder->CheckpointFolder(checkpoint.job(), checkpoint.id());
-    PARAMD_CO_RETURN_IF_ERROR(co_await LoadCheckpoint(folder, checkpoint, *model, resources, work));
+    const ChangeCursor* const own = cursor ? &*cursor : nullptr;
+    PARAMD_CO_RETURN_IF_ERROR(co_await LoadCheckpoint(folder, checkpoint, *model, state.position(),
+                                                      own, resources, work));
   }
   PARAMD_CO_ASSIGN_OR_RETURN(
       std::shared_ptr<ShardJob> job,

@@ -14,40 +14,13 @@ namespace {
 
 constexpr size_t kMaxVarintBytes = 10;
 
-// Goes through the ids of a store, which it lists a stripe at a time.
-class IdScan {
- public:
-  explicit IdScan(const RowStore& store) : store_(store) {}
-
-  // Replaces `ids` by the next `most`. False if there were fewer.
-  bool Next(size_t most, std::vector<int64_t>& ids) {
-    ids.clear();
-    while (ids.size() < most) {
-      if (next_ < listed_.size()) {
-        ids.push_back(listed_[next_++].id);
-      } else if (stripe_ < kStripes) {
-        listed_ = store_.List(stripe_++);
-        next_ = 0;
-      } else {
-        return false;
-      }
-    }
-    return true;
-  }
-
- private:
-  const RowStore& store_;
-  size_t stripe_ = 0;
-  std::vector<RowStore::Entry> listed_;
-  size_t next_ = 0;
-};
-
 // Drops the ids whose rows have gone since they were listed.
-void ReadPresentRows(const RowTable& table, bool average, ElementType type,
-                     std::vector<int64_t>& ids, std::string& data) {
+absl::Status ReadPresentRows(const RowTable& table, bool average, ElementType type,
+                             std::vector<int64_t>& ids, std::string& data) {
   const size_t row_bytes = table.dim() * ElementBytes(type);
   data.resize(ids.size() * row_bytes);
-  std::vector<uint32_t> gone = table.Lookup(ids, average, type, data.data());
+  PARAMD_ASSIGN_OR_RETURN(std::vector<uint32_t> gone,
+                          table.Lookup(ids, average, type, data.data(), /*keeps=*/false));
   std::sort(gone.rbegin(), gone.rend());
   for (const uint32_t position : gone) {
     ids[position] = ids.back();
@@ -55,6 +28,7 @@ void ReadPresentRows(const RowTable& table, bool average, ElementType type,
     std::memmove(&data[position * row_bytes], &data[ids.size() * row_bytes], row_bytes);
   }
   data.resize(ids.size() * row_bytes);
+  return absl::OkStatus();
 }
 
 // Where an element is not one word, a block may end within one, so shard 0 counts them all.
@@ -203,7 +177,7 @@ absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& 
     if (count == 0) continue;
     ids.resize(count);
     std::memcpy(ids.data(), wanted.ids().data(), wanted.ids().size());
-    table.Lookup(ids, request.average(), type, data);
+    PARAMD_RETURN_IF_ERROR(table.Lookup(ids, request.average(), type, data).status());
   }
   return absl::OkStatus();
 }
@@ -223,18 +197,24 @@ Task<absl::Status> ScanRows(const v1::ScanRowsRequest& request, const ShardJob::
   v1::Rows& rows = *response.mutable_weights()->add_sparse();
   rows.set_table(request.table());
   rows.set_type(DataTypeOf(type));
-  IdScan scan(table.rows());
-  std::vector<int64_t> ids;
-  absl::Status status;
-  for (bool more = true; more && status.ok();) {
-    co_await executor.SwitchTo(Lane::kApply);
-    more = scan.Next(most, ids);
+  response.set_next(request.start());
+  const auto read = [&] {
+    PARAMD_ASSIGN_OR_RETURN(TieredRows::Scanned batch, table.rows()->Scan(response.next(), most));
     if (!request.ids_only()) {
-      ReadPresentRows(table, request.average(), type, ids, *rows.mutable_data());
+      PARAMD_RETURN_IF_ERROR(
+          ReadPresentRows(table, request.average(), type, batch.ids, *rows.mutable_data()));
     }
-    rows.set_ids(ids.data(), ids.size() * sizeof(int64_t));
-    if (!ids.empty()) status = co_await send(response);
-  }
+    rows.set_ids(batch.ids.data(), batch.ids.size() * sizeof(int64_t));
+    response.set_next(batch.next);
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  do {
+    const Lane lane = table.may_use_disk() ? Lane::kRows : Lane::kApply;
+    co_await executor.SwitchTo(lane);
+    status = read();
+    if (status.ok()) status = co_await send(response);
+  } while (status.ok() && response.next() != 0);
   co_await executor.SwitchTo(Lane::kCalls);
   co_return status;
 }
@@ -257,13 +237,15 @@ absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& 
   }
   for (size_t i = 0; i < model.tables.size(); ++i) {
     const RowTable& table = *model.tables[i];
-    const int64_t rows = table.rows().size();
+    const int64_t rows = table.size();
     v1::Holding& holding = *response.add_tables();
     holding.set_group(model.config.tables[i].group);
     holding.set_parameters(rows * static_cast<int64_t>(table.dim()));
     holding.set_memory_bytes(table.MemoryBytes());
     holding.set_candidates(table.candidates() != nullptr ? table.candidates()->size() : 0);
     holding.set_evicted_rows(table.evicted_rows());
+    holding.set_disk_rows(table.rows()->cold_size());
+    holding.set_disk_reads(table.rows()->disk_reads());
   }
   for (const auto& [name, value] : job.metrics()) (*response.mutable_metrics())[name] = value;
   return absl::OkStatus();

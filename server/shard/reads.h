@@ -48,7 +48,7 @@ absl::Status LookupRows(const v1::LookupRequest& request, const ShardJob::View& 
                         MessageWriter& response);
 
 using SendRows = std::function<Task<absl::Status>(const v1::ScanRowsResponse&)>;
-// Scans and calls `send` in Lane::kApply, and ends in Lane::kCalls.
+// Scans and calls `send` in Lane::kApply or Lane::kRows, and ends in Lane::kCalls.
 Task<absl::Status> ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
                             Executor& executor, const SendRows& send);
 

@@ -45,7 +45,7 @@ absl::Status RowReader::CheckHasAllIds() const {
                  ids_.size(), Count(declared_, "id"));
 }
 
-void RowReader::Read(size_t max_bytes, MessageWriter& chunk) {
+absl::Status RowReader::Read(size_t max_bytes, MessageWriter& chunk) {
   v1::Rows piece;
   piece.set_type(DataTypeOf(type_));
   while (!done() && chunk.size() < max_bytes) {
@@ -55,11 +55,12 @@ void RowReader::Read(size_t max_bytes, MessageWriter& chunk) {
     const size_t most = (max_bytes - chunk.size()) / row_bytes + 1;
     const auto ids = std::span(ids_).subspan(next_id_, std::min(run.end - next_id_, most));
     piece.set_table(table.name());
-    table.Lookup(ids, average_, type_,
-                 chunk.AddPiece(v1::Chunk::kSparseFieldNumber, piece, ids.size() * row_bytes));
+    char* const data = chunk.AddPiece(v1::Chunk::kSparseFieldNumber, piece, ids.size() * row_bytes);
+    PARAMD_RETURN_IF_ERROR(table.Lookup(ids, average_, type_, data).status());
     next_id_ += ids.size();
     if (next_id_ == run.end) ++next_run_;
   }
+  return absl::OkStatus();
 }
 
 }  // namespace paramd::server

@@ -23,7 +23,8 @@ class RowReader {
 
   bool done() const { return next_id_ == ids_.size(); }
   // Adds the next `max_bytes` or a little more to the fields of a Chunk.
-  void Read(size_t max_bytes, MessageWriter& chunk);
+  absl::Status Read(size_t max_bytes, MessageWriter& chunk);
+  bool may_use_disk() const { return !done() && model_->MayUseDisk(); }
 
  private:
   // The ids before `end`, from those of the run before.

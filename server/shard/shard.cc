@@ -11,13 +11,14 @@
 #include "server/checkpoint/saver.h"
 #include "server/log/log_reader.h"
 #include "server/shard/job_start.h"
+#include "server/storage/row_budget.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
 namespace {
 
-// A job has at most a checkpoint and a proposal open.
-constexpr size_t kMaxRecentVerdicts = 2 * kMaxJobs;
+// A job has at most a checkpoint, a proposal and some copies of changes open.
+constexpr size_t kMaxRecentVerdicts = size_t{2 + kMaxChangeCopies} * kMaxJobs;
 
 }  // namespace
 
@@ -36,7 +37,7 @@ void Shard::Receive(const peer::Record& record) {
   if (record.has_survey())
     return AnswerLater(Lane::kBulk, record, std::bind_front(&Shard::Survey, this));
   if (record.has_tidy()) return Tidy(record);
-  if (record.save().temporary()) checkpoint_reads_.ExpectTemporary(record.save().checkpoint());
+  if (record.save().temporary()) temporaries_.Expect(record.save().checkpoint());
   if (const auto job = Lookup(record.job()); job && job->identity().id == record.job_id()) {
     job->Receive(record);
   }
@@ -167,17 +168,15 @@ void Shard::Delete(const peer::Record& record) {
   Install(record.job(), nullptr, cause);
 }
 
-void Shard::Save(const peer::Record& record, std::shared_ptr<Snapshot> snapshot) {
+void Shard::Save(const peer::Record& record, PendingSave save) {
   AnswerLater(
       Lane::kBulk, record,
-      [this, snapshot = std::move(snapshot)](
-          const peer::Record& asking, const Call& call) -> Task<absl::StatusOr<peer::Verdict>> {
-        const absl::Cleanup end = [&] { snapshot->End(); };
-        peer::Verdict verdict;
-        PARAMD_CO_ASSIGN_OR_RETURN(
-            *verdict.mutable_file(),
-            co_await SaveSnapshot(asking, *snapshot, resources_, checkpoint_reads_, call));
-        co_return verdict;
+      [this, save = std::move(save)](const peer::Record& asking,
+                                     const Call& call) -> Task<absl::StatusOr<peer::Verdict>> {
+        const absl::Cleanup end = [&] {
+          if (save.snapshot != nullptr) save.snapshot->End();
+        };
+        co_return co_await FinishSave(asking, save, resources_, temporaries_, call);
       });
 }
 
@@ -194,7 +193,7 @@ void Shard::Tidy(const peer::Record& record) {
     return AnswerLater(Lane::kBulk, record, std::bind_front(&Shard::TidyFolder, this));
   }
   tasks_.Run(Lane::kFiles, [this, ids = record.tidy().snapshots()] {
-    for (const std::string& id : ids) checkpoint_reads_.DropTemporary(id);
+    for (const std::string& id : ids) temporaries_.Drop(id);
   });
 }
 
@@ -262,6 +261,10 @@ std::shared_ptr<ShardJob> Shard::Lookup(const std::string& name) const {
 absl::StatusOr<std::shared_ptr<ShardJob>> Shard::Find(const std::string& name,
                                                       const v1::Cursor& cursor) const {
   const absl::MutexLock lock(&mu_);
+  // Whoever has met the damage tries again, and so comes here.
+  if (resources_.row_budget.TakeDamage()) {
+    for (const auto& [other, job] : jobs_) job->FailIfRowsAreLost();
+  }
   if (const auto found = jobs_.find(name); found != jobs_.end()) {
     if (cursor.job_id() == 0 || cursor.job_id() == found->second->identity().id)
       return found->second;
@@ -303,7 +306,7 @@ Task<> Shard::DropAll(absl::Status cause) {
     recent_verdicts_.clear();
   }
   co_await resources_.executor.SwitchTo(Lane::kFiles);
-  checkpoint_reads_.DropTemporaries();
+  temporaries_.DropAll();
   resources_.memory.Trim();
   co_await resources_.executor.SwitchTo(Lane::kCalls);
 

@@ -26,6 +26,7 @@ class Shard {
 
   const ShardResources& resources() const { return resources_; }
   CheckpointReads& checkpoint_reads() { return checkpoint_reads_; }
+  Temporaries& temporaries() { return temporaries_; }
 
   // Never waits, so one job holds up no other job's records.
   void Receive(const peer::Record& record);
@@ -65,7 +66,7 @@ class Shard {
   void DropProposal(Proposal proposal);
   void Adopt(const peer::Record& record);
   void Delete(const peer::Record& record);
-  void Save(const peer::Record& record, std::shared_ptr<Snapshot> snapshot);
+  void Save(const peer::Record& record, PendingSave save);
   Task<absl::StatusOr<peer::Verdict>> Survey(const peer::Record& record, const Call& call);
   void Tidy(const peer::Record& record);
   Task<absl::StatusOr<peer::Verdict>> TidyFolder(const peer::Record& record, const Call& call);
@@ -83,7 +84,8 @@ class Shard {
   TaskGroup& tasks_;
   const Notify notify_;
   LogBuffers log_buffers_;
-  CheckpointReads checkpoint_reads_{resources_};
+  Temporaries temporaries_{resources_};
+  CheckpointReads checkpoint_reads_{resources_, temporaries_};
   Signal retired_;
 
   // Taken before a job's lock.

@@ -82,6 +82,16 @@ void ShardJob::Close(const absl::Status& cause) {
   rates_changed_.NotifyAll();
 }
 
+void ShardJob::FailIfRowsAreLost() {
+  const absl::MutexLock lock(&mu_);
+  if (!closed_.ok()) return;
+  const std::shared_ptr<const Model> model = PresentModel();
+  for (const std::shared_ptr<RowTable>& table : model->tables) {
+    if (const absl::Status fault = table->disk_fault(); absl::IsDataLoss(fault))
+      applier_.Fail(fault);
+  }
+}
+
 Task<> ShardJob::Free() {
   const Call endless = Call(resources_.executor).In(Lane::kApply);
   (co_await applier_.AwaitFinished(endless)).IgnoreError();

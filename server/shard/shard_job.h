@@ -45,6 +45,9 @@ class ShardJob {
   Task<> Free();
   Task<> AwaitLogClosed();
 
+  // Has it recovered if its rows on disk are damaged.
+  void FailIfRowsAreLost();
+
   const JobIdentity& identity() const { return identity_; }
 
   absl::StatusOr<std::shared_ptr<const Model>> PrepareRevision(

@@ -13,6 +13,7 @@
 #include "common/base/text.h"
 #include "common/wire/chunk_codec.h"
 #include "common/wire/error_detail.h"
+#include "server/storage/row_budget.h"
 
 namespace paramd::server {
 namespace {
@@ -61,6 +62,11 @@ Task<absl::StatusOr<std::unique_ptr<StagedPart>>> StagedPart::Begin(
     PARAMD_CO_RETURN_IF_ERROR(co_await memory.AwaitAnnouncedReleases(call));
   }
   PARAMD_CO_ASSIGN_OR_RETURN(part->pass_, co_await resources.staging.Enter(bytes, wait));
+  if (resources.row_budget.has_disk() &&
+      resources.memory.Shortfall(bytes, /*is_staged=*/true) > 0) {
+    co_await resources.executor.SwitchTo(Lane::kRows);
+    resources.row_budget.MakeRoom(bytes, /*is_staged=*/true);
+  }
   PARAMD_CO_RETURN_IF_ERROR(part->TakeMemory());
   co_return part;
 }
@@ -71,6 +77,7 @@ absl::StatusOr<std::unique_ptr<StagedPart>> StagedPart::FromLog(const v1::WriteH
   std::unique_ptr<StagedPart> part(new StagedPart(std::move(model), resources));
   part->from_log_ = true;
   PARAMD_RETURN_IF_ERROR(part->Declare(header));
+  resources.row_budget.MakeRoom(part->DeclaredBytes(), /*is_staged=*/true);
   PARAMD_RETURN_IF_ERROR(part->TakeMemory());
   return part;
 }
@@ -201,7 +208,7 @@ absl::Status StagedPart::TakeMemory() {
 
 float StagedPart::limit() const {
   if (carries_state()) return std::numeric_limits<float>::max();
-  return static_cast<float>(kMaxMagnitude * loss_scale_);
+  return std::min(static_cast<float>(kMaxMagnitude * loss_scale_), largest_stored_);
 }
 
 absl::Status StagedPart::CopyIn(const ScatteredBytes& data, ElementType type, void* to,
@@ -286,6 +293,7 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
                CheckSquares(slots.at(dense.filled / elements), Decoded(data, type))));
   }
 
+  largest_stored_ = std::numeric_limits<float>::max();
   // A buffer may be a mask of infinities, and no rule computes with it.
   Intake intake = layout.spec().tensors(tensor).buffer() ? Intake::kUnchecked : Intake::kWiden;
   void* to = dense.values + dense.filled;
@@ -374,6 +382,7 @@ absl::Status StagedPart::Add(const v1::Rows& piece, const MessageReader& message
   sparse.ids.resize(filled + count);
   std::memcpy(&sparse.ids[filled], piece.ids().data(), piece.ids().size());
   if (dim == 0) return absl::OkStatus();
+  if (!is_push_) largest_stored_ = model_->tables[table]->format().largest();
   return CopyIn(data, type, sparse.values + filled * dim, Intake::kWiden, [&](int64_t index) {
     return absl::StrFormat("table %s at id %d, column %d", Quote(piece.table()),
                            IdAt(piece.ids(), index / dim), index % dim);
@@ -403,11 +412,10 @@ absl::Status StagedPart::ReserveRows(Sparse& sparse) {
     }
   }
   const v1::TableLoad::Stage stage = assign_.load_table().stage();
-  if (deletes_rows_ || stage == v1::TableLoad::STAGE_DROP) return absl::OkStatus();
-  PARAMD_ASSIGN_OR_RETURN(row_memory_->new_rows.emplace_back(),
-                          stage == v1::TableLoad::STAGE_CANDIDATES
-                              ? table.candidates()->Reserve(sparse.ids, table.name())
-                              : table.Reserve(sparse.ids));
+  RowTable::Use use = RowTable::Use::kWrite;
+  if (deletes_rows_ || stage == v1::TableLoad::STAGE_DROP) use = RowTable::Use::kDelete;
+  if (stage == v1::TableLoad::STAGE_CANDIDATES) use = RowTable::Use::kSetCandidates;
+  PARAMD_ASSIGN_OR_RETURN(row_memory_->new_rows.emplace_back(), table.Reserve(sparse.ids, use));
   return absl::OkStatus();
 }
 

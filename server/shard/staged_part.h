@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -79,8 +80,9 @@ class StagedPart {
   absl::Status Add(const google::protobuf::RepeatedPtrField<v1::Tensor>& dense,
                    const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
                    const MessageReader& message);
-  // Checks that all has arrived, and reserves memory for new rows.
+  // Checks that all has arrived, reserves memory for new rows, and fetches those on disk.
   absl::Status Finish();
+  bool may_use_disk() const { return rows_ > 0 && model_->MayUseDisk(); }
   // Says that it stays until its step closes, so that no write waits for it to go.
   void LeaveGate() { pass_.reset(); }
   // Whether some of the declared data has not arrived.
@@ -142,6 +144,8 @@ class StagedPart {
   bool deletes_rows_ = false;
   double loss_scale_ = 1;
   float scale_ = 1;
+  // Where the present piece goes.
+  float largest_stored_ = std::numeric_limits<float>::max();
   uint64_t digest_ = 0;
   // With each array padded to a cache line.
   size_t dense_floats_ = 0;

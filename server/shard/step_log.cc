@@ -163,7 +163,7 @@ StepLog::StepLog(const LogPlace& place, int64_t position, absl::Duration replay_
                  LogWriter::Report report)
     : resources_(resources),
       work_(replay_time),
-      model_bytes_(model.MemoryBytes()),
+      model_bytes_(model.TotalBytes()),
       writer_(
           place, position, resources.executor, buffers,
           [folder = resources.folder, place] { return folder->Make(place.folder); },
@@ -214,7 +214,7 @@ void StepLog::End(int64_t position, const std::vector<peer::Sums>& totals, absl:
 
 void StepLog::Measure(const Model& model) {
   measured_at_ = resources_.executor.Now();
-  model_bytes_ = model.MemoryBytes();
+  model_bytes_ = model.TotalBytes();
   // The other shards may write theirs to the same disk.
   writer_.SetCheckpointBytes(model_bytes_ * resources_.partition_count);
 }
@@ -236,12 +236,16 @@ void StepLog::CheckLength(absl::Duration work) {
   writer_.RequestReport();
 }
 
+bool StepLog::IsWorthTrimming() const {
+  const LogWriter::Usage usage = writer_.usage();
+  return usage.earlier_bytes + usage.bytes > 2 * model_bytes_ + kShortSegmentBytes;
+}
+
 void StepLog::AddCheckpointAdvice(peer::Notice::Durable& durable) const {
   const LogWriter::Usage usage = writer_.usage();
   const int64_t model_bytes = model_bytes_;
   const int64_t log_bytes = usage.earlier_bytes + usage.bytes;
-  durable.set_wants_checkpoint(is_long_ ||
-                               (usage.is_idle && log_bytes > 2 * model_bytes + kShortSegmentBytes));
+  durable.set_wants_checkpoint(is_long_ || (usage.is_idle && IsWorthTrimming()));
   durable.set_is_short_of_room(usage.free_bytes < kFallbacksPerDisk * (model_bytes + log_bytes));
 }
 

@@ -59,6 +59,8 @@ class StepLog {
 
   // The rest is for whoever applies the job's records.
   void BeginSegment(int64_t position);
+  // Whether all of the job's log takes far more room than a checkpoint.
+  bool IsWorthTrimming() const;
   // Before the record is applied, so that the disk works meanwhile. `part` may be null.
   void Begin(const peer::Record& record, const Part* part, const Model& model);
   // After it, with the totals that its exchanges gave and the time that this shard worked on it.

@@ -79,17 +79,18 @@ class StepUpdate {
     for (const Target& target : targets_) CutIntoPieces(target);
   }
 
-  Task<> Preserve(Snapshot& snapshot) const {
+  Task<> Announce(const Mutation& mutation) const {
     for (const Target& target : targets_) {
       if (target.tensor != nullptr) {
-        co_await snapshot.PreserveTensor(static_cast<int>(target.number));
+        co_await mutation.BeginTensor(static_cast<int>(target.number));
         continue;
       }
+      if (mutation.snapshots.empty()) continue;
       std::vector<int64_t> ids;
       for (const StripeGradients& stripe : *target.row_gradients) {
         for (const StripeGradients::Row& row : stripe.rows) ids.push_back(row.id);
       }
-      co_await snapshot.PreserveRows(static_cast<int>(target.number - model_.tensors.size()), ids);
+      co_await mutation.BeginRows(static_cast<int>(target.number - model_.tensors.size()), ids);
     }
   }
 
@@ -98,16 +99,19 @@ class StepUpdate {
     PARAMD_CO_RETURN_IF_ERROR(co_await MeasureSpanningNorms());
     resources_.ForEachBatch(pieces_.size(), floats_, [&](size_t first, size_t end) {
       LockSet locks;
+      NarrowUpdate narrow;
       Calls updates;
       Calls finishes;
       for (size_t i = first; i < end; ++i) {
         const Target& target = *pieces_[i].target;
-        Begin(pieces_[i], locks, (target.spans() ? finishes : updates).For(target).segments);
+        Begin(pieces_[i], locks, narrow,
+              (target.spans() ? finishes : updates).For(target).segments);
       }
       for (const Calls::Call& call : updates.all())
         call.optimizer->Update(call.step, call.segments);
       for (const Calls::Call& call : finishes.all())
         call.optimizer->Finish(call.step, call.segments);
+      narrow.Finish();
     });
     co_return absl::OkStatus();
   }
@@ -152,11 +156,13 @@ class StepUpdate {
   }
 
   // Locks the piece, and adds the segments that update it.
-  static void Begin(const Piece& piece, LockSet& locks, std::vector<Segment>& segments) {
+  static void Begin(const Piece& piece, LockSet& locks, NarrowUpdate& narrow,
+                    std::vector<Segment>& segments) {
     const Target& target = *piece.target;
     if (target.table != nullptr) {
       const size_t before = segments.size();
-      target.table->BeginUpdate(*target.row_gradients, piece.first, piece.end, locks, segments);
+      target.table->BeginUpdate(*target.row_gradients, piece.first, piece.end, locks, narrow,
+                                segments);
       for (Segment& segment : std::span(segments).subspan(before)) {
         segment.gradient_scale = static_cast<float>(target.scale);
       }
@@ -300,39 +306,31 @@ class StepUpdate {
 
 }  // namespace
 
-Task<> EvictRows(const Model& model, int table, Snapshot* snapshot) {
-  RowTable& rows = *model.tables[table];
-  while (true) {
-    const RowTable::Eviction eviction = rows.NextEviction();
-    if (eviction.ids.empty()) co_return;
-    if (snapshot != nullptr) co_await snapshot->PreserveRows(table, eviction.ids);
-    rows.Evict(eviction);
-  }
-}
-
 Task<absl::Status> ApplyStep(const peer::Step& step, const GradientSum& gradient,
-                             const Model& model, const ShardResources& resources,
-                             Snapshot* snapshot, const TotalOverShards& total) {
+                             const Mutation& mutation, const TotalOverShards& total) {
+  const Model& model = mutation.model;
   if (step.rates_size() != std::ssize(model.config.groups)) {
     co_return absl::DataLossError("the step's rates do not fit the job");
   }
-  StepUpdate update(step, gradient, model, resources, total);
-  if (snapshot != nullptr) co_await update.Preserve(*snapshot);
+  StepUpdate update(step, gradient, model, mutation.resources, total);
+  co_await update.Announce(mutation);
   // A frozen table's rows cannot be written, so they do not grow idle either.
-  std::vector<int> learning;
+  std::vector<int> evicting;
   for (int i = 0; i < std::ssize(model.tables); ++i) {
-    if (model.config.Learns(model.config.tables[i])) learning.push_back(i);
+    if (!model.config.Learns(model.config.tables[i])) continue;
+    RowTable& table = *model.tables[i];
+    table.BeginStep(mutation.position);
+    if (table.evicts() || table.candidates() != nullptr) evicting.push_back(i);
   }
-  for (const int table : learning) model.tables[table]->BeginStep();
   PARAMD_CO_RETURN_IF_ERROR(co_await update.Run());
-  for (const int table : learning) co_await EvictRows(model, table, snapshot);
+  for (const int table : evicting) PARAMD_CO_RETURN_IF_ERROR(co_await mutation.EndRows(table));
   co_return absl::OkStatus();
 }
 
-Task<> AssignTensor(const StagedPart::Dense& dense, const Model& model,
-                    const ShardResources& resources, Snapshot* snapshot) {
-  DenseTensor& tensor = *model.tensors[dense.tensor];
-  if (snapshot != nullptr) co_await snapshot->PreserveTensor(dense.tensor);
+Task<> AssignTensor(const StagedPart::Dense& dense, const Mutation& mutation) {
+  const ShardResources& resources = mutation.resources;
+  DenseTensor& tensor = *mutation.model.tensors[dense.tensor];
+  co_await mutation.BeginTensor(dense.tensor);
   resources.ForEachBatch(
       tensor.block_count(), tensor.geometry().local_elements, [&](size_t first, size_t end) {
         LockSet locks;
@@ -344,21 +342,24 @@ Task<> AssignTensor(const StagedPart::Dense& dense, const Model& model,
       });
 }
 
-Task<> ApplyAssignment(const StagedPart& part, const Model& model, const ShardResources& resources,
-                       Snapshot* snapshot) {
+Task<absl::Status> ApplyAssignment(const StagedPart& part, const Mutation& mutation) {
+  const Model& model = mutation.model;
   for (const StagedPart::Dense& dense : part.dense()) {
     if (part.initial() && model.tensors[dense.tensor]->has_values()) continue;
-    co_await AssignTensor(dense, model, resources, snapshot);
+    co_await AssignTensor(dense, mutation);
   }
   for (const StagedPart::Sparse& sparse : part.sparse()) {
-    if (snapshot != nullptr) co_await snapshot->PreserveRows(sparse.table, sparse.ids);
+    RowTable& table = *model.tables[sparse.table];
+    co_await mutation.BeginRows(sparse.table, sparse.ids);
     if (part.deletes_rows()) {
-      model.tables[sparse.table]->Delete(sparse.ids);
+      table.Delete(sparse.ids, mutation.position);
+      table.Trim();
     } else {
-      model.tables[sparse.table]->Assign(sparse.ids, sparse.values);
-      co_await EvictRows(model, sparse.table, snapshot);
+      table.Assign(sparse.ids, sparse.values, mutation.position);
+      PARAMD_CO_RETURN_IF_ERROR(co_await mutation.EndRows(sparse.table));
     }
   }
+  co_return absl::OkStatus();
 }
 
 }  // namespace paramd::server

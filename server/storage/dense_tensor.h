@@ -58,6 +58,10 @@ class DenseTensor {
   bool has_values() const { return has_values_; }
   void MarkHasValues() { has_values_ = true; }
 
+  // The position of the last record that may have changed it. For the task that applies changes.
+  int64_t changed_at() const { return changed_at_; }
+  void MarkChanged(int64_t position) { changed_at_ = position; }
+
   // Without an average, or before the first update, `average` reads the weights.
   void Read(int64_t block, bool average, ElementType type, void* to) const;
 
@@ -113,6 +117,7 @@ class DenseTensor {
   std::vector<float> spanning_norm_states_;
   std::vector<Block> blocks_;
   std::atomic<bool> has_values_;
+  int64_t changed_at_ = 0;
 };
 
 }  // namespace paramd::server

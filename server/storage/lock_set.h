@@ -1,7 +1,6 @@
 #pragma once
 
-#include <vector>
-
+#include "absl/container/inlined_vector.h"
 #include "absl/synchronization/mutex.h"
 
 namespace paramd::server {
@@ -29,8 +28,8 @@ class LockSet {
   }
 
  private:
-  std::vector<absl::Mutex*> exclusive_;
-  std::vector<absl::Mutex*> shared_;
+  absl::InlinedVector<absl::Mutex*, 2> exclusive_;
+  absl::InlinedVector<absl::Mutex*, 2> shared_;
 };
 
 }  // namespace paramd::server

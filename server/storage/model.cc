@@ -9,6 +9,7 @@
 #include "common/base/text.h"
 #include "common/wire/chunk_codec.h"
 #include "server/config/buffer_changes.h"
+#include "server/storage/row_budget.h"
 
 namespace paramd::server {
 namespace {
@@ -55,6 +56,8 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
   const std::string purpose =
       absl::StrFormat("the job (%s of weights and state, %s to stage a step)",
                       FormatBytes(state_bytes), FormatBytes(staging_bytes));
+  resources.row_budget.MakeRoom(state_bytes + staging_bytes - options.credit_bytes,
+                                /*is_staged=*/false);
   PARAMD_ASSIGN_OR_RETURN(
       MemoryPool::Reservation reservation,
       resources.memory.Reserve(state_bytes, purpose, staging_bytes - options.credit_bytes));
@@ -70,6 +73,17 @@ absl::Status AddTensors(const Model::Options& options, const ShardResources& res
   return absl::OkStatus();
 }
 
+absl::Status CheckStorable(const v1::TableSpec& table, const ShardResources& resources) {
+  if (table.cache_bytes() > 0 && !resources.row_budget.has_disk()) {
+    return Forbidden("'cache_bytes' needs a data folder, but the shard runs with --in-memory");
+  }
+  if (!table.dtype().empty() && resources.backend.traits().device_bytes) {
+    return Forbidden("a shard on a GPU stores float32 rows only, but 'dtype' is %s",
+                     Quote(table.dtype()));
+  }
+  return absl::OkStatus();
+}
+
 // Those who still read the previous revision keep its storage.
 absl::Status ReplaceBuffers(const Model::Options& options, const ShardResources& resources,
                             Model& model) {
@@ -79,6 +93,7 @@ absl::Status ReplaceBuffers(const Model::Options& options, const ShardResources&
     const DenseTensor::Geometry geometry(model.layout.blocks(i), resources.partition,
                                          ShapeOf(spec.tensors(i)), kernels::OptimizerTraits());
     const std::string purpose = "buffer " + Quote(spec.tensors(i).name());
+    resources.row_budget.MakeRoom(geometry.MemoryBytes(), /*is_staged=*/false);
     PARAMD_ASSIGN_OR_RETURN(MemoryPool::Reservation reservation,
                             resources.memory.Reserve(geometry.MemoryBytes(), purpose));
     PARAMD_ASSIGN_OR_RETURN(kernels::Memory values,
@@ -100,6 +115,8 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
   v1::JobLayout complete = layout;
   *complete.mutable_spec() = config.canonical;
   auto model = std::make_shared<Model>(Model{{JobLayout(std::move(complete)), std::move(config)}});
+  model->clock_origin =
+      options.previous != nullptr ? options.previous->clock_origin : options.clock_origin;
   if (options.previous != nullptr) {
     model->tensors = options.previous->tensors;
     model->tables = options.previous->tables;
@@ -108,6 +125,7 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
     PARAMD_RETURN_IF_ERROR(ReplaceBuffers(options, resources, *model));
   }
   if (const int64_t more = model->StagingBytes() - model->claimed_bytes; more > 0) {
+    resources.row_budget.MakeRoom(more, /*is_staged=*/false);
     PARAMD_RETURN_IF_ERROR(resources.memory.Reserve(0, "a step of more workers", more).status());
     Claim(more, resources, *model);
   }
@@ -116,12 +134,15 @@ absl::StatusOr<std::shared_ptr<const Model>> Model::Create(const v1::JobLayout& 
   for (int i = static_cast<int>(model->tables.size()); i < spec.tables_size(); ++i) {
     const v1::TableSpec& table = spec.tables(i);
     const kernels::OptimizerTraits& traits = model->config.tables[i].optimizer->traits();
-    const int64_t row_bytes = RowTable::CappedRowBytes(table, traits);
+    const int64_t row_bytes = RowTable::CappedRowBytes(table, RowFormat(table, traits));
+    PARAMD_RETURN_IF_ERROR(Within("table " + Quote(table.name()), CheckStorable(table, resources)));
     if (table.max_bytes() > 0 && table.max_bytes() < row_bytes) {
       return Invalid("table %s: 'max_bytes' is %d, but one row takes %d bytes", Quote(table.name()),
                      table.max_bytes(), row_bytes);
     }
     model->tables.push_back(std::make_shared<RowTable>(table, spec.seed(), traits, resources));
+    // A reader may have seen the table before a recovery made it again.
+    if (options.previous != nullptr) model->tables.back()->StartJournals();
   }
   return model;
 }
@@ -159,6 +180,13 @@ int64_t Model::MemoryBytes() const {
   int64_t bytes = 0;
   for (const auto& tensor : tensors) bytes += tensor->geometry().MemoryBytes();
   for (const auto& table : tables) bytes += table->MemoryBytes();
+  return bytes;
+}
+
+int64_t Model::TotalBytes() const {
+  int64_t bytes = 0;
+  for (const auto& tensor : tensors) bytes += tensor->geometry().MemoryBytes();
+  for (const auto& table : tables) bytes += table->TotalBytes();
   return bytes;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -26,6 +27,8 @@ struct Model : JobRevision {
     std::span<const int> awaiting_values = {};
     // Memory that will be freed before this model is first written.
     int64_t credit_bytes = 0;
+    // Without a previous revision.
+    int64_t clock_origin = 0;
   };
 
   // Fails unless there is memory for the new tensors and for staging one step.
@@ -37,8 +40,12 @@ struct Model : JobRevision {
   std::shared_ptr<const Model> Only(const v1::Names& names) const;
 
   int64_t MemoryBytes() const;
+  // With the rows on disk.
+  int64_t TotalBytes() const;
   // What is kept free so that a step can always be staged.
   int64_t StagingBytes() const;
+  // Whether reading rows, or staging them, belongs in Lane::kRows.
+  bool MayUseDisk() const { return std::ranges::any_of(tables, &RowTable::may_use_disk); }
   bool HasLog() const { return layout.spec().durability() == v1::DURABILITY_LOG; }
   // Finds a tensor that has its values.
   absl::StatusOr<int> FindReadyTensor(const std::string& name) const;
@@ -50,6 +57,8 @@ struct Model : JobRevision {
   // One for each revision that needed more to stage a step, and their sum.
   std::vector<std::shared_ptr<const MemoryPool::Reservation>> claims;
   int64_t claimed_bytes = 0;
+  // The position from which the tables' clocks count.
+  int64_t clock_origin = 0;
 };
 
 }  // namespace paramd::server

@@ -1,6 +1,7 @@
 #include "server/storage/row_slots.h"
 
-#include <utility>
+#include <algorithm>
+#include <bit>
 
 #include "common/base/limits.h"
 #include "common/base/status.h"
@@ -9,25 +10,31 @@
 namespace paramd::server {
 namespace {
 
-static_assert(kMaxRowsPerShard < kNoSlot);
+static_assert(kMaxRowsPerShard < RowRecord::kFree && sizeof(RowRecord) == 20);
 
 constexpr size_t kSmallestSlabBytes = 8192;
-constexpr size_t kMappedOctaveBytes = size_t{2} << 20;
+constexpr int kIndexGranuleBits = 6;
+
+int64_t GroupsFor(int64_t slots) { return (slots + SlotGroup::kSlots - 1) / SlotGroup::kSlots; }
 
 }  // namespace
 
-RowSlots::RowSlots(size_t row_floats, MemoryPool& memory)
+RowSlots::RowSlots(size_t row_floats, MemoryPool& memory, std::atomic<int64_t>& total_bytes)
     : row_floats_(row_floats),
-      granule_bits_(static_cast<int>(std::bit_width(kSmallestSlabBytes / row_bytes()))),
-      memory_(memory) {}
+      memory_(memory),
+      total_bytes_(total_bytes),
+      values_(row_floats * sizeof(float),
+              static_cast<int>(std::bit_width(kSmallestSlabBytes / row_bytes())),
+              memory.is_host_memory()),
+      records_(sizeof(RowRecord), kIndexGranuleBits, /*is_host_memory=*/true),
+      buckets_(sizeof(uint32_t), kIndexGranuleBits, /*is_host_memory=*/true),
+      groups_(sizeof(SlotGroup), kIndexGranuleBits, /*is_host_memory=*/true) {}
 
-int64_t RowSlots::SlotsIn(size_t slabs) const {
-  const size_t octave = std::max<size_t>(slabs / kSlabsPerOctave, 1) - 1;
-  return static_cast<int64_t>((slabs - kSlabsPerOctave * octave) << (octave + granule_bits_));
-}
+int64_t RowSlots::Needed() const { return std::max(end_.load(), in_use_ + promised_ + held_back_); }
 
-int64_t RowSlots::Needed() const {
-  return std::max(ever_taken_.load(), in_use_ + promised_ + held_back_);
+int64_t RowSlots::committed() const {
+  const absl::MutexLock lock(&mu_);
+  return in_use_ + promised_ + held_back_;
 }
 
 absl::StatusOr<RowSlots::Promise> RowSlots::Reserve(int64_t rows, const std::string& purpose) {
@@ -35,12 +42,14 @@ absl::StatusOr<RowSlots::Promise> RowSlots::Reserve(int64_t rows, const std::str
   const absl::MutexLock lock(&mu_);
   promised_ += rows;
   if (absl::Status status = Grow(purpose); !status.ok()) {
-    Release(rows);
+    promised_ -= rows;
+    Shrink();
     return status;
   }
   return Promise(this, [self = shared_from_this(), rows](const void* /*slots*/) {
     const absl::MutexLock releasing(&self->mu_);
-    self->Release(rows);
+    self->promised_ -= rows;
+    self->Shrink();
   });
 }
 
@@ -51,94 +60,96 @@ RowSlots::Promise RowSlots::HoldBackFreed(int64_t rows) {
     const absl::MutexLock releasing(&self->mu_);
     self->most_held_back_ -= rows;
     self->held_back_ = std::min(self->held_back_, self->most_held_back_);
+    self->Shrink();
   });
 }
 
-size_t RowSlots::Take(std::span<uint32_t> slots) {
-  if (slots.empty()) return 0;
-  const absl::MutexLock lock(&mu_);
-  const size_t used = std::min(slots.size(), free_.size());
-  std::copy(free_.end() - static_cast<ptrdiff_t>(used), free_.end(), slots.begin());
-  free_.resize(free_.size() - used);
-  int64_t next = ever_taken_;
-  for (uint32_t& slot : slots.subspan(used)) slot = static_cast<uint32_t>(next++);
-  ever_taken_ = next;
-  in_use_ += std::ssize(slots);
-  return used;
-}
-
-void RowSlots::Free(std::span<const uint32_t> slots) {
+void RowSlots::Take(std::span<uint32_t> slots) {
   if (slots.empty()) return;
   const absl::MutexLock lock(&mu_);
-  free_.insert(free_.end(), slots.begin(), slots.end());
-  in_use_ -= std::ssize(slots);
-  held_back_ = std::min(held_back_ + std::ssize(slots), most_held_back_);
+  int64_t end = end_;
+  for (uint32_t& slot : slots) {
+    slot = first_free_ == kNoSlot ? static_cast<uint32_t>(end++)
+                                  : std::exchange(first_free_, RecordAt(first_free_).updates);
+  }
+  end_ = end;
+  in_use_ += std::ssize(slots);
 }
 
-std::vector<bool> RowSlots::WhichAreFree() const {
+void RowSlots::Free(std::span<const uint32_t> slots, bool are_spilled) {
+  if (slots.empty()) return;
   const absl::MutexLock lock(&mu_);
-  std::vector<bool> is_free(ever_taken_);
-  for (const uint32_t slot : free_) is_free[slot] = true;
-  return is_free;
+  for (const uint32_t slot : slots) {
+    RecordAt(slot).next_in_bucket = RowRecord::kFree;
+    RecordAt(slot).updates = std::exchange(first_free_, slot);
+  }
+  in_use_ -= std::ssize(slots);
+  if (!are_spilled) held_back_ = std::min(held_back_ + std::ssize(slots), most_held_back_);
+}
+
+std::vector<uint32_t> RowSlots::FreeSlots(int64_t end) const {
+  const absl::MutexLock lock(&mu_);
+  std::vector<uint32_t> slots;
+  for (uint32_t slot = first_free_; slot != kNoSlot; slot = RecordAt(slot).updates) {
+    if (slot < end) slots.push_back(slot);
+  }
+  return slots;
+}
+
+void RowSlots::ForgetFreeSlots() {
+  const absl::MutexLock lock(&mu_);
+  first_free_ = kNoSlot;
+  end_ = in_use_.load();
+  Shrink();
+}
+
+void RowSlots::SetCapacity(int64_t slots) {
+  total_bytes_ += (slots - capacity_.exchange(slots)) * row_bytes();
 }
 
 absl::Status RowSlots::Grow(const std::string& purpose) {
   const int64_t needed = Needed();
+  if (needed <= capacity_) return absl::OkStatus();
   if (needed > kMaxRowsPerShard) {
-    return Exhausted("%s would pass the limit of %d rows on one shard", purpose, kMaxRowsPerShard);
+    return Exhausted("%s would pass the limit of %d rows in the memory of one shard", purpose,
+                     kMaxRowsPerShard);
   }
-  size_t count = slabs_.size();
-  while (SlotsIn(count) < needed) ++count;
-  if (count == slabs_.size()) return absl::OkStatus();
   // All at once first, so that a refusal says how much the write needs.
-  const int64_t more = SlotsIn(count) - SlotsIn(slabs_.size());
+  const int64_t more = RoundUp(needed) - capacity_;
   PARAMD_RETURN_IF_ERROR(
       memory_.Reserve(0, purpose, more * row_bytes(), more * kOverheadBytes).status());
-  while (slabs_.size() < count) PARAMD_RETURN_IF_ERROR(AddSlab(purpose));
-  return absl::OkStatus();
+  while (capacity_ < needed) {
+    const int64_t slots = RoundUp(capacity_ + 1) - capacity_;
+    PARAMD_ASSIGN_OR_RETURN(
+        MemoryPool::Reservation reservation,
+        memory_.Reserve(slots * row_bytes(), purpose, /*spare_bytes=*/0, slots * kOverheadBytes));
+    reservations_.push_back(std::move(reservation));
+    SetCapacity(capacity_ + slots);
+  }
+  const auto on_host = [&](size_t bytes) -> absl::StatusOr<kernels::Memory> {
+    try {
+      return kernels::AllocatePages(bytes);
+    } catch (const kernels::OutOfMemory& error) {
+      return Exhausted("%s needs more memory, but %s", purpose, error.what());
+    }
+  };
+  PARAMD_RETURN_IF_ERROR(records_.Grow(capacity_, on_host));
+  PARAMD_RETURN_IF_ERROR(buckets_.Grow(BucketsFor(capacity_), on_host));
+  PARAMD_RETURN_IF_ERROR(groups_.Grow(GroupsFor(capacity_), on_host));
+  return values_.Grow(capacity_, [&](size_t bytes) { return memory_.Allocate(bytes, purpose); });
 }
 
-absl::Status RowSlots::AddSlab(const std::string& purpose) {
-  const int64_t slots = SlotsIn(slabs_.size() + 1) - SlotsIn(slabs_.size());
-  Slab slab;
-  PARAMD_ASSIGN_OR_RETURN(
-      slab.reservation,
-      memory_.Reserve(slots * row_bytes(), purpose, /*spare_bytes=*/0, slots * kOverheadBytes));
-  const size_t number = slabs_.size();
-  if (number > 0 && slabs_.back().followers > 0) {
-    const Starts& last = starts_[number - 1];
-    starts_[number] = {last.values + slots * row_floats_, last.records + slots,
-                       last.buckets + slots * kBucketsPerSlot};
-    slab.followers = slabs_.back().followers - 1;
-    slabs_.push_back(std::move(slab));
-    return absl::OkStatus();
+void RowSlots::Shrink() {
+  const int64_t kept = RoundUp(Needed());
+  if (kept >= capacity_) return;
+  values_.Shrink(kept);
+  records_.Shrink(kept);
+  buckets_.Shrink(BucketsFor(kept));
+  groups_.Shrink(GroupsFor(kept));
+  while (capacity_ > kept) {
+    reservations_.pop_back();
+    SetCapacity(RoundDown(capacity_ - 1));
   }
-
-  // Host memory is free until it is written, and one mapping for a whole octave gets huge pages
-  // long before each of its slabs would.
-  const bool is_octave = memory_.is_host_memory() && number % kSlabsPerOctave == 0 &&
-                         slots * kSlabsPerOctave * kOverheadBytes >= kMappedOctaveBytes;
-  slab.followers = is_octave ? kSlabsPerOctave - 1 : 0;
-  const size_t room = slots * (1 + slab.followers);
-  if (row_floats_ > 0) {
-    PARAMD_ASSIGN_OR_RETURN(slab.values,
-                            memory_.Allocate(room * row_floats_ * sizeof(float), purpose));
-  }
-  try {
-    slab.index =
-        kernels::AllocatePages(room * (sizeof(RowRecord) + kBucketsPerSlot * sizeof(uint32_t)));
-  } catch (const kernels::OutOfMemory& error) {
-    return Exhausted("%s needs more memory, but %s", purpose, error.what());
-  }
-  auto* const records = reinterpret_cast<RowRecord*>(slab.index.data());
-  starts_[number] = {slab.values.floats(), records, reinterpret_cast<uint32_t*>(records + room)};
-  slabs_.push_back(std::move(slab));
-  return absl::OkStatus();
-}
-
-void RowSlots::Release(int64_t rows) {
-  promised_ -= rows;
-  while (!slabs_.empty() && SlotsIn(slabs_.size() - 1) >= Needed()) slabs_.pop_back();
 }
 
 }  // namespace paramd::server

@@ -1,189 +1,312 @@
 #include "server/storage/row_store.h"
 
 #include <algorithm>
-#include <limits>
-#include <utility>
+#include <array>
 
-#include "absl/strings/str_cat.h"
-#include "common/base/status.h"
-#include "common/base/text.h"
+#include "common/base/limits.h"
 #include "server/storage/host_copies.h"
+#include "server/storage/row_budget.h"
 
 namespace paramd::server {
+namespace {
 
-RowStore::RowStore(size_t image_floats, size_t row_floats, bool keeps_order,
-                   const ShardResources& resources)
-    : image_floats_(image_floats),
+// Times are clamped so often that the age of any row still fits in 32 bits.
+constexpr int64_t kClampInterval = kMaxIdleSteps / 2;
+
+size_t PaddedFloats(const RowFormat& format, const kernels::Backend& backend) {
+  const size_t floats = format.Floats(RowView::kStored);
+  // A GPU reads rows that start at multiples of 16 bytes in a quarter of the accesses.
+  return backend.traits().device_bytes && format.dim() % 4 == 0 ? (floats + 3) / 4 * 4 : floats;
+}
+
+}  // namespace
+
+RowStore::RowStore(const RowFormat& format, const ShardResources& resources)
+    : format_(format),
       backend_(resources.backend),
-      slots_(std::make_shared<RowSlots>(row_floats, resources.memory)) {
-  for (size_t s = 0; s < kStripes; ++s) stripes_.emplace_back(*slots_, s, keeps_order);
+      slots_(std::make_shared<RowSlots>(PaddedFloats(format, backend_), resources.memory,
+                                        resources.row_budget.row_bytes())) {
+  for (size_t s = 0; s < kStripes; ++s) stripes_.emplace_back(*slots_, s);
 }
 
-int64_t RowStore::CountAbsent(std::span<const int64_t> ids) const {
-  const StripedIds striped(ids);
-  int64_t count = 0;
-  std::vector<uint32_t> found;
-  std::vector<int64_t> absent;
-  for (size_t s = 0; s < kStripes; ++s) {
-    const std::span<const int64_t> wanted = striped.IdsIn(s);
-    if (wanted.empty()) continue;
-    found.resize(wanted.size());
-    {
-      const absl::ReaderMutexLock lock(&stripes_[s].mu);
-      stripes_[s].index.FindAll(wanted, found);
-    }
-    absent.clear();
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      if (found[i] == kNoSlot) absent.push_back(wanted[i]);
-    }
-    std::sort(absent.begin(), absent.end());
-    count += std::unique(absent.begin(), absent.end()) - absent.begin();
+int64_t RowStore::Clamped(int64_t written_at) const {
+  return std::max(written_at, clock_ / kClampInterval * kClampInterval - kMaxIdleSteps);
+}
+
+bool RowStore::Tick() {
+  if (++clock_ % kClampInterval != 0) return false;
+  const absl::MutexLock lock(&slots_mu_);
+  for (uint32_t slot = 0; slot < slots_->end(); ++slot) {
+    const RowRecord& record = slots_->RecordAt(slot);
+    if (record.is_free()) continue;
+    const absl::MutexLock changing(&stripes_[StripeOf(record.id)].mu);
+    const absl::MutexLock due(&due_mu_);
+    SetCounts(slot, record.updates, WrittenAt(record));
   }
-  return count;
+  return true;
 }
 
-absl::StatusOr<RowSlots::Promise> RowStore::Reserve(std::span<const int64_t> ids,
-                                                    const std::string& table) const {
-  return Reserve(
-      std::ssize(ids), [&] { return CountAbsent(ids); }, table);
+void RowStore::LockToChange(size_t first, size_t end, absl::FunctionRef<bool(size_t)> wanted,
+                            LockSet& locks) const {
+  locks.ReaderLock(slots_mu_);
+  for (size_t s = first; s < end; ++s) {
+    if (wanted(s)) locks.Lock(stripes_[s].mu);
+  }
 }
 
-absl::StatusOr<RowSlots::Promise> RowStore::Reserve(int64_t ids,
-                                                    absl::FunctionRef<int64_t()> count_absent,
-                                                    const std::string& table) const {
-  // Before the search, or a row could go unnoticed between the two.
-  RowSlots::Promise held_back = slots_->HoldBackFreed(ids);
-  const int64_t count = count_absent();
-  if (count == 0) return held_back;
-  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise promise,
-                          slots_->Reserve(count, absl::StrCat("adding ", Count(count, "row"),
-                                                              " to table ", Quote(table))));
-  return RowSlots::Both(std::move(held_back), std::move(promise));
+void RowStore::LockToChange(size_t stripe, LockSet& locks) const {
+  locks.ReaderLock(slots_mu_);
+  locks.Lock(stripes_[stripe].mu);
 }
 
-std::vector<uint32_t> RowStore::Add(Stripe& stripe, std::span<const int64_t> ids, int64_t now) {
-  std::vector<uint32_t> taken(ids.size());
-  std::vector<float*> used(slots_->Take(taken));
-  for (size_t i = 0; i < ids.size(); ++i) stripe.index.Insert(ids[i], taken[i], now);
-  if (used.empty()) return taken;
-  ForEachWidth(image_floats_, [&](size_t offset, size_t width) {
-    for (size_t i = 0; i < used.size(); ++i) used[i] = slots_->At(taken[i]) + offset;
-    backend_.Scatter(used, width, [](size_t /*row*/, std::span<float> image) {
-      std::fill(image.begin(), image.end(), 0.0F);
+std::vector<uint32_t> RowStore::Find(size_t stripe, std::span<const int64_t> ids) const {
+  std::vector<uint32_t> found(ids.size());
+  stripes_[stripe].index.FindAll(ids, found);
+  return found;
+}
+
+void RowStore::Read(std::span<const uint32_t> slots, RowView view, TakeRun take) const {
+  if (slots.empty()) return;
+  const auto updates = [&](size_t i) {
+    return view == RowView::kAverage ? slots_->RecordAt(slots[i]).updates : 0;
+  };
+  std::vector<const float*> from(slots.size());
+  if (format_.is_narrow() && view != RowView::kStored) {
+    for (size_t i = 0; i < slots.size(); ++i) from[i] = slots_->At(slots[i]);
+    std::vector<float> wide(format_.Floats(view));
+    // Such rows are on the host, where this only fetches them ahead.
+    const size_t width = std::min(wide.size(), format_.Floats(RowView::kStored));
+    return backend_.Gather(from, width, [&](size_t i, std::span<const float> /*run*/) {
+      format_.Read(from[i], updates(i), view, wide.data());
+      take(i, 0, wide);
     });
+  }
+  ForEachWidth(format_.Floats(view), [&](size_t offset, size_t width) {
+    for (size_t i = 0; i < slots.size(); ++i) {
+      from[i] = slots_->At(slots[i]) + format_.Offset(view, updates(i)) + offset;
+    }
+    backend_.Gather(from, width,
+                    [&](size_t i, std::span<const float> run) { take(i, offset, run); });
   });
+}
+
+void RowStore::Read(std::span<const uint32_t> slots, RowView view, HostRows& rows) const {
+  const size_t first = rows.size();
+  const size_t floats = format_.Floats(view);
+  for (const uint32_t slot : slots) {
+    const RowRecord& record = slots_->RecordAt(slot);
+    rows.Add(record.id, record.updates, WrittenAt(record));
+  }
+  rows.values.resize(rows.size() * floats);
+  Read(slots, view, [&](size_t i, size_t offset, std::span<const float> run) {
+    std::ranges::copy(run, &rows.values[(first + i) * floats + offset]);
+  });
+}
+
+void RowStore::Fill(std::span<const uint32_t> slots,
+                    absl::FunctionRef<void(size_t, size_t, std::span<float>)> fill) {
+  if (slots.empty()) return;
+  std::vector<float*> to(slots.size());
+  ForEachWidth(format_.Floats(RowView::kStored), [&](size_t offset, size_t width) {
+    for (size_t i = 0; i < slots.size(); ++i) to[i] = slots_->At(slots[i]) + offset;
+    backend_.Scatter(to, width, [&](size_t i, std::span<float> run) { fill(i, offset, run); });
+  });
+}
+
+void RowStore::Write(std::span<const uint32_t> slots, RowView view, const float* values) {
+  const size_t floats = format_.Floats(view);
+  if (format_.is_narrow() && view != RowView::kStored) {
+    for (size_t i = 0; i < slots.size(); ++i) {
+      format_.Write(values + i * floats, view, slots_->At(slots[i]));
+    }
+    return;
+  }
+  Fill(slots, [&](size_t i, size_t offset, std::span<float> run) {
+    std::copy_n(values + i * floats + offset, run.size(), run.begin());
+  });
+}
+
+void RowStore::SetCounts(uint32_t slot, uint32_t updates, int64_t written_at) {
+  RowRecord& record = slots_->RecordAt(slot);
+  record.updates = updates;
+  record.written_at = static_cast<uint32_t>(Clamped(written_at));
+  NoteUse(slot, /*is_written=*/true);
+}
+
+std::vector<uint32_t> RowStore::Insert(size_t stripe, std::span<const int64_t> ids) {
+  std::vector<uint32_t> taken(ids.size());
+  slots_->Take(taken);
+  for (size_t i = 0; i < ids.size(); ++i) stripes_[stripe].index.Insert(ids[i], taken[i]);
   return taken;
 }
 
-void RowStore::Remove(std::span<const int64_t> ids) {
-  const StripedIds striped(ids);
-  std::vector<uint32_t> freed;
+std::vector<uint32_t> RowStore::Add(size_t stripe, std::span<const int64_t> ids) {
+  std::vector<uint32_t> taken = Insert(stripe, ids);
+  for (const uint32_t slot : taken) SetCounts(slot, 0, clock_);
+  Fill(taken, [](size_t, size_t, std::span<float> run) { std::ranges::fill(run, 0.0F); });
+  return taken;
+}
+
+void RowStore::Add(size_t stripe, const HostRows& rows, RowView view) {
+  const std::vector<uint32_t> taken = Insert(stripe, rows.ids);
+  for (size_t i = 0; i < taken.size(); ++i) {
+    SetCounts(taken[i], rows.updates[i], rows.written_at[i]);
+  }
+  Write(taken, view, rows.values.data());
+}
+
+void RowStore::Remove(size_t stripe, std::span<const uint32_t> slots, bool are_spilled) {
+  for (const uint32_t slot : slots) stripes_[stripe].index.Remove(slot);
+  // Under the stripe's lock, so that whoever finds a row absent also finds its slot free.
+  slots_->Free(slots, are_spilled);
+}
+
+void RowStore::Compact() {
+  const absl::MutexLock lock(&slots_mu_);
+  const int64_t kept = slots_->in_use();
+  if (kept == slots_->end()) return;
+  std::vector<uint32_t> holes = slots_->FreeSlots(kept);
+  std::array<std::vector<uint32_t>, kStripes> moved;
+  for (auto slot = static_cast<uint32_t>(kept); slot < slots_->end(); ++slot) {
+    const RowRecord& record = slots_->RecordAt(slot);
+    if (!record.is_free()) moved[StripeOf(record.id)].push_back(slot);
+  }
+  const size_t floats = format_.Floats(RowView::kStored);
   for (size_t s = 0; s < kStripes; ++s) {
-    if (striped.IdsIn(s).empty()) continue;
-    const absl::MutexLock lock(&stripes_[s].mu);
-    freed.clear();
-    for (const int64_t id : striped.IdsIn(s)) {
-      const uint32_t slot = stripes_[s].index.Find(id);
-      if (slot != kNoSlot) stripes_[s].index.Remove(freed.emplace_back(slot));
+    const absl::MutexLock changing(&stripes_[s].mu);
+    const absl::MutexLock due(&due_mu_);
+    std::vector<kernels::Backend::Move> moves;
+    for (const uint32_t from : moved[s]) {
+      const uint32_t to = holes.back();
+      holes.pop_back();
+      stripes_[s].index.Move(from, to);
+      NoteUse(to, /*is_written=*/true);
+      if (floats > 0) moves.push_back({slots_->At(from), slots_->At(to), floats});
+      for (SlotSet* set : due_) {
+        if (set->Erase(from)) set->Insert(to);
+      }
     }
-    // Under the lock, so that whoever finds a row absent also finds its slot free.
-    slots_->Free(freed);
+    if (!moves.empty()) backend_.Copy(moves);
+    stripes_[s].index.Shrink(kept);
+  }
+  slots_->ForgetFreeSlots();
+}
+
+void RowStore::ForEachRow(absl::FunctionRef<void(int64_t, int64_t)> visit) const {
+  const absl::MutexLock lock(&slots_mu_);
+  for (uint32_t slot = 0, end = slots_->end(); slot < end; ++slot) {
+    const RowRecord& record = slots_->RecordAt(slot);
+    if (!record.is_free()) visit(record.id, WrittenAt(record));
   }
 }
 
-std::vector<int64_t> RowStore::NextToEvict(int64_t idle_since, int64_t most) {
-  constexpr size_t kEnoughIds = size_t{1} << 14;
-  int64_t oldest = std::numeric_limits<int64_t>::max();
-  for (const Stripe& stripe : stripes_) {
-    oldest = std::min(oldest, stripe.index.OldestWrite().value_or(oldest));
-  }
-  const int64_t excess = oldest <= idle_since ? size() : size() - most;
+std::vector<int64_t> RowStore::ChooseUnused(size_t most, int64_t& passed) {
+  // A longer look would keep steps waiting.
+  constexpr int64_t kMostSlots = int64_t{1} << 20;
+  const absl::MutexLock lock(&slots_mu_);
+  const int64_t end = slots_->end();
   std::vector<int64_t> ids;
-  for (Stripe& stripe : stripes_) {
-    if (std::ssize(ids) >= excess || ids.size() >= kEnoughIds) break;
-    if (stripe.index.OldestWrite() != oldest) continue;
-    const std::vector<int64_t> more = stripe.index.OldestIds(excess - std::ssize(ids));
-    ids.insert(ids.end(), more.begin(), more.end());
+  for (int64_t left = std::min(end, kMostSlots); left > 0 && ids.size() < most; --left, ++passed) {
+    if (clock_hand_ >= end) clock_hand_ = 0;
+    const auto slot = static_cast<uint32_t>(clock_hand_++);
+    std::atomic<uint32_t>& used = slots_->GroupOf(slot).used;
+    const uint32_t bit = uint32_t{1} << slot % SlotGroup::kSlots;
+    if ((used.load(std::memory_order_relaxed) & bit) != 0) {
+      used.fetch_and(~bit, std::memory_order_relaxed);
+    } else if (const RowRecord& record = slots_->RecordAt(slot); !record.is_free()) {
+      ids.push_back(int64_t{record.id});
+    }
   }
   return ids;
 }
 
-RowStore::Entry RowStore::EntryAt(uint32_t slot) const {
-  const RowRecord& record = slots_->RecordAt(slot);
-  return {record.id, record.written_at, slot, record.updates};
-}
-
-std::vector<RowStore::Entry> RowStore::List(size_t stripe) const {
-  std::vector<Entry> entries;
-  {
-    const absl::ReaderMutexLock lock(&stripes_[stripe].mu);
-    const std::vector<uint32_t> slots = stripes_[stripe].index.Slots();
-    entries.reserve(slots.size());
-    for (const uint32_t slot : slots) entries.push_back(EntryAt(slot));
+int64_t RowStore::MarkDue(SlotSet& due, std::optional<int64_t> clock, std::vector<int64_t>& ids) {
+  const absl::MutexLock lock(&slots_mu_);
+  const int64_t end = slots_->end();
+  due = SlotSet(end, /*is_full=*/!clock);
+  if (!clock) {
+    for (const uint32_t slot : slots_->FreeSlots(end)) due.Erase(slot);
   }
-  std::sort(entries.begin(), entries.end(),
-            [](const Entry& a, const Entry& b) { return a.slot < b.slot; });
-  return entries;
-}
-
-std::vector<RowStore::Entry> RowStore::Find(std::span<const int64_t> ids) const {
+  const auto now = static_cast<uint32_t>(clock_);
+  const int64_t steps = clock_ - clock.value_or(clock_);
+  for (uint32_t first = 0; steps > 0 && first < end; first += SlotGroup::kSlots) {
+    if (now - slots_->GroupOf(first).newest_write.load(std::memory_order_relaxed) >= steps)
+      continue;
+    // A group's records lie in one slab.
+    const RowRecord* records = &slots_->RecordAt(first);
+    for (uint32_t i = 0; i < std::min<int64_t>(SlotGroup::kSlots, end - first); ++i) {
+      if (now - records[i].written_at < steps && !records[i].is_free()) due.Insert(first + i);
+    }
+  }
   const StripedIds striped(ids);
-  std::vector<Entry> entries;
-  std::vector<uint32_t> found;
+  ids.clear();
   for (size_t s = 0; s < kStripes; ++s) {
-    found.resize(striped.IdsIn(s).size());
-    if (found.empty()) continue;
-    const absl::ReaderMutexLock lock(&stripes_[s].mu);
-    stripes_[s].index.FindAll(striped.IdsIn(s), found);
-    for (const uint32_t slot : found) {
-      if (slot != kNoSlot) entries.push_back(EntryAt(slot));
+    for (size_t i = 0; const uint32_t slot : Find(s, striped.IdsIn(s))) {
+      if (slot != kNoSlot) due.Insert(slot);
+      if (slot == kNoSlot) ids.push_back(striped.IdsIn(s)[i]);
+      ++i;
     }
   }
-  return entries;
+  const absl::MutexLock listing(&due_mu_);
+  due_.push_back(&due);
+  return due.size();
 }
 
-void RowStore::Save(std::span<const Entry> rows, float* images) const {
-  std::vector<const float*> from(rows.size());
-  ForEachWidth(image_floats_, [&](size_t offset, size_t width) {
-    for (size_t i = 0; i < rows.size(); ++i) from[i] = slots_->At(rows[i].slot) + offset;
-    backend_.Gather(from, width, [&](size_t i, std::span<const float> row) {
-      std::copy(row.begin(), row.end(), images + i * image_floats_ + offset);
-    });
-  });
+void RowStore::ForgetDue(SlotSet& due) {
+  const absl::MutexLock lock(&due_mu_);
+  std::erase(due_, &due);
+  due = SlotSet();
 }
 
-absl::Status RowStore::Load(std::span<const Entry> rows, const float* images,
-                            const std::string& table) {
-  std::vector<int64_t> ids;
-  for (const Entry& row : rows) ids.push_back(row.id);
-  PARAMD_ASSIGN_OR_RETURN(const RowSlots::Promise promise, Reserve(ids, table));
-  std::vector<uint32_t> slots;
-  for (const Entry& row : rows) {
-    Stripe& stripe = stripes_[StripeOf(row.id)];
-    const absl::MutexLock lock(&stripe.mu);
-    uint32_t& slot = slots.emplace_back(stripe.index.Find(row.id));
-    if (slot == kNoSlot) {
-      slots_->Take({&slot, 1});
-      stripe.index.Insert(row.id, slot, row.written_at);
-    }
-    slots_->RecordAt(slot).updates = row.updates;
+std::vector<int64_t> RowStore::FindDue(const SlotSet& due, const StripedIds& ids) const {
+  std::vector<int64_t> found;
+  {
+    const absl::MutexLock lock(&due_mu_);
+    if (due.size() == 0) return found;
   }
-  WriteImages(slots, images);
-  return absl::OkStatus();
+  for (size_t s = 0; s < kStripes; ++s) {
+    if (ids.IdsIn(s).empty()) continue;
+    const absl::ReaderMutexLock reading(&stripes_[s].mu);
+    const std::vector<uint32_t> slots = Find(s, ids.IdsIn(s));
+    const absl::MutexLock lock(&due_mu_);
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (due.Has(slots[i])) found.push_back(ids.IdsIn(s)[i]);
+    }
+  }
+  return found;
 }
 
-void RowStore::WriteImages(std::span<const uint32_t> slots, const float* images) {
-  std::vector<float*> to(slots.size());
-  ForEachWidth(image_floats_, [&](size_t offset, size_t width) {
-    for (size_t i = 0; i < slots.size(); ++i) to[i] = slots_->At(slots[i]) + offset;
-    backend_.Scatter(to, width, [&](size_t i, std::span<float> row) {
-      std::copy_n(images + i * image_floats_ + offset, width, row.begin());
-    });
-  });
+void RowStore::TakeDue(SlotSet& due, std::span<const int64_t> ids, RowView view,
+                       HostRows& rows) const {
+  const StripedIds striped(ids);
+  for (size_t s = 0; s < kStripes; ++s) {
+    if (striped.IdsIn(s).empty()) continue;
+    const absl::ReaderMutexLock reading(&stripes_[s].mu);
+    std::vector<uint32_t> slots = Find(s, striped.IdsIn(s));
+    const absl::MutexLock lock(&due_mu_);
+    std::erase_if(slots, [&](uint32_t slot) { return !due.Erase(slot); });
+    Read(slots, view, rows);
+  }
 }
 
-void RowStore::FinishLoading() {
-  for (Stripe& stripe : stripes_) stripe.index.RestoreOrder();
+// Whoever would change or move one of these rows needs `due_mu_` first.
+void RowStore::TakeNextDue(SlotSet& due, RowView view, HostRows& rows) const {
+  const absl::MutexLock lock(&due_mu_);
+  std::vector<uint32_t> slots(std::min<size_t>(format_.RowsPerBatch(view), due.size()));
+  for (uint32_t& slot : slots) slot = due.TakeFirst();
+  Read(slots, view, rows);
+}
+
+void RowStore::RemoveDue(std::vector<uint32_t>& slots) const {
+  const absl::MutexLock lock(&due_mu_);
+  for (const SlotSet* set : due_) {
+    std::erase_if(slots, [&](uint32_t slot) { return set->Has(slot); });
+  }
+}
+
+bool RowStore::HasDue() const {
+  const absl::MutexLock lock(&due_mu_);
+  return std::ranges::any_of(due_, [](const SlotSet* set) { return set->size() > 0; });
 }
 
 }  // namespace paramd::server

@@ -16,54 +16,65 @@ static_assert(kMaxDim <= kernels::Backend::kMaxRowFloats);
 
 // Finding a row takes about as long as updating so many floats.
 constexpr size_t kFloatsPerSearch = 16;
+// Candidates get this fraction of `cache_bytes`.
+constexpr int64_t kCandidateShare = 4;
 
-size_t RowFloats(size_t dim, const kernels::OptimizerTraits& traits,
-                 const kernels::Backend& backend) {
-  const size_t floats = RowTable::ImageFloats(dim, traits);
-  // A GPU reads rows that start at multiples of 16 bytes in a quarter of the accesses.
-  return backend.traits().device_bytes && dim % 4 == 0 ? (floats + 3) / 4 * 4 : floats;
+template <class Item>
+std::vector<Item> Joined(const std::array<std::vector<Item>, kStripes>& parts) {
+  std::vector<Item> all;
+  for (const std::vector<Item>& some : parts) all.insert(all.end(), some.begin(), some.end());
+  return all;
 }
 
-std::optional<int64_t> ShareOfCap(const v1::TableSpec& spec, const kernels::OptimizerTraits& traits,
-                                  const ShardResources& resources) {
-  if (spec.max_rows() == 0 && spec.max_bytes() == 0) return std::nullopt;
-  int64_t rows = kMaxRowsPerShard * resources.partition_count;
-  if (spec.max_rows() > 0) rows = std::min(rows, spec.max_rows());
-  if (spec.max_bytes() > 0) {
-    rows = std::min(rows, spec.max_bytes() / RowTable::CappedRowBytes(spec, traits));
+// Their slots, with new rows for the absent ones. The stripe must be locked.
+std::vector<uint32_t> FindOrAdd(TieredRows& rows, size_t stripe, std::span<const int64_t> ids) {
+  std::vector<uint32_t> slots = rows.hot().Find(stripe, ids);
+  std::vector<int64_t> absent;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (slots[i] == kNoSlot) absent.push_back(ids[i]);
   }
-  return rows / resources.partition_count +
-         (resources.partition < rows % resources.partition_count ? 1 : 0);
+  if (absent.empty()) return slots;
+  std::ranges::sort(absent);
+  absent.erase(std::unique(absent.begin(), absent.end()), absent.end());
+  rows.Add(stripe, absent);
+  return rows.hot().Find(stripe, ids);
 }
 
 }  // namespace
 
-size_t RowTable::ImageFloats(size_t dim, const kernels::OptimizerTraits& traits) {
-  return dim * (1 + traits.state_slots) + (traits.norm_scope == kernels::NormScope::kRow ? 1 : 0);
-}
-
-int64_t RowTable::CappedRowBytes(const v1::TableSpec& spec,
-                                 const kernels::OptimizerTraits& traits) {
-  return static_cast<int64_t>(ImageFloats(spec.dim(), traits) * sizeof(float)) +
-         RowSlots::kOverheadBytes * (spec.admit_after() > 1 ? 1 + kCandidatesPerRow : 1);
+int64_t RowTable::CappedRowBytes(const v1::TableSpec& spec, const RowFormat& format,
+                                 int64_t overhead_bytes) {
+  return static_cast<int64_t>(format.Floats(RowView::kStored) * sizeof(float)) +
+         overhead_bytes * (spec.admit_after() > 1 ? 1 + kCandidatesPerRow : 1);
 }
 
 RowTable::RowTable(const v1::TableSpec& spec, uint64_t job_seed,
                    const kernels::OptimizerTraits& traits, const ShardResources& resources)
-    : name_(spec.name()),
-      dim_(spec.dim()),
-      state_slots_(traits.state_slots),
-      has_average_(traits.has_average),
-      has_norm_state_(traits.norm_scope == kernels::NormScope::kRow),
-      admit_after_(spec.admit_after()),
-      max_idle_steps_(spec.max_idle_steps() > 0 ? std::optional(spec.max_idle_steps())
-                                                : std::nullopt),
-      max_rows_(ShareOfCap(spec, traits, resources)),
-      initializer_(std::make_shared<RowInitializer>(spec, job_seed)),
+    : spec_(spec),
+      format_(spec, traits),
+      seed_(MixText(Mix(~job_seed), spec.name())),
       resources_(resources),
-      rows_(ImageFloats(dim_, traits), RowFloats(dim_, traits, resources.backend),
-            max_idle_steps_ || max_rows_, resources) {
-  if (admit_after_ > 1) candidates_.emplace(0, 0, max_idle_steps_ || max_rows_, resources);
+      initializer_(std::make_shared<RowInitializer>(spec, job_seed)) {
+  CountOverheadAs(RowSlots::kOverheadBytes);
+  TieredRows::Options rows{name(), format_, evicts()};
+  TieredRows::Options candidates{name(), RowFormat(), evicts()};
+  if (const int64_t share = spec.cache_bytes() / resources.partition_count;
+      spec.cache_bytes() > 0) {
+    candidates.cache_bytes = spec.admit_after() > 1 ? share / kCandidateShare : 0;
+    rows.cache_bytes = share - *candidates.cache_bytes;
+  }
+  rows_ = TieredRows::Create(std::move(rows), resources);
+  if (spec.admit_after() > 1) candidates_ = TieredRows::Create(std::move(candidates), resources);
+}
+
+void RowTable::CountOverheadAs(int64_t bytes) {
+  if (spec_.max_rows() == 0 && spec_.max_bytes() == 0) return;
+  int64_t rows = spec_.max_rows() > 0 ? std::min(spec_.max_rows(), kMaxStep) : kMaxStep;
+  if (spec_.max_bytes() > 0) {
+    rows = std::min(rows, spec_.max_bytes() / CappedRowBytes(spec_, format_, bytes));
+  }
+  max_rows_ = rows / resources_.partition_count +
+              (resources_.partition < rows % resources_.partition_count ? 1 : 0);
 }
 
 std::shared_ptr<const RowInitializer> RowTable::initializer() const {
@@ -76,252 +87,342 @@ void RowTable::SetInitializer(RowInitializer initializer) {
   initializer_ = std::make_shared<RowInitializer>(std::move(initializer));
 }
 
+void RowTable::SetClock(int64_t clock) {
+  rows_->hot().SetClock(clock);
+  if (candidates_ != nullptr) candidates_->hot().SetClock(clock);
+}
+
+void RowTable::StartJournals() {
+  rows_->journal().Start();
+  if (candidates_ != nullptr) candidates_->journal().Start();
+}
+
 int64_t RowTable::MemoryBytes() const {
-  return rows_.size() * rows_.slots().row_bytes() +
+  const auto bytes = [](const RowSlots& slots) { return slots.in_use() * slots.row_bytes(); };
+  return bytes(rows_->hot().slots()) + (candidates_ ? bytes(candidates_->hot().slots()) : 0);
+}
+
+int64_t RowTable::TotalBytes() const {
+  return size() * rows_->hot().slots().row_bytes() +
          (candidates_ ? candidates_->size() * RowSlots::kOverheadBytes : 0);
 }
 
-void RowTable::LookupStripes(const StripedIds& striped, size_t first, size_t end, bool average,
-                             const kernels::Backend::TakeRow& put,
-                             std::vector<uint32_t>& absent) const {
-  const RowSlots& slots = rows_.slots();
+absl::Status RowTable::disk_fault() const {
+  absl::Status fault = rows_->disk_fault();
+  if (candidates_ != nullptr) fault.Update(candidates_->disk_fault());
+  return fault;
+}
+
+template <class Put>
+void RowTable::LookupStripes(const StripedIds& striped, size_t first, size_t end, RowView view,
+                             bool keeps, const Put& put, std::vector<uint32_t>& missing) const {
+  const RowStore& hot = rows_->hot();
   size_t count = 0;
   for (size_t s = first; s < end; ++s) count += striped.IdsIn(s).size();
   if (count == 0) return;
-  std::vector<uint32_t> found(count);
-  std::vector<uint32_t> present;
-  std::vector<const float*> rows;
-  present.reserve(count);
-  rows.reserve(count);
+  std::vector<uint32_t> slots(count);
+  std::vector<uint32_t> places(count);
+  size_t present = 0;
   LockSet locks;
   for (size_t s = first; s < end; ++s) {
     const std::span<const int64_t> ids = striped.IdsIn(s);
     if (ids.empty()) continue;
-    locks.ReaderLock(rows_.stripe(s).mu);
-    rows_.stripe(s).index.FindAll(ids, found);
+    locks.ReaderLock(hot.stripe(s).mu);
+    const auto found = std::span(slots).subspan(present, ids.size());
+    hot.stripe(s).index.FindAll(ids, found);
     for (size_t i = 0; i < ids.size(); ++i) {
-      (found[i] == kNoSlot ? absent : present).push_back(striped.PositionsIn(s)[i]);
-      if (found[i] == kNoSlot) continue;
-      const bool from_average = average && has_average_ && slots.RecordAt(found[i]).updates > 0;
-      rows.push_back(slots.At(found[i]) + (from_average ? state_slots_ * dim_ : 0));
+      if (found[i] == kNoSlot) {
+        missing.push_back(striped.PositionsIn(s)[i]);
+      } else {
+        slots[present] = found[i];
+        places[present++] = striped.PositionsIn(s)[i];
+      }
     }
   }
-  if (rows.empty()) return;
-  resources_.backend.Gather(rows, dim_,
-                            [&](size_t i, std::span<const float> row) { put(present[i], row); });
+  slots.resize(present);
+  if (keeps && rows_->has_spilled()) {
+    for (const uint32_t slot : slots) hot.MarkUsed(slot);
+  }
+  hot.Read(slots, view, [&](size_t i, size_t, std::span<const float> row) { put(places[i], row); });
 }
 
-std::vector<uint32_t> RowTable::Lookup(std::span<const int64_t> ids, bool average, ElementType type,
-                                       char* to) const {
-  const kernels::Backend::TakeRow put = [&](size_t position, std::span<const float> row) {
-    EncodeElements(row, type, to + position * dim_ * ElementBytes(type));
+absl::StatusOr<std::vector<uint32_t>> RowTable::Lookup(std::span<const int64_t> ids, bool average,
+                                                       ElementType type, char* to,
+                                                       bool keeps) const {
+  const auto put = [&, bytes = dim() * ElementBytes(type)](size_t position,
+                                                           std::span<const float> row) {
+    EncodeElements(row, type, to + position * bytes);
   };
-  const StripedIds striped(ids);
   const std::shared_ptr<const RowInitializer> init = initializer();
-  // By the first stripe of each batch.
-  std::array<std::vector<uint32_t>, kStripes> absent;
-  resources_.ForEachBatch(kStripes, ids.size() * dim_, [&](size_t first, size_t end) {
-    LookupStripes(striped, first, end, average, put, absent[first]);
-    std::vector<float> initial(absent[first].empty() ? 0 : dim_);
-    for (const uint32_t position : absent[first]) {
+  const auto put_initial = [&](const std::vector<uint32_t>& positions) {
+    std::vector<float> initial(positions.empty() ? 0 : dim());
+    for (const uint32_t position : positions) {
       init->Fill(ids[position], initial);
       put(position, initial);
     }
+  };
+  const RowView view = average ? RowView::kAverage : RowView::kWeights;
+  const StripedIds striped(ids);
+  // By the first stripe of each batch.
+  std::array<std::vector<uint32_t>, kStripes> missing;
+  resources_.ForEachBatch(kStripes, ids.size() * dim(), [&](size_t first, size_t end) {
+    LookupStripes(striped, first, end, view, keeps, put, missing[first]);
+    if (!rows_->has_spilled()) put_initial(missing[first]);
   });
-  std::vector<uint32_t> all;
-  for (const std::vector<uint32_t>& some : absent) all.insert(all.end(), some.begin(), some.end());
-  return all;
+  std::vector<uint32_t> absent = Joined(missing);
+  if (absent.empty() || !rows_->has_spilled()) return absent;
+
+  std::vector<int64_t> wanted(absent.size());
+  for (size_t i = 0; i < absent.size(); ++i) wanted[i] = ids[absent[i]];
+  PARAMD_RETURN_IF_ERROR(rows_->Read(
+      wanted, view, keeps,
+      [&](size_t i, std::span<const float> row) { put(std::exchange(absent[i], kNoSlot), row); }));
+  std::erase(absent, kNoSlot);
+  put_initial(absent);
+  return absent;
 }
 
-absl::StatusOr<RowSlots::Promise> RowTable::WithCandidates(RowSlots::Promise rows,
-                                                           int64_t ids) const {
-  if (!candidates_) return rows;
+absl::StatusOr<RowTable::Promise> RowTable::HoldCandidates(
+    const std::shared_ptr<const StripedIds>& ids, Use use, std::vector<int64_t> wanted) const {
+  const Promise pin = candidates_->Pin(ids, use == Use::kRenew);
+  const std::string doing = "admitting ids to table " + Quote(name());
   // For every id, since even one that has a row may lose it before the write is applied.
-  PARAMD_ASSIGN_OR_RETURN(
-      RowSlots::Promise candidates,
-      candidates_->slots().Reserve(ids, "admitting ids to table " + Quote(name_)));
-  return RowSlots::Both(std::move(rows), std::move(candidates));
+  auto count = static_cast<int64_t>(ids->size());
+  if (use == Use::kDelete && !candidates_->has_spilled()) count = 0;
+  PARAMD_ASSIGN_OR_RETURN(const Promise slots,
+                          use == Use::kRenew ? candidates_->hot().slots().Reserve(count, doing)
+                                             : candidates_->Reserve(count, doing));
+  if (use != Use::kRenew && count > 0) PARAMD_RETURN_IF_ERROR(candidates_->Fetch(wanted));
+  return RowSlots::Both(pin, slots);
 }
 
-absl::StatusOr<RowSlots::Promise> RowTable::Reserve(std::span<const int64_t> ids) const {
-  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise rows, rows_.Reserve(ids, name_));
-  return WithCandidates(std::move(rows), std::ssize(ids));
+absl::StatusOr<RowTable::Promise> RowTable::Hold(
+    const std::shared_ptr<const StripedIds>& ids, Use use, bool is_push,
+    absl::FunctionRef<std::vector<int64_t>()> find_missing) const {
+  // Its step may have to evict rows that are on disk, and could not be refused then.
+  if (evicts() && use != Use::kRenew) {
+    const absl::Status fault = disk_fault();
+    if (absl::IsDataLoss(fault)) resources_.row_budget.NoteDamage();
+    if (!fault.ok()) return WithCode(fault, absl::StatusCode::kUnavailable);
+  }
+  Promise promise;
+  std::vector<int64_t> missing;
+  if (use != Use::kSetCandidates) {
+    promise = rows_->Pin(ids, use == Use::kRenew);
+    RowSlots& slots = rows_->hot().slots();
+    // Before the search, or a row could go unnoticed between the two.
+    if (use != Use::kDelete) {
+      promise = RowSlots::Both(promise, slots.HoldBackFreed(static_cast<int64_t>(ids->size())));
+    }
+    if (use != Use::kDelete || rows_->has_spilled()) missing = find_missing();
+    if (const int64_t count = std::ssize(missing); count > 0) {
+      const std::string doing = "adding " + Count(count, "row") + " to table " + Quote(name());
+      PARAMD_ASSIGN_OR_RETURN(const Promise room, use == Use::kRenew
+                                                      ? slots.Reserve(count, doing)
+                                                      : rows_->Reserve(count, doing));
+      promise = RowSlots::Both(promise, room);
+      if (use != Use::kRenew) PARAMD_RETURN_IF_ERROR(rows_->Fetch(missing));
+    }
+  }
+  if (candidates_ == nullptr) return promise;
+  // A push does not look at the candidate of an id that has a row, and evicting that removes both.
+  if (!is_push) missing.assign(ids->all().begin(), ids->all().end());
+  PARAMD_ASSIGN_OR_RETURN(const Promise candidates, HoldCandidates(ids, use, std::move(missing)));
+  return RowSlots::Both(promise, candidates);
 }
 
-int64_t RowTable::FindSlots(size_t stripe, StripeGradients& gradients) const {
+absl::StatusOr<RowTable::Promise> RowTable::Reserve(std::span<const int64_t> ids, Use use) const {
+  const auto striped = std::make_shared<const StripedIds>(ids);
+  return Hold(striped, use, /*is_push=*/false, [&] { return rows_->FindMissing(*striped); });
+}
+
+std::vector<int64_t> RowTable::FindSlots(size_t stripe, StripeGradients& gradients) const {
+  const RowStore& hot = rows_->hot();
   std::vector<int64_t> ids(gradients.rows.size());
   std::ranges::transform(gradients.rows, ids.begin(), &StripeGradients::Row::id);
-  std::vector<uint32_t> found(ids.size());
+  std::vector<uint32_t> found;
   {
-    const absl::ReaderMutexLock lock(&rows_.stripe(stripe).mu);
-    rows_.stripe(stripe).index.FindAll(ids, found);
-    gradients.removals = rows_.stripe(stripe).index.removals();
+    const absl::ReaderMutexLock lock(&hot.stripe(stripe).mu);
+    found = hot.Find(stripe, ids);
+    gradients.removals = hot.stripe(stripe).index.removals();
   }
-  for (size_t i = 0; i < found.size(); ++i) gradients.rows[i].slot = found[i];
-  return std::ranges::count(found, kNoSlot);
+  std::vector<int64_t> missing;
+  for (size_t i = 0; i < found.size(); ++i) {
+    gradients.rows[i].slot = found[i];
+    if (found[i] == kNoSlot) missing.push_back(ids[i]);
+  }
+  return missing;
 }
 
-absl::StatusOr<RowSlots::Promise> RowTable::ReserveUpdate(std::span<const int64_t> ids,
+absl::StatusOr<RowTable::Promise> RowTable::ReserveUpdate(std::span<const int64_t> ids,
                                                           float* values,
                                                           RowGradients& gradients) const {
-  if (ids.empty()) return RowSlots::Promise();
-  const auto count_absent = [&] {
-    const StripedIds striped(ids);
+  if (ids.empty()) return Promise();
+  const auto striped = std::make_shared<const StripedIds>(ids);
+  return Hold(striped, Use::kWrite, /*is_push=*/true, [&] {
     gradients.resize(kStripes);
-    std::atomic<int64_t> absent = 0;
+    std::array<std::vector<int64_t>, kStripes> missing;
     resources_.threads.ParallelFor(kStripes, ids.size() * kFloatsPerSearch, [&](size_t s) {
-      if (striped.IdsIn(s).empty()) return;
-      gradients[s] = StripeGradients::Of(striped.IdsIn(s), striped.PositionsIn(s), values, dim_);
-      absent += FindSlots(s, gradients[s]);
+      if (striped->IdsIn(s).empty()) return;
+      gradients[s] = StripeGradients::Of(striped->IdsIn(s), striped->PositionsIn(s), values, dim());
+      missing[s] = FindSlots(s, gradients[s]);
     });
-    return absent.load();
-  };
-  PARAMD_ASSIGN_OR_RETURN(RowSlots::Promise rows,
-                          rows_.Reserve(std::ssize(ids), count_absent, name_));
-  return WithCandidates(std::move(rows), std::ssize(ids));
+    return Joined(missing);
+  });
 }
 
-void RowTable::Assign(std::span<const int64_t> ids, const float* values) {
+void RowTable::Assign(std::span<const int64_t> ids, const float* values, int64_t position) {
+  RowStore& hot = rows_->hot();
   const StripedIds striped(ids);
-  resources_.ForEachBatch(kStripes, ids.size() * dim_, [&](size_t first, size_t end) {
+  resources_.ForEachBatch(kStripes, ids.size() * dim(), [&](size_t first, size_t end) {
     LockSet locks;
+    hot.LockToChange(
+        first, end, [&](size_t s) { return !striped.IdsIn(s).empty(); }, locks);
     std::vector<kernels::Backend::Move> moves;
-    std::vector<uint32_t> found;
-    std::vector<int64_t> absent;
     for (size_t s = first; s < end; ++s) {
-      const std::span<const int64_t> assigned = striped.IdsIn(s);
-      if (assigned.empty()) continue;
-      RowStore::Stripe& stripe = rows_.stripe(s);
-      locks.Lock(stripe.mu);
-      found.resize(assigned.size());
-      stripe.index.FindAll(assigned, found);
-      absent.clear();
-      for (size_t i = 0; i < found.size(); ++i) {
-        if (found[i] == kNoSlot) absent.push_back(assigned[i]);
-      }
-      std::sort(absent.begin(), absent.end());
-      absent.erase(std::unique(absent.begin(), absent.end()), absent.end());
-      rows_.Add(stripe, absent, clock_);
-      for (size_t i = 0; i < found.size(); ++i) {
-        const uint32_t slot = found[i] != kNoSlot ? found[i] : stripe.index.Find(assigned[i]);
-        stripe.index.MarkWritten(slot, clock_);
-        moves.push_back({values + striped.PositionsIn(s)[i] * dim_, rows_.slots().At(slot), dim_});
+      for (size_t i = 0; const uint32_t slot : FindOrAdd(*rows_, s, striped.IdsIn(s))) {
+        hot.MarkWritten(slot);
+        const float* from = values + striped.PositionsIn(s)[i++] * dim();
+        if (format_.is_narrow()) {
+          format_.Write(from, RowView::kWeights, hot.slots().At(slot));
+        } else {
+          moves.push_back({from, hot.slots().At(slot), dim()});
+        }
       }
     }
     resources_.backend.Copy(moves);
   });
-  if (candidates_) candidates_->Remove(ids);
-}
-
-void RowTable::Delete(std::span<const int64_t> ids) {
-  rows_.Remove(ids);
-  if (candidates_) candidates_->Remove(ids);
-}
-
-uint32_t RowTable::Hold(RowStore& store, int64_t id, uint32_t updates, int64_t idle) {
-  RowIndex& index = store.stripe(StripeOf(id)).index;
-  uint32_t slot = index.Find(id);
-  const int64_t written_at = clock_ - idle;
-  const bool moves = slot == kNoSlot || store.slots().RecordAt(slot).written_at != written_at;
-  is_out_of_order_ |= moves && idle > 0;
-  if (slot == kNoSlot) {
-    store.slots().Take({&slot, 1});
-    index.Insert(id, slot, written_at);
+  // A stripe at a time, since a write's memory has no room for another list of all its ids.
+  for (size_t s = 0; s < kStripes; ++s) {
+    std::vector<RowAge> written;
+    for (const int64_t id : striped.IdsIn(s)) written.push_back({clock(), id});
+    rows_->NoteWritten(written, position);
   }
-  index.MarkWritten(slot, written_at);
-  store.slots().RecordAt(slot).updates = updates;
-  return slot;
+  if (candidates_ != nullptr) candidates_->Remove(striped, position);
 }
 
-void RowTable::Rewrite(std::span<const int64_t> ids,
-                       absl::FunctionRef<void(size_t, HostRow&)> rewrite) {
-  const std::shared_ptr<const RowInitializer> init = initializer();
-  const size_t floats = rows_.image_floats();
+void RowTable::Delete(std::span<const int64_t> ids, int64_t position) {
   const StripedIds striped(ids);
+  rows_->Remove(striped, position);
+  if (candidates_ != nullptr) candidates_->Remove(striped, position);
+}
+
+void RowTable::DeleteCandidates(std::span<const int64_t> ids, int64_t position) {
+  if (candidates_ != nullptr) candidates_->Remove(StripedIds(ids), position);
+}
+
+void RowTable::Rewrite(std::span<const int64_t> ids, int64_t position,
+                       absl::FunctionRef<void(size_t, HostRow&)> rewrite) {
+  RowStore& hot = rows_->hot();
+  const std::shared_ptr<const RowInitializer> init = initializer();
+  const size_t floats = format_.Floats(RowView::kImage);
+  const StripedIds striped(ids);
+  std::vector<RowAge> written;
   std::vector<int64_t> removed;
   for (size_t s = 0; s < kStripes; ++s) {
     const std::span<const int64_t> wanted = striped.IdsIn(s);
     if (wanted.empty()) continue;
-    const std::vector<RowStore::Entry> found = rows_.Find(wanted);
-    std::vector<float> before(found.size() * floats);
-    rows_.Save(found, before.data());
+    LockSet locks;
+    hot.LockToChange(s, locks);
+    std::vector<uint32_t> slots = hot.Find(s, wanted);
+    std::erase(slots, kNoSlot);
+    HostRows before;
+    hot.Read(slots, RowView::kImage, before);
 
-    const absl::MutexLock lock(&rows_.stripe(s).mu);
-    std::vector<float> after(wanted.size() * floats);
-    std::vector<uint32_t> slots;
+    HostRows after;
+    after.values.resize(wanted.size() * floats);
     for (size_t i = 0, next = 0; i < wanted.size(); ++i) {
-      HostRow row{std::span(after).subspan(slots.size() * floats, floats)};
-      if (next < found.size() && found[next].id == wanted[i]) {
-        std::copy_n(&before[next * floats], floats, row.image.begin());
-        row = {row.image, found[next].updates, clock_ - found[next].written_at, true};
+      HostRow row{std::span(after.values).subspan(after.size() * floats, floats)};
+      if (next < before.size() && before.ids[next] == wanted[i]) {
+        std::copy_n(&before.values[next * floats], floats, row.image.begin());
+        row = {row.image, before.updates[next], clock() - before.written_at[next], true};
         ++next;
       } else {
         std::ranges::fill(row.image, 0.0F);
-        init->Fill(wanted[i], row.image.first(dim_));
+        init->Fill(wanted[i], row.image.first(dim()));
       }
       rewrite(striped.PositionsIn(s)[i], row);
       if (row.is_held) {
-        slots.push_back(Hold(rows_, wanted[i], row.updates, row.idle));
+        after.Add(wanted[i], row.updates, clock() - row.idle);
       } else {
         removed.push_back(wanted[i]);
       }
     }
-    if (!slots.empty()) rows_.WriteImages(slots, after.data());
+    slots = FindOrAdd(*rows_, s, after.ids);
+    for (size_t i = 0; i < slots.size(); ++i) {
+      hot.SetCounts(slots[i], after.updates[i], after.written_at[i]);
+      written.push_back({after.written_at[i], after.ids[i]});
+    }
+    hot.Write(slots, RowView::kImage, after.values.data());
   }
-  rows_.Remove(removed);
+  rows_->NoteWritten(written, position);
+  rows_->Remove(StripedIds(removed), position);
 }
 
 void RowTable::SetCandidates(std::span<const int64_t> ids, std::span<const uint32_t> updates,
-                             std::span<const int64_t> idle) {
-  for (size_t i = 0; candidates_ && i < ids.size(); ++i) {
-    const absl::MutexLock lock(&candidates_->stripe(StripeOf(ids[i])).mu);
-    Hold(*candidates_, ids[i], updates[i], idle[i]);
+                             std::span<const int64_t> idle, int64_t position) {
+  if (candidates_ == nullptr) return;
+  const StripedIds striped(ids);
+  std::vector<RowAge> written;
+  for (size_t s = 0; s < kStripes; ++s) {
+    LockSet locks;
+    candidates_->hot().LockToChange(s, locks);
+    for (size_t i = 0; const uint32_t slot : FindOrAdd(*candidates_, s, striped.IdsIn(s))) {
+      const size_t place = striped.PositionsIn(s)[i++];
+      written.push_back({clock() - idle[place], ids[place]});
+      candidates_->hot().SetCounts(slot, updates[place], written.back().written_at);
+    }
   }
+  candidates_->NoteWritten(written, position);
 }
 
-void RowTable::KeepAdmitted(size_t stripe_number, std::vector<int64_t>& ids) {
-  RowStore::Stripe& stripe = candidates_->stripe(stripe_number);
-  RowSlots& slots = candidates_->slots();
-  const absl::MutexLock lock(&stripe.mu);
-  std::vector<uint32_t> found(ids.size());
-  stripe.index.FindAll(ids, found);
+void RowTable::BeginStep(int64_t position) {
+  step_position_ = position;
+  rows_->Tick();
+  if (candidates_ != nullptr) candidates_->Tick();
+}
+
+void RowTable::KeepAdmitted(size_t stripe, std::vector<int64_t>& ids) {
+  RowStore& hot = candidates_->hot();
+  LockSet locks;
+  hot.LockToChange(stripe, locks);
+  const std::vector<uint32_t> found = hot.Find(stripe, ids);
   std::vector<int64_t> unseen;
-  std::vector<uint32_t> freed;
+  std::vector<uint32_t> admitted;
   for (size_t i = 0; i < found.size(); ++i) {
     if (found[i] == kNoSlot) {
       unseen.push_back(ids[i]);
-    } else if (++slots.RecordAt(found[i]).updates < admit_after_) {
-      stripe.index.MarkWritten(found[i], clock_);
+    } else if (++hot.slots().RecordAt(found[i]).updates < spec_.admit_after()) {
+      hot.MarkWritten(found[i]);
     } else {
-      ids[freed.size()] = ids[i];
-      stripe.index.Remove(freed.emplace_back(found[i]));
+      ids[admitted.size()] = ids[i];
+      admitted.push_back(found[i]);
     }
   }
-  ids.resize(freed.size());
-  slots.Free(freed);
-  for (const uint32_t slot : candidates_->Add(stripe, unseen, clock_)) {
-    slots.RecordAt(slot).updates = 1;
-  }
+  ids.resize(admitted.size());
+  candidates_->Remove(stripe, admitted, step_position_);
+  for (const uint32_t slot : candidates_->Add(stripe, unseen))
+    hot.slots().RecordAt(slot).updates = 1;
 }
 
 std::vector<uint32_t> RowTable::PresentSlots(size_t stripe,
                                              const StripeGradients& gradients) const {
-  const RowIndex& index = rows_.stripe(stripe).index;
-  const bool are_valid = gradients.removals == index.removals();
+  const RowStore& hot = rows_->hot();
+  const bool are_valid = gradients.removals == hot.stripe(stripe).index.removals();
   std::vector<uint32_t> slots(gradients.rows.size(), kNoSlot);
   std::vector<int64_t> unknown;
   for (size_t i = 0; i < slots.size(); ++i) {
     const StripeGradients::Row& row = gradients.rows[i];
     if (are_valid && row.slot != kNoSlot) {
       slots[i] = row.slot;
-      __builtin_prefetch(&rows_.slots().RecordAt(row.slot), /*rw=*/1);
+      __builtin_prefetch(&hot.slots().RecordAt(row.slot).updates, /*rw=*/1);
+      __builtin_prefetch(&hot.slots().GroupOf(row.slot));
     } else {
       unknown.push_back(row.id);
     }
   }
   if (unknown.empty()) return slots;
-  std::vector<uint32_t> found(unknown.size());
-  index.FindAll(unknown, found);
+  const std::vector<uint32_t> found = hot.Find(stripe, unknown);
   auto next = found.begin();
   for (uint32_t& slot : slots) {
     if (slot == kNoSlot) slot = *next++;
@@ -330,71 +431,84 @@ std::vector<uint32_t> RowTable::PresentSlots(size_t stripe,
 }
 
 void RowTable::BeginUpdate(const RowGradients& gradients, size_t first, size_t end, LockSet& locks,
-                           std::vector<kernels::Segment>& segments) {
-  RowSlots& slots = rows_.slots();
+                           NarrowUpdate& narrow, std::vector<kernels::Segment>& segments) {
+  RowStore& hot = rows_->hot();
+  const RowSlots& slots = hot.slots();
+  const size_t width = dim();
+  const size_t norm_at = width * (1 + format_.state_slots());
+  hot.LockToChange(
+      first, end, [&](size_t s) { return !gradients[s].rows.empty(); }, locks);
   std::vector<int64_t> added;
   std::vector<int64_t> new_ids;
   std::vector<float*> new_rows;
   for (size_t s = first; s < end; ++s) {
     const std::vector<StripeGradients::Row>& rows = gradients[s].rows;
     if (rows.empty()) continue;
-    RowStore::Stripe& stripe = rows_.stripe(s);
-    locks.Lock(stripe.mu);
     std::vector<uint32_t> found = PresentSlots(s, gradients[s]);
-
     added.clear();
     for (size_t i = 0; i < rows.size(); ++i) {
       if (found[i] == kNoSlot) added.push_back(rows[i].id);
     }
-    if (candidates_ && !added.empty()) KeepAdmitted(s, added);
-    const std::vector<uint32_t> new_slots = rows_.Add(stripe, added, clock_);
+    if (candidates_ != nullptr && !added.empty()) KeepAdmitted(s, added);
+    const std::vector<uint32_t> new_slots = rows_->Add(s, added);
 
+    if (format_.is_narrow()) narrow.Expect(format_, rows.size());
     segments.reserve(segments.size() + rows.size());
     for (size_t i = 0, next_new = 0; i < rows.size(); ++i) {
-      if (next_new < added.size() && added[next_new] == rows[i].id) {
-        found[i] = new_slots[next_new++];
-        new_ids.push_back(rows[i].id);
-        new_rows.push_back(slots.At(found[i]));
-      }
+      const bool is_new = next_new < added.size() && added[next_new] == rows[i].id;
+      if (is_new) found[i] = new_slots[next_new++];
       if (found[i] == kNoSlot) continue;
-      stripe.index.MarkWritten(found[i], clock_);
-      uint32_t& updates = slots.RecordAt(found[i]).updates;
-      if (updates < std::numeric_limits<uint32_t>::max()) ++updates;
-      float* const row = slots.At(found[i]);
-      segments.push_back(
-          {.weights = row,
-           .slot_stride = dim_,
-           .gradient = rows[i].values,
-           .size = dim_,
-           .updates = updates,
-           .norm_size = dim_,
-           .norm_state = has_norm_state_ ? row + dim_ * (1 + state_slots_) : nullptr});
+      RowRecord& record = slots.RecordAt(found[i]);
+      hot.MarkWritten(found[i], record);
+      if (record.updates < std::numeric_limits<uint32_t>::max()) ++record.updates;
+      float* row = slots.At(found[i]);
+      if (format_.is_narrow()) {
+        row =
+            narrow.Widen(row, Mix(Mix(seed_ ^ static_cast<uint64_t>(rows[i].id)) + record.updates));
+      }
+      if (is_new) {
+        new_ids.push_back(rows[i].id);
+        new_rows.push_back(row);
+      }
+      segments.push_back({.weights = row,
+                          .slot_stride = width,
+                          .gradient = rows[i].values,
+                          .size = width,
+                          .updates = record.updates,
+                          .norm_size = width,
+                          .norm_state = format_.has_norm_state() ? row + norm_at : nullptr});
     }
   }
   if (new_rows.empty()) return;
   const std::shared_ptr<const RowInitializer> init = initializer();
-  resources_.backend.Scatter(new_rows, dim_,
+  resources_.backend.Scatter(new_rows, width,
                              [&](size_t i, std::span<float> row) { init->Fill(new_ids[i], row); });
 }
 
-RowTable::Eviction RowTable::NextEviction() {
-  if (!max_idle_steps_ && !max_rows_) return {};
-  if (std::exchange(is_out_of_order_, false)) {
-    rows_.FinishLoading();
-    if (candidates_) candidates_->FinishLoading();
-  }
-  const int64_t idle_since =
-      max_idle_steps_ ? clock_ - *max_idle_steps_ : std::numeric_limits<int64_t>::min();
-  const int64_t most = max_rows_.value_or(kMaxRowsPerShard);
-  std::vector<int64_t> ids = rows_.NextToEvict(idle_since, most);
-  if (!ids.empty() || !candidates_) return {std::move(ids)};
-  return {candidates_->NextToEvict(idle_since, most * kCandidatesPerRow), true};
+absl::StatusOr<RowTable::Eviction> RowTable::NextEviction() {
+  if (!evicts()) return Eviction();
+  const int64_t idle_since = spec_.max_idle_steps() > 0 ? clock() - spec_.max_idle_steps()
+                                                        : std::numeric_limits<int64_t>::min();
+  const int64_t most = max_rows_.value_or(kMaxStep);
+  PARAMD_ASSIGN_OR_RETURN(std::vector<int64_t> ids, rows_->NextToEvict(idle_since, most));
+  if (!ids.empty() || candidates_ == nullptr) return Eviction{std::move(ids)};
+  PARAMD_ASSIGN_OR_RETURN(ids, candidates_->NextToEvict(idle_since, most * kCandidatesPerRow));
+  return Eviction{std::move(ids), true};
 }
 
-void RowTable::Evict(const Eviction& eviction) {
-  if (eviction.are_candidates) return candidates_->Remove(eviction.ids);
-  rows_.Remove(eviction.ids);
+absl::Status RowTable::Evict(const Eviction& eviction, int64_t position) {
+  const StripedIds ids(eviction.ids);
+  // A load of state can have left an id with both a row and a candidate.
+  if (candidates_ != nullptr) PARAMD_RETURN_IF_ERROR(candidates_->RemoveAnywhere(ids, position));
+  if (eviction.are_candidates) return absl::OkStatus();
+  PARAMD_RETURN_IF_ERROR(rows_->RemoveAnywhere(ids, position));
   evicted_rows_ += std::ssize(eviction.ids);
+  return absl::OkStatus();
+}
+
+void RowTable::Trim() {
+  rows_->Trim();
+  if (candidates_ != nullptr) candidates_->Trim();
 }
 
 }  // namespace paramd::server

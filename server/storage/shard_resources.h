@@ -10,10 +10,13 @@
 namespace paramd::server {
 
 class DataFolder;
+class RowBudget;
 class StagingGate;
 
 // What all jobs of a shard share. Each member is thread-safe.
 struct ShardResources {
+  static constexpr int64_t kLeastSavingBytes = int64_t{1} << 20;
+
   // How many of `count` pieces of work go into one call to the back end. The CPU takes them one by
   // one, so that threads share them and each lock is held briefly. A GPU takes them all.
   size_t BatchSize(size_t count) const { return backend.traits().wants_whole_batches ? count : 1; }
@@ -36,9 +39,12 @@ struct ShardResources {
   const kernels::Backend& backend;
   kernels::ThreadPool& threads;
   MemoryPool& memory;
+  RowBudget& row_budget;
   StagingGate& staging;
   // Null with --in-memory.
   const DataFolder* folder;
+  // A checkpoint has only changes if that saves so much, since it then depends on others' files.
+  int64_t least_saving_bytes = kLeastSavingBytes;
 };
 
 }  // namespace paramd::server

@@ -3,6 +3,7 @@
 #include "absl/time/clock.h"
 #include "common/base/limits.h"
 #include "server/shard/reads.h"
+#include "server/storage/row_budget.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/manual_executor.h"
 
@@ -12,7 +13,7 @@ namespace paramd::fuzz {
 struct BareShard {
   BareShard(int shard, int shard_count, const server::DataFolder* folder)
       : resources{shard,   shard_count, shard == 0, executor, backend,
-                  threads, memory,      staging,    folder} {}
+                  threads, memory,      row_budget, staging,  folder} {}
   ~BareShard() { Require(memory.used_bytes() == 0, "all memory is given back"); }
 
   // Runs the task to its end.
@@ -29,6 +30,7 @@ struct BareShard {
   const kernels::Backend& backend = *kernels::CpuBackends().front();
   kernels::ThreadPool threads{1};
   server::MemoryPool memory{backend, int64_t{16} << 20};
+  server::RowBudget row_budget{memory, nullptr};
   server::StagingGate staging{memory};
   const server::ShardResources resources;
 };

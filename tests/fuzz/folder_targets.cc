@@ -126,8 +126,10 @@ absl::Status Evaluate(const store::Manifest& manifest, Scene& scene) {
     Require(response.ByteSizeLong() <= kMaxReplyBytes, "a client can take each reply");
     co_return absl::OkStatus();
   };
-  server::CheckpointReads reads(scene.shard.resources);
-  return scene.shard.Await(reads.Read(request, send));
+  server::Temporaries temporaries(scene.shard.resources);
+  server::CheckpointReads reads(scene.shard.resources, temporaries);
+  const server::Call call(scene.shard.executor);
+  return scene.shard.Await(reads.Read(request, send, call));
 }
 
 absl::Status RunCheckpoint(const FolderInput& input) {

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "tests/simulation/at_once.h"
 #include "tests/simulation/node_checker.h"
+#include "tests/support/memory_store.h"
 
 namespace paramd::server::simulation {
 namespace {
@@ -24,6 +25,8 @@ struct Cluster::Life {
   Canceller told_to_stop{};
   // Null unless it is serving.
   Node* node = nullptr;
+  // The checker's reads meet no faults.
+  bool is_being_checked = false;
 };
 
 Cluster::Cluster(World& world, const Plan& plan, Network& network, std::deque<JobChecker>& checkers)
@@ -55,11 +58,16 @@ Task<> Cluster::Live(Life& life) {
     world_.Trace("exits: %s", cause.ToString());
     CutOff(life);
   };
+  const bool is_stored = plan_.storage != Plan::Storage::kInMemory;
+  const KeyValueStore::Open open_rows = MemoryStore::Opener([&life](bool is_write) {
+    return life.is_being_checked ? absl::OkStatus() : life.mount.UseRows(is_write);
+  });
   NodeProcess process({.shard = life.shard,
                        .executor = &life.executor,
                        .dialer = &life.port,
-                       .files = plan_.storage == Plan::Storage::kInMemory ? nullptr : &life.mount,
+                       .files = is_stored ? &life.mount : nullptr,
                        .folder = Disk::kFolder,
+                       .open_rows = is_stored ? open_rows : nullptr,
                        .memory_limit_bytes = plan_.memory_limit_bytes,
                        .seed = world_.random().Next(),
                        .on_refusal = exit});
@@ -74,7 +82,9 @@ Task<> Cluster::Serve(Life& life, NodeProcess& process) {
   life.node = &process.node();
   NodeChecker checker(world_, plan_, checkers_, *life.node);
   life.executor.SetAfterWork([&] {
+    life.is_being_checked = true;
     if (life.killed.cause().ok()) world_.Require(checker.Check());
+    life.is_being_checked = false;
   });
   life.port.Listen(&process);
 

@@ -174,6 +174,26 @@ absl::Status Mount::Rename(const Path& from, const Path& to) {
   return absl::OkStatus();
 }
 
+absl::Status Mount::Link(const Path& from, const Path& to) {
+  const std::shared_ptr<Inode> inode = Find(from);
+  const std::shared_ptr<Inode> target = Find(to.parent_path());
+  if (inode == nullptr || target == nullptr) return FileError("link", from, ENOENT);
+  if (Exists(to)) return FileError("link", from, EEXIST);
+  // A folder here has one name for an inode, so a second one in the same folder is a copy.
+  const bool is_beside = from.parent_path() == to.parent_path();
+  PARAMD_RETURN_IF_ERROR(BeginChange("link", to, /*needs_room=*/world_.random().OneIn(2)));
+  target->folder.Set(to.filename(), is_beside ? std::make_shared<Inode>(*inode) : inode);
+  if (!is_beside) world_.Count("files shared by checkpoints");
+  return absl::OkStatus();
+}
+
+absl::Status Mount::UseRows(bool is_write) {
+  const absl::Status status =
+      BeginChange(is_write ? "write" : "read", Path(Disk::kFolder) / "rows", is_write);
+  world_.Count(status.ok() ? "uses of rows on disk" : "failed uses of rows on disk");
+  return status.ok() ? status : absl::UnavailableError(status.message());
+}
+
 absl::Status Mount::SyncFolder(const Path& path) {
   const std::shared_ptr<Inode> inode = Find(path);
   if (inode == nullptr) return FileError("open", path, ENOENT);

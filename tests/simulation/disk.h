@@ -53,11 +53,15 @@ class Mount final : public FileSystem {
   // Calls crash() at that many changes from now, before the change or in the midst of a write.
   void CrashAfter(int changes, std::function<void()> crash);
 
+  // Brings the faults to a store of rows, which has no files here.
+  absl::Status UseRows(bool is_write);
+
   Opened Open(const Path& path) override;
   Opened Create(const Path& path) override { return OpenToWrite(path, /*empties=*/true); }
   Opened Overwrite(const Path& path) override { return OpenToWrite(path, /*empties=*/false); }
   Opened Temporary(const Path& folder) override;
   absl::Status Rename(const Path& from, const Path& to) override;
+  absl::Status Link(const Path& from, const Path& to) override;
   absl::Status SyncFolder(const Path& path) override;
   absl::Status MakeFolders(const Path& path) override;
   absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path) override;

@@ -56,7 +56,10 @@ Values GradientOf(const JobPlan& job, int push, Places places, float value) {
 }
 
 Values InitialValuesOf(const JobPlan& job) {
-  return OneHot(job, Places(0b111).set(kSecondBlock, job.is_large), job.most_pushes(), kMark);
+  Values values =
+      OneHot(job, Places(0b111).set(kSecondBlock, job.is_large), job.most_pushes(), kMark);
+  if (job.has_still_tensor) values.dense["still"].resize(4096);
+  return values;
 }
 
 v1::JobSpec SpecOf(const JobPlan& job) {

@@ -20,7 +20,10 @@ v1::Chunk WeightsOf(const ShardJob::View& view, const ShardResources& shard) {
   for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = IdAt(rows.ids(), i);
   const RowTable& table = *view.model->tables.front();
   rows.mutable_data()->resize(ids.size() * table.dim() * sizeof(float));
-  table.Lookup(ids, /*average=*/false, ElementType::kFloat32, rows.mutable_data()->data());
+  table
+      .Lookup(ids, /*average=*/false, ElementType::kFloat32, rows.mutable_data()->data(),
+              /*keeps=*/false)
+      .value();
   return weights;
 }
 

@@ -49,6 +49,8 @@ JobPlan DrawJob(std::string name, bool is_stored, Random& random) {
   job.checkpoint_keys = absl::StrFormat(R"("every_steps": %d, "every_seconds": %g, "keep": %d)",
                                         every_steps, every_seconds, random.Between(1, 3));
   job.clips = random.OneIn(4);
+  job.has_still_tensor = is_stored && random.OneIn(2);
+  job.spills = is_stored && random.OneIn(3);
   job.removal =
       random.OneIn(4) ? random.Pick({Removal::kDeletion, Removal::kReplacement}) : Removal::kNone;
   job.pushes_per_worker = random.Between(3, 10);
@@ -77,10 +79,11 @@ std::string JobPlan::Form() const {
       R"({"optimizer": {"type": "sgd", "lr": 1%s}, "durability": "%s", "checkpoints": {%s},)"
       R"( "mode": {"type": "%s", "accumulate": %d%s},)"
       R"( "groups": [{"name": "%s", "match": "%s"}],)"
-      R"( "tables": {"%s": {"dim": %d, "init": "zeros"}}})",
+      R"( "tables": {"%s": {"dim": %d, "init": "zeros"%s}}})",
       clips ? absl::StrCat(R"(, "global_clipnorm": )", kClipNorm) : "",
       has_log ? "log" : "checkpoint", checkpoint_keys, is_sync ? "sync" : "async", accumulate,
-      mode_keys, kAddedTensor, kAddedTensor, kTable, most_pushes());
+      mode_keys, kAddedTensor, kAddedTensor, kTable, most_pushes(),
+      spills ? R"(, "cache_bytes": 1)" : "");
 }
 
 Plan Plan::Draw(Random& random) {
@@ -110,6 +113,7 @@ Plan Plan::Draw(Random& random) {
   } else if (random.OneIn(3)) {
     // Writes then queue for memory, and steps wait for checkpoints.
     plan.memory_limit_bytes = jobs * int64_t{random.Pick({48, 64, 96})} << 10;
+    for (JobPlan& job : plan.jobs) job.has_still_tensor = false;
   }
 
   plan.faults = DrawSubset<Fault>(random);

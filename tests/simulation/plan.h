@@ -36,6 +36,7 @@ enum class Errand {
   kReportMetric,
   kCheckpoint,
   kSnapshot,
+  kChanges,
   kExtend,
   kConfigure,
   kAbandonPush,
@@ -64,6 +65,10 @@ struct JobPlan {
   bool clips = false;
   // One of its tensors has two blocks.
   bool is_large = false;
+  // It has a tensor that never changes, so that checkpoints of changes are worth while.
+  bool has_still_tensor = false;
+  // Its rows go to disk as soon as they can.
+  bool spills = false;
   Removal removal = Removal::kNone;
 
   int workers = 1;

@@ -129,6 +129,8 @@ Task<absl::Status> Session::Run(Errand errand) {
       return Checkpoint();
     case Errand::kSnapshot:
       return Snapshot();
+    case Errand::kChanges:
+      return ReadChanges();
     case Errand::kExtend:
       return Extend();
     case Errand::kConfigure:
@@ -234,6 +236,45 @@ Task<absl::Status> Session::Snapshot() {
   co_return co_await ReadCheckpoint(response.snapshot().checkpoint());
 }
 
+Task<absl::Status> Session::ReadChanges() {
+  ChangeCopy copy = scene_.copy;
+  auto request = client_.NewRequest<v1::OpenChangesRequest>();
+  request.set_since(copy.cursor());
+  if (world_.random().OneIn(4)) request.set_wait_seconds(0.05);
+  const Call limited =
+      call_.Until(world_.now() + (world_.has_faults() ? scene_.job.timeout : absl::Minutes(1)));
+  CallerStream stream(dialer_, /*node=*/0, "OpenChanges", limited);
+  stream.Post(request, /*is_last=*/true);
+  v1::OpenChangesResponse opened;
+  PARAMD_CO_ASSIGN_OR_RETURN(const bool is_open, co_await stream.Receive(opened));
+  if (!is_open) co_return Expected(stream.status());
+  const v1::ResetCause reset = opened.reset();
+  // No row is ever removed here, so the shards forget nothing.
+  if (reset == v1::RESET_CAUSE_TOO_OLD || (reset == v1::RESET_CAUSE_UNDONE && scene_.job.has_log)) {
+    world_.Require(Broken(kAcknowledgedStays, "a reader of %s must start again: %s",
+                          scene_.job.name, v1::ResetCause_Name(reset)));
+  }
+  if (reset == v1::RESET_CAUSE_UNDONE) world_.Count("readers whose changes were undone");
+  if (scene_.job.has_log) owed().step = std::max(owed().step, opened.step());
+
+  copy.Begin(opened);
+  v1::ReadChangesRequest read;
+  read.set_id(opened.id());
+  for (int shard = 0; shard < scene_.plan.shards && !opened.id().empty(); ++shard) {
+    v1::ReadChangesResponse response;
+    PARAMD_CO_RETURN_IF_ERROR(
+        Expected(co_await client_.Read(shard, "ReadChanges", read, response)));
+    copy.Add(response.weights());
+  }
+  if (reset == v1::RESET_CAUSE_UNSPECIFIED) world_.Count("changes read");
+  v1::Checkpoint state;
+  state.set_id("of changes");
+  state.set_step(opened.step());
+  world_.Require(scene_.checker.SeeCheckpoint(state, copy.Weights(scene_.job)));
+  scene_.copy = std::move(copy);
+  co_return absl::OkStatus();
+}
+
 Task<absl::Status> Session::ReadCheckpoint(const v1::Checkpoint& checkpoint) {
   v1::ReadCheckpointRequest request;
   *request.mutable_checkpoint() = checkpoint;
@@ -299,6 +340,7 @@ Task<absl::Status> Session::Audit() {
   PARAMD_CO_RETURN_IF_ERROR(co_await Pull());
   PARAMD_CO_RETURN_IF_ERROR(co_await Lookup());
   PARAMD_CO_RETURN_IF_ERROR(co_await AuditSettings());
+  if (!scene_.copy.cursor().empty()) PARAMD_CO_RETURN_IF_ERROR(co_await ReadChanges());
   if (scene_.plan.storage == Plan::Storage::kInMemory) co_return absl::OkStatus();
   co_return co_await AuditCheckpoints();
 }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "tests/simulation/change_copy.h"
 #include "tests/simulation/job_checker.h"
 #include "tests/simulation/network.h"
 
@@ -19,6 +20,8 @@ struct JobScene {
   bool may_be_removed = false;
   // Those that have been acknowledged with a tag.
   std::vector<v1::Checkpoint> tagged{};
+  // What the last reader of changes has come to.
+  ChangeCopy copy{};
 };
 
 // One opening of a job. It shows the checker all that it is told, and the errors that it returns
@@ -58,6 +61,7 @@ class Session {
   Task<absl::Status> ReportMetric();
   Task<absl::Status> Checkpoint();
   Task<absl::Status> Snapshot();
+  Task<absl::Status> ReadChanges();
   Task<absl::Status> ReadCheckpoint(const v1::Checkpoint& checkpoint);
   Task<absl::Status> Extend();
   Task<absl::Status> Configure();

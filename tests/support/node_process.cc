@@ -13,17 +13,21 @@ absl::Status NodeProcess::Start() {
   }
   std::vector<std::string> peers(options_.dialer->node_count());
   for (size_t shard = 0; shard < peers.size(); ++shard) peers[shard] = absl::StrCat("node", shard);
-  node_ = std::make_unique<Node>(Node::Options{.id = NodeId{options_.shard},
-                                               .peers = peers,
-                                               .advertised_address = peers[options_.shard],
-                                               .backend = kernels::CpuBackends().front(),
-                                               .threads = options_.threads,
-                                               .memory_limit_bytes = options_.memory_limit_bytes,
-                                               .folder = folder_.get(),
-                                               .executor = options_.executor,
-                                               .seed = options_.seed,
-                                               .dialer = this,
-                                               .on_refusal = options_.on_refusal});
+  node_ = std::make_unique<Node>(
+      Node::Options{.id = NodeId{options_.shard},
+                    .peers = peers,
+                    .advertised_address = peers[options_.shard],
+                    .backend = kernels::CpuBackends().front(),
+                    .threads = options_.threads,
+                    .memory_limit_bytes = options_.memory_limit_bytes,
+                    .folder = folder_.get(),
+                    .open_rows = options_.open_rows,
+                    .executor = options_.executor,
+                    // Or no job here would be large enough for a checkpoint of changes.
+                    .least_saving_bytes = 0,
+                    .seed = options_.seed,
+                    .dialer = this,
+                    .on_refusal = options_.on_refusal});
   return node_->Start();
 }
 

@@ -21,6 +21,7 @@ class NodeProcess final : private LeaderDialer {
     // Null if nothing is stored.
     FileSystem* files = nullptr;
     Path folder;
+    KeyValueStore::Open open_rows = nullptr;
     int threads = 1;
     int64_t memory_limit_bytes = 0;
     uint64_t seed = 0;

@@ -8,6 +8,7 @@
 #include "server/config/placement.h"
 #include "server/records/json.h"
 #include "server/shard/reads.h"
+#include "server/storage/row_budget.h"
 #include "tests/support/manual_executor.h"
 
 namespace paramd::server {
@@ -157,13 +158,14 @@ class ShardTest : public testing::Test {
   const kernels::Backend& backend_ = *kernels::CpuBackends().front();
   kernels::ThreadPool threads_{1};
   MemoryPool memory_{backend_, 20 * kMiB};
+  RowBudget row_budget_{memory_, nullptr};
   StagingGate staging_{memory_};
   const std::unique_ptr<DataFolder> folder_ =
       DataFolder::Open(LocalFileSystem(), absl::StrCat(testing::TempDir(), "shard_test-", getpid()),
                        0)
           .value();
-  const ShardResources resources_{0,        1,       true,     executor_,    backend_,
-                                  threads_, memory_, staging_, folder_.get()};
+  const ShardResources resources_{0,        1,       true,        executor_, backend_,
+                                  threads_, memory_, row_budget_, staging_,  folder_.get()};
   TaskGroup tasks_{executor_};
   std::vector<peer::Notice> notices_;
   Shard shard_{resources_, tasks_,
@@ -288,7 +290,7 @@ TEST_F(ShardTest, AStepWithoutMemoryForCopiesWaitsForTheCheckpointWhichKeepsItsO
     co_await executor_.SwitchTo(Lane::kCalls);
     co_return absl::OkStatus();
   };
-  EXPECT_TRUE(Await(shard_.checkpoint_reads().Read(request, send)).ok());
+  EXPECT_TRUE(Await(shard_.checkpoint_reads().Read(request, send, call_)).ok());
   EXPECT_EQ(bytes, 8 * kMiB);
 }
 

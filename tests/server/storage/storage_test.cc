@@ -1,3 +1,4 @@
+#include <atomic>
 #include <map>
 #include <random>
 #include <set>
@@ -5,6 +6,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/base/memory_pool.h"
+#include "server/storage/eviction_queue.h"
 #include "server/storage/row_index.h"
 #include "server/storage/row_slots.h"
 
@@ -16,7 +18,8 @@ const kernels::Backend& Cpu() { return *kernels::CpuBackends().front(); }
 TEST(RowSlotsTest, RowsNeverOverlapOrMoveAndLittleIsSpare) {
   for (const size_t floats : {1, 7, 320, 5000}) {
     MemoryPool pool(Cpu(), int64_t{1} << 30);
-    const auto slots = std::make_shared<RowSlots>(floats, pool);
+    std::atomic<int64_t> total_bytes = 0;
+    const auto slots = std::make_shared<RowSlots>(floats, pool, total_bytes);
     const int64_t count = 3'000'000 / static_cast<int64_t>(floats + 10);
     while (slots->in_use() < count) {
       const auto promise = slots->Reserve(97, "rows");
@@ -37,7 +40,8 @@ TEST(RowSlotsTest, RowsNeverOverlapOrMoveAndLittleIsSpare) {
 
 TEST(RowSlotsTest, PromisesAddUpAndAnUnusedOneGivesItsMemoryBack) {
   MemoryPool pool(Cpu(), 1 << 20);
-  const auto slots = std::make_shared<RowSlots>(245, pool);
+  std::atomic<int64_t> total_bytes = 0;
+  const auto slots = std::make_shared<RowSlots>(250, pool, total_bytes);
   RowSlots::Promise first = *slots->Reserve(600, "rows");
   EXPECT_TRUE(absl::IsResourceExhausted(slots->Reserve(600, "rows").status()));
   first.reset();
@@ -47,11 +51,12 @@ TEST(RowSlotsTest, PromisesAddUpAndAnUnusedOneGivesItsMemoryBack) {
 
 TEST(RowSlotsTest, AFreedSlotIsKeptForTheWriteThatCountedOnItsRow) {
   MemoryPool pool(Cpu(), 1 << 20);
-  const auto slots = std::make_shared<RowSlots>(245, pool);
+  std::atomic<int64_t> total_bytes = 0;
+  const auto slots = std::make_shared<RowSlots>(250, pool, total_bytes);
   std::vector<uint32_t> taken(1024);
   {
     const RowSlots::Promise all = *slots->Reserve(1024, "rows");
-    EXPECT_EQ(slots->Take(taken), 0);
+    slots->Take(taken);
   }
   RowSlots::Promise held_back = slots->HoldBackFreed(10);
   slots->Free(std::span(taken).first(30));
@@ -60,36 +65,30 @@ TEST(RowSlotsTest, AFreedSlotIsKeptForTheWriteThatCountedOnItsRow) {
   held_back.reset();
   const auto again = slots->Reserve(30, "rows");
   ASSERT_TRUE(again.ok());
-  EXPECT_EQ(slots->Take(std::span(taken).first(30)), 30);
+  slots->Take(std::span(taken).first(30));
+  EXPECT_EQ(slots->end(), 1024);
 }
 
 TEST(RowIndexTest, AgreesWithAMapThroughGrowthAndRemoval) {
   MemoryPool pool(Cpu(), 1 << 30);
-  const auto slots = std::make_shared<RowSlots>(0, pool);
+  std::atomic<int64_t> total_bytes = 0;
+  const auto slots = std::make_shared<RowSlots>(0, pool, total_bytes);
   const RowSlots::Promise promise = *slots->Reserve(20'000, "rows");
-  RowIndex index(*slots, 5, /*keeps_order=*/true);
+  RowIndex index(*slots, 5);
   std::map<int64_t, uint32_t> slot_of;
-  std::set<std::pair<int64_t, int64_t>> by_age;
   std::mt19937_64 random(1);
   for (int64_t turn = 0; turn < 50'000; ++turn) {
-    const int64_t now = turn / 100;
     const auto id = static_cast<int64_t>(random() % 9000) - 4500;
     uint32_t slot = index.Find(id);
     ASSERT_EQ(slot, slot_of.contains(id) ? slot_of[id] : kNoSlot);
     if (slot == kNoSlot) {
       slots->Take({&slot, 1});
-      index.Insert(id, slot_of[id] = slot, now);
-    } else {
-      by_age.erase({slots->RecordAt(slot).written_at, id});
-      index.MarkWritten(slot, now);
+      index.Insert(id, slot_of[id] = slot);
+    } else if (random() % 4 == 0) {
+      slot_of.erase(id);
+      index.Remove(slot);
+      slots->Free({&slot, 1});
     }
-    by_age.emplace(now, id);
-    if (random() % 4 > 0) continue;
-    const int64_t oldest = by_age.extract(by_age.begin()).value().second;
-    ASSERT_THAT(index.OldestIds(1), testing::ElementsAre(oldest));
-    slot = slot_of.extract(oldest).mapped();
-    index.Remove(slot);
-    slots->Free({&slot, 1});
   }
   std::vector<int64_t> ids;
   std::vector<uint32_t> expected;
@@ -100,7 +99,23 @@ TEST(RowIndexTest, AgreesWithAMapThroughGrowthAndRemoval) {
   std::vector<uint32_t> found(ids.size());
   index.FindAll(ids, found);
   EXPECT_EQ(found, expected);
-  EXPECT_EQ(index.Slots().size(), slot_of.size());
+}
+
+TEST(EvictionQueueTest, GivesTheOldestInOrderAlsoWhenOlderOnesAreNoted) {
+  std::mt19937_64 random(1);
+  std::set<RowAge> rows;
+  for (int64_t id = 0; id < 2000; ++id) rows.insert({static_cast<int64_t>(random() % 50), id});
+  EvictionQueue queue;
+  for (int64_t id = -1; !rows.empty(); --id) {
+    if (random() % 4 == 0)
+      queue.Note(*rows.insert({static_cast<int64_t>(random() % 50), id}).first);
+    if (queue.empty()) {
+      queue.BeginSearch(37);
+      for (const RowAge& row : rows) queue.Offer(row);
+      queue.EndSearch();
+    }
+    ASSERT_EQ(queue.Pop(), rows.extract(rows.begin()).value());
+  }
 }
 
 }  // namespace

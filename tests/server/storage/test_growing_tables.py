@@ -154,10 +154,10 @@ def test_a_byte_cap_counts_state_and_candidates(new_job, size, most, admit_after
     assert job.describe().tables["t"].memory_bytes > 0.95 * most
 
 
-def test_a_row_costs_at_most_48_bytes_more_than_its_floats(new_job):
+def test_a_row_costs_at_most_24_bytes_more_than_its_floats(new_job):
     job = new_job(optimizer="adam", tables=table(max_idle_steps=9))
     push(job, np.arange(1000))
-    assert job.describe().tables["t"].memory_bytes <= 1000 * (3 * 2 * 4 + 48)
+    assert job.describe().tables["t"].memory_bytes <= 1000 * (3 * 2 * 4 + 24)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_row_costs_at_most_48_bytes_more_than_its_floats(new_job):
         ({"max_bytes": "8 gallons"}, "a size such as"),
         ({"max_bytes": "GiB"}, "a size such as"),
         ({"max_bytes": -1}, "a size such as"),
-        ({"max_bytes": 10}, "one row takes 52 bytes"),
+        ({"max_bytes": 10}, "one row takes 32 bytes"),
         ({"max_idle": 3}, "max_idle_steps"),
     ],
 )

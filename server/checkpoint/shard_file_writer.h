@@ -1,0 +1,13 @@
+#pragma once
+
+#include "server/checkpoint/snapshot.h"
+#include "server/storage/shard_resources.h"
+
+namespace paramd::server {
+
+// Writes a snapshot of images into an empty file, as shard_file.h describes it, and ends it.
+Task<absl::StatusOr<v1::CheckpointFile>> WriteShardFile(Snapshot& snapshot, const OpenFile& file,
+                                                        const ShardResources& resources,
+                                                        BulkWork& work);
+
+}  // namespace paramd::server

@@ -1,0 +1,287 @@
+#include "server/overflow/rocks_store.h"
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/base/status.h"
+#include "rocksdb/compaction_filter.h"
+#include "rocksdb/convenience.h"
+#include "rocksdb/db.h"
+#include "rocksdb/filter_policy.h"
+#include "rocksdb/listener.h"
+#include "rocksdb/table.h"
+#include "server/overflow/retrying_files.h"
+#include "spdlog/spdlog.h"
+
+namespace paramd::server {
+namespace {
+
+constexpr int kWriteBuffers = 3;
+constexpr absl::Duration kPauseWhileStalled = absl::Milliseconds(1);
+
+rocksdb::Slice SliceOf(std::string_view bytes) { return {bytes.data(), bytes.size()}; }
+std::string_view ViewOf(const rocksdb::Slice& bytes) { return {bytes.data(), bytes.size()}; }
+
+// Remembers the first error that the database will not get over. Thread-safe.
+class DamageWatch final : public rocksdb::EventListener {
+ public:
+  void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
+                         rocksdb::Status* status) override {
+    Note(*status);
+  }
+  absl::Status Translate(const rocksdb::Status& status) {
+    if (status.ok()) return absl::OkStatus();
+    if (!status.IsCorruption() && !status.IsPathNotFound())
+      return absl::UnavailableError(status.ToString());
+    Note(status);
+    return damage();
+  }
+  absl::Status damage() const {
+    const absl::MutexLock lock(&mu_);
+    return damage_;
+  }
+
+ private:
+  void Note(const rocksdb::Status& status) {
+    const absl::MutexLock lock(&mu_);
+    damage_.Update(absl::DataLossError(status.ToString()));
+  }
+
+  mutable absl::Mutex mu_;
+  absl::Status damage_ ABSL_GUARDED_BY(mu_);
+};
+
+// Has compactions leave out the keys of tables that are gone. Thread-safe.
+class DroppedPrefixes final : public rocksdb::CompactionFilter {
+ public:
+  const char* Name() const override { return "DroppedPrefixes"; }
+  bool Filter(int /*level*/, const rocksdb::Slice& key, const rocksdb::Slice& /*value*/,
+              std::string* /*new_value*/, bool* /*is_changed*/) const override {
+    if (!has_any_) return false;
+    const absl::ReaderMutexLock lock(&mu_);
+    return all_.contains(ViewOf(key).substr(0, KeyValueStore::kPrefixBytes));
+  }
+
+  void Add(std::string_view prefix) {
+    const absl::MutexLock lock(&mu_);
+    fresh_.push_back(*all_.emplace(prefix).first);
+    has_any_ = true;
+  }
+  // Waits for one that it has not given yet. The empty prefix says that no more will come.
+  std::string TakeFresh() {
+    const absl::MutexLock lock(
+        &mu_, absl::Condition(
+                  +[](std::deque<std::string>* fresh) { return !fresh->empty(); }, &fresh_));
+    std::string prefix = std::move(fresh_.front());
+    fresh_.pop_front();
+    return prefix;
+  }
+
+ private:
+  std::atomic<bool> has_any_ = false;
+  mutable absl::Mutex mu_;
+  std::set<std::string, std::less<>> all_ ABSL_GUARDED_BY(mu_);
+  std::deque<std::string> fresh_ ABSL_GUARDED_BY(mu_);
+};
+
+class NoLog final : public rocksdb::Logger {
+ public:
+  using Logger::Logv;
+  void Logv(const char* /*format*/, va_list /*values*/) override {}
+};
+
+class RocksView final : public KeyValueStore::View {
+ public:
+  RocksView(rocksdb::DB& db, DamageWatch& watch, bool is_frozen) : db_(db), watch_(watch) {
+    if (is_frozen) options_.snapshot = db.GetSnapshot();
+  }
+  ~RocksView() override {
+    if (options_.snapshot != nullptr) db_.ReleaseSnapshot(options_.snapshot);
+  }
+
+  absl::Status Get(std::span<const std::string_view> keys,
+                   absl::FunctionRef<void(size_t, std::string_view)> take) const override {
+    // Each value pins its block, so only a few at a time.
+    constexpr size_t kBatch = 32;
+    for (size_t first = 0; first < keys.size(); first += kBatch) {
+      const size_t count = std::min(kBatch, keys.size() - first);
+      std::array<rocksdb::Slice, kBatch> slices;
+      std::array<rocksdb::PinnableSlice, kBatch> values;
+      std::array<rocksdb::Status, kBatch> statuses;
+      std::ranges::transform(keys.subspan(first, count), slices.begin(), SliceOf);
+      db_.MultiGet(options_, db_.DefaultColumnFamily(), count, slices.data(), values.data(),
+                   statuses.data(), /*sorted_input=*/true);
+      for (size_t i = 0; i < count; ++i) {
+        if (statuses[i].IsNotFound()) continue;
+        PARAMD_RETURN_IF_ERROR(watch_.Translate(statuses[i]));
+        take(first + i, ViewOf(values[i]));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Scan(
+      std::string_view first, std::string_view end,
+      absl::FunctionRef<bool(std::string_view, std::string_view)> take) const override {
+    const rocksdb::Slice bound = SliceOf(end);
+    rocksdb::ReadOptions options = options_;
+    options.iterate_upper_bound = &bound;
+    options.fill_cache = false;
+    const std::unique_ptr<rocksdb::Iterator> at(db_.NewIterator(options));
+    at->Seek(SliceOf(first));
+    while (at->Valid() && take(ViewOf(at->key()), ViewOf(at->value()))) at->Next();
+    return watch_.Translate(at->status());
+  }
+
+ private:
+  rocksdb::DB& db_;
+  DamageWatch& watch_;
+  rocksdb::ReadOptions options_;
+};
+
+// Half of the memory is for writes, and half caches indices and filters. A row that is read moves
+// to memory, so caching its block would gain nothing.
+rocksdb::Options OptionsFor(int64_t memory_bytes) {
+  rocksdb::BlockBasedTableOptions table;
+  table.block_cache = rocksdb::NewLRUCache(memory_bytes / 2, /*num_shard_bits=*/2,
+                                           /*strict_capacity_limit=*/false,
+                                           /*high_pri_pool_ratio=*/0.9);
+  table.cache_index_and_filter_blocks = true;
+  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  table.partition_filters = true;
+  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
+  table.checksum = rocksdb::kXXH3;
+  table.block_restart_interval = 4;
+
+  rocksdb::Options options;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  options.create_if_missing = true;
+  options.info_log = std::make_shared<NoLog>();
+  options.stats_dump_period_sec = 0;
+  options.stats_persist_period_sec = 0;
+  options.avoid_flush_during_shutdown = true;
+  options.max_open_files = 512;
+  options.max_background_jobs =
+      std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()) / 2, 2, 8);
+  // Trained floats do not compress.
+  options.compression = rocksdb::kNoCompression;
+  options.write_buffer_size = memory_bytes / 2 / kWriteBuffers;
+  options.max_write_buffer_number = kWriteBuffers;
+  options.memtable_prefix_bloom_size_ratio = 0.02;
+  options.memtable_whole_key_filtering = true;
+  options.level_compaction_dynamic_level_bytes = true;
+  options.max_bytes_for_level_base = 8 * options.write_buffer_size;
+  // The filters of the last level would be nine tenths of all.
+  options.optimize_filters_for_hits = true;
+  return options;
+}
+
+class RocksStore final : public KeyValueStore {
+ public:
+  explicit RocksStore(Path folder) : folder_(std::move(folder)) {}
+  ~RocksStore() override {
+    files_->set_retries(false);
+    dropped_.Add("");
+    if (remover_.joinable()) remover_.join();
+    present_.reset();
+    db_.reset();
+    if (const absl::Status status = RemoveAll(folder_); !status.ok()) {
+      spdlog::warn("{}", std::string(status.message()));
+    }
+  }
+
+  absl::Status Start(int64_t memory_bytes) {
+    PARAMD_RETURN_IF_ERROR(MakeFolders(folder_));
+    rocksdb::Options options = OptionsFor(memory_bytes);
+    options.env = env_.get();
+    options.listeners.push_back(watch_);
+    options.compaction_filter = &dropped_;
+    rocksdb::DB* db = nullptr;
+    const rocksdb::Status status = rocksdb::DB::Open(options, folder_.string(), &db);
+    if (!status.ok()) return absl::UnavailableError(status.ToString());
+    db_.reset(db);
+    files_->set_retries(true);
+    present_.emplace(*db_, *watch_, /*is_frozen=*/false);
+    remover_ = std::thread([this] { RemoveDroppedFiles(); });
+    return absl::OkStatus();
+  }
+
+  const View& present() const override { return *present_; }
+  std::unique_ptr<View> Freeze() override {
+    return std::make_unique<RocksView>(*db_, *watch_, /*is_frozen=*/true);
+  }
+
+  absl::Status Write(std::span<const Change> changes) override {
+    rocksdb::WriteBatch batch;
+    for (const Change& change : changes) {
+      PARAMD_RETURN_IF_ERROR(
+          watch_->Translate(change.value ? batch.Put(SliceOf(change.key), SliceOf(*change.value))
+                                         : batch.Delete(SliceOf(change.key))));
+    }
+    rocksdb::WriteOptions options;
+    options.disableWAL = true;
+    // RocksDB's own wait for a flush would last as long as the disk is full.
+    options.no_slowdown = true;
+    while (true) {
+      const rocksdb::Status status = db_->Write(options, &batch);
+      if (status.ok()) return absl::OkStatus();
+      PARAMD_RETURN_IF_ERROR(fault());
+      if (!status.IsIncomplete()) return watch_->Translate(status);
+      absl::SleepFor(kPauseWhileStalled);
+    }
+  }
+
+  void Drop(std::string_view prefix) override { dropped_.Add(prefix); }
+
+  absl::Status fault() const override {
+    PARAMD_RETURN_IF_ERROR(watch_->damage());
+    return files_->fault();
+  }
+
+ private:
+  // In a thread of its own, since it may wait for the disk. Compactions remove what it misses.
+  void RemoveDroppedFiles() {
+    for (std::string first; !(first = dropped_.TakeFresh()).empty();) {
+      const std::string last = first + '\xff';
+      const rocksdb::Slice from = SliceOf(first);
+      const rocksdb::Slice to = SliceOf(last);
+      rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &from, &to)
+          .PermitUncheckedError();
+    }
+  }
+
+  const Path folder_;
+  const std::shared_ptr<RetryingFiles> files_ = std::make_shared<RetryingFiles>();
+  const std::unique_ptr<rocksdb::Env> env_ = rocksdb::NewCompositeEnv(files_);
+  const std::shared_ptr<DamageWatch> watch_ = std::make_shared<DamageWatch>();
+  DroppedPrefixes dropped_;
+  std::unique_ptr<rocksdb::DB> db_;
+  std::optional<RocksView> present_;
+  std::thread remover_;
+};
+
+}  // namespace
+
+KeyValueStore::Open RocksStoresIn(const Path& folder) {
+  // What a killed process has left. If it stays, opening a store says why.
+  RemoveAll(folder).IgnoreError();
+  // One that is damaged may still be open beside the next.
+  const auto opened = std::make_shared<std::atomic<int64_t>>(0);
+  return [folder, opened](int64_t memory_bytes) -> absl::StatusOr<std::unique_ptr<KeyValueStore>> {
+    const Path own = folder / absl::StrCat(++*opened);
+    PARAMD_RETURN_IF_ERROR(RemoveAll(own));
+    auto store = std::make_unique<RocksStore>(own);
+    PARAMD_RETURN_IF_ERROR(store->Start(memory_bytes));
+    return store;
+  };
+}
+
+}  // namespace paramd::server
