@@ -129,7 +129,9 @@ class Table(TableForm):
 
     def hold(self, snapshot: Snapshot) -> None:
         """An optimizer's job gets it with the next edits."""
-        self._reset(snapshot, snapshot.init)
+        self._reset(
+            dataclasses.replace(snapshot, rows=self.as_stored(snapshot.rows)), snapshot.init
+        )
 
     def hold_rows(self, rows: Rows) -> None:
         """Other ids keep their initial values."""
@@ -228,6 +230,9 @@ class Table(TableForm):
             before = self.read(ids)
             after = renormed(before, *self._norm)
             changed = differing(torch.from_numpy(after), torch.from_numpy(before))
+            if self.is_narrow:  # Rounding may leave a row a little too long, for good.
+                stored = self.as_stored(Rows(ids[changed], after[changed])).values
+                changed = changed[(stored != before[changed]).any(1)]
             self._write(ids[changed], after[changed], before[changed])
 
     def snapshot(self, *, to_save: bool) -> Snapshot:
@@ -300,6 +305,7 @@ class Table(TableForm):
         self._views, self._too_long, self._padding, self._probes = {}, set(), None, []
 
     def _write(self, ids: Ids, values: Floats, before: Floats) -> None:
+        values = self.as_stored(Rows(ids, values)).values
         if self.padding_id is not None and (is_padding := ids == self.padding_id).any():
             before[is_padding] = self._stored(ids[is_padding])
             self._padding = values[is_padding]

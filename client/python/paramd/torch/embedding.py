@@ -142,7 +142,8 @@ class _TableModule(nn.Module):
             yield from ((key, self.weight.new_empty(0)) for key in ("ids", "rows"))
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{key}={value!r}" for key, value in self._table.spec.items())
+        names, spec = {"dtype": "storage_dtype"}, self._table.spec
+        return ", ".join(f"{names.get(key, key)}={value!r}" for key, value in spec.items())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "padding_idx" and value != vars(self).get(name, value):
@@ -272,6 +273,8 @@ class Embedding(_TableModule, _TorchEmbedding):
         max_idle_steps: A row is evicted when so many steps have not written it.
         max_rows: The rows written longest ago are evicted to stay within this.
         max_bytes: The same for memory on the servers, such as "8GiB".
+        cache_bytes: So much of the table stays in the servers' memory, and the rest on their disks.
+        storage_dtype: "bfloat16" or "float16" has the servers store the weights in that type.
         max_carried_bytes: Rows that take more than this (1 GiB) are not brought to the worker. A
             state dict or a copy then refers to a checkpoint.
     """
