@@ -19,6 +19,7 @@ if keras.backend.backend() != "tensorflow":
     )
 
 from paramd.keras import _hooks
+from paramd.keras.embedding import Embedding
 from paramd.keras.optimizer import Optimizer
 from paramd.keras.rules import (
     QHM,
@@ -45,6 +46,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adan",
+    "Embedding",
     "Ftrl",
     "Lamb",
     "Lion",

@@ -6,7 +6,9 @@ from typing import Any
 
 import keras
 
+from paramd.errors import FailedPreconditionError
 from paramd.keras import _owners
+from paramd.keras._handle import table_of
 from paramd.keras._run import Run
 from paramd.keras.optimizer import Optimizer
 
@@ -20,6 +22,9 @@ def install() -> None:
         setattr(keras.Model, name, inherited.getter(_noting(inherited.fget)))
     keras.Model.make_train_function = _without_xla(keras.Model.make_train_function)
     keras.Model.fit = _sending_edits(keras.Model.fit)
+    # Only Keras's own optimizers come here.
+    update = keras.Optimizer._backend_apply_gradients
+    keras.Optimizer._backend_apply_gradients = _refusing_tables(update)
 
 
 def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,6 +34,19 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
         return method(model, *arguments)
 
     return noting
+
+
+def _refusing_tables(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def refusing(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any) -> Any:
+        if any(map(table_of, trainable_variables)):
+            raise FailedPreconditionError(
+                f"Keras's {type(optimizer).__name__} cannot train a paramd embedding; use an "
+                "optimizer of paramd.keras, or freeze the layer"
+            )
+        return update(optimizer, grads, trainable_variables)
+
+    return refusing
 
 
 def _ours_among(things: Iterable[Any]) -> Iterator[Optimizer]:

@@ -8,6 +8,8 @@ from typing import Any
 from paramd._adapter import weight_files
 from paramd._adapter.launch import open_worker
 from paramd._arrays import Floats
+from paramd.job import Sparse
+from paramd.keras import _tables
 from paramd.keras._replica import Replica
 from paramd.keras._saved import Slots
 from paramd.state import OptimizerState
@@ -31,17 +33,24 @@ class Link:
         files = None
         if launch.get("from_weights") is not None:
             files = weight_files.match(launch["from_weights"], replica.model_names())
+        declared = _tables.declarations(
+            replica.tables, files, has_seed=launch.get("seed") is not None
+        )
         self.worker = open_worker(
             optimizer=keys,
             fallback_optimizer=fallback_keys,
             dense=replica.weights(),
             buffers=replica.exact(replica.buffers),
+            groups=_tables.frozen_groups(replica) or None,
+            **(declared.arguments() if replica.tables else {}),
             **{**launch, "from_weights": files},
         )
         self.job = self.worker.job
         if files is not None and files.outside:
             replica.load_outside(self.job.pull(files.outside))
         status = self.job.describe()
+        self.tables = _tables.Tables(replica, self.worker, status, files)
+        self.applies_each_push = status.config["mode"].get("accumulate", 1) == 1
         self.has_peers = self.worker.is_sync and status.config["mode"]["max_workers"] > 1
         """Whether other ranks may wait for this one."""
         self._expects_others = (
@@ -85,6 +94,7 @@ class Link:
         pulled = self.job.pull(self._replica.names)
         own = self._replica.exact(self._replica.buffers)
         differing = self._replica.load(pulled)
+        self.tables.follow()
         if retyped := [name for name, value in own.items() if value.dtype != pulled[name].dtype]:
             self.job.replace_buffers(self._replica.exact(retyped))
         return differing
@@ -102,6 +112,7 @@ class Link:
         self._replica.mark(self._replica.names)
 
     def assign(self) -> None:
+        self.tables.send_loads()
         self.job.assign(self._replica.weights() | self._replica.exact(self._replica.buffers))
         self._replica.mark(self._replica.names)
 
@@ -109,8 +120,9 @@ class Link:
         if pairs:
             self.job.edit(dense=pairs, base_step=self.step)
 
-    def send_changes(self, changed: Iterable[str]) -> None:
-        """The caller marks them."""
+    def send_changes(self, changed: Iterable[str], *, before_push: bool = False) -> None:
+        """And the tables that were loaded. The caller marks the rest."""
+        self.tables.send_loads(before_push=before_push)
         names, replica = set(changed), self._replica
         if not names:
             return
@@ -145,23 +157,28 @@ class Link:
         }
         has_new_own_keys = self.worker.is_chief and own_keys != self._sent_own_keys
         if changes or has_new_own_keys:
-            self.job.configure(optimizer=changes | (dict(own_keys) if has_new_own_keys else {}))
+            sent = changes | (dict(own_keys) if has_new_own_keys else {})
+            self.job.configure(group="default", optimizer=sent)
             self._sent_keys.update(changes)
             self._changed_keys.update(changes)
             if has_new_own_keys:
                 self._sent_own_keys = dict(own_keys)
 
     def push(
-        self, gradients: Mapping[str, Floats] | None, rate: float | None, loss_scale: float
+        self,
+        gradients: Mapping[str, Floats] | None,
+        rows: Sparse,
+        rate: float | None,
+        loss_scale: float,
     ) -> dict[str, Floats]:
         """Pushes, or else skips, and returns the new weights."""
         # New arrays each time, since TensorFlow may keep them as the variables' memory.
         weights = self.job._allocate(self._replica.trained)
-        result = self.worker.push(gradients, None, weights, {"lr": rate, "loss_scale": loss_scale})
+        result = self.worker.push(gradients, rows, weights, {"lr": rate, "loss_scale": loss_scale})
         if result.step > self.step + 1:
             self._saw_others_at = time.monotonic()
         self.step, self.has_own_weights = result.step, False
-        if result.late and gradients:
+        if result.late and (gradients or rows):
             self._late_pushes += 1
             if self._late_pushes.bit_count() == 1:
                 _log.warning(

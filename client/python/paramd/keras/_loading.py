@@ -26,7 +26,7 @@ def save(optimizer: "Optimizer") -> Saved | None:
     problem = "the job did not answer when the optimizer was closed"
     try:
         if run.held is not None or not run.is_closed:
-            state = run.held or run.read_state()
+            state = (run.held or run.read_state()).fixed(for_good=True)
             saved = dataclasses.replace(state, kind=_kind(optimizer), checksums=[])
             if (count := int(optimizer._iterations)) != run.counter.marked():  # It was assigned.
                 saved.step, saved.batches = divmod(count, optimizer._batches_per_step)
@@ -37,12 +37,17 @@ def save(optimizer: "Optimizer") -> Saved | None:
     return None
 
 
-def save_apart(optimizer: "Optimizer") -> Saved | None:
+def save_apart(optimizer: "Optimizer", store: dict[str, Any]) -> None:
     """For a `tf.train.Checkpoint`, which may leave the model out."""
-    saved = save(optimizer)
-    if saved is not None and optimizer.built:
-        saved.checksums = checksums(optimizer._run.replica.weights().values())
-    return saved
+    if (saved := save(optimizer)) is not None:
+        if optimizer.built:
+            saved.checksums = checksums(optimizer._run.replica.weights().values())
+        saved.write(store)
+
+
+def load_apart(optimizer: "Optimizer", store: Mapping[str, Any]) -> None:
+    if HEADER in store:
+        load(optimizer, Saved.read(store))
 
 
 def load(optimizer: "Optimizer", saved: Saved) -> None:
@@ -89,13 +94,16 @@ def _kind(optimizer: "Optimizer") -> str:
 
 def _load_ours(optimizer: "Optimizer", store: Mapping[str, Any]) -> bool:
     saved, run = Saved.read(store), optimizer._run
-    if not optimizer._rule().has_state:
+    count = len(optimizer._trainable_variables)
+    # A table has the ages of its rows and its candidates under any rule.
+    saved.is_dispensable = not optimizer._rule().has_state
+    if saved.is_dispensable and not saved.has_tables:
         saved.tensors = []
     if saved.kind != _kind(optimizer):
         reason = "the file has the state of another kind of optimizer"
     elif not optimizer.built and optimizer._rule().has_state:
         reason = _UNBUILT
-    elif len(saved.tensors) not in (0, len(optimizer._trainable_variables)):
+    elif not saved.is_dispensable and len(saved.tensors) not in (0, count):
         reason = "the file has the state of another number of variables"
     else:
         load(optimizer, saved)

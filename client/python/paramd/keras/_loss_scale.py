@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import keras
+import tensorflow as tf
 
 from paramd.keras import _loading
 
@@ -25,6 +26,11 @@ def adapt(
 
     skip_and_lower_scale.optimizer = inner  # type: ignore[attr-defined]
     wrapper._stateful_handle_non_finite_grads = skip_and_lower_scale
+    # Keras would make a matrix of an embedding's slices to check them.
+    check_finite = wrapper.check_finite
+    wrapper.check_finite = lambda grads: check_finite(
+        [one.values if isinstance(one, tf.IndexedSlices) else one for one in grads]
+    )
     if wrapper.inner_optimizer is inner:
         _load_together(wrapper, inner)
 

@@ -12,7 +12,9 @@ from paramd._adapter.weight_files import ModelNames
 from paramd._arrays import Floats
 from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.keras._caches import Caches
+from paramd.keras._handle import table_of
 from paramd.keras._names import names_of
+from paramd.keras._table import Table
 
 _UNSIGNED = {1: tf.uint8, 2: tf.uint16, 4: tf.uint32, 8: tf.uint64}
 
@@ -36,7 +38,7 @@ class Replica:
     """The variables that an optimizer trains, and as buffers the model's non-trainable weights.
 
     Each has a mark, which is the value that it last had in common with the job. The two share
-    their memory until the variable is written.
+    their memory until the variable is written. Embeddings' `tables`, frozen ones too, are apart.
     """
 
     def __init__(self, variables: Sequence[keras.Variable], model: keras.Layer | None) -> None:
@@ -47,17 +49,26 @@ class Replica:
             if id(weight) not in known and _plain(weight).dtype != tf.string
         ]
         names = names_of([*variables, *others], model)
-        self.trained = names[: len(variables)]
-        self.buffers = names[len(variables) :]
-        self.names = names
+        self.places = names[: len(variables)]
+        """The names of all of the optimizer's variables, in its order."""
         self.given = list(variables)
-        self._variables = dict(zip(names, map(_plain, [*variables, *others]), strict=True))
+        self.tables: dict[str, Table] = {}
+        self._variables: dict[str, tf.Variable] = {}
+        for name, variable in zip(names, [*variables, *others], strict=True):
+            if (table := table_of(variable)) is None:
+                self._variables[name] = _plain(variable)
+            else:
+                self.tables[name] = table
+        self.names = list(self._variables)
+        self.trained = [name for name in self.places if name not in self.tables]
+        self.buffers = self.names[len(self.trained) :]
         known.update(map(id, others))
         rest = [] if model is None else [w for w in model.weights if id(w) not in known]
+        rest = [weight for weight in rest if table_of(weight) is None]
         rest_names = names_of([*variables, *others, *rest], model)[len(names) :]
         self._outside = dict(zip(rest_names, map(_plain, rest), strict=True))
         self.constraints = {}
-        for name, variable in zip(self.trained, variables, strict=True):
+        for name, variable in zip(self.places, variables, strict=True):
             if getattr(variable, "overwrite_with_gradient", False):
                 raise InvalidArgumentError(
                     f"{name!r} is overwritten with its gradient, as in float8 training, which a "
@@ -67,15 +78,22 @@ class Replica:
                 raise InvalidArgumentError(
                     f"{name!r} is {variable.dtype}, but must be a real float"
                 )
+            if name in self.tables and variable.constraint is not None:
+                raise InvalidArgumentError(f"{name!r} is a table, which cannot have a constraint")
             if variable.constraint is not None:
                 self.constraints[name] = variable.constraint
-        self.shapes = [tuple(variable.shape) for variable in variables]
-        self.caches = Caches(model, dict(zip(map(id, others), self.buffers, strict=True)))
+        self.shapes = [
+            (table.bound, table.dim) if (table := table_of(variable)) else tuple(variable.shape)
+            for variable in variables
+        ]
+        buffers = zip(map(id, others), names[len(variables) :], strict=True)
+        self.caches = Caches(model, {key: n for key, n in buffers if n not in self.tables})
         self._marks = {name: _new_mark(variable) for name, variable in self._variables.items()}
 
     def model_names(self) -> ModelNames:
         return ModelNames(
             tensors={name: tuple(variable.shape) for name, variable in self._variables.items()},
+            tables={name: (table.bound, table.dim) for name, table in self.tables.items()},
             outside={name: tuple(variable.shape) for name, variable in self._outside.items()},
         )
 
@@ -90,7 +108,7 @@ class Replica:
         return all(variable.is_initialized() for variable in self._variables.values())
 
     def trains_any_of(self, variables: Iterable[keras.Variable]) -> bool:
-        own = {id(self._variables[name]) for name in self.trained}
+        own = {id(_plain(variable)) for variable in self.given}
         return any(id(_plain(variable)) in own for variable in variables)
 
     def weights(self, names: Iterable[str] | None = None) -> dict[str, Floats]:
@@ -131,8 +149,8 @@ class Replica:
 
     def changes(self) -> tf.Tensor:
         """For each of `names`, whether it differs from its mark. No weight leaves its device."""
-        if tf.executing_eagerly() and self._is_on_host():
-            return np.array([self._differs(name) for name in self.names])
+        if not self.names or (tf.executing_eagerly() and self._is_on_host()):
+            return np.array([self._differs(name) for name in self.names], np.bool_)
         return tf.stack(
             [
                 tf.reduce_any(tf.not_equal(_bits(variable), _bits(self._marks[name])))

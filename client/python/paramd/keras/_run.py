@@ -12,15 +12,22 @@ import tensorflow as tf
 
 from paramd._adapter.launch import job_location, resumes
 from paramd._adapter.training import Training
-from paramd._arrays import Floats
+from paramd._arrays import Floats, Ids
 from paramd.errors import Error, FailedPreconditionError
-from paramd.keras import _repeats
+from paramd.keras import _repeats, _table_repeats, _tables
 from paramd.keras._averages import Averages
 from paramd.keras._link import Link
 from paramd.keras._replica import Counter, Replica
 from paramd.keras._rule import Rule
 from paramd.keras._saved import Saved
 from paramd.keras._settings import Settings
+from paramd.keras._table import Place, Remote
+
+
+def _joined(parts: Sequence[tuple[Ids, Floats]]) -> tuple[Ids, Floats]:
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([ids for ids, _ in parts]), np.concatenate([rows for _, rows in parts])
 
 
 class Run(Training):
@@ -42,6 +49,7 @@ class Run(Training):
         self._has_alternative_rule = False
         self._has_opened = False
         self._sums: dict[str, Floats] = {}
+        self._row_sums: dict[str, list[tuple[Ids, Floats]]] = {}
         self._summed = 0
         self._batches = 0
         self._local_updates = _repeats.LocalUpdates()
@@ -114,8 +122,9 @@ class Run(Training):
         link.assign()
 
     def connect(self, rule: Rule, count: int, *, takes_over: bool = False) -> Link:
+        _tables.check_rule(self.replica, rule)
         if self.held is not None:
-            self.held.check_shapes(self.replica.trained, self.replica.shapes)
+            self.held.fit_to(self.replica)
         launch = self._settings.launch | ({"if_exists": "resume"} if self._has_opened else {})
         self._take_over(takes_over=takes_over)
         other, fallback_keys = rule.alternative, None
@@ -139,20 +148,25 @@ class Run(Training):
         rule: Rule,
         gradients: Mapping[str, Floats],
         slices: _repeats.Slices,
+        rows: _repeats.Slices,
         changed: Iterable[str],
         rate: float | None,
     ) -> dict[str, Floats] | None:
         """Takes a batch. After the last of a step it returns the job's weights.
 
-        A batch without gradients counts only where it must keep the peers' pace.
+        `rows` are the gradients of tables. A batch without gradients counts only where it must
+        keep the peers' pace.
         """
+        _tables.check_rule(self.replica, rule)
         link, rule = self.opened(), self.in_force(rule)
         self.has_stepped, self.is_superseded = True, False
-        if not gradients and not link.has_peers:
+        if not (gradients or rows or link.has_peers):
             return None
-        is_exact = link.job._pull_dtype == "float32"
-        updates_locally = slices and is_exact and _repeats.matter_to(rule) and link.is_alone()
-        repeats = _repeats.among(slices) if updates_locally else {}
+        is_exact = link.job._pull_dtype == "float32" and link.applies_each_push
+        row_slices = _table_repeats.kept_apart(rule, self.replica.tables, rows)
+        matter = (slices or row_slices) and is_exact and _repeats.matter_to(rule)
+        every = _repeats.among({**slices, **row_slices}) if matter and link.is_alone() else {}
+        repeats: _repeats.Slices = {name: one for name, one in every.items() if name not in rows}
         self.averages.drop_variables()
         is_partial = len(gradients) < len(self.replica.trained) or bool(repeats)
         if is_partial or rule.batches_per_step > 1:
@@ -161,29 +175,46 @@ class Run(Training):
             name: self._sums[name] + gradient if name in self._sums else gradient
             for name, gradient in gradients.items()
         }
-        summed, step = self._summed + bool(gradients), link.step
+        row_sums = self._row_sums | {
+            name: [*self._row_sums.get(name, ()), one] for name, one in rows.items()
+        }
+        summed, step = self._summed + bool(gradients or rows), link.step
         if self._batches + 1 < rule.batches_per_step:
             self._sums, self._summed, self._batches = sums, summed, self._batches + 1
+            self._row_sums = row_sums
             if self.averages.own is not None or self.replica.constraints:
                 self.replica.assign(self._finish(rule, step, self.replica.weights(), gradients))
             return None
 
-        self._sums, self._summed, self._batches = {}, 0, 0
+        self._sums, self._row_sums, self._summed, self._batches = {}, {}, 0, 0
         # As in Keras, a variable that the last batch leaves out is not updated.
-        pushed = {name: sums[name] for name in gradients or sums}
+        updated = {*gradients, *rows} or {*sums, *row_sums}
+        pushed = {name: total for name, total in sums.items() if name in updated}
+        sparse = {name: _joined(parts) for name, parts in row_sums.items() if name in updated}
         own_keys = self._own_keys(rule)
         if rule.builtin and (clip := _repeats.clip_of(rule)):
             # Sent either way, since an earlier worker may have left it off.
-            own_keys[clip] = 0 if repeats else rule.keys[clip]
-        dense, repeats = _repeats.clipped(pushed, repeats, rule) if repeats else (pushed, {})
+            own_keys[clip] = 0 if every else rule.keys[clip]
+        dense = pushed
+        if every:
+            sparse = {
+                n: one if n in every else _table_repeats.added_up(*one) for n, one in sparse.items()
+            }
+            values = {name: part for name, (_, part) in sparse.items()}
+            dense, repeats = _repeats.clipped(pushed | values, repeats, rule)
+            sparse = {name: (ids, dense.pop(name)) for name, (ids, _) in sparse.items()}
         link.configure(rule.keys, own_keys)
-        link.send_changes(changed)
+        link.send_changes(changed, before_push=True)
+        tables = {name: self.replica.tables[name] for name in every if name in rows}
+        squares = _table_repeats.Squares(link, rule, tables, sparse)
         weights = link.push(
-            dense if pushed else None,
+            dense if updated else None,
+            squares.pushed,
             None if rate is None else rate * rule.rate_factor,
             rule.loss_scale * summed,
         )
         if (result := link.worker.last_result) and result.applied:
+            squares.correct()
             altered = {}
             if repeats:
                 count = max(step - self.first_step, 0) + 1
@@ -209,8 +240,18 @@ class Run(Training):
         if self.held is None:
             return self.opened().averages()
         weights = self.replica.weights()
-        pairs = zip(weights, self.held.tensors, strict=False)
-        return weights | {name: slots["average"] for name, slots in pairs if "average" in slots}
+        pairs = zip(self.replica.places, self.held.tensors, strict=False)
+        kept = {name: slots["average"] for name, slots in pairs if "average" in slots}
+        return {name: kept.get(name, weight) for name, weight in weights.items()}
+
+    def table_averages(self) -> dict[str, Place]:
+        if self.held is None:
+            return self.opened().tables.averages()
+        return {
+            name: _tables.averages_in(self.replica.tables[name], self.held.table_state(index))
+            for index, name in enumerate(self.replica.places)
+            if name in self.replica.tables
+        }
 
     def end_on_averages(self) -> None:
         """Among async peers that is no edit, or each would add its difference to the job."""
@@ -222,7 +263,7 @@ class Run(Training):
         """Whether there is anything for `send_edits` to send."""
         if self.link is None or self.is_closed or self.is_averaged:
             return False
-        return self.held is not None or bool(self.replica.changed())
+        return self.held is not None or bool(self.replica.changed() or self.link.tables.loaded())
 
     def send_edits(self) -> None:
         """Makes the job hold what the model holds."""
@@ -256,10 +297,10 @@ class Run(Training):
         """One that has not stepped may only be there to evaluate, so a trained job has to wait."""
         self.refuse_if_averaged("a state cannot be loaded")
         if self._replica is not None:
-            saved.check_shapes(self.replica.trained, self.replica.shapes)
+            saved.fit_to(self.replica)
         link = None if self.is_closed else self.link
         if link is not None and (self.has_stepped or link.is_untrained()):
-            self._send_state(saved)
+            self._send_state(saved, with_rows=True)
             self.held = None
             self.send_edits()
         else:
@@ -285,8 +326,12 @@ class Run(Training):
             self.link, self.is_closed = link, True
 
     def leave(self) -> None:
-        self.link = None
-        super().leave()
+        link, self.link = self.link, None
+        try:
+            if link is not None and not link.worker.is_forked:
+                link.tables.leave()
+        finally:
+            super().leave()
 
     def may_only_evaluate(self) -> bool:
         return super().may_only_evaluate() and not self.opened().is_untrained()
@@ -312,6 +357,8 @@ class Run(Training):
                 # job when it is trained.
                 if takes_over or other.replica.trains_any_of(self.replica.given):
                     other._hold_state()
+                    other.held = other.held and other.held.fixed(for_good=False)
+                    other.opened().tables.hold()
                     other.leave()
         self.supersede(self.replica.given)
 
@@ -331,16 +378,20 @@ class Run(Training):
 
     def _send_held(self, *, with_weights: bool = True) -> None:
         if self.held is not None:
-            self._send_state(self.held)
+            self._send_state(self.held, with_rows=with_weights)
             if with_weights:
                 self.opened().overwrite()
             self.held = None
 
     def read_state(self) -> Saved:
-        state = self.opened().job.optimizer_state()
+        link, names = self.opened(), self.replica.places
+        large = link.tables.large()
+        state = link.job.optimizer_state([name for name in names if name not in large])
         assert state.step is not None
-        names = self.replica.trained
-        tensors = [dict(state.tensors[name]) for name in names]
+        found = state.tensors | state.tables
+        tensors = [dict(found.get(name, {})) for name in names]
+        rows = {name: _joined(parts) for name, parts in self._row_sums.items()}
+        sums = self._sums | {name: values for name, (_, values) in rows.items()}
         self.averages.notice_edits()
         if (own := self.averages.own) is not None:
             for name, slots in zip(names, tensors, strict=True):
@@ -348,7 +399,7 @@ class Run(Training):
         return Saved(
             state.step,
             tensors,
-            {index: self._sums[name] for index, name in enumerate(names) if name in self._sums},
+            {index: sums[name] for index, name in enumerate(names) if name in sums},
             self._batches,
             self._summed,
             state.schedules,
@@ -356,20 +407,37 @@ class Run(Training):
             has_own_averages=own is not None,
             has_alternative_rule=self._has_alternative_rule,
             rates=self._rates(),
+            sum_ids={names.index(name): ids for name, (ids, _) in rows.items()},
+            large={names.index(name): remote for name, remote in large.items()},
         )
 
-    def _send_state(self, saved: Saved) -> None:
-        link, names = self.opened(), self.replica.trained
-        given = dict(zip(names, saved.tensors or [{} for _ in names], strict=True))
+    def _send_state(self, saved: Saved, *, with_rows: bool) -> None:
+        link, names, tables = self.opened(), self.replica.places, self.replica.tables
+        given, states = {}, {}
+        for index, name in enumerate(names):
+            if name in tables:
+                state = saved.table_state(index)
+                assert not isinstance(state, Remote)  # Only a closed optimizer holds such.
+                states[name] = state
+            else:
+                given[name] = saved.tensors[index] if saved.tensors else {}
+        link.tables.check_states(states)
         link.load_state(
             saved.step,
             {name: slots if slots.get("updates") else {} for name, slots in given.items()},
             # As in Keras, the program's schedule wins over the file's.
             saved.schedules if saved.rates == self._rates() else "",
         )
+        link.tables.load_states(states, with_rows=with_rows)
         link.forget_keys()
         self._local_updates.forget_state()
-        self._sums = {names[index]: value for index, value in saved.sums.items()}
+        self._sums, self._row_sums = {}, {}
+        for index, value in saved.sums.items():
+            if names[index] in tables:
+                ids = saved.sum_ids.get(index, np.arange(len(value)))
+                self._row_sums[names[index]] = [(ids, value)]
+            else:
+                self._sums[names[index]] = value
         self._batches, self._summed = saved.batches, saved.summed
         self.first_step, self.averages = saved.first_step, Averages()
         if saved.has_own_averages:

@@ -1,25 +1,34 @@
 """An optimizer's state outside its job, and its form in a file."""
 
+import dataclasses
 import io
 import json
 import zlib
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from paramd._arrays import Floats
+from paramd._adapter.snapshots import Reference
+from paramd._adapter.table_loading import TableState
+from paramd._arrays import Floats, Ids
 from paramd.errors import InvalidArgumentError
 from paramd.keras._rule import Rule
+from paramd.keras._table import Remote
+
+if TYPE_CHECKING:
+    from paramd.keras._replica import Replica
 
 Slots = dict[str, NDArray[Any]]
 
 HEADER = "paramd"
 _FORMAT = 1
 _SUM = "gradient_sum"
+_SUM_IDS = "gradient_ids"
+_NOT_IN_HEADER = ("sums", "sum_ids", "large", "is_dispensable")
 
 
 def checksums(weights: Iterable[Floats]) -> list[int]:
@@ -32,7 +41,7 @@ class Saved:
 
     step: int
     tensors: list[Slots] = field(default_factory=list)
-    """Without any, all start afresh."""
+    """Without any, all start afresh. Those of a table have "ids"."""
     sums: dict[int, Floats] = field(default_factory=dict)
     """The gradients that are being accumulated."""
     batches: int = 0
@@ -47,15 +56,53 @@ class Saved:
     """The arguments that `schedules` came from."""
     checksums: list[int] = field(default_factory=list)
     """Of the weights that go with it, in a file from which it can be loaded without them."""
+    sum_ids: dict[int, Ids] = field(default_factory=dict)
+    """For those of `sums` that are a table's rows."""
+    large: dict[int, Reference | Remote] = field(default_factory=dict)
+    """In place of `tensors`, for tables beyond their `max_carried_bytes`."""
+    is_dispensable: bool = False
+    """Whether the rule has no state, so that what does not fit may be dropped."""
+
+    @property
+    def has_tables(self) -> bool:
+        return bool(self.large) or any("ids" in slots for slots in self.tensors)
+
+    def fixed(self, *, for_good: bool) -> Self:
+        """The same, with nothing that still changes with a job."""
+        fixed = dataclasses.replace(self, tensors=list(self.tensors), large={})
+        for index, place in self.large.items():
+            state = place.large_state(for_good=for_good) if isinstance(place, Remote) else place
+            if isinstance(state, Reference):
+                fixed.large[index] = state
+            else:
+                fixed.tensors[index] = state
+        return fixed
+
+    def table_state(self, index: int) -> TableState | Remote:
+        """It may have been saved for the matrix of Keras's layer."""
+        slots = self.tensors[index] if self.tensors else {}
+        if index in self.large or "ids" in slots:
+            return self.large.get(index, slots)
+        arrays = [array for name, array in slots.items() if name != "updates"]
+        return slots | {"ids": np.arange(len(arrays[0]))} if arrays and slots["updates"] else {}
 
     def write(self, store: MutableMapping[str, Any]) -> None:
-        header = {key.name: getattr(self, key.name) for key in fields(self)}
-        header.pop("sums")
+        """Of one that is `fixed`."""
+        names = [key.name for key in fields(self) if key.name not in _NOT_IN_HEADER]
+        header = {name: getattr(self, name) for name in names}
         header["tensors"] = []
+        if self.large:
+            header["large"] = [
+                [index, place.saved()]
+                for index, place in self.large.items()
+                if isinstance(place, Reference)
+            ]
         for index, slots in enumerate(self.tensors):
-            arrays = {name: array for name, array in slots.items() if name != "updates"}
+            arrays = dict(slots)
+            updates = 0 if "ids" in slots else int(arrays.pop("updates", 0))
             arrays |= {_SUM: self.sums[index]} if index in self.sums else {}
-            header["tensors"].append([int(slots.get("updates", 0)), list(arrays)])
+            arrays |= {_SUM_IDS: self.sum_ids[index]} if index in self.sum_ids else {}
+            header["tensors"].append([updates, list(arrays)])
             for name, array in arrays.items():
                 store[f"{index}.{name}"] = array
         store[HEADER] = np.frombuffer(json.dumps([_FORMAT, header]).encode(), np.uint8)
@@ -67,12 +114,15 @@ class Saved:
             if version != _FORMAT:
                 raise InvalidArgumentError("a newer paramd saved this optimizer state")
             listed = header.pop("tensors")
-            saved = cls(**header)
+            large = {index: Reference(**keys) for index, keys in header.pop("large", ())}
+            saved = cls(**header, large=dict(large))
             for index, (updates, names) in enumerate(listed):
                 slots = {name: np.asarray(store[f"{index}.{name}"]) for name in names}
                 if _SUM in slots:
                     saved.sums[index] = slots.pop(_SUM)
-                saved.tensors.append(slots | {"updates": np.array(updates)})
+                if _SUM_IDS in slots:
+                    saved.sum_ids[index] = slots.pop(_SUM_IDS)
+                saved.tensors.append({"updates": np.array(updates)} | slots)
         except InvalidArgumentError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -112,18 +162,38 @@ class Saved:
         pairs = zip(self.checksums, checksums(weights), strict=False)
         return 2 * sum(saved == found for saved, found in pairs) >= len(self.checksums)
 
-    def check_shapes(self, names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> None:
+    def fit_to(self, replica: "Replica") -> None:
+        """Fails unless the state is for such variables, or can be dropped."""
+        try:
+            self._check_shapes(replica.places, replica.shapes, replica.tables)
+        except InvalidArgumentError:
+            if not self.is_dispensable:
+                raise
+            self.tensors, self.large = [], {}
+
+    def _check_shapes(
+        self, names: Sequence[str], shapes: Sequence[tuple[int | None, ...]], tables: Container[str]
+    ) -> None:
         if self.tensors and len(self.tensors) != len(names):
             raise InvalidArgumentError(
                 f"the saved optimizer state is of {len(self.tensors)} variables, but this "
                 f"optimizer has {len(names)}"
             )
         for index, slots in enumerate(self.tensors):
+            is_listed = index in self.large or "ids" in slots
+            if is_listed and names[index] not in tables:
+                raise InvalidArgumentError(
+                    f"the saved optimizer state of {names[index]!r} is that of a paramd embedding; "
+                    "load the weights before the model is compiled"
+                )
             sums = {_SUM: self.sums[index]} if index in self.sums else {}
-            for slot, array in (slots | sums).items():
+            # The client checks a table's own state, and the matrix of any ids may be of any length.
+            for slot, array in ({} if is_listed else slots | sums).items():
                 # Row-wise Adagrad has a sum for each row, which the server checks.
                 is_by_row = slot == "sum" and array.ndim <= 1 and "rowwise" in self.kind
-                if slot != "updates" and not is_by_row and array.shape != shapes[index]:
+                skipped = int(shapes[index][:1] == (None,))
+                fits = array.shape[skipped:] == shapes[index][skipped:]
+                if slot != "updates" and not is_by_row and not fits:
                     raise InvalidArgumentError(
                         f"{names[index]!r} has shape {list(shapes[index])}, but its saved {slot} "
                         f"has shape {list(array.shape)}"
@@ -131,19 +201,19 @@ class Saved:
 
 
 class CheckpointEntry(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """Puts the state into a `tf.train.Checkpoint`."""
+    """Puts the arrays that `save` stores into a `tf.train.Checkpoint`."""
 
-    def __init__(self, save: Callable[[], Saved | None], load: Callable[[Saved], None]) -> None:
+    def __init__(
+        self, save: Callable[[dict[str, Any]], None], load: Callable[[Mapping[str, Any]], None]
+    ) -> None:
         self._save, self._load = save, load
 
     def serialize(self) -> bytes:
         store: dict[str, Any] = {}
-        if (saved := self._save()) is not None:
-            saved.write(store)
+        self._save(store)
         np.savez(archive := io.BytesIO(), **store)
         return archive.getvalue()
 
     def deserialize(self, string_value: bytes) -> None:
         with np.load(io.BytesIO(string_value)) as store:
-            if HEADER in store:
-                self._load(Saved.read(store))
+            self._load(store)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import signal
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -14,11 +13,13 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from paramd import _core
+from paramd._adapter.table_form import rounded_to
 from paramd._arrays import Floats
 from paramd.client import Client
-from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
+from paramd.errors import FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
-from paramd.keras import _loading, _loss_scale, _owners, _repeats
+from paramd.keras import _graphs, _loading, _loss_scale, _owners, _repeats, _tables
+from paramd.keras._handle import refuse_dense_gradient, table_of
 from paramd.keras._replica import Counter, Replica
 from paramd.keras._rule import CLIPS, Builtin, Rule
 from paramd.keras._run import Run
@@ -37,6 +38,11 @@ def _dense(gradient: tf.Tensor | tf.IndexedSlices, variable: keras.Variable) -> 
     if isinstance(gradient, tf.SparseTensor):
         gradient = tf.sparse.to_dense(tf.sparse.reorder(gradient))
     return tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+
+
+def _joined(first: tf.IndexedSlices, second: tf.IndexedSlices) -> tf.IndexedSlices:
+    values, ids = [first.values, second.values], [first.indices, second.indices]
+    return tf.IndexedSlices(tf.concat(values, 0), tf.concat(ids, 0))
 
 
 class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
@@ -81,7 +87,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._opens_in_build = True
         own: Any = weakref.proxy(self)
         self._paramd_state = CheckpointEntry(
-            functools.partial(_loading.save_apart, own), functools.partial(_loading.load, own)
+            functools.partial(_loading.save_apart, own), functools.partial(_loading.load_apart, own)
         )
         if settings.model is not None:
             settings.model.supports_jit = False
@@ -131,6 +137,11 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         if self.built:
             return
         variables = list(variables)
+        if self.use_ema and any(map(table_of, variables)):
+            raise InvalidArgumentError(
+                "use_ema moves the averages of all rows in every step, which a paramd embedding "
+                "cannot do; give average='ema', and read them in optimizer.averaged()"
+            )
         if self._settings.model is None:
             self._settings.model = _owners.model_of(self, variables)
         self._run.replica = replica = Replica(variables, self._settings.model)
@@ -139,10 +150,10 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self.use_ema, self.gradient_accumulation_steps = False, None
         super().build(variables)
         self.use_ema, self.gradient_accumulation_steps = kept
-        named = zip(replica.trained, variables, strict=True)
+        named = zip(replica.places, variables, strict=True)
         self._settings.exclude_from_weight_decay(
             (name for name, variable in named if not self._use_weight_decay(variable)),
-            replica.trained,
+            replica.places,
         )
         # Inside `apply` there is a gradient already, and the step must see whether it still holds.
         is_applying = any(method == "apply" for _, method in callers)
@@ -170,15 +181,23 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._check_variables_are_known(variables)
         gradients: dict[str, tf.Tensor] = {}
         slices: dict[str, tf.IndexedSlices] = {}
+        rows: dict[str, tf.IndexedSlices] = {}
         for gradient, variable in zip(*self._filter_empty_gradients(grads, variables), strict=True):
-            name = self._run.replica.trained[self._get_variable_index(variable)]
+            name = self._run.replica.places[self._get_variable_index(variable)]
+            if name in self._run.replica.tables:
+                if not isinstance(gradient, tf.IndexedSlices):
+                    refuse_dense_gradient(name)
+                rows[name] = _joined(rows[name], gradient) if name in rows else gradient
+                continue
             if isinstance(gradient, tf.IndexedSlices) and name not in gradients:
                 slices[name] = gradient
             else:
                 slices.pop(name, None)
             dense = _dense(gradient, variable)
             gradients[name] = gradients[name] + dense if name in gradients else dense
-        self._step(gradients, slices if slices and _repeats.matter_to(self._rule()) else {})
+        self._step(
+            gradients, rows | (slices if slices and _repeats.matter_to(self._rule()) else {})
+        )
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
@@ -187,11 +206,13 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         averages = run.read_averages()
         if run.has_stepped:
             run.send_edits()
+        tables = _tables.lending(run.replica.tables, run.table_averages())
         kept = run.replica.exact(run.replica.trained)
         was_averaged, run.is_averaged = run.is_averaged, True
         try:
             run.replica.assign(averages)
-            yield
+            with tables:
+                yield
         finally:
             run.is_averaged = was_averaged
             run.replica.assign(kept)
@@ -347,6 +368,18 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         self._show_progress()
         return loaded
 
+    def _open_for(self, rows: _repeats.Slices) -> bool:
+        """Returns whether a gradient with these rows is still of the model's weights."""
+        replica = self._run.replica
+        used = {name: replica.tables[name].read(ids) for name, (ids, _) in rows.items()}
+        if not self._open().isdisjoint({*replica.trained, *replica.caches.names}):
+            return False
+        wire = self.job._pull_dtype
+        return all(
+            np.array_equal(rounded_to(wire, used[name]), replica.tables[name].read(ids))
+            for name, (ids, _) in rows.items()
+        )
+
     def _show_progress(self) -> None:
         rule = self._run.in_force(self._rule())
         self._run.counter.assign(self._run.count(rule))
@@ -415,20 +448,10 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         replica.caches.redo_trace(loaded)
 
     def _exchange_unless_interrupted(self, *inputs: Any) -> list[Any]:
-        """Ctrl-C ends this step and those left in the graph, so that the main thread can raise it.
-
-        They end without an error, which TensorFlow would raise in place of KeyboardInterrupt.
-        """
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            _core.heed_ctrl_c()
-        try:
+        """Ctrl-C ends this step and those left in the graph, for the main thread to raise."""
+        with _graphs.ended_by_ctrl_c():
             if self._run.link is None or not _core.is_ctrl_c_pending():
                 return self._exchange(*inputs)
-        except Error:
-            if self._run.link is None or not _core.is_ctrl_c_pending():
-                raise
-        finally:
-            _core.ignore_ctrl_c()
         return self._outputs(self._rule(), None)
 
     def _exchange(
@@ -449,11 +472,12 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         gradients = dict(zip(names, arrays, strict=False))
         parts = iter(arrays[len(names) :])
         slices = {name: (next(parts), next(parts)) for name in sliced}
+        rows = {name: slices.pop(name) for name in sliced if name in run.replica.tables}
         changed = run.replica.changed(changes)
         if run.must_open:
             changed = []
-            if not self._open().isdisjoint({*run.replica.trained, *run.replica.caches.names}):
-                gradients, slices = {}, {}
+            if not self._open_for(rows):
+                gradients, slices, rows = {}, {}, {}
                 _log.warning(
                     "paramd: the first gradient was not of the job's weights, and is dropped; "
                     "call optimizer.pull_weights() before the first forward pass"
@@ -461,7 +485,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         elif Counter.was_assigned(count, marked_count, placeholder):
             run.move_to(rule, int(count))
         with run.stepping:
-            weights = run.step(rule, gradients, slices, changed, self._own_rate(rule, rate))
+            weights = run.step(rule, gradients, slices, rows, changed, self._own_rate(rule, rate))
             run.counter.expected = run.count(rule)
         result = run.worker.last_result
         if self._settings.has_schedule and weights is not None and result and result.applied:

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 from support.common import assert_matches
 
+import paramd
+
 SEEDS = 8
+TABLE_SEEDS = 4
 SOAK_SEEDS = 120
 # How often each is drawn.
 HABITS = {
@@ -25,6 +28,8 @@ HABITS = {
     "overflow": 1,
     "leave_one_out": 1,
 }
+# No name comes twice, since a copy's optimizer may outlive its test.
+_job_numbers = itertools.count()
 
 
 def random_optimizer(draw):
@@ -53,10 +58,12 @@ def random_optimizer(draw):
 class Program:
     """It draws the same whichever optimizers `make` gives."""
 
+    random_optimizer = staticmethod(random_optimizer)
+
     def __init__(self, keras, models, seed, folder, make):
         self.keras, self.models, self.folder, self.make = keras, models, folder, make
         self.draw = draw = random.Random(seed)
-        self.kind, self.options = random_optimizer(draw)
+        self.kind, self.options = self.random_optimizer(draw)
         self.has_schedule, self.is_scaled, self.is_traced, self.has_embedding, self.is_spectral = (
             draw.random() < 0.4 for _ in range(5)
         )
@@ -168,35 +175,97 @@ class Program:
         self.model.optimizer.apply(gradients, weights)
 
 
-@pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:Skipping variable loading")
-@pytest.mark.parametrize("first_seed", range(SEEDS))
-def test_a_random_program_gives_the_result_of_keras(
-    keras, models, remote, client, tmp_path, soak, first_seed
-):
+class TableProgram(Program):
+    """Its model has a table that is called twice, and an embedding of Keras's beside it."""
+
+    def __init__(self, keras, models, seed, folder, make, layer):
+        self.layer = layer
+        super().__init__(keras, models, seed, folder, make)
+
+    @staticmethod
+    def random_optimizer(draw):
+        clips = [{}, {}, {"clipnorm": 0.05}, {"clipvalue": 0.002}, {"global_clipnorm": 0.1}]
+        options = draw.choice(clips) | draw.choice([{}, {}, {"gradient_accumulation_steps": 2}])
+        adagrad = {"initial_accumulator_value": 0.001}
+        return draw.choice([("SGD", options), *[("Adagrad", options | adagrad)] * 2])
+
+    def new_model(self):
+        keras, layers = self.keras, self.keras.layers
+        keras.utils.set_random_seed(self.draw.randrange(1000))
+        images = keras.Input((64,))
+        shades = layers.Rescaling(16)(images)
+        table = self.layer(20, 2, self.draw.choice(["uniform", "he_normal"]), name="first")
+        parts = [table(shades), table(layers.Rescaling(3)(images))]
+        parts += [layers.Embedding(20, 1)(shades)] if self.has_embedding else []
+        joined = layers.Flatten()(layers.Concatenate()(parts))
+        return self.compiled(keras.Model(images, layers.Dense(10, "softmax")(joined)))
+
+    def apply(self, values):
+        tf, weights, gradients = self.models.tf, self.model.trainable_weights, []
+        for weight, value in zip(weights, values, strict=True):
+            if value and weight.name == "embeddings":
+                rows = tf.fill((3, weight.shape[1]), value)
+                gradients.append(
+                    tf.IndexedSlices(rows, tf.constant([4, 19, 4]), tf.constant(weight.shape))
+                )
+            else:
+                gradients.append(value and tf.fill(weight.shape, value))
+        self.model.optimizer.apply(gradients, weights)
+
+
+def run_both(theirs, ours):
+    for index, habit in enumerate(ours.habits):
+        print(index, habit)
+        for program in (theirs, ours):
+            getattr(program, habit)()
+        assert int(ours.model.optimizer.iterations) == int(theirs.model.optimizer.iterations)
+        for pair in zip(ours.model.get_weights(), theirs.model.get_weights(), strict=True):
+            (assert_matches if pair[1].dtype == np.float32 else np.testing.assert_equal)(*pair)
+    ours.edit()
+    with getattr(ours.model.optimizer, "inner_optimizer", ours.model.optimizer) as optimizer:
+        return optimizer.job.name
+
+
+@pytest.fixture
+def makers(keras, remote, tmp_path, first_seed):
+    """For a seed, a folder and a maker of optimizers: Keras's, and then ours."""
+
     def local(kind, rate, **options):
         return getattr(keras.optimizers, kind)(rate, **options)
 
     def served(kind, rate, **options):
-        number = next(numbers)
-        # An earlier test's copies may still be open, and must not have this one's names.
-        return remote(kind, rate, job=f"j{first_seed}-{number}" if number % 3 else None, **options)
+        job = f"j{next(_job_numbers)}" if next(numbers) % 3 else None
+        return remote(kind, rate, job=job, **options)
 
-    numbers = itertools.count(first_seed)
-    for seed in range(first_seed, SOAK_SEEDS if soak else SEEDS, SEEDS):
-        programs = []
+    def for_seed(seed):
+        print("seed", seed)
         for make in (local, served):
             (folder := tmp_path / f"{seed}-{make.__name__}").mkdir()
-            programs.append(Program(keras, models, seed, folder, make))
-        theirs, ours = programs
-        for index, habit in enumerate(ours.habits):
-            print(seed, index, habit)
-            for program in programs:
-                getattr(program, habit)()
-            assert int(ours.model.optimizer.iterations) == int(theirs.model.optimizer.iterations)
-            for pair in zip(ours.model.get_weights(), theirs.model.get_weights(), strict=True):
-                (assert_matches if pair[1].dtype == np.float32 else np.testing.assert_equal)(*pair)
-        ours.edit()
-        with getattr(ours.model.optimizer, "inner_optimizer", ours.model.optimizer) as optimizer:
-            name = optimizer.job.name
-        with client.open_job(name, role="observer") as job:
+            yield folder, make
+
+    numbers = itertools.count(first_seed)
+    return for_seed
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:Skipping variable loading")
+@pytest.mark.parametrize("first_seed", range(SEEDS))
+def test_a_random_program_gives_the_result_of_keras(
+    keras, models, makers, client, soak, first_seed
+):
+    for seed in range(first_seed, SOAK_SEEDS if soak else SEEDS, SEEDS):
+        theirs, ours = (Program(keras, models, seed, *own) for own in makers(seed))
+        with client.open_job(run_both(theirs, ours), role="observer") as job:
             models.assert_held(job.pull(), ours.model)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:Skipping variable loading")
+@pytest.mark.parametrize("first_seed", range(TABLE_SEEDS))
+def test_a_random_program_with_a_table_gives_the_result_of_keras(
+    keras, models, makers, client, soak, first_seed
+):
+    for seed in range(first_seed, SOAK_SEEDS if soak else TABLE_SEEDS, TABLE_SEEDS):
+        pairs = zip(makers(seed), (keras.layers.Embedding, paramd.keras.Embedding), strict=True)
+        theirs, ours = (TableProgram(keras, models, seed, *own, layer) for own, layer in pairs)
+        with client.open_job(run_both(theirs, ours), role="observer") as job:
+            rows = job.lookup("first/embeddings", np.arange(20))
+            models.assert_held(job.pull() | {"table": rows}, ours.model)
