@@ -3,7 +3,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(paramd_python NB_SUPPRESS_WARNINGS NOMINSIZE binding.cc state_binding.cc)
+nanobind_add_module(paramd_python NB_SUPPRESS_WARNINGS NOMINSIZE
+  binding.cc change_binding.cc state_binding.cc)
 target_link_libraries(paramd_python PRIVATE paramd_client paramd_base paramd_form)
 paramd_include_folder(paramd_python PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
 paramd_declare_layer(paramd_python FOLDER "${CMAKE_CURRENT_SOURCE_DIR}")

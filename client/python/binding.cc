@@ -11,6 +11,7 @@
 
 #include "client/python/arrays.h"
 #include "client/python/blocking.h"
+#include "client/python/change_binding.h"
 #include "client/python/state_binding.h"
 #include "common/base/lock_checks.h"
 #include "common/form/safetensors.h"
@@ -241,12 +242,14 @@ void BindCheckpoints(nb::class_<Client>& client_class) {
            })
       .def("export", [](const Client& client, const std::string& job, const nb::bytes& path,
                         const std::string& which, bool average, int64_t max_file_bytes,
-                        bool overwrite, const std::string& dtype) {
+                        bool overwrite, const nb::bytes& since, const std::string& dtype) {
         const std::string to = TextOf(path);
-        const ExportOptions options{which, average, max_file_bytes, overwrite, {}, dtype};
+        const ExportOptions options{which, average,       max_file_bytes, overwrite,
+                                    {},    TextOf(since), dtype};
         const Exported exported = Blocking([&] { return client.Export(job, to, options); });
         return std::tuple(exported.step, exported.last_step, exported.bytes,
-                          PathsOf(exported.files));
+                          PathsOf(exported.files), exported.cursor, exported.since,
+                          std::string(NameOf(exported.reset)));
       });
 }
 
@@ -449,6 +452,7 @@ void Bind(nb::module_& module) {
   nb::class_<Job> job_class(module, "Job");
   BindReads(job_class);
   BindScans(module);
+  BindChanges(module, job_class);
   BindWrites(job_class);
   BindRates(job_class);
   BindStructure(job_class);

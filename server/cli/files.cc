@@ -42,6 +42,8 @@ void PrintJson(const Json& json) {
   std::cout << json.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
 }
 
+Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 std::string TimeOf(const CheckpointInfo& checkpoint) {
   return absl::FormatTime("%Y-%m-%dT%H:%M:%SZ", checkpoint.created, absl::UTCTimeZone());
 }
@@ -127,10 +129,14 @@ absl::Status RunExport(const ClientFlags& flags, const ExportFlags& asked) {
     PrintJson({{"step", exported.step},
                {"last_step", exported.last_step},
                {"bytes", exported.bytes},
-               {"files", exported.files}});
+               {"files", exported.files},
+               {"cursor", TextOrNull(exported.cursor)},
+               {"since", TextOrNull(exported.since)},
+               {"reset", TextOrNull(NameOf(exported.reset))}});
     return absl::OkStatus();
   }
-  std::cout << "exported step " << exported.step << ", " << FormatBytes(exported.bytes) << ", to\n";
+  std::cout << (exported.since.empty() ? "exported step " : "exported the changes up to step ")
+            << exported.step << ", " << FormatBytes(exported.bytes) << ", to\n";
   for (const std::string& file : exported.files) std::cout << "  " << file << '\n';
   return absl::OkStatus();
 }

@@ -227,6 +227,9 @@ void AddExportFlags(CLI::App& command, ClientFlags& flags, ExportFlags& asked) {
       .add_option("--checkpoint", options.checkpoint,
                   "An id, a tag, a step or 'latest' [the live job]")
       ->type_name("WHICH");
+  command.add_option("--since", options.since, "Only the changes after this export or cursor")
+      ->type_name("EARLIER")
+      ->check([](const std::string& text) { return text.empty() ? "it must not be empty" : ""; });
   command.add_option("--dtype", options.dtype, "float32, bfloat16, or int8 for rows [float32]")
       ->type_name("TYPE");
   command.add_flag("--average", options.average, "The weight averages");

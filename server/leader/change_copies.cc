@@ -115,8 +115,10 @@ Task<absl::Status> ChangeCopies::Copy(RunningJob& job, const v1::OpenChangesRequ
   PARAMD_CO_RETURN_IF_ERROR(followers_.CheckConnected());
   // A later recovery could use the number of this epoch again, and with it the cursor.
   if (!sequence.job_file_fault().ok()) co_return sequence.StorageFault();
+  // A reader tries again, so that it goes on with a job that is replacing its own.
   if (sequence.ledger().starting()) {
-    co_return Forbidden("job %s has not received its initial values yet", Quote(sequence.name()));
+    co_return absl::UnavailableError(
+        absl::StrFormat("job %s has not received its initial values yet", Quote(sequence.name())));
   }
   ++writing_[job_id];
   const absl::Cleanup done = [&] {

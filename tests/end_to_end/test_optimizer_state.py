@@ -135,6 +135,20 @@ def test_a_table_is_loaded_from_a_checkpoint_in_batches(stored):
     assert other.describe().tables["t"].rows == 0
 
 
+@pytest.mark.parametrize("with_state", [False, True])
+def test_a_load_drops_more_other_rows_than_one_batch_holds(clients, with_state):
+    job = clients[1].open_job("j", optimizer="adagrad", tables={"t": {"dim": 1, "init": "zeros"}})
+    job.assign_rows("t", [5], [[1]])
+    state = job.optimizer_state("t").tables["t"] if with_state else None
+    ids = np.arange(300_000)
+    job.assign_rows("t", ids[::2], np.ones((ids.size // 2, 1)))
+    job.push(sparse={"t": (ids[1::2], np.ones((ids.size // 2, 1)))})
+    job.load_table("t", rows=([5], [[7]]), state=state)
+    assert job.lookup("t", ids).nonzero()[0].tolist() == [5]
+    # A row that has optimizer state stays, unless that is loaded too.
+    assert job.describe().tables["t"].rows == (1 if with_state else ids.size // 2)
+
+
 def test_rows_and_state_load_apart(new_job):
     job = new_job(**ADAM)
     initial = job.lookup("t", [1])[0].tolist()

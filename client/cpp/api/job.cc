@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/cpp/data/buffer_calls.h"
+#include "client/cpp/data/change_feed.h"
 #include "client/cpp/data/edit.h"
 #include "client/cpp/data/extension.h"
 #include "client/cpp/data/job_status.h"
@@ -141,9 +142,20 @@ absl::StatusOr<int64_t> Job::Lookup(const std::vector<RowsOut>& out, ReadOptions
 }
 
 RowScanner Job::ScanRows(const std::string& table, ReadOptions options) const {
-  return RowScanner([scan = std::make_shared<client::RowScan>(session_, table, options)] {
-    return scan->Next();
-  });
+  // The scan borrows the session, so it must go first.
+  struct Scanning {
+    Scanning(std::shared_ptr<Session> opened, const std::string& table, ReadOptions options)
+        : session(std::move(opened)), scan(*session, table, options) {}
+
+    const std::shared_ptr<Session> session;
+    client::RowScan scan;
+  };
+  const auto scanning = std::make_shared<Scanning>(session_, table, options);
+  return RowScanner([scanning] { return scanning->scan.Next(); });
+}
+
+ChangeReader Job::Changes(ChangeOptions options) const {
+  return ChangeReader(std::make_shared<client::ChangeFeed>(session_, std::move(options)));
 }
 
 absl::StatusOr<OptimizerState> Job::ReadOptimizerState(const client::OptionalNames& names) const {

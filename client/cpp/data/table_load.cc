@@ -5,9 +5,9 @@
 #include <deque>
 #include <utility>
 
+#include "client/cpp/data/row_scan.h"
 #include "client/cpp/data/table_init.h"
 #include "common/base/limits.h"
-#include "common/wire/chunk_codec.h"
 
 namespace paramd::client {
 namespace {
@@ -120,30 +120,24 @@ absl::StatusOr<TableLoader> TableLoader::Prepare(const JobSchema& job, v1::Table
   return loader;
 }
 
-absl::StatusOr<std::vector<int64_t>> TableLoader::ListOthers(Session& session) const {
-  const Cluster& cluster = *session.cluster;
-  PARAMD_ASSIGN_OR_RETURN(auto request, session.NewRequest<v1::ScanRowsRequest>());
-  request.set_table(options_.table());
-  request.set_ids_only(true);
-  std::vector<int64_t> others;
-  for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-    v1::ScanRowsResponse response;
-    const auto take = [&](int /*question*/) {
-      for (const v1::Rows& rows : response.weights().sparse()) {
-        for (size_t i = 0; i < rows.ids().size() / sizeof(int64_t); ++i) {
-          const int64_t id = IdAt(rows.ids(), static_cast<int64_t>(i));
-          if (!std::ranges::binary_search(ids_, id)) others.push_back(id);
-        }
-      }
-      return absl::OkStatus();
-    };
-    PARAMD_RETURN_IF_ERROR(session.RetryRead(cluster.Deadline(), [&, before = others.size()] {
-      others.resize(before);
-      return cluster.AskOnce("ScanRows", {{shard, &request, &response}},
-                             {.silence = cluster.timeout()}, take);
-    }));
+absl::StatusOr<bool> TableLoader::ForOthers(const Session& session,
+                                            const TableSource::Take& take) const {
+  RowScan scan(session, options_.table(), {}, /*ids_only=*/true);
+  TableSource::Batch others;
+  std::vector<int64_t>& ids = others.counts.ids;
+  bool has_any = false;
+  while (true) {
+    PARAMD_ASSIGN_OR_RETURN(const RowBatch held, scan.Next());
+    for (const int64_t id : held.ids) {
+      if (std::ranges::binary_search(ids_, id)) continue;
+      has_any = true;
+      ids.push_back(id);
+      if (ids.size() == kIdsPerDrop) PARAMD_RETURN_IF_ERROR(take(std::exchange(others, {})));
+    }
+    if (held.ids.empty()) break;
   }
-  return others;
+  if (!ids.empty()) PARAMD_RETURN_IF_ERROR(take(others));
+  return has_any;
 }
 
 absl::Status TableLoader::SendRest(Session& session, int64_t begun, v1::WriteResult& last) const {
@@ -156,23 +150,22 @@ absl::Status TableLoader::SendRest(Session& session, int64_t begun, v1::WriteRes
     return is_over ? absl::AbortedError("the load is over") : absl::OkStatus();
   };
   if (!source_) return send(v1::TableLoad::STAGE_END, {});
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<int64_t> others, ListOthers(session));
   const auto drop_others = [&](bool only_deletes) {
     load.set_only_deletes(only_deletes);
-    for (size_t at = 0; at < others.size(); at += kIdsPerDrop) {
-      const auto ids = std::span(others).subspan(at, std::min(kIdsPerDrop, others.size() - at));
-      PARAMD_RETURN_IF_ERROR(send(v1::TableLoad::STAGE_DROP, {{{ids.begin(), ids.end()}}}));
-    }
-    return absl::OkStatus();
+    return ForOthers(session, [&](const TableSource::Batch& batch) {
+      return send(v1::TableLoad::STAGE_DROP, batch);
+    });
   };
   // Rows that go make room first. Those that stay are reset last, so that a load that finds no room
   // leaves them as they were.
-  PARAMD_RETURN_IF_ERROR(drop_others(/*only_deletes=*/true));
+  PARAMD_ASSIGN_OR_RETURN(const bool had_others, drop_others(/*only_deletes=*/true));
   PARAMD_RETURN_IF_ERROR(source_->for_each_batch([&](const TableSource::Batch& batch) {
     if (!batch.are_candidates) return send(v1::TableLoad::STAGE_ROWS, batch);
     return admits_ ? send(v1::TableLoad::STAGE_CANDIDATES, batch) : absl::OkStatus();
   }));
-  if (!load.drop_whole()) PARAMD_RETURN_IF_ERROR(drop_others(/*only_deletes=*/false));
+  if (had_others && !load.drop_whole()) {
+    PARAMD_RETURN_IF_ERROR(drop_others(/*only_deletes=*/false).status());
+  }
   return send(v1::TableLoad::STAGE_END, {});
 }
 

@@ -31,8 +31,9 @@ class TableLoader {
 
   absl::Status CheckBatch(const TableSource::Batch& batch, const JobLayout& layout,
                           int table) const;
-  // The ids that the table holds and the load lacks.
-  absl::StatusOr<std::vector<int64_t>> ListOthers(Session& session) const;
+  // Hands over the ids that the table holds and the load lacks, a batch at a time. False if there
+  // are none.
+  absl::StatusOr<bool> ForOthers(const Session& session, const TableSource::Take& take) const;
   // What follows the first write, which is at `begun`. Ends with an error, and says why in `last`,
   // once the job takes no more of it.
   absl::Status SendRest(Session& session, int64_t begun, v1::WriteResult& last) const;

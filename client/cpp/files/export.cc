@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "client/cpp/data/change_cursor.h"
 #include "client/cpp/data/job_status.h"
 #include "client/cpp/data/stored_job.h"
 #include "client/cpp/files/export_files.h"
@@ -17,7 +18,8 @@ namespace {
 
 // What the user has asked for.
 struct ExportTask {
-  absl::StatusOr<ExportFiles> Begin(const ExportFiles::Contents& contents) const {
+  absl::StatusOr<ExportFiles> Begin(ExportFiles::Contents& contents) const {
+    if (form.follows_export && form.cursor.empty()) contents.reset = Reset::kNoCursor;
     return ExportFiles::Begin(path, contents, options, form.type);
   }
 
@@ -31,7 +33,8 @@ struct ExportTask {
 absl::StatusOr<Exported> ExportStored(const ExportTask& task, const StoredJob& job) {
   const v1::JobSpec& spec = job.layout.spec();
   ExportFiles::Contents contents{job.layout, job.tensor_names,
-                                 std::vector<int64_t>(spec.tables_size()), job.info.step};
+                                 std::vector<int64_t>(spec.tables_size()), job.info.step,
+                                 job.checkpoint.change_cursor()};
   v1::ReadCheckpointRequest request;
   request.set_average(task.options.average);
   request.mutable_tensors()->Add(contents.tensors.begin(), contents.tensors.end());
@@ -145,13 +148,64 @@ absl::StatusOr<Exported> ExportPresentStep(const ExportTask& task) {
   return exported;
 }
 
+absl::Status ReadChangesInto(const ExportTask& task, const std::string& id, ExportFiles& files) {
+  ChangeScan scan(task.cluster, id);
+  while (true) {
+    const absl::StatusOr<const v1::ReadChangesResponse*> response = scan.Next();
+    // A shard that has restarted has lost its part, but can make another.
+    if (IsLostCopy(response.status())) {
+      return WithCode(response.status(), absl::StatusCode::kUnavailable);
+    }
+    if (!response.ok() || *response == nullptr) return response.status();
+    for (const v1::Rows& rows : (*response)->deleted())
+      PARAMD_RETURN_IF_ERROR(files.TakeDeleted(rows));
+    PARAMD_RETURN_IF_ERROR(files.Take((*response)->weights()));
+  }
+}
+
+absl::StatusOr<Exported> ExportChanges(const ExportTask& task) {
+  // An answer without changes has no layout. This one fits it if the job still has it afterwards.
+  PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse before, DescribeOnLeader(task));
+  v1::OpenChangesRequest request;
+  request.set_job(task.job);
+  request.set_average(task.options.average);
+  const ChangeCursor since = ChangeCursor::Parse(task.form.cursor);
+  const auto call = since.Open(task.cluster, request);
+  if (absl::IsInvalidArgument(call.status()) && !task.form.follows_export) {
+    return Within("no export lies at " + QuotePath(task.options.since), call.status());
+  }
+  PARAMD_RETURN_IF_ERROR(call.status());
+  const v1::OpenChangesResponse& opened = (*call)->opened();
+  if (opened.id().empty()) {
+    PARAMD_ASSIGN_OR_RETURN(const v1::DescribeJobResponse after, DescribeOnLeader(task));
+    if (after.layout().revision() != before.layout().revision()) {
+      return absl::AbortedError("the job's layout changed while it was exported");
+    }
+  }
+
+  const JobLayout layout(opened.id().empty() ? before.layout() : opened.layout());
+  ExportFiles::Contents contents{
+      layout, {}, {opened.rows().begin(), opened.rows().end()}, opened.step(), opened.next()};
+  contents.reset = ResetOf(opened);
+  if (contents.reset == Reset::kNone) contents.since = since.whole;
+  contents.deleted.assign(opened.deleted().begin(), opened.deleted().end());
+  for (auto* counts : {&contents.rows, &contents.deleted})
+    counts->resize(layout.spec().tables_size());
+  for (const int tensor : opened.tensors()) {
+    contents.tensors.push_back(layout.spec().tensors().at(tensor).name());
+  }
+  PARAMD_ASSIGN_OR_RETURN(ExportFiles files, task.Begin(contents));
+  PARAMD_RETURN_IF_ERROR(ReadChangesInto(task, opened.id(), files));
+  return files.Finish();
+}
+
 }  // namespace
 
 absl::StatusOr<Exported> Export(const std::shared_ptr<const Cluster>& cluster,
                                 const std::string& job, const std::string& path,
                                 const ExportOptions& options) {
-  PARAMD_ASSIGN_OR_RETURN(const ExportForm form, ExportForm::Of(options));
-  const ExportTask task{cluster, job, path, options, form};
+  PARAMD_ASSIGN_OR_RETURN(ExportForm form, ExportForm::Of(options, path));
+  const ExportTask task{cluster, job, path, options, std::move(form)};
   std::optional<StoredJob> stored;
   if (!options.checkpoint.empty()) {
     PARAMD_ASSIGN_OR_RETURN(StoredJob found, StoredJob::Find(cluster, job, options.checkpoint));
@@ -161,10 +215,18 @@ absl::StatusOr<Exported> Export(const std::shared_ptr<const Cluster>& cluster,
   absl::Time deadline = absl::InfiniteFuture();
   absl::StatusOr<Exported> exported;
   PARAMD_RETURN_IF_ERROR(cluster->Retry(deadline, [&] {
-    exported = stored ? ExportStored(task, *stored) : ExportPresentStep(task);
+    if (stored) {
+      exported = ExportStored(task, *stored);
+    } else {
+      exported = task.form.cursor.empty() ? ExportPresentStep(task) : ExportChanges(task);
+    }
     deadline = std::min(deadline, cluster->Deadline());
     return exported.status();
   }));
+  if (exported->reset != Reset::kNone) {
+    cluster->log()(absl::StrFormat("all of job %s was exported in place of its changes, because %s",
+                                   Quote(job), WordsOf(exported->reset).cause));
+  }
   return exported;
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/data/change_cursor.h"
 #include "client/cpp/data/stored_scan.h"
 #include "client/cpp/files/row_codes.h"
 #include "client/cpp/files/weight_files.h"
@@ -63,6 +64,9 @@ absl::StatusOr<ExportFiles> ExportFiles::Begin(const Path& path, const Contents&
   }
   ExportFiles files(MainFileAt(path), options, type);
   files.result_.step = files.result_.last_step = contents.step;
+  files.result_.cursor = contents.cursor;
+  files.result_.since = contents.since;
+  files.result_.reset = contents.reset;
   for (const Path& target : {files.main_file_, IndexOf(files.main_file_)}) {
     if (options.overwrite || !Exists(target)) continue;
     return absl::AlreadyExistsError(QuotePath(target) +
@@ -111,6 +115,9 @@ absl::Status ExportFiles::Plan(const Contents& contents) {
     Table& table = tables_[name] = {spec.tables(i).dim()};
     PARAMD_ASSIGN_OR_RETURN(table.rows,
                             PlanList(name, ColumnsOfRows(table.dim), contents.rows.at(i)));
+    if (contents.since.empty()) continue;
+    const std::vector<Column> ids = {{".deleted", {"I64", {}}}};
+    PARAMD_ASSIGN_OR_RETURN(table.deleted, PlanList(name, ids, contents.deleted.at(i)));
   }
   const std::string initial_rows = RecordInitialRows(spec);
   for (safetensors::Header& header : headers_) {
@@ -175,6 +182,9 @@ absl::Status ExportFiles::CreateFiles() {
   std::map<std::string, std::string> metadata = {{"format", "pt"},
                                                  {kStepKey, absl::StrCat(result_.step)},
                                                  {kFileCountKey, absl::StrCat(headers_.size())},
+                                                 {kCursorKey, result_.cursor},
+                                                 {kSinceKey, result_.since},
+                                                 {kResetKey, WordsOf(result_.reset).name},
                                                  {kWeightTypeKey, TypeName(type_)},
                                                  {kAverageKey, options_.average ? "true" : ""}};
   std::erase_if(metadata, [](const auto& entry) { return entry.second.empty(); });
@@ -249,6 +259,14 @@ absl::Status ExportFiles::TakeRows(const v1::Rows& rows) {
     scales[row] = *scale;
   }
   return Append(rows.table(), {rows.ids(), ViewOfBytes(codes), ViewOfBytes(scales)}, table.rows);
+}
+
+absl::Status ExportFiles::TakeDeleted(const v1::Rows& rows) {
+  const auto found = tables_.find(rows.table());
+  if (found == tables_.end()) return Unexpected(rows.table());
+  // A whole export lacks those ids anyway.
+  if (result_.since.empty()) return absl::OkStatus();
+  return Append(rows.table(), {rows.ids()}, found->second.deleted);
 }
 
 absl::Status ExportFiles::TakePiece(const v1::Tensor& piece) {

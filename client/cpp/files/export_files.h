@@ -27,6 +27,12 @@ class ExportFiles {
     // A count for each table.
     std::vector<int64_t> rows;
     int64_t step = 0;
+    // These three are as in Exported.
+    std::string cursor = {};
+    std::string since = {};
+    Reset reset = Reset::kNone;
+    // With `since`, a count for each table.
+    std::vector<int64_t> deleted = {};
   };
 
   static absl::StatusOr<ExportFiles> Begin(const Path& path, const Contents& contents,
@@ -34,6 +40,7 @@ class ExportFiles {
 
   // Its weights are in float32.
   absl::Status Take(const v1::Chunk& chunk);
+  absl::Status TakeDeleted(const v1::Rows& rows);
   absl::StatusOr<Exported> Finish();
 
  private:
@@ -71,6 +78,7 @@ class ExportFiles {
   struct Table {
     int64_t dim = 0;
     List rows = {};
+    List deleted = {};
   };
 
   ExportFiles(Path main_file, const ExportOptions& options, WeightType type)

@@ -90,6 +90,12 @@ absl::Status ImportedWeights::Open(const Path& path,
 
 absl::Status ImportedWeights::Take(WeightFile& file) {
   const std::string path = QuotePath(file.file.path());
+  if (!MetadataOf(file, kSinceKey).empty()) {
+    return Invalid(
+        "%s is a delta: it holds only what changed since an earlier export, and a job must start "
+        "from a whole one",
+        path);
+  }
   const auto dtypes =
       nlohmann::json::parse(file.header.metadata[kDtypesKey], nullptr, /*allow_exceptions=*/false);
   for (auto& [name, array] : file.header.arrays) {

@@ -88,7 +88,7 @@ absl::Status CheckWhole(const std::deque<WeightFile>& files) {
       return Invalid("%s and %s are from exports of different steps",
                      QuotePath(files.front().file.path()), path);
     }
-    for (const char* key : {kWeightTypeKey, kAverageKey}) {
+    for (const char* key : {kCursorKey, kSinceKey, kWeightTypeKey, kAverageKey}) {
       if (MetadataOf(file, key) == MetadataOf(files.front(), key)) continue;
       return Invalid("%s and %s are from different exports", QuotePath(files.front().file.path()),
                      path);

@@ -24,6 +24,10 @@ inline constexpr char kInitialRowsKey[] = "paramd.initial_rows";
 // How many files the export has.
 inline constexpr char kFileCountKey[] = "paramd.files";
 inline constexpr char kStepKey[] = "paramd.step";
+// As Exported::cursor, Exported::since and the name of Exported::reset, each if it is not empty.
+inline constexpr char kCursorKey[] = "paramd.cursor";
+inline constexpr char kSinceKey[] = "paramd.since";
+inline constexpr char kResetKey[] = "paramd.reset";
 // As ExportOptions::dtype.
 inline constexpr char kWeightTypeKey[] = "paramd.weight_type";
 // "true", if the weights are averages.

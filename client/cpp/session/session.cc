@@ -51,9 +51,14 @@ Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
   writes.seen.set_step(opened.step());
 }
 
-absl::Status Session::CheckOpen() const {
+absl::Status Session::CheckNotClosed() const {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
-  return closed_ ? Forbidden("this opening of job %s is closed", Quote(name)) : lease_.status();
+  return closed_ ? Forbidden("this opening of job %s is closed", Quote(name)) : absl::OkStatus();
+}
+
+absl::Status Session::CheckOpen() const {
+  PARAMD_RETURN_IF_ERROR(CheckNotClosed());
+  return lease_.status();
 }
 
 absl::Status Session::Retry(const absl::Time& deadline,

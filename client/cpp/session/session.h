@@ -88,6 +88,8 @@ class Session {
                          absl::Duration extra = absl::ZeroDuration()) const;
 
   void Close();
+  // Passes even if the opening has been fenced.
+  absl::Status CheckNotClosed() const;
 
   const std::shared_ptr<const Cluster> cluster;
   const std::string name;

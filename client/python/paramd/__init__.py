@@ -33,6 +33,7 @@ from paramd.job import Job
 from paramd.local_cluster import LocalCluster
 from paramd.results import (
     AcceptedLoss,
+    Change,
     CheckpointInfo,
     Exported,
     JobStatus,
@@ -48,6 +49,7 @@ from paramd.state import OptimizerState
 __all__ = [
     "AcceptedLoss",
     "AlreadyExistsError",
+    "Change",
     "Checkpoint",
     "CheckpointInfo",
     "Client",

@@ -1,9 +1,10 @@
-"""Reads an export without a server."""
+"""Reads an export, and the deltas that follow it, without a server."""
 
 import json
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,7 +17,9 @@ from paramd._arrays import Floats, Ids, dtype_named
 from paramd.errors import InvalidArgumentError
 
 _BYTES_AT_ONCE = 2**22
-_COLUMN = re.compile(r"(?P<table>.*)\.(?P<kind>ids|rows|codes|scales)(\.(?P<part>\d+))?", re.S)
+_COLUMN = re.compile(
+    r"(?P<table>.*)\.(?P<kind>ids|rows|codes|scales|deleted)(\.(?P<part>\d+))?", re.S
+)
 _ROW_TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "int8": np.int8}
 
 
@@ -74,7 +77,7 @@ class ExportedTable(NamedTuple):
 
 
 class _Export:
-    """The files of one export."""
+    """The files of one export, whole or a delta."""
 
     def __init__(self, path: object) -> None:
         encoded = _arguments.path("an export", path)
@@ -85,12 +88,15 @@ class _Export:
             self._read_header(file)
         if not self.metadata:
             raise InvalidArgumentError(f"{self.name} lists no files")
+        self.cursor = self.metadata.get("paramd.cursor")
+        self.since = self.metadata.get("paramd.since")
         self.weight_type = self.metadata.get("paramd.weight_type", "float32")
         self.is_average = "paramd.average" in self.metadata
         self.record = json.loads(self.metadata["paramd.initial_rows"])
         # By table, and then by the number of the part and the kind of array.
         self.parts: dict[str, dict[int, dict[str, _Array]]] = defaultdict(lambda: defaultdict(dict))
         kinds = {"ids", "codes", "scales"} if self.weight_type == "int8" else {"ids", "rows"}
+        kinds |= {"deleted"} if self.since else set()
         for key in list(self.tensors):
             found = _COLUMN.fullmatch(key)
             if found and found["table"] in self.record["tables"] and found["kind"] in kinds:
@@ -123,6 +129,8 @@ class _Export:
     def _check_table(self, table: str) -> None:
         dim = int(self.record["tables"][table]["dim"])
         for part in self.parts[table].values() or [{}]:
+            if part.keys() == {"deleted"}:
+                continue
             count = part["ids"].shape[:1] if "ids" in part else ()
             wanted = {"ids": ("int64", count), "rows": (self.weight_type, (*count, dim))}
             if self.weight_type == "int8":
@@ -133,13 +141,40 @@ class _Export:
                 )
 
 
-class Exports:
-    """The tensors and tables of an export."""
+def _check_follows(delta: _Export, earlier: _Export | None) -> None:
+    if earlier is None:
+        raise InvalidArgumentError(
+            f"{delta.name} is a delta; give a list of a whole export and then its deltas in order"
+        )
+    if delta.since != earlier.cursor:
+        raise InvalidArgumentError(
+            f"{delta.name} does not hold the changes since {earlier.name}; a delta between them is "
+            "missing, or they are out of order or of different jobs"
+        )
+    if (delta.weight_type, delta.is_average) != (earlier.weight_type, earlier.is_average):
+        raise InvalidArgumentError(
+            f"{delta.name} was exported with another dtype or `average` than {earlier.name}"
+        )
 
-    def __init__(self, path: object) -> None:
-        export = _Export(path)
-        self._tensors, self._parts, self._record = export.tensors, export.parts, export.record
-        self.is_average, self.weight_type = export.is_average, export.weight_type
+
+class Exports:
+    """A whole export with its deltas laid over it. A later whole export takes the place of all that
+    comes before it."""
+
+    def __init__(self, paths: Sequence[object]) -> None:
+        if not paths:
+            raise InvalidArgumentError("the list of exports is empty")
+        self._chain: list[_Export] = []
+        for export in map(_Export, paths):
+            if export.since:
+                _check_follows(export, self._chain[-1] if self._chain else None)
+            else:
+                self._chain = []
+            self._chain.append(export)
+        self._tensors = {k: array for one in self._chain for k, array in one.tensors.items()}
+        self._record = self._chain[-1].record
+        self.is_average = self._chain[-1].is_average
+        self.weight_type = self._chain[-1].weight_type
         self.shapes = {name: array.shape for name, array in self._tensors.items()}
         """Of the tensors and buffers."""
         self.dims = {name: int(table["dim"]) for name, table in self._record["tables"].items()}
@@ -150,8 +185,8 @@ class Exports:
 
     def table(self, name: str) -> ExportedTable:
         """The rows go from the files straight to their places, so they are never held twice."""
-        parts = list(self._parts[name].values())
-        ids, places = _places(parts)
+        parts = [part for one in reversed(self._chain) for part in one.parts[name].values()]
+        ids, places = _newest_places(parts)
         rows = np.empty((ids.size, self.dims[name]), _ROW_TYPES[self.weight_type])
         scales = np.empty(ids.size, np.float32) if self.weight_type == "int8" else None
         columns = {"rows": rows} if scales is None else {"codes": rows, "scales": scales}
@@ -159,8 +194,9 @@ class Exports:
         for part, own in zip(parts, places, strict=True):
             for first in range(0, own.size, at_once):
                 targets = own[first : first + at_once]
+                counts = targets >= 0
                 for kind, out in columns.items():
-                    out[targets] = part[kind].read(first, targets.size)
+                    out[targets[counts]] = part[kind].read(first, targets.size)[counts]
         init = {"key": str(self._key_of(name))} | self._record["tables"][name]["init"]
         return ExportedTable(ids, rows, scales, init)
 
@@ -171,8 +207,17 @@ class Exports:
         return key
 
 
-def _places(parts: list[dict[str, _Array]]) -> tuple[Ids, list[Ids]]:
-    """The ids in ascending order, and for each part where its rows go."""
-    lists = [part["ids"].read() for part in parts]
-    ids, places = np.unique(np.concatenate(lists), return_inverse=True)
-    return ids, np.split(places, np.cumsum([listed.size for listed in lists])[:-1])
+def _newest_places(parts: list[dict[str, _Array]]) -> tuple[Ids, list[Ids]]:
+    """The ids that remain, and for each part where its rows go, or -1. The newest part is first."""
+    lists = [
+        part[kind].read() if kind in part else np.empty(0, np.int64)
+        for part in parts
+        for kind in ("ids", "deleted")
+    ]
+    sizes = [listed.size for listed in lists]
+    ids, newest = np.unique(np.concatenate(lists), return_index=True)
+    del lists
+    remains = np.repeat([True, False] * len(parts), sizes)[newest]
+    places = np.full(sum(sizes), -1)
+    places[newest[remains]] = np.arange(np.count_nonzero(remains))
+    return ids[remains], np.split(places, np.cumsum(sizes)[:-1])[::2]

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -24,6 +23,7 @@ from paramd.results import (
     JobStatus,
     ShardStatus,
     checkpoint_from_core,
+    exported_from_core,
     status_from_core,
 )
 
@@ -303,6 +303,7 @@ class Client:
         average: bool = False,
         max_file_bytes: float = 4 * 2**30,
         overwrite: bool = False,
+        since: File | None = None,
         dtype: Literal["float32", "bfloat16", "int8"] | None = None,
     ) -> Exported:
         """Writes the weights of the present step, or of a checkpoint, as safetensors here.
@@ -311,21 +312,25 @@ class Client:
         Training goes on meanwhile.
 
         Args:
-            dtype: "bfloat16" is for rows and trained tensors, and "int8" for rows.
+            since: A cursor, or the path of an earlier export. Only what has changed since then is
+                written, or else all of the job, and the result's `reset` says why.
+            dtype: "bfloat16" is for rows and trained tensors, and "int8" for rows. By default, that
+                of the export that `since` names, or else "float32".
         """
         for opened in self._jobs.alive():
             if opened.name == job:
                 opened._prepare_to_save()
-        step, last_step, size, files = self._core.export(
+        plain = self._core.export(
             text("the job's name", job),
             _arguments.path("path", path),
             "" if checkpoint is None else _which(checkpoint),
             bool(average),
             integer("max_file_bytes", max_file_bytes),
             bool(overwrite),
+            b"" if since is None else _arguments.path("since", since),
             "" if dtype is None else text("dtype", dtype),
         )
-        return Exported(step, last_step, size, [Path(os.fsdecode(file)) for file in files])
+        return exported_from_core(plain)
 
     def preview_schedule(
         self,

@@ -17,10 +17,12 @@ from paramd._weights import Arrays, Dense, Weights
 from paramd.checkpoint import Checkpoint
 from paramd.errors import InvalidArgumentError
 from paramd.results import (
+    Change,
     CheckpointInfo,
     JobStatus,
     PushResult,
     Rates,
+    change_from_core,
     checkpoint_from_core,
     rates_from_core,
     status_from_core,
@@ -316,6 +318,24 @@ class Job(Weights):
         first = integer("start", start)
         count = max(integer("stop - start", integer("stop", stop) - first), 0)
         return np.array(self._core.rates(first, count, text("group", group))[1][0][1], np.float64)
+
+    def changes(
+        self, since: str | None = None, follow: bool = False, *, average: bool = False
+    ) -> Iterator[Change]:
+        """Yields what has changed since a cursor, in batches, or all of the job without one.
+
+        The last batch of each step is `complete`. Training never waits for the reader, and the
+        reader goes on across restarts of the shards.
+
+        Args:
+            since: The `cursor` of a change or of an export.
+            follow: Wait for further changes, in place of ending at the present step.
+            average: Read the weight averages.
+        """
+        cursor = "" if since is None else text("since", since)
+        reader = self._core.changes(cursor, bool(follow), bool(average))
+        while (plain := reader.next()) is not None:
+            yield change_from_core(plain)
 
     def watch_learning_rate(self, *, timeout: Seconds | None = None) -> Iterator[Rates]:
         """Yields the present rates, then again whenever the step or a schedule changes.

@@ -1,13 +1,19 @@
 """What calls return. Later releases may add fields."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
+
+from paramd._arrays import Floats, Ids, dtype_named
+
+# Why a reader of changes gets all of a job.
+Reset: TypeAlias = Literal["no_cursor", "too_old", "undone", "replaced"]
 
 
 # Not frozen like the others: one is made for each push, and that would take far longer.
@@ -168,6 +174,51 @@ class Exported:
     """The same."""
     bytes: int
     files: list[Path]
+    cursor: str | None
+    """For `since`. None if the shards had no room for a copy, or the checkpoint records none."""
+    since: str | None
+    """If the files hold only changes: the cursor that those follow."""
+    reset: Reset | None
+    """Why they hold all of the job, although changes were asked for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A few MiB of what has changed in a job, or more if a tensor is larger."""
+
+    cursor: str | None
+    """For `since`, once this has been applied. Until `complete` it leads back to the last complete
+    step, and is None if the reader has none."""
+    step: int
+    """The step that the reader has once a change is `complete`. Until then it has a mix."""
+    complete: bool
+    reset: Reset | None
+    """If set, drop everything before applying this. All of the job follows."""
+    dense: dict[str, NDArray[Any]] = field(repr=False)
+    """Whole tensors, and buffers in their own types."""
+    rows: dict[str, tuple[Ids, Floats]] = field(repr=False)
+    """By table, ids and a row for each."""
+    deleted: dict[str, Ids] = field(repr=False)
+    """By table, the ids that were deleted or evicted. The reader may never have had some."""
+
+
+def change_from_core(plain: tuple[Any, ...]) -> Change:
+    cursor, step, complete, reset, dense, rows, deleted = plain
+    return Change(
+        cursor or None,
+        step,
+        complete,
+        reset or None,
+        {name: data.view(dtype_named(dtype)).reshape(shape) for name, shape, dtype, data in dense},
+        {name: (ids, values.reshape(ids.size, -1)) for name, ids, values in rows},
+        dict(deleted),
+    )
+
+
+def exported_from_core(plain: tuple[Any, ...]) -> Exported:
+    step, last_step, size, files, cursor, since, reset = plain
+    paths = [Path(os.fsdecode(file)) for file in files]
+    return Exported(step, last_step, size, paths, cursor or None, since or None, reset or None)
 
 
 def checkpoint_from_core(

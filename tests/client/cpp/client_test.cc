@@ -83,6 +83,23 @@ TEST_F(ClientTest, AWatcherGoesOnAfterATimeout) {
   EXPECT_EQ(job_.LearningRate().value(), 3);
 }
 
+TEST_F(ClientTest, ChangesEndAtAStepAndGoOnFromTheirCursor) {
+  const std::vector<int64_t> ids = {-9};
+  ASSERT_TRUE(job_.Push({.dense = {{"w", gradient_}}, .sparse = {{"t", ids, gradient_}}}).ok());
+  ChangeReader reader = job_.Changes();
+  const Change all = reader.Next().value().value_or(Change());
+  EXPECT_EQ(all.reset, Reset::kNoCursor);
+  EXPECT_TRUE(all.complete);
+  EXPECT_EQ(all.dense.at("w").dtype, "float32");
+  EXPECT_THAT(all.rows.at("t").values, ElementsAre(-1, -2));
+  EXPECT_FALSE(reader.Next().value().has_value());
+
+  ASSERT_TRUE(job_.DeleteRows("t", ids).ok());
+  const Change next = job_.Changes({.since = all.cursor}).Next().value().value_or(Change());
+  EXPECT_EQ(next.reset, Reset::kNone);
+  EXPECT_THAT(next.deleted.at("t"), ElementsAre(-9));
+}
+
 TEST_F(ClientTest, AnInterruptEndsAWaitAndTheLastCopyOfAJobClosesIt) {
   const Client impatient =
       Client::Connect(server_.address(),

@@ -136,7 +136,11 @@ struct ExportOptions {
   bool overwrite = false;
   // Called often, with the bytes written and their total.
   std::function<void(int64_t done, int64_t total)> progress = {};
-  // "float32", which is the default, "bfloat16" for rows and trained tensors, or "int8" for rows.
+  // A cursor, or the path of an earlier export. Only what has changed since then is written, or
+  // else all of the job, and Exported::reset says why.
+  std::string since = {};
+  // "float32", "bfloat16" for rows and trained tensors, or "int8" for rows. If empty, that of the
+  // export that `since` names, or else "float32".
   std::string dtype = {};
 };
 
@@ -146,6 +150,13 @@ struct Exported {
   int64_t last_step = 0;
   int64_t bytes = 0;
   std::vector<std::string> files;
+  // For ExportOptions::since and ChangeOptions::since. Empty if the shards had no room for a copy,
+  // or the checkpoint records none.
+  std::string cursor = {};
+  // If the files hold only changes: the cursor that those follow.
+  std::string since = {};
+  // Why they hold all of the job, although changes were asked for.
+  Reset reset = Reset::kNone;
 };
 
 struct SchedulePreview {

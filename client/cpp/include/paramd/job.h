@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "paramd/changes.h"
 #include "paramd/state.h"
 #include "paramd/types.h"
 
@@ -104,6 +105,8 @@ class Job {
   absl::StatusOr<int64_t> Pull(const std::vector<DenseOut>& out, ReadOptions options = {}) const;
   absl::StatusOr<int64_t> Lookup(const std::vector<RowsOut>& out, ReadOptions options = {}) const;
   RowScanner ScanRows(const std::string& table, ReadOptions options = {}) const;
+  // What has changed since a cursor. The shards copy it, so training never waits for the reader.
+  ChangeReader Changes(ChangeOptions options = {}) const;
 
   // Of one step. `names` picks tensors and tables.
   absl::StatusOr<OptimizerState> ReadOptimizerState(

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -29,7 +30,7 @@ def _has_table(source: Job | Checkpoint, name: str) -> bool:
 
 
 def load_weights(
-    model: nn.Module, source: Job | Checkpoint | _Path, *, average: bool = False
+    model: nn.Module, source: Job | Checkpoint | _Path | Sequence[_Path], *, average: bool = False
 ) -> None:
     """Fills the model's parameters and buffers by name, and has its embeddings read from `source`.
 
@@ -37,13 +38,13 @@ def load_weights(
 
     Args:
         source: A job, best opened with role="observer", or a checkpoint for one fixed step.
-            Or the path of an export: the model then holds the rows itself,
-            needs no server, and passes `torch.export`.
+            Or the path of an export, or a list of an export and its deltas in order. The model then
+            holds the rows itself, needs no server, and passes `torch.export`.
         average: Load the weight averages. An export must have been made with them.
     """
     model = unwrapped(model)
     if not isinstance(source, Job | Checkpoint):
-        exports = Exports(source)
+        exports = Exports(source if isinstance(source, list | tuple) else [source])
         if average and not exports.is_average:
             raise InvalidArgumentError("the export has no averages; export with average=True")
         load_exports(model, exports)

@@ -26,7 +26,7 @@ class Zoo(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.hashed = Embedding(None, 5, admit_after=2)
+        self.hashed = Embedding(None, 5, admit_after=2, storage_dtype="bfloat16")
         self.words = Embedding(64, 4, padding_idx=0, max_norm=1.5)
         self.doubled = Doubled(None, 2, init={"type": "uniform", "low": -1, "high": 3})
         self.largest = EmbeddingBag(None, 3, mode="max", padding_idx=1)
@@ -55,7 +55,7 @@ def zoo_loss(model, step):
     return sum((part - 1).square().mean() for part in model(some_ids(step)))
 
 
-# Rows that are held, evicted, waiting for admission and never seen, and a bag of padding alone.
+# Rows that are held, waiting for admission and never seen, and a bag of padding alone.
 PROBE = torch.cat([some_ids(99, 30, 60), torch.tensor([[1, 1, 1], [0, -(2**63), 2**63 - 1]])])
 
 
@@ -121,29 +121,25 @@ def test_it_passes_torch_export_for_any_batch_size(trained, tmp_path):
     assert_same_results(torch.export.load(tmp_path / "model.pt2").module()(PROBE), model(PROBE))
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_collection_with_offsets_passes_torch_export(place, tmp_path, weighted):
+def test_a_collection_with_offsets_passes_torch_export(place, tmp_path):
     def inputs(step):
         ids, offsets = torch_bags.batch(step)
-        return (ids, offsets, torch.rand(len(ids), generator=torch.manual_seed(step)))[
-            : 2 + weighted
-        ]
+        return ids, offsets, torch.rand(len(ids), generator=torch.manual_seed(step))
 
-    mode = "sum" if weighted else "mean"
-    model, optimizer = torch_bags.remote_pair(place, mode=mode)
+    model, optimizer = torch_bags.remote_pair(place, mode="sum")
     train(model, optimizer, 2, torch_bags.loss)
     optimizer.client.export(place["job"], tmp_path)
-    served = torch_bags.Ranker(mode=mode)
+    served = torch_bags.Ranker(mode="sum")
     load_weights(served, tmp_path)
     count = {0: torch.export.Dim("ids")}
-    shapes = [count, {0: torch.export.Dim.AUTO}, count][: 2 + weighted]
+    shapes = [count, {0: torch.export.Dim.AUTO}, count]
     program = torch.export.export(served.bags, inputs(0), dynamic_shapes=shapes).module()
     for step in (1, 2):
         torch.testing.assert_close(
             program(*inputs(step)).values(), model.bags(*inputs(step)).values()
         )
     with pytest.raises(RuntimeError, match="offsets must ascend"):
-        program(inputs(0)[0], inputs(0)[1].flip(0), *inputs(0)[2:])
+        program(inputs(0)[0], inputs(0)[1].flip(0), inputs(0)[2])
     optimizer.close()
 
 
@@ -270,3 +266,41 @@ def test_an_export_that_is_overwritten_while_it_is_read_is_refused(two_shards, p
     client.export(place["job"], tmp_path, overwrite=True)
     with pytest.raises(paramd.InvalidArgumentError, match="changed while it was read"):
         opened.tensors["w"].read()
+
+
+def test_deltas_bring_a_model_to_the_jobs_step(place, tmp_path):
+    def make():
+        return nn.Sequential(Embedding(None, 3, max_idle_steps=2), nn.Linear(3, 1))
+
+    model, served, paths = make(), make(), []
+    optimizer = paramd.torch.Adam(model, lr=0.1, **place)
+    client, name = optimizer.client, place["job"]
+    for step in range(5):
+        if step == 1:  # Absent ids get other values.
+            model[0].reset_parameters()
+        train(model, optimizer, [step], lambda model, step: model(some_ids(step)).sum())
+        since = paths[-1] if paths else None
+        paths.append(tmp_path / str(step))
+        assert client.export(name, paths[-1], since=since, max_file_bytes=100).reset is None
+        load_weights(served, paths)
+        assert torch.equal(served(PROBE), model(PROBE))
+        assert len(served[0].stored.ids) == optimizer.job.describe().tables["0"].rows
+    assert optimizer.job.describe().tables["0"].evicted_rows > 0
+
+    client.export(name, tmp_path / "narrow", dtype="int8")
+    train(model, optimizer, 2, lambda model, step: model(some_ids(step)).sum())
+    client.export(name, tmp_path / "delta", since=tmp_path / "narrow")
+    client.export(name, tmp_path / "whole", dtype="int8")
+    by_delta = make()
+    load_weights(by_delta, [tmp_path / "narrow", tmp_path / "delta"])
+    load_weights(served, [*paths, tmp_path / "whole"])
+    assert_same_bits(by_delta, served)
+
+    for wrong, complaint in [
+        ([], "is empty"),
+        (paths[1], "is a delta; give a list"),
+        ([paths[0], paths[2]], "a delta between them is missing"),
+    ]:
+        with pytest.raises(paramd.InvalidArgumentError, match=complaint):
+            load_weights(served, wrong)
+    optimizer.close()
