@@ -58,6 +58,7 @@ def main() -> int:
     parser.add_argument("--shards", type=int, default=2)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the rows")
     flags = parser.parse_args()
     if min(flags.shards, flags.workers) < 1 or flags.steps < 2:
         parser.error("give at least 1 shard, 1 worker and 2 steps")
@@ -82,7 +83,7 @@ def main() -> int:
                 optimizer=optimizer,
                 schedule={"type": "cosine_decay", "decay_steps": flags.steps},
                 dense=model.initial_weights(train),
-                tables=model.TABLES,
+                tables={key: table | {"dtype": flags.dtype} for key, table in model.TABLES.items()},
                 mode={"type": "sync", "workers": flags.workers},
             ).close()
             evaluator = client.open_job(name, role="observer")

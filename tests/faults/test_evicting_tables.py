@@ -75,7 +75,7 @@ def test_a_checkpoint_is_one_step_while_rows_are_evicted(stored, tmp_path):
         assert (saved["t.rows"] == -1).all()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_fixture_goes_on_as_if_it_had_never_stopped(stored, tmp_path, version):
     shutil.copytree(ROOT / f"tests/fixtures/evicting-format-{version}", tmp_path / "data")
     _, client = stored(2)
@@ -86,3 +86,16 @@ def test_the_stored_fixture_goes_on_as_if_it_had_never_stopped(stored, tmp_path,
         assert (list(actual[name][0]), actual[name][1]) == (list(rows), candidates)
         # Another instruction set may have written it.
         np.testing.assert_allclose(list(actual[name][0].values()), list(rows.values()), atol=1e-5)
+
+
+def test_an_older_log_evicts_by_the_overhead_that_its_writer_counted(stored, tmp_path):
+    """A row of the fixture counted for 52 of its 5200 bytes, and now counts for 32."""
+    shutil.copytree(ROOT / "tests/fixtures/capped-format-2", tmp_path / "data")
+    cluster, client = stored(2)
+    job = client.open_job("j")
+    assert job.describe().tables["t"].rows == 100
+    churn(job, 400, 400, 40)
+    before = state_of(job, ["t"])
+    assert len(before["t"][0]) == 162
+    cluster.restart()
+    assert state_of(job, ["t"]) == before

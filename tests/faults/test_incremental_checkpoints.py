@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 from support import twins
-from support.common import eventually, normal
-from support.tables import churn
+from support.common import ROOT, eventually, normal
+from support.states import assert_same_arrays
+from support.tables import CHAINED_JOB, chained_changes, churn, held
 
 
 def folder_of(tmp_path, checkpoint):
@@ -147,3 +148,15 @@ def test_the_log_stays_short_though_checkpoints_have_only_changes(stored, tmp_pa
     # 31 MB have been logged, and the model takes 2.8 MB.
     logs = tmp_path / "data/jobs/j"
     eventually(lambda: sum(path.stat().st_size for path in logs.rglob("*.log")) < 16e6)
+
+
+def test_the_stored_fixture_opens_with_its_bases(stored, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/chained-format-3", tmp_path / "data")
+    _, client = stored(1)
+    [checkpoint] = client.list_checkpoints("j")
+    assert checkpoint.base_bytes > 0
+    expected = client.open_job("k", **CHAINED_JOB)
+    list(chained_changes(expected))
+    for source in (client.open_job("j"), client.open_checkpoint("j")):
+        assert_same_arrays(source.pull(), expected.pull())
+        assert held(source) == held(expected) != {}

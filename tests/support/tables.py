@@ -13,6 +13,21 @@ EVICTING_JOB = {
 }
 
 
+CHAINED_JOB = {
+    "optimizer": {"type": "sgd", "lr": 1},
+    "dense": {"w": np.ones(3), "still": np.zeros(270_000)},
+    "tables": {"t": {"dim": 2, "init": "zeros", "dtype": "bfloat16", "admit_after": 2}},
+}
+
+
+def chained_changes(job):
+    """Yields where a checkpoint of CHAINED_JOB belongs."""
+    for step in range(3):
+        job.push({"w": np.ones(3)}, {"t": (np.arange(2 * step, 2 * step + 8), np.ones((8, 2)))})
+        job.delete_rows("t", [2 + step])
+        yield
+
+
 def held(job, table="t"):
     """The rows by id, of which none may come twice."""
     pairs = [
