@@ -242,7 +242,7 @@ def test_the_files_are_plain_safetensors_and_json(stored, tmp_path):
     job.push(sparse={"pushes": ([-5], [[2]])})
     folder = tmp_path / "data/jobs/j/checkpoints" / job.checkpoint().id
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format"], manifest["content"]["checkpoint"]["step"]) == (2, "1")
+    assert (manifest["format"], manifest["content"]["checkpoint"]["step"]) == (3, "1")
     arrays = load_file(folder / "shard-0-of-1.safetensors")
     assert (arrays["ids/pushes"], arrays["values/pushes"], arrays["updates/pushes"]) == (-5, -2, 1)
 

@@ -135,15 +135,10 @@ def test_the_tagged_checkpoints_of_a_deleted_job_leave_its_name_free(stored):
         client.delete_job("j")
 
 
-def fill(job):
-    """Adds rows until hardly one more fits, and returns how many there are."""
-    rows = 0
-    for batch in (20_000, 500, 10):
-        with contextlib.suppress(paramd.ResourceExhaustedError):
-            while True:
-                job.assign_rows("t", range(rows, rows + batch), np.ones((batch, 8)))
-                rows += batch
-    return rows
+def fill(job, rows):
+    for first in range(0, rows, 20_000):
+        job.assign_rows("t", np.arange(first, first + 20_000), np.ones((20_000, 8)))
+    assert job.describe().tables["t"].disk_rows > 0
 
 
 FULL_SHARD = {"flags": ["--memory-limit=16MiB"]}
@@ -155,7 +150,8 @@ TABLE = {"optimizer": SGD, "dense": {"w": [0.0]}, "tables": {"t": {"dim": 8, "in
 def test_a_full_shard_rolls_back_changes_its_cap_and_deletes(stored, durability, shards):
     cluster, client = stored(shards, **FULL_SHARD)
     job = client.open_job("j", **TABLE, durability=durability)
-    rows = fill(job)
+    rows = 160_000 * shards
+    fill(job, rows)
     job.checkpoint()
     job.push({"w": [1]})
 
