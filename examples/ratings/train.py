@@ -58,7 +58,9 @@ def main() -> int:
     parser.add_argument("--shards", type=int, default=2)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the rows")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the rows"
+    )
     flags = parser.parse_args()
     if min(flags.shards, flags.workers) < 1 or flags.steps < 2:
         parser.error("give at least 1 shard, 1 worker and 2 steps")

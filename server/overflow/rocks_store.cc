@@ -169,17 +169,22 @@ rocksdb::Options OptionsFor(int64_t memory_bytes) {
   options.stats_persist_period_sec = 0;
   options.avoid_flush_during_shutdown = true;
   options.max_open_files = 512;
-  options.max_background_jobs =
-      std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()) / 2, 2, 8);
+  // Small compactions must go on beside one of the whole store, or writes would wait for that.
+  options.max_background_jobs = 4;
   // Trained floats do not compress.
   options.compression = rocksdb::kNoCompression;
   options.write_buffer_size = memory_bytes / 2 / kWriteBuffers;
   options.max_write_buffer_number = kWriteBuffers;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   options.memtable_whole_key_filtering = true;
-  options.level_compaction_dynamic_level_bytes = true;
-  options.max_bytes_for_level_base = 8 * options.write_buffer_size;
-  // The filters of the last level would be nine tenths of all.
+  // Every miss writes twice, at random keys. Levels would take three times the CPU to compact that.
+  options.compaction_style = rocksdb::kCompactionStyleUniversal;
+  options.compaction_options_universal.size_ratio = 20;
+  options.compaction_options_universal.min_merge_width = 3;
+  options.compaction_options_universal.max_size_amplification_percent = 100;
+  options.level0_file_num_compaction_trigger = 10;
+  options.level0_slowdown_writes_trigger = options.level0_stop_writes_trigger = 40;
+  // The filters of the oldest run would be most of all.
   options.optimize_filters_for_hits = true;
   return options;
 }

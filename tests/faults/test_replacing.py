@@ -1,6 +1,5 @@
 """Jobs that take the place of others, checkpoints from elsewhere, and shards that are full."""
 
-import contextlib
 import shutil
 import time
 

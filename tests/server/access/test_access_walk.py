@@ -18,7 +18,7 @@ import paramd
 READ_ONLY = {
     *("GetCluster", "ListJobs", "DescribeJob", "Pull", "PullStream", "Lookup", "LookupStream"),
     *("ScanRows", "ListCheckpoints", "GetCheckpoint", "ReadCheckpoint", "OpenSnapshot"),
-    *("GetLearningRate", "WatchLearningRate", "PreviewSchedule"),
+    *("GetLearningRate", "WatchLearningRate", "PreviewSchedule", "OpenChanges", "ReadChanges"),
 }
 REFLECTION = [
     f"/grpc.reflection.{v}.ServerReflection/ServerReflectionInfo" for v in ("v1", "v1alpha")

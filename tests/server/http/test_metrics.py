@@ -112,7 +112,7 @@ def test_candidates_and_evictions_show_everywhere(watched):
     [table] = sites[1].json("/v1/jobs/j")["tables"]
     assert (table["rows"], table["candidates"], table["evicted_rows"]) == (20, 7, 10)
     status = run_paramd("status", "--address", cluster.address).stdout
-    assert ["t", "20", "7", "10"] in [line.split() for line in status.splitlines()]
+    assert ["t", "20", "7", "10", "0"] in [line.split() for line in status.splitlines()]
 
 
 def test_refused_pushes_are_counted_by_reason():
