@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # The folders that may use gRPC.
-GRPC_USERS = ("common/channel", "client/cpp", "server/rpc", "server/cli")
+GRPC_USERS = ("common/channel", "client/cpp", "server/rpc", "server/following", "server/cli")
 GRPC_HEADER = re.compile(r"grpc(pp|\+\+)?/|.*\.grpc\.pb\.h")
 GRPC_SYMBOL = re.compile(r"\b(grpc(::|_)|gpr_)")
 

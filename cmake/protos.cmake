@@ -47,6 +47,9 @@ paramd_add_proto_library(paramd_peer_messages
   PROTOS paramd/peer/v1/peer.proto paramd/store/v1/store.proto)
 target_link_libraries(paramd_peer_messages PUBLIC paramd_messages)
 
+paramd_add_proto_library(paramd_serving_messages PROTOS paramd/serving/v1/serving.proto)
+target_link_libraries(paramd_serving_messages PUBLIC paramd_messages)
+
 # Reflection can describe the health checks only given these messages.
 find_path(GRPC_PROTO_ROOT grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto)
 if(GRPC_PROTO_ROOT)

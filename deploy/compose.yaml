@@ -1,4 +1,5 @@
-# Two shards with TLS and tokens, and two workers that train examples/digits on them:
+# Two shards with TLS and tokens, two workers that train examples/digits on them, and a follower that
+# serves the weights:
 #
 #   docker compose -f deploy/compose.yaml up --build
 name: paramd
@@ -46,7 +47,7 @@ services:
   credentials:
     <<: *confined
     build: {context: .., target: cpu}
-    command: [credentials, /credentials, "--hosts=shard-0,shard-1"]
+    command: [credentials, /credentials, "--hosts=shard-0,shard-1,follower"]
     healthcheck: {disable: true}
     network_mode: none
     volumes: ["credentials:/credentials", "worker-credentials:/credentials/worker"]
@@ -60,6 +61,11 @@ services:
     environment: {<<: *shard-environment, PARAMD_SHARD: "1"}
     volumes: ["shard-1:/data", "credentials:/credentials:ro"]
     ports: ["127.0.0.1:7072:7070"]
+  follower:
+    <<: *shard
+    environment: {PARAMD_CREDENTIALS: /credentials, PARAMD_FOLLOW: "shard-0:7070"}
+    volumes: ["follower:/data", "credentials:/credentials:ro"]
+    ports: ["127.0.0.1:7073:7070"]
   worker-0:
     <<: *worker
     environment: {<<: *worker-environment, RANK: "0"}
@@ -70,5 +76,6 @@ services:
 volumes:
   credentials:
   worker-credentials:
+  follower:
   shard-0:
   shard-1:

@@ -14,11 +14,13 @@ paramd_add_layer(paramd_log log PUBLIC paramd_server_base paramd_records paramd_
 paramd_add_layer(paramd_checkpoint checkpoint PUBLIC paramd_storage paramd_log PRIVATE re2::re2)
 paramd_add_layer(paramd_shard shard PUBLIC paramd_checkpoint)
 paramd_add_layer(paramd_leader leader PUBLIC paramd_records paramd_server_base)
-paramd_add_layer(paramd_node node PUBLIC paramd_shard paramd_leader)
+paramd_add_layer(paramd_serving serving PUBLIC paramd_shard paramd_serving_messages)
+paramd_add_layer(paramd_node node PUBLIC paramd_shard paramd_leader paramd_serving)
 paramd_add_layer(paramd_access access PUBLIC paramd_net PRIVATE re2::re2 spdlog::spdlog)
 paramd_add_layer(paramd_rpc rpc
   PUBLIC paramd_node paramd_access paramd_channel
   PRIVATE paramd_stubs gRPC::grpc gRPC::grpc++_reflection)
+paramd_add_layer(paramd_following following PUBLIC paramd_serving paramd_client_data)
 paramd_add_layer(paramd_http http
   PUBLIC paramd_rpc
   PRIVATE PkgConfig::libevent PkgConfig::prometheus nlohmann_json::nlohmann_json)
@@ -38,7 +40,8 @@ target_sources(paramd_http PRIVATE "${page_source}")
 
 # The program without its GPU back end, so that tests can link a simulated one in its place.
 paramd_add_layer(paramd_cli cli OBJECT
-  PRIVATE paramd_http paramd_overflow paramd_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE paramd_http paramd_overflow paramd_following paramd_client CLI11::CLI11
+          nlohmann_json::nlohmann_json)
 if(TARGET paramd_health_messages)
   target_link_libraries(paramd_cli PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,paramd_health_messages>")
 endif()

@@ -150,7 +150,7 @@ auto Plain(const Rates& rates) { return std::tuple(rates.step, Plain(rates.group
 
 auto Plain(const JobStatus& job) {
   return std::tuple(job.name, job.config, Plain(job.rates), Plain(job.tensors), Plain(job.tables),
-                    Plain(job.workers), job.metrics, job.faults, job.disk_wait);
+                    Plain(job.workers), job.metrics, job.faults, job.disk_wait, job.lag_seconds);
 }
 
 void BindClient(nb::class_<Client>& client_class) {

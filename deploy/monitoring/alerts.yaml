@@ -78,6 +78,14 @@ groups:
           summary: "Job {{ $labels.job_name }} has had no checkpoint for {{ $value | humanizeDuration }}."
           description: A restart would undo the steps since then, or replay them from the log.
 
+      - alert: ParamdFollowerLags
+        expr: paramd_follower_lag_seconds > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $value | humanizeDuration }} behind job {{ $labels.job_name }}."
+          description: It serves the last step that it has. `paramd status` on the follower gives the cause.
+
       - alert: ParamdMemoryNearlyFull
         expr: paramd_memory_used_bytes / paramd_memory_limit_bytes > 0.9
         for: 10m

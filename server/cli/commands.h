@@ -23,6 +23,10 @@ struct ServeFlags {
   int shard = 0;
   std::string peers;
   std::string advertise;
+  std::optional<std::string> follow;
+  std::string follow_jobs;
+  std::optional<std::string> follow_credentials;
+  double follow_interval_seconds = 0.5;
   // Serve reads the variables of these two, which give way to either flag.
   std::optional<std::string> data_dir;
   std::optional<bool> in_memory;

@@ -25,20 +25,6 @@ absl::Status CompleteOwnFolder(const ServeFlags& flags) {
   return absl::OkStatus();
 }
 
-void ChooseReadTokens(const ServeFlags& flags, server::Access::Options& options) {
-  options.read_token_file = flags.read_token_file;
-  if (!options.read_token_file.empty()) return;
-  const Path folder = flags.credentials.Folder();
-  const bool folder_has_them = !folder.empty() && Exists(folder / kReadTokenFileName);
-  if (!folder_has_them || !flags.credentials.folder) {
-    options.read_token = FromEnvironment("PARAMD_READ_TOKEN");
-    options.read_token_file = FromEnvironment("PARAMD_READ_TOKEN_FILE");
-  }
-  if (folder_has_them && options.read_token.empty() && options.read_token_file.empty()) {
-    options.read_token_file = folder / kReadTokenFileName;
-  }
-}
-
 // `exposed` says what a stranger could do there.
 absl::Status CheckPort(const server::Access& access, const Address& address, const char* exposed) {
   if (address.ResolvesToLoopback()) return absl::OkStatus();
@@ -64,6 +50,20 @@ absl::Status CheckPort(const server::Access& access, const Address& address, con
 }
 
 }  // namespace
+
+void ChooseReadTokens(const ServeFlags& flags, server::Access::Options& options) {
+  options.read_token_file = flags.read_token_file;
+  if (!options.read_token_file.empty()) return;
+  const Path folder = flags.credentials.Folder();
+  const bool folder_has_them = !folder.empty() && Exists(folder / kReadTokenFileName);
+  if (!folder_has_them || !flags.credentials.folder) {
+    options.read_token = FromEnvironment("PARAMD_READ_TOKEN");
+    options.read_token_file = FromEnvironment("PARAMD_READ_TOKEN_FILE");
+  }
+  if (folder_has_them && options.read_token.empty() && options.read_token_file.empty()) {
+    options.read_token_file = folder / kReadTokenFileName;
+  }
+}
 
 absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& flags,
                                                            const server::Server::Options& place,

@@ -116,6 +116,28 @@ void AddPlaceFlags(CLI::App& serve, ServeFlags& flags) {
   serve.add_option("--peers", flags.peers, "HOST:PORT of every shard, in order, with commas");
 }
 
+// An empty value is kept, so that `--follow "$UNSET"` is refused and starts no trainer.
+void AddFollowFlags(CLI::App& serve, ServeFlags& flags) {
+  const auto add = [&](const char* name, std::optional<std::string>& value, const char* help) {
+    return serve
+        .add_option_function<std::string>(
+            name, [&value](const std::string& text) { value = text; }, help)
+        ->group("Following");
+  };
+  add("--follow", flags.follow, "Be a read-only follower of the cluster at HOST:PORT");
+  serve.add_option("--follow-jobs", flags.follow_jobs, "Only these jobs, with commas [all]")
+      ->type_name("NAMES")
+      ->group("Following");
+  serve
+      .add_option("--follow-interval", flags.follow_interval_seconds,
+                  "Seconds from one request for a job's changes to the next [0.5]")
+      ->check(CLI::Range(0.01, 86400.0))
+      ->group("Following");
+  add("--follow-credentials", flags.follow_credentials,
+      "For that cluster, such as its folder `observer`, or '' for none [this server's own]")
+      ->type_name("DIR");
+}
+
 void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   AddPlaceFlags(serve, flags);
   serve.add_option("--http-listen", flags.http_listen,
@@ -152,6 +174,7 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       ->type_name("NAMES");
   AddFile(serve, "--tls-client-ca", flags.tls_client_ca,
           "The CA of callers' certificates; turns mutual TLS on");
+  AddFollowFlags(serve, flags);
   AddVariables(serve, serve.get_options());
   AddStorageFlags(serve, flags);
   AddAccessFlags(serve, flags);

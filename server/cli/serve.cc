@@ -21,10 +21,12 @@
 #include "server/cli/backend_factory.h"
 #include "server/cli/commands.h"
 #include "server/cli/exposure.h"
+#include "server/cli/follow.h"
 #include "server/cli/gpu_probe.h"
 #include "server/cli/log.h"
 #include "server/cli/machine.h"
 #include "server/cli/stop_signals.h"
+#include "server/following/feeder.h"
 #include "server/http/site.h"
 #include "server/overflow/rocks_store.h"
 #include "server/rpc/server.h"
@@ -101,11 +103,16 @@ absl::StatusOr<std::unique_ptr<server::DataFolder>> OpenDataFolder(const ServeFl
           "--in-memory or --data-dir");
     }
   }
-  if (!chosen.empty()) return server::DataFolder::Open(LocalFileSystem(), chosen, flags.shard);
+  const auto open = [&](const Path& root) {
+    // A follower keeps to a folder of its own, so it may be given that of the trainers.
+    return server::DataFolder::Open(LocalFileSystem(), flags.follow ? root / "follower" : root,
+                                    flags.shard);
+  };
+  if (!chosen.empty()) return open(chosen);
 
   // Nobody chose where it lies, so only its owner may look in. Open reports any failure.
   mkdir(kDefaultDataFolder, S_IRWXU);
-  auto folder = server::DataFolder::Open(LocalFileSystem(), kDefaultDataFolder, flags.shard);
+  auto folder = open(kDefaultDataFolder);
   if (folder.ok()) return folder;
   return Forbidden(
       "%s. Data goes to ./%s by default: start in another directory, choose a folder with "
@@ -224,9 +231,12 @@ absl::Status Serve(const ServeFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::Access> access,
                           OpenAccess(flags, options, http));
   options.access = access.get();
+  PARAMD_ASSIGN_OR_RETURN(const Following following, ReadFollowing(flags));
   const StopSignals signals;
 
   server::Node::Options& node = options.node;
+  node.follows = flags.follow.value_or("");
+  node.changes = following.trainers.get();
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const kernels::Backend> backend,
                           OpenBackend(flags.device, flags.instruction_set));
   std::optional<GpuProbe> gpu;
@@ -260,6 +270,14 @@ absl::Status Serve(const ServeFlags& flags) {
                    (gpu ? " (" + FormatBytes(node.host_limit_bytes) + " on the host)" : ""),
                folder != nullptr ? "data in " + QuotePath(folder->root())
                                  : "--in-memory, so jobs end with the process");
+  std::unique_ptr<server::Feeder> feeder;
+  if (following.trainers != nullptr) {
+    spdlog::info("it is a read-only follower of {}", node.follows);
+    feeder =
+        server::Feeder::Start({following.jobs, absl::Seconds(flags.follow_interval_seconds),
+                               access->credentials(), node.on_refusal},
+                              *following.trainers, *server->node().served(), server->executor());
+  }
   std::unique_ptr<server::HttpServer> site;
   if (http) {
     PARAMD_ASSIGN_OR_RETURN(site, server::ServeSite(*http, *server, *access));
@@ -270,6 +288,7 @@ absl::Status Serve(const ServeFlags& flags) {
   PARAMD_RETURN_IF_ERROR(AwaitStop(flags, signals, *access, gpu, refusal));
   const absl::Status saved = SaveJobs(*server, absl::Seconds(flags.stop_timeout_seconds), signals);
   site.reset();
+  feeder.reset();
   server.reset();
   spdlog::info("stopped");
   return Within("stopped without a last checkpoint", saved);

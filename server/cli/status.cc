@@ -53,6 +53,7 @@ Json ToJson(const JobStatus& job) {
                {"faults", job.faults},
                {"disk_wait", job.disk_wait},
                {"config", Json::parse(job.config)}};
+  if (job.lag_seconds) json["lag_seconds"] = *job.lag_seconds;
   for (const GroupRates& group : job.rates.groups) json["rates"][group.group] = group.rates.front();
   for (const TensorStatus& tensor : job.tensors) {
     json["tensors"].push_back({{"name", tensor.name},
@@ -148,6 +149,10 @@ void PrintJob(const JobStatus& job) {
   if (mode["accumulate"] > 1) std::cout << ", accumulating " << mode["accumulate"];
   std::cout << ", " << WithCommas(totals.parameters) << " parameters, "
             << FormatBytes(totals.memory_bytes) << '\n';
+  if (job.lag_seconds) {
+    std::cout << absl::StrFormat("  this is a read-only follower, with a lag of %.1f s\n",
+                                 *job.lag_seconds);
+  }
   for (const std::string& fault : job.faults) std::cout << "  FAULT: " << fault << '\n';
   if (job.disk_wait >= kNotableDiskWait) {
     std::cout << absl::StrFormat("  waits for the disk of its log %.0f%% of the time\n",

@@ -91,6 +91,7 @@ absl::StatusOr<Json> GetRates(Server& server, const ApiRequest& request) {
   const StepRange range(reader);
   const std::string group = reader.Text("group", "");
   PARAMD_RETURN_IF_ERROR(reader.Finish());
+  if (const ServedJobs* served = server.node().served()) return served->Refuse("know schedules");
   PARAMD_ASSIGN_OR_RETURN(const auto job, server.node().shard().Find(request.job, v1::Cursor()));
   PARAMD_ASSIGN_OR_RETURN(const v1::Rates rates, SampleRates(*job, range, group));
 

@@ -113,6 +113,25 @@ void AddHoldingsJson(const v1::DescribeJobResponse& job, Json& json) {
   }
 }
 
+absl::StatusOr<v1::Rates> PresentRates(Node& node, const std::string& name) {
+  if (node.served() != nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(const auto step, node.served()->StepOf(name, v1::Cursor()));
+    return step->rates;
+  }
+  PARAMD_ASSIGN_OR_RETURN(const auto job, node.shard().Find(name, v1::Cursor()));
+  return job->Rates({});
+}
+
+absl::StatusOr<std::shared_ptr<const Model>> PresentModel(Node& node, const std::string& name,
+                                                          const v1::Cursor& cursor) {
+  if (node.served() != nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(const auto step, node.served()->StepOf(name, cursor));
+    return step->model;
+  }
+  PARAMD_ASSIGN_OR_RETURN(const auto job, node.shard().Find(name, cursor));
+  return job->model();
+}
+
 }  // namespace
 
 absl::StatusOr<Json> GetShards(Server& server, const ApiRequest& request) {
@@ -129,17 +148,22 @@ absl::StatusOr<Json> GetShards(Server& server, const ApiRequest& request) {
                                     {"memory_used_bytes", answer->memory_used_bytes()},
                                     {"memory_limit_bytes", answer->memory_limit_bytes()}});
   }
-  return Json{{"shard", own.shard()}, {"shards", shards}};
+  Json json = {{"shard", own.shard()}, {"shards", shards}};
+  if (!own.follows().empty()) json["follows"] = own.follows();
+  return json;
 }
 
 absl::StatusOr<Json> GetJobs(Server& server, const ApiRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
   Node& node = server.node();
-  if (node.leader() == nullptr) PARAMD_RETURN_IF_ERROR(node.CheckReady());
+  if (node.served() != nullptr) {
+    PARAMD_RETURN_IF_ERROR(node.served()->CheckListed());
+  } else if (node.leader() == nullptr) {
+    PARAMD_RETURN_IF_ERROR(node.CheckReady());
+  }
   Json jobs = Json::array();
   for (const std::string& name : node.JobNames()) {
-    const auto job = node.shard().Find(name, v1::Cursor());
-    const absl::StatusOr<v1::Rates> rates = job.ok() ? (*job)->Rates({}) : job.status();
+    const absl::StatusOr<v1::Rates> rates = PresentRates(node, name);
     if (rates.ok()) {
       jobs.push_back(JobSummary(name, *rates, node.Stats(name)));
     } else if (!absl::IsNotFound(rates.status())) {
@@ -155,8 +179,7 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
   const int own = IndexOf(node.id());
   const auto answers = server.DescribeJob(request.job, absl::Now() + kSurveyTimeout);
   PARAMD_ASSIGN_OR_RETURN(v1::DescribeJobResponse job, answers[own]);
-  PARAMD_ASSIGN_OR_RETURN(const auto held, node.shard().Find(request.job, job.cursor()));
-  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, held->model());
+  PARAMD_ASSIGN_OR_RETURN(const auto model, PresentModel(node, request.job, job.cursor()));
 
   Json shards = Json::array();
   for (int shard = 0; shard < std::ssize(answers); ++shard) {
@@ -180,6 +203,7 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
       leader.ok() ? Json(std::vector<std::string>(leader->faults().begin(), leader->faults().end()))
                   : Json();
   json["disk_wait"] = leader.ok() ? Json(leader->disk_wait()) : Json();
+  if (job.has_lag_seconds()) json["lag_seconds"] = job.lag_seconds();
   json["workers"] = leader.ok() ? WorkersJson(*leader, stats) : Json();
   json["metrics"] = std::map<std::string, double>(job.metrics().begin(), job.metrics().end());
   AddHoldingsJson(job, json);

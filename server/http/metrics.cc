@@ -228,6 +228,19 @@ void ExposeStorage(const std::string& name, const JobStats& stats, Exposition& o
               absl::ToDoubleSeconds(stats.waited_for_disk), labels);
 }
 
+void ExposeServed(const std::string& name, const ServedJob& job, Exposition& out) {
+  const Labels labels = {{kJobLabel, name}};
+  out.Gauge("paramd_follower_lag_seconds",
+            "How long ago the job is last known to have been as it is served.",
+            absl::ToDoubleSeconds(job.lag()), labels);
+  const std::shared_ptr<const ServedStep> step = job.step();
+  if (step == nullptr) return;
+  out.Gauge("paramd_follower_step", "The step that is served.", step->step, labels);
+  v1::DescribeJobResponse described;
+  step->Describe(v1::DescribeJobRequest(), described);
+  ExposeHoldings(name, described, out);
+}
+
 }  // namespace
 
 std::string RenderMetrics(Server& server, const Access& access) {
@@ -238,6 +251,10 @@ std::string RenderMetrics(Server& server, const Access& access) {
   Node& node = server.node();
   const Call call(server.executor(), absl::Now() + absl::Seconds(2));
   for (const std::string& name : node.JobNames()) {
+    if (node.served() != nullptr) {
+      if (const auto job = node.served()->Find(name)) ExposeServed(name, *job, out);
+      continue;
+    }
     v1::DescribeJobRequest request;
     request.set_job(name);
     v1::DescribeJobResponse job;

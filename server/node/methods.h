@@ -24,7 +24,11 @@ struct Method {
 
 // Those of paramd.v1.ParameterService.
 std::span<const Method> ParameterMethods();
+// The same, but for a follower with its own handlers, which refuse all but reads.
+std::span<const Method> ParameterMethodsOf(const Node& node);
 // Those of paramd.peer.v1.PeerService.
 std::span<const Method> PeerMethods();
+// Those of paramd.serving.v1.ServingService.
+std::span<const Method> ServingMethods();
 
 }  // namespace paramd::server

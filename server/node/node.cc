@@ -45,7 +45,13 @@ Node::Node(const Options& options)
               .folder = options.folder,
               .least_saving_bytes = options.least_saving_bytes},
              tasks_, [this](const peer::Notice& notice) { SendToLeader(notice); }) {
-  if (id_ == map_.leader()) return;
+  if (options.changes != nullptr) {
+    served_ =
+        std::make_unique<ServedJobs>(ServedJobs::Options{options.follows, options.changes,
+                                                         options.peers, options.advertised_address},
+                                     shard_.resources(), tasks_);
+  }
+  if (id_ == map_.leader() || served_ != nullptr) return;
   follower_ = std::make_unique<Follower>(
       Follower::Options{hello_, map_.leader(), options.dialer, options.on_refusal}, shard_);
 }
@@ -53,6 +59,7 @@ Node::Node(const Options& options)
 Node::~Node() = default;
 
 absl::Status Node::Start() {
+  if (served_ != nullptr) return absl::OkStatus();
   if (follower_ != nullptr) return follower_->Start();
   PARAMD_ASSIGN_OR_RETURN(leader_, LeaderHost::Create(hello_, map_, seed_, shard_, tasks_));
   leader_->Start();
@@ -66,7 +73,7 @@ void Node::SendToLeader(const peer::Notice& notice) {
 
 Task<absl::Status> Node::PrepareForStop(const Call& call) {
   is_stopping_ = true;
-  if (shard_.resources().folder == nullptr) co_return absl::OkStatus();
+  if (shard_.resources().folder == nullptr || served_ != nullptr) co_return absl::OkStatus();
   if (follower_ != nullptr) co_return co_await follower_->AwaitRelease(call);
   const request::PrepareForStop stop;
   co_return (co_await leader_->Ask(stop, call)).status();
@@ -83,16 +90,19 @@ Task<> Node::Stop() {
 
 absl::StatusOr<LeaderHost*> Node::RequireLeader() {
   if (leader_ != nullptr) return leader_.get();
+  if (served_ != nullptr) return served_->Refuse("take this call");
   return Forbidden("this call goes to shard 0, at %s", addresses()[IndexOf(map_.leader())]);
 }
 
 absl::Status Node::CheckReady() const {
   if (is_stopping_) return absl::UnavailableError("the shard is stopping");
+  if (served_ != nullptr) return served_->CheckReady();
   if (follower_ == nullptr || follower_->has_joined()) return absl::OkStatus();
   return absl::UnavailableError("the shard has not joined shard 0 yet");
 }
 
 bool Node::IsConnected() const {
+  if (served_ != nullptr) return served_->IsConnected();
   if (follower_ != nullptr) return follower_->is_connected();
   return leader_->Read(
       [](const Leader& leader, absl::Time /*now*/) { return leader.CheckConnected().ok(); });
@@ -106,7 +116,11 @@ std::vector<std::string> Node::addresses() const {
 v1::GetClusterResponse Node::DescribeCluster() const {
   v1::GetClusterResponse response;
   response.set_shard(IndexOf(id_));
-  for (std::string& address : addresses()) response.add_addresses(std::move(address));
+  if (served_ != nullptr) {
+    served_->DescribeCluster(response);
+  } else {
+    for (std::string& address : addresses()) response.add_addresses(std::move(address));
+  }
   response.set_version(hello_.version());
   response.set_instruction_set(hello_.instruction_set());
   response.set_threads(threads_.threads());
@@ -120,12 +134,14 @@ v1::GetClusterResponse Node::DescribeCluster() const {
 }
 
 std::vector<std::string> Node::JobNames() const {
+  if (served_ != nullptr) return served_->JobNames();
   if (follower_ != nullptr) return follower_->JobNames();
   return leader_->Read([](const Leader& leader, absl::Time /*now*/) { return leader.JobNames(); });
 }
 
 Task<absl::Status> Node::DescribeJob(const v1::DescribeJobRequest& request, const Call& call,
                                      v1::DescribeJobResponse& response) {
+  if (served_ != nullptr) co_return co_await served_->DescribeJob(request, call, response);
   PARAMD_CO_ASSIGN_OR_RETURN(const auto job, shard_.Find(request.job(), request.cursor()));
   PARAMD_CO_ASSIGN_OR_RETURN(const ShardJob::View view,
                              co_await job->AwaitApplied(request.cursor().position(), call));

@@ -12,6 +12,7 @@
 #include "server/node/stream.h"
 #include "server/node/traffic.h"
 #include "server/records/cluster_map.h"
+#include "server/serving/served_jobs.h"
 #include "server/shard/shard.h"
 #include "server/storage/row_budget.h"
 
@@ -20,8 +21,9 @@ namespace paramd::server {
 class Follower;
 class LeaderHost;
 
-// One server process without its network: a shard, and either the leader or a link to it. Its
-// requests come through methods.h. Call Start first and Stop last. Thread-safe.
+// One server process without its network: a shard, and either the leader or a link to it. With
+// --follow it has ServedJobs instead. Its requests come through methods.h. Call Start first and
+// Stop last. Thread-safe.
 class Node {
  public:
   // What the pointers lead to must outlive the node.
@@ -50,6 +52,9 @@ class Node {
     LeaderDialer* dialer = nullptr;
     // Called, on any thread, if the leader refuses this node for good.
     std::function<void(const absl::Status&)> on_refusal;
+    // For a read-only follower: the address that it follows, and how it reads from there.
+    std::string follows = {};
+    ChangeSource* changes = nullptr;
   };
 
   explicit Node(const Options& options);
@@ -68,6 +73,8 @@ class Node {
   Shard& shard() { return shard_; }
   Traffic& traffic() { return traffic_; }
   ReceiptBox& receipts() { return receipts_; }
+  // Null unless it is a shard of a read-only follower.
+  ServedJobs* served() const { return served_.get(); }
   // Null unless this node leads.
   LeaderHost* leader() { return leader_.get(); }
   // The same, or an error that says where the leader is.
@@ -107,6 +114,7 @@ class Node {
   // Exactly one of these, once it has started.
   std::unique_ptr<LeaderHost> leader_;
   std::unique_ptr<Follower> follower_;
+  std::unique_ptr<ServedJobs> served_;
   Traffic traffic_;
   std::atomic<bool> is_stopping_ = false;
   std::atomic<int> weight_senders_ = 0;

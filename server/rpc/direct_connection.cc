@@ -170,7 +170,7 @@ Task<absl::Status> DirectConnection::ServeCall() {
   messages_read_ = 0;
   has_read_last_ = false;
 
-  const std::span<const Method> methods = ParameterMethods();
+  const std::span<const Method> methods = ParameterMethodsOf(context_.gate.node());
   const auto method = std::ranges::find(methods, call_.method(), &Method::name);
   absl::Status status;
   if (method != methods.end() && method->carries_weights) {

@@ -30,6 +30,7 @@ namespace paramd::server {
 namespace {
 
 constexpr char kPeerService[] = "paramd.peer.v1.PeerService";
+constexpr char kServingService[] = "paramd.serving.v1.ServingService";
 // Calls that are still moving data after this are cancelled.
 constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Half of what MemoryPool leaves for the process.
@@ -148,11 +149,13 @@ class NetworkServer final : public Server {
     builder_.RegisterService(&parameter_service_);
     builder_.RegisterService(&health_service_);
     if (has_peers) builder_.RegisterService(&peer_service_);
+    if (has_peers) builder_.RegisterService(&serving_service_);
     server_ = builder_.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC's server does not start");
     parameter_service_.Start(gate_, network_->queue());
     health_service_.Start(gate_, network_->queue());
     if (has_peers) peer_service_.Start(gate_, network_->queue());
+    if (has_peers) serving_service_.Start(gate_, network_->queue());
     // Last, since whoever can connect takes the shard for started.
     PARAMD_RETURN_IF_ERROR(listener_.Bind(options.listen));
     listener_.Start({
@@ -181,9 +184,10 @@ class NetworkServer final : public Server {
   std::optional<Poller> poller_;
   Listener listener_;
   DirectService direct_;
-  MethodService parameter_service_{kParameterService, ParameterMethods()};
+  MethodService parameter_service_{kParameterService, ParameterMethodsOf(node_)};
   MethodService health_service_{kHealthService, HealthMethods()};
   MethodService peer_service_{kPeerService, PeerMethods()};
+  MethodService serving_service_{kServingService, ServingMethods()};
   std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<Acceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;

@@ -219,10 +219,8 @@ Task<absl::Status> ScanRows(const v1::ScanRowsRequest& request, const ShardJob::
   co_return status;
 }
 
-absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
-                         const Model& model, v1::DescribeJobResponse& response) {
-  PARAMD_ASSIGN_OR_RETURN(*response.mutable_rates(), job.Rates({}));
-  *response.mutable_cursor() = response.rates().cursor();
+void DescribeModel(const v1::DescribeJobRequest& request, const Model& model,
+                   v1::DescribeJobResponse& response) {
   if (model.layout.message().revision() != request.known_revision()) {
     *response.mutable_layout() = model.layout.message();
   }
@@ -247,6 +245,13 @@ absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& 
     holding.set_disk_rows(table.rows()->cold_size());
     holding.set_disk_reads(table.rows()->disk_reads());
   }
+}
+
+absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
+                         const Model& model, v1::DescribeJobResponse& response) {
+  PARAMD_ASSIGN_OR_RETURN(*response.mutable_rates(), job.Rates({}));
+  *response.mutable_cursor() = response.rates().cursor();
+  DescribeModel(request, model, response);
   for (const auto& [name, value] : job.metrics()) (*response.mutable_metrics())[name] = value;
   return absl::OkStatus();
 }

@@ -52,6 +52,9 @@ using SendRows = std::function<Task<absl::Status>(const v1::ScanRowsResponse&)>;
 Task<absl::Status> ScanRows(const v1::ScanRowsRequest& request, const ShardJob::View& view,
                             Executor& executor, const SendRows& send);
 
+// The layout, and what the shard holds of each tensor and table.
+void DescribeModel(const v1::DescribeJobRequest& request, const Model& model,
+                   v1::DescribeJobResponse& response);
 // All but the workers, which only the leader knows.
 absl::Status DescribeJob(const v1::DescribeJobRequest& request, const ShardJob& job,
                          const Model& model, v1::DescribeJobResponse& response);

@@ -22,6 +22,12 @@ affinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       - topologyKey: kubernetes.io/hostname
         labelSelector: {matchLabels: {team: ranking}}
+follower:
+  enabled: true
+  shards: 2
+  jobs: [ranking, retrieval]
+  extraArgs: [--follow-interval=1]
+  nodeSelector: {pool: serving}
 worker:
   enabled: true
   timeout: 3600

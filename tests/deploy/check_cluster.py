@@ -315,6 +315,10 @@ def test_the_services_of_the_compose_file_train_and_keep_their_credentials(node,
             temporary=service.get("tmpfs", []),
         )
 
+    def followed_steps():
+        status = json.loads(running["follower"].run("paramd", "status", "--json").stdout)
+        return [job["step"] for job in status["jobs"]]
+
     handed_out = []
     for _ in range(2):
         for name in services:
@@ -325,7 +329,9 @@ def test_the_services_of_the_compose_file_train_and_keep_their_credentials(node,
         config = status["jobs"][0]["config"]
         assert (len(status["shards"]), config["mode"]["workers"]) == (2, 2)
         assert config["durability"] == "log"
-        assert [running[name].stop(150) for name in ["shard-1", "shard-0"]] == [0, 0]
+        trained = [job["step"] for job in status["jobs"]]
+        eventually(lambda: followed_steps() == trained)  # noqa: B023
+        assert [running[name].stop(150) for name in ["follower", "shard-1", "shard-0"]] == [0] * 3
         files = (tmp_path / "worker-credentials").iterdir()
         handed_out.append({path.name: path.read_text() for path in files})
     assert handed_out[0] == handed_out[1]

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from support.common import ROOT, run_paramd
 
 import paramd
@@ -65,6 +66,35 @@ def test_the_default_secrets_secure_any_number_of_shards(tmp_path):
     assert manifests.count("\nkind: Secret\n") == manifests.count("\nimmutable: true\n") == 2
 
 
+def test_the_follower_has_a_certificate_for_its_names_and_only_the_read_token(tmp_path):
+    manifests = render("--set=follower.enabled=true,follower.replicas=2")
+    objects = {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(manifests)}
+    for secret in ("paramd", "paramd-tls"):
+        for name, content in objects["Secret", secret]["data"].items():
+            (tmp_path / name).write_bytes(base64.b64decode(content))
+    pod = objects["StatefulSet", "paramd-follower"]["spec"]["template"]["spec"]
+    [auth] = [volume["secret"] for volume in pod["volumes"] if volume["name"] == "auth"]
+    assert [item["key"] for item in auth["items"]] == ["read-token"]
+    flags = [
+        f"--{one['name'][7:].lower().replace('_', '-')}={tmp_path / Path(one['value']).name}"
+        for one in pod["containers"][0]["env"]
+        if one["value"].startswith("/etc/paramd/")
+    ]
+    with (
+        paramd.LocalCluster(flags=[f"--credentials={tmp_path}"]) as cluster,
+        paramd.LocalCluster(flags=[*flags, f"--follow={cluster.address}"]) as follower,
+    ):
+        paramd.connect(cluster.address, credentials=tmp_path).open_job("j", optimizer={"lr": 1})
+        for name in ("paramd-follower", "paramd-follower-7.paramd-follower-pods"):
+            client = paramd.connect(
+                follower.address,
+                token_file=tmp_path / "read-token",
+                tls_ca=tmp_path / "ca.crt",
+                tls_server_name=f"{name}.training.svc.cluster.local",
+            )
+            assert client.open_job("j").step == 0
+
+
 def test_only_insecure_turns_tls_off_and_then_at_both_ends():
     manifests = render("--set=insecure=true,worker.enabled=true")
     assert manifests.count("PARAMD_INSECURE") == manifests.count("PARAMD_TOKEN_FILE") == 2
@@ -102,6 +132,7 @@ def test_long_releases_that_begin_alike_get_names_of_their_own():
         ("shards=0", "shards"),
         ("shard=3", "shard"),
         ("insecure=true,tls.existingSecret=s", "insecure turns TLS off"),
+        ("follower.shards=2,follower.replicas=2", "not both"),
         ("worker.timeout=-1", "timeout"),
         ("tls.mutual=true", "tls.mutual needs tls.existingSecret"),
         ("tls.mutual=true,tls.existingSecret=s,worker.enabled=true", "worker.tlsSecret"),

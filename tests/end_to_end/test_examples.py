@@ -21,6 +21,18 @@ def test_the_demo_beats_its_baseline_with_all_three_optimizers():
     assert all(float(error) < baseline - 0.05 for error in errors.values())
 
 
+def test_a_follower_serves_a_table_beyond_memory_although_a_shard_is_killed():
+    example = ROOT / "examples/recommender/serve.py"
+    output = run(sys.executable, example, "--steps=80", "--memory=24")
+    first, _, last = map(float, re.findall(r"(\S+)%", output))
+    assert first < 55
+    assert last > 80
+    assert int(re.search(r"users: (\d+) MiB on each shard of 24", output)[1]) > 24
+    # The regulars, and the visitors of the last 60 steps.
+    assert f"agree on {1000 + 60 * 1024} users" in output
+    assert "agree on 500 items" in output
+
+
 def test_a_cpp_project_finds_and_uses_the_installed_package(clients, tmp_path):
     prefix, build = tmp_path / "prefix", tmp_path / "build"
     run("cmake", "--install", ROOT / "build", "--prefix", prefix)
@@ -40,7 +52,11 @@ def test_a_cpp_project_finds_and_uses_the_installed_package(clients, tmp_path):
 
 @pytest.mark.parametrize(
     ("page", "expected"),
-    [("clients", "200 [ 1. -2.  3.]\n"), ("tables", "[7] (1, 4)\n")],
+    [
+        ("clients", "200 [ 1. -2.  3.]\n"),
+        ("tables", "[7] (1, 4)\n"),
+        ("serving", "[[1.0, 2.0], [0.0, 0.0]] 1\n"),
+    ],
 )
 def test_a_pages_program_prints_what_it_should(page, expected):
     assert run(sys.executable, "-c", program_in(f"docs/{page}.md")) == expected

@@ -1,5 +1,6 @@
 #include "client/cpp/data/job_status.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -87,6 +88,9 @@ absl::StatusOr<JobStatus> DescribeJob(const Cluster& cluster,
   for (const v1::DescribeJobResponse& response : responses) {
     AddHoldings(response.tensors(), status.tensors);
     AddHoldings(response.tables(), status.tables);
+    if (response.has_lag_seconds()) {
+      status.lag_seconds = std::max(status.lag_seconds.value_or(0), response.lag_seconds());
+    }
   }
   for (TableStatus& table : status.tables) table.rows = table.parameters / table.dim;
   return status;

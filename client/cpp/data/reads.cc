@@ -18,6 +18,29 @@ constexpr int64_t kNoStep = std::numeric_limits<int64_t>::max();
 // The ids of one request. A larger lookup takes more than one round trip.
 constexpr size_t kLookupRequestBytes = kMaxRequestBytes / 2;
 
+// A lookup of several round trips takes so long that a follower may always have moved on.
+constexpr int kMaxLongLookups = 3;
+
+// Where in the job the answers to one read are from.
+struct AnswerRange {
+  template <class Response>
+  void Add(const Response& response) {
+    is_mixed |= position != kNoStep && position != response.position();
+    step = std::min(step, response.step());
+    position = std::min(position, response.position());
+  }
+  // A follower's shards take each step within moments of each other, so a retry soon succeeds.
+  absl::Status CheckOneStep(const Cluster& cluster) const {
+    if (!is_mixed || !cluster.is_follower()) return absl::OkStatus();
+    return absl::AbortedError("the follower's shards are at different steps");
+  }
+
+  // The least.
+  int64_t step = kNoStep;
+  int64_t position = kNoStep;
+  bool is_mixed = false;
+};
+
 struct LookupCall {
   v1::LookupStreamRequest request;
   v1::LookupStreamResponse response = {};
@@ -49,23 +72,22 @@ absl::StatusOr<int64_t> Pull(Session& session, const JobLayout& layout,
     questions.push_back({shard, &request, &responses.emplace_back(), &readers.emplace_back()});
   }
 
-  int64_t step = kNoStep;
-  int64_t position = kNoStep;
+  AnswerRange range;
   PARAMD_RETURN_IF_ERROR(session.RetryRead(deadline, [&] {
     sink.Restart();
-    step = position = kNoStep;
+    range = {};
     return cluster.ReadOnce("PullStream", questions, deadline, [&](int question) {
-      step = std::min(step, responses[question].step());
-      position = std::min(position, responses[question].position());
+      range.Add(responses[question]);
+      PARAMD_RETURN_IF_ERROR(range.CheckOneStep(cluster));
       return sink.Take(responses[question].weights(), readers[question]);
     });
   }));
   PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
-  if (step != kNoStep && !options.average) {
-    session.tensors_step = step;
-    session.reads.NoteTensors(out, step, position);
+  if (range.step != kNoStep && !options.average) {
+    session.tensors_step = range.step;
+    session.reads.NoteTensors(out, range.step, range.position);
   }
-  return StepOrPresent(session, step);
+  return StepOrPresent(session, range.step);
 }
 
 absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out,
@@ -78,11 +100,15 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
   blank.set_average(options.average);
   blank.set_type(DataTypeOf(session.pull_type));
 
-  int64_t step = kNoStep;
-  int64_t position = kNoStep;
+  // Of the round trips so far, of the one that is under way, and of both.
+  AnswerRange range;
+  AnswerRange trip;
+  AnswerRange with_trip;
   bool has_unasked = true;
   const auto ask_once = [&] {
     sink.Restart();
+    trip = {};
+    with_trip = range;
     std::deque<LookupCall> calls;
     std::vector<Cluster::Question> questions;
     has_unasked = false;
@@ -95,21 +121,33 @@ absl::StatusOr<int64_t> Lookup(Session& session, const std::vector<RowsOut>& out
     }
     return cluster.ReadOnce("LookupStream", questions, deadline, [&](int question) {
       const LookupCall& call = calls[question];
-      step = std::min(step, call.response.step());
-      position = std::min(position, call.response.position());
+      trip.Add(call.response);
+      with_trip.Add(call.response);
+      PARAMD_RETURN_IF_ERROR(trip.CheckOneStep(cluster));
       return sink.Take(questions[question].shard, call.response.weights(), call.reader);
     });
   };
-  while (has_unasked) {
+  for (int tries = 1; has_unasked;) {
     PARAMD_RETURN_IF_ERROR(session.RetryRead(deadline, ask_once));
     PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
     sink.Keep();
+    range = with_trip;
+    if (range.CheckOneStep(cluster).ok()) continue;
+    if (++tries > kMaxLongLookups) {
+      return Exhausted(
+          "the follower took a new step during each of %d tries of this lookup; ask each of its "
+          "shards for fewer than %d ids a call",
+          kMaxLongLookups, kLookupRequestBytes / sizeof(int64_t));
+    }
+    PARAMD_ASSIGN_OR_RETURN(sink, RowSink::Open(*layout, out, options, session.pull_type));
+    range = {};
+    has_unasked = true;
   }
-  if (step != kNoStep && !options.average) {
-    session.rows_step = step;
-    session.reads.NoteRows(out, step, position);
+  if (range.step != kNoStep && !options.average) {
+    session.rows_step = range.step;
+    session.reads.NoteRows(out, range.step, range.position);
   }
-  return StepOrPresent(session, step);
+  return StepOrPresent(session, range.step);
 }
 
 }  // namespace paramd::client

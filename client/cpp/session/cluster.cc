@@ -84,8 +84,9 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
     request.set_wait_until_formed(true);
     v1::GetClusterResponse answer;
     PARAMD_RETURN_IF_ERROR(one.Ask("GetCluster", {{0, &request, &answer}}, deadline));
+    const v1::GetClusterResponse& first = answers.empty() ? answer : answers.begin()->second;
     if (answer.shard() < 0 || answer.shard() >= answer.addresses_size() ||
-        (!answers.empty() && answer.addresses_size() != answers.begin()->second.addresses_size())) {
+        answer.addresses_size() != first.addresses_size() || answer.follows() != first.follows()) {
       return Invalid("%s is not a shard of the same cluster as the addresses before it", address);
     }
     const auto [entry, is_new] = dialled.emplace(answer.shard(), one.link(0));
@@ -112,7 +113,8 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
     PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(links.back().address));
   }
   const absl::Duration timeout = options.timeout.value_or(kAbsenceTimeout);
-  return std::shared_ptr<const Cluster>(new Cluster(std::move(options), timeout, std::move(links)));
+  return std::shared_ptr<const Cluster>(
+      new Cluster(std::move(options), timeout, std::move(links), !answers[0].follows().empty()));
 }
 
 absl::Duration Cluster::disk_timeout() const {

@@ -38,6 +38,8 @@ class Cluster {
                                                                 ClientOptions options);
 
   int shard_count() const { return static_cast<int>(links_.size()); }
+  // Then each shard answers a read from one step, and all of a read must be from the same.
+  bool is_follower() const { return is_follower_; }
   const Link& link(int shard) const { return links_[shard]; }
   const Interrupt& interrupt() const { return options_.interrupt; }
   const Log& log() const { return options_.log; }
@@ -76,10 +78,12 @@ class Cluster {
   }
 
  private:
-  Cluster(ClientOptions options, absl::Duration timeout, std::vector<Link> links)
+  Cluster(ClientOptions options, absl::Duration timeout, std::vector<Link> links,
+          bool is_follower = false)
       : options_(std::move(options)),
         timeout_(timeout),
         links_(std::move(links)),
+        is_follower_(is_follower),
         waits_(options_.log, timeout) {}
 
   absl::Status AskOn(Calls& calls, const char* method, const std::vector<Question>& questions,
@@ -93,6 +97,7 @@ class Cluster {
   const ClientOptions options_;
   const absl::Duration timeout_;
   const std::vector<Link> links_;
+  const bool is_follower_;
   mutable WaitLog waits_;
 };
 

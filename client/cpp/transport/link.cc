@@ -28,7 +28,7 @@ absl::Status CheckNotForked() {
 }
 
 std::string MethodPath(const char* method) {
-  return absl::StrCat("/paramd.v1.ParameterService/", method);
+  return method[0] == '/' ? method : absl::StrCat("/paramd.v1.ParameterService/", method);
 }
 
 Link::Link(int shard, std::string address, std::shared_ptr<Credentials> credentials, DataPath path)

@@ -20,7 +20,7 @@ inline constexpr absl::Duration kLongestDeadline = absl::Hours(24 * 365);
 // Fails in a child that was forked after the first connection, where gRPC would hang.
 absl::Status CheckNotForked();
 
-// The name that gRPC knows a method of ParameterService by.
+// The name that gRPC knows a method of ParameterService by. One of another service is given so.
 std::string MethodPath(const char* method);
 
 class DirectPool;

@@ -57,6 +57,8 @@ class Job(Weights):
         self.rank = core.rank
         self.bookmark = core.bookmark
         """That of this rank's last applied push, when the job was opened."""
+        self.step_read: int | None = None
+        """The step that the last `pull` or `lookup` showed. On a follower it showed no other."""
         self.before_saving: Callable[[], None] | None = None
         """Called first by `checkpoint`, and by the client's `export` of this job."""
         client._jobs.add(self)
@@ -434,7 +436,8 @@ class Job(Weights):
 
     def _read(self, read: Callable[[], int]) -> None:
         seen = self._step_seen
-        self._check_not_behind(read(), seen)
+        self.step_read = step = read()
+        self._check_not_behind(step, seen)
 
     def _checkpoint(self, tag: str | None) -> CheckpointInfo:
         """Of the job as it is, without `before_saving`."""

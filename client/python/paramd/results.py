@@ -122,6 +122,8 @@ class JobStatus:
     """What keeps the job from being saved, such as checkpoints that fail. Empty if all is well."""
     disk_wait: float
     """The share of the last seconds, from 0 to 1, in which applied writes waited for a disk."""
+    lag_seconds: float | None = None
+    """From a follower: how long ago the job is last known to have been as it is served."""
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,7 @@ def rates_from_core(plain: tuple[int, list[tuple[str, list[float], bool]]]) -> R
 
 
 def status_from_core(plain: tuple[Any, ...]) -> JobStatus:
-    name, config, plain_rates, tensors, tables, workers, metrics, faults, disk_wait = plain
+    name, config, plain_rates, tensors, tables, workers, *others = plain
     rates = rates_from_core(plain_rates)
     return JobStatus(
         name,
@@ -247,7 +249,5 @@ def status_from_core(plain: tuple[Any, ...]) -> JobStatus:
         {key: TensorStatus(key, tuple(shape), *rest) for key, shape, *rest in tensors},
         {table[0]: TableStatus(*table) for table in tables},
         [WorkerStatus(*worker) for worker in workers],
-        metrics,
-        faults,
-        disk_wait,
+        *others,
     )

@@ -75,6 +75,25 @@ podSecurityContext:
 # Pods then hold their volumes but run no server, so that files can be copied in and out.
 maintenance: false
 
+# A read-only server that follows the jobs, at SERVICE-follower.NAMESPACE.svc.CLUSTER_DOMAIN:7070.
+# A certificate of your own must be valid for that name, and with several shards also for
+# *.SERVICE-follower-pods.NAMESPACE.svc.CLUSTER_DOMAIN.
+follower:
+  enabled: false
+  replicas: 1 # Whole copies behind that name.
+  shards: 1 # Or the shards of one copy.
+  jobs: [] # All of them.
+  resources:
+    requests:
+      cpu: 1
+    limits:
+      memory: 4Gi
+  extraArgs: []
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
 # An example of a Job that trains under torchrun.
 worker:
   enabled: false

@@ -76,7 +76,7 @@ class JobsView {
     } finally {
       this.showShards(cluster, job);
     }
-    const curves = job && (await this.loadRates(job));
+    const curves = job && !cluster.follows && (await this.loadRates(job));
     const faults = job?.faults ?? [];
     update(byId("job-fault"), faults.map((fault) => html("div", {}, fault)));
     byId("job-fault").hidden = faults.length === 0;
@@ -84,7 +84,8 @@ class JobsView {
     if (!job) return;
     this.remember(job);
     this.showTiles(job, cluster);
-    this.showRates(job, curves);
+    byId("rate-chart").parentElement.hidden = !curves;
+    if (curves) this.showRates(job, curves);
     this.showPace();
     this.showDetails(job, cluster);
   }
@@ -141,12 +142,13 @@ class JobsView {
       byId("tiles"),
       tile("Step", formatCount(job.step), end == null ? "" : `the schedule ends at ${formatCount(end)}`),
       tile("Steps a second", pace == null ? "–" : formatNumber(pace, 3), pace > 0 && end > job.step ? `${formatSeconds((end - job.step) / pace)} to go` : ""),
-      job.config.durability === "log" && job.disk_wait != null &&
+      cluster.follows && tile("Lag", formatSeconds(job.lag_seconds), `behind ${cluster.follows}`),
+      !cluster.follows && job.config.durability === "log" && job.disk_wait != null &&
         tile("Waits for the disk", `${Math.round(100 * job.disk_wait)}%`, job.disk_wait >= 0.5 ? "the log's disk sets the pace" : "of the last 10 s"),
       tile("Learning rate", formatNumber(job.rates.default), [optimizer.type, schedule?.type].filter(Boolean).join(", ")),
-      tile("Workers", formatCount(job.workers?.filter((one) => one.role === "worker").length), mode.workers ? `sync, of ${mode.workers}` : mode.type),
+      !cluster.follows && tile("Workers", formatCount(job.workers?.filter((one) => one.role === "worker").length), mode.workers ? `sync, of ${mode.workers}` : mode.type),
       tile("Memory", formatBytes(job.memory_bytes), isWhole ? `${formatCount(job.parameters)} parameters` : "without the shards that are down"),
-      tile("Last checkpoint", saved ? `${formatSeconds(saved.age_seconds)} ago` : "–", saved ? `of step ${formatCount(saved.step)}` : cluster.shard === 0 ? "none since the job started" : "see shard 0's page"),
+      !cluster.follows && tile("Last checkpoint", saved ? `${formatSeconds(saved.age_seconds)} ago` : "–", saved ? `of step ${formatCount(saved.step)}` : cluster.shard === 0 ? "none since the job started" : "see shard 0's page"),
     );
   }
 
@@ -178,7 +180,7 @@ class JobsView {
     update(
       byId("workers"),
       table(["Who", ">Pushes", ">Lag", ">Staleness", ">Idle", ">Id"], job.workers ?? [], workerCells,
-        job.workers ? "Nobody has this job open." : "Unknown, since shard 0 does not answer."),
+        cluster.follows ? "A follower keeps no list of its readers." : job.workers ? "Nobody has this job open." : "Unknown, since shard 0 does not answer."),
       job.workers?.length > 0 && html("p", { class: "quiet" }, cluster.shard === 0
         ? "Lag: steps since its last push. Staleness: how many steps old that push's weights were."
         : "Only shard 0's page shows lag and staleness."),

@@ -164,13 +164,20 @@ def test_callers_cannot_make_series_without_bound(watched):
 
 @pytest.fixture(scope="module")
 def exposition(tmp_path_factory):
-    """From a shard that has all there is."""
+    """From a shard that has all there is, and what its follower adds."""
     folder = tmp_path_factory.mktemp("whole")
     secrets = SecretsFolder(folder / "secrets")
     with paramd.LocalCluster(1, folder / "data", http=True, flags=secrets.flags("tls")) as cluster:
         client = paramd.connect(cluster.address, **secrets.arguments("tls"))
         client.open_job("j", optimizer=SGD, tables={"t": {"dim": 1}}).report_metric(1)
-        return Site(cluster.http_addresses[0], tls=secrets.context()).get("/metrics").text
+        flags = [*secrets.flags("tls"), f"--follow={cluster.address}"]
+        with paramd.LocalCluster(http=True, flags=flags) as follower:
+            paramd.connect(follower.address, **secrets.arguments("tls")).open_job("j")
+            own, served = (
+                Site(one.http_addresses[0], tls=secrets.context()).get("/metrics").text
+                for one in (cluster, follower)
+            )
+    return own + "".join(re.findall(r".*paramd_follower_.*\n", served))
 
 
 def named_in(text):
@@ -216,6 +223,7 @@ TROUBLES = {
         "paramd_job_checkpoint_age_seconds": ("0+120x60", "0+120x60"),
         "paramd_job_steps_since_checkpoint": ("0x60", "0+9x60"),
     },
+    "FollowerLags": {"paramd_follower_lag_seconds": ("1x58 90 150", "1x30 0+60x30")},
     "MemoryNearlyFull": {
         "paramd_memory_used_bytes": ("50x58 99 99", "50x30 95x30"),
         "paramd_memory_limit_bytes": ("100x60", "100x60"),

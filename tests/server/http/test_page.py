@@ -127,6 +127,18 @@ def test_the_jobs_view_follows_a_job(page, cluster, server):
     assert {url.split("/")[2] for url in requested} == {cluster.http_addresses[0]}
 
 
+def test_a_follower_shows_its_step_and_lag(page, cluster, server):
+    server.open_job("served", optimizer="sgd", tables={"t": {"dim": 4}}, start_step=7)
+    flags = [f"--follow={cluster.address}", "--follow-jobs=served"]
+    with paramd.LocalCluster(http=True, flags=flags) as follower:
+        paramd.connect(follower.address).open_job("served")
+        page.get(f"http://{follower.http_addresses[0]}/")
+        eventually(lambda: page.texts("#tiles .value")[:1] == ["7"])
+        assert f"behind {cluster.address}" in page.texts("#tiles")[0]
+        assert page.texts("#holdings td")[:2] == ["t", "table"]
+    server.delete_job("served")
+
+
 def test_workers_are_unknown_while_shard_0_is_silent(page):
     with (
         paramd.LocalCluster(2, http=True) as cluster,

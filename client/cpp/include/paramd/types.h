@@ -201,6 +201,9 @@ struct JobStatus {
   double disk_wait = 0;
   // The lowest step that a load has moved the job back to since its last recovery.
   std::optional<int64_t> rolled_back_to;
+  // From a follower: how long ago the job is last known to have been as it is served. Its `faults`
+  // say what keeps it from following.
+  std::optional<double> lag_seconds;
 };
 
 struct AcceptedLoss {

@@ -23,6 +23,18 @@ app.kubernetes.io/component: shard
 app.kubernetes.io/component: worker
 {{- end }}
 
+{{- define "paramd.followerLabels" -}}
+{{ include "paramd.labels" . }}
+app.kubernetes.io/component: follower
+{{- end }}
+
+{{/* A selector for the shards and the follower. */}}
+{{- define "paramd.servers" -}}
+matchLabels: {{- include "paramd.labels" . | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [shard, follower]}
+{{- end }}
+
 {{- define "paramd.domain" -}}
 {{ include "paramd.name" . }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
 {{- end }}
@@ -35,6 +47,25 @@ app.kubernetes.io/component: worker
 {{- range $shard := until (int .Values.shards) }}
 {{- if $shard }},{{ end }}
 {{- include "paramd.name" $ }}-{{ $shard }}.{{ include "paramd.domain" $ }}:7070
+{{- end }}
+{{- end }}
+
+{{- define "paramd.followerName" -}}
+{{ include "paramd.name" . }}-follower
+{{- end }}
+
+{{- define "paramd.followerHost" -}}
+{{ include "paramd.followerName" . }}.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
+{{- end }}
+
+{{- define "paramd.followerDomain" -}}
+{{ include "paramd.followerName" . }}-pods.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}
+{{- end }}
+
+{{- define "paramd.followerPeers" -}}
+{{- range $shard := until (int .Values.follower.shards) }}
+{{- if $shard }},{{ end }}
+{{- include "paramd.followerName" $ }}-{{ $shard }}.{{ include "paramd.followerDomain" $ }}:7070
 {{- end }}
 {{- end }}
 
@@ -70,7 +101,7 @@ immutable: true
 {{- end }}
 {{- end }}
 
-{{/* The settings that the pods of shards and of workers share. */}}
+{{/* The settings that all pods share. */}}
 {{- define "paramd.pod" -}}
 automountServiceAccountToken: false
 # A Service whose name begins with "paramd" would otherwise set PARAMD_* variables.
@@ -88,7 +119,64 @@ capabilities:
   drop: [ALL]
 {{- end }}
 
+{{/* These five are for the shards and the follower. */}}
+{{- define "paramd.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "paramd.probes" -}}
+{{- range $probe, $path := dict "livenessProbe" "/healthz" "readinessProbe" "/readyz" -}}
+{{ $probe }}:
+  httpGet:
+    path: {{ $path }}
+    port: http
+    scheme: {{ if $.Values.insecure }}HTTP{{ else }}HTTPS{{ end }}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: {{ if eq $path "/healthz" }}24{{ else }}2{{ end }}
+{{ end }}
+{{- end }}
+
+{{- define "paramd.serverEnvironment" -}}
+- {name: PARAMD_LISTEN, value: "0.0.0.0:7070"}
+- {name: PARAMD_HTTP_LISTEN, value: "0.0.0.0:7071"}
+- {name: PARAMD_DATA_DIR, value: /data}
+- {name: PARAMD_LOG_FORMAT, value: {{ .Values.logFormat }}}
+{{- if .Values.insecure }}
+- {name: PARAMD_INSECURE, value: "1"}
+{{- else }}
+- {name: PARAMD_TLS_CERT, value: /etc/paramd/tls/tls.crt}
+- {name: PARAMD_TLS_KEY, value: /etc/paramd/tls/tls.key}
+- {name: PARAMD_TLS_CA, value: /etc/paramd/tls/ca.crt}
+{{- end }}
+{{- if .Values.tls.mutual }}
+- {name: PARAMD_TLS_CLIENT_CA, value: /etc/paramd/tls/ca.crt}
+{{- end }}
+{{- end }}
+
+{{- define "paramd.serverMounts" -}}
+- {name: data, mountPath: /data}
+- {name: auth, mountPath: /etc/paramd/auth, readOnly: true}
+{{- if not .Values.insecure }}
+- {name: tls, mountPath: /etc/paramd/tls, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "paramd.tlsVolume" -}}
+{{- with include "paramd.tlsSecret" . -}}
+- name: tls
+  secret:
+    secretName: {{ quote . }}
+    # Not the CA's key.
+    items: [{key: ca.crt, path: ca.crt}, {key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
+{{- end }}
+{{- end }}
+
 {{- define "paramd.checkValues" -}}
+{{- if and (gt (int .Values.follower.shards) 1) (gt (int .Values.follower.replicas) 1) }}
+{{- fail "the follower can have several shards or several replicas, but not both" }}
+{{- end }}
 {{- if and .Values.insecure .Values.tls.existingSecret }}
 {{- fail "insecure turns TLS off, so it cannot go with tls.existingSecret" }}
 {{- end }}

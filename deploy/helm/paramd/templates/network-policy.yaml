@@ -5,8 +5,7 @@ metadata:
   name: {{ include "paramd.name" . }}
   labels: {{- include "paramd.shardLabels" . | nindent 4 }}
 spec:
-  podSelector:
-    matchLabels: {{- include "paramd.shardLabels" . | nindent 6 }}
+  podSelector: {{- include "paramd.servers" . | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 7070}, {port: 7071}]

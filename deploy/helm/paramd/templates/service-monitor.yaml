@@ -9,8 +9,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  selector:
-    matchLabels: {{- include "paramd.shardLabels" . | nindent 6 }}
+  selector: {{- include "paramd.servers" . | nindent 4 }}
   endpoints:
     - port: http
       path: /metrics

@@ -4,6 +4,9 @@
 {{- $data := $old.data | default dict }}
 {{- /* A wildcard, so that it serves any number of shards. */}}
 {{- $hosts := printf "*.%s" (include "paramd.domain" .) }}
+{{- if .Values.follower.enabled }}
+{{- $hosts = printf "%s,%s,*.%s" $hosts (include "paramd.followerHost" .) (include "paramd.followerDomain" .) }}
+{{- end }}
 {{- if ne (dig "metadata" "annotations" "paramd/hosts" "" $old) $hosts }}
 {{- $ca := "" }}
 {{- if $data }}
@@ -14,7 +17,7 @@
 {{- else }}
 {{- $ca = genCA (printf "paramd CA %s" (randNumeric 8)) 10950 }}
 {{- end }}
-{{- $own := genSignedCert "paramd shard" (list "127.0.0.1" "::1") (list $hosts "localhost") 3650 $ca }}
+{{- $own := genSignedCert "paramd shard" (list "127.0.0.1" "::1") (append (splitList "," $hosts) "localhost") 3650 $ca }}
 {{- $data = dict "ca.crt" (b64enc $ca.Cert) "ca.key" (b64enc $ca.Key) "tls.crt" (b64enc $own.Cert) "tls.key" (b64enc $own.Key) }}
 {{- end }}
 apiVersion: v1
