@@ -85,10 +85,11 @@ def measure(flags, title, exponent):
         # Whatever a shard does between its rounds counts too.
         pids = [one.pids[0] for one in (alone, followed, follower)]
         before = np.array([cpu_seconds(pid) for pid in pids])
-        rounds = []
+        rounds, seconds_alone = [], 0
         for _ in range(flags.rounds):
             batches = draw_ids(rng, flags.rows, exponent, flags.steps)
-            train(alone_job, batches, gradient)
+            _, acknowledged = train(alone_job, batches, gradient)
+            seconds_alone += acknowledged[-1] - acknowledged[0]
             rounds.append(lags_of_round(followed_job, served, batches, gradient))
         used = np.array([cpu_seconds(pid) for pid in pids]) - before
 
@@ -97,8 +98,9 @@ def measure(flags, title, exponent):
     steps = flags.rounds * flags.steps
     without, beside, own = 1e3 * used / steps
     print(
-        f"| {title} | {steps / sum(seconds):.0f} | {median:.2f} s | {p99:.2f} s | {without:.2f} ms "
-        f"| {beside:.2f} ms ({beside / without - 1:+.0%}) | {own:.2f} ms |",
+        f"| {title} | {median:.2f} s | {p99:.2f} s "
+        f"| {without:.2f} ms, {beside:.2f} ms ({beside / without - 1:+.0%}) "
+        f"| {steps / seconds_alone:.0f}, {steps / sum(seconds):.0f} | {own:.2f} ms |",
         flush=True,
     )
 
@@ -112,8 +114,8 @@ def main():
     parser.add_argument("--folder", help="where the data folders go")
     flags = parser.parse_args()
     print(
-        "| ids | steps a second | median lag | p99 lag | the shard's CPU a step | with a follower "
-        "| the follower's |\n|---|---|---|---|---|---|---|"
+        "| ids | median lag | p99 lag | the shard's CPU a step: alone, followed "
+        "| steps a second: alone, followed | the follower's CPU a step |\n|---|---|---|---|---|---|"
     )
     measure(flags, "Zipf(1.05)", 1.05)
     measure(flags, "uniform", 0)
