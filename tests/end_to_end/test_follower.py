@@ -72,6 +72,13 @@ def assert_serves(served, job):
     assert (served.step, served.learning_rate()) == (job.step, job.learning_rate())
 
 
+def slow_stub(address):
+    """Its window stays small. Otherwise gRPC may take in a whole stream that nobody reads."""
+    stub = Stub(address)
+    stub.channel = grpc.insecure_channel(address, [("grpc.http2.bdp_probe", 0)])
+    return stub
+
+
 def count(job, steps, ids=(1, 2, 3)):
     """With SGD, each of those rows of `t` then holds the job's step."""
     for _ in range(steps):
@@ -184,7 +191,7 @@ def test_a_slow_scan_shows_its_step_and_holds_up_no_later_one(clients, follow):
     follower, client = follow(clients[1])
     served = client.open_job("j")
     served.wait_for_step(1)
-    stub = Stub(follower.address)
+    stub = slow_stub(follower.address)
     scan = stub.ScanRows(job="j", table="t")
     answers = [next(scan)]
 
@@ -216,7 +223,7 @@ def test_a_stalled_reader_is_cut_off_when_it_costs_the_memory_for_later_steps(cl
     job.push(sparse={"t": (ids, ones)})
     follower, client = follow(clients[1], 1, "--memory-limit=36MiB")
     served = client.open_job("j")
-    stub = Stub(follower.address)
+    stub = slow_stub(follower.address)
     scan = stub.ScanRows(job="j", table="t")
     next(scan)
     for part in np.array_split(ids, 5):
