@@ -160,6 +160,13 @@ Task<absl::Status> LoadCheckpoint(const Path& checkpoint_folder, const v1::Check
                                   const ShardResources& resources, BulkWork& work) {
   FileSystem& files = resources.folder->files();
   const int stored_shards = checkpoint.files_size();
+  // Its writer may have died before it had synced the manifest's name, and a log is about to lead
+  // on from it.
+  if (resources.is_on_leader) {
+    const absl::Status synced = files.SyncFolder(checkpoint_folder);
+    if (!synced.ok() && !absl::IsNotFound(synced))
+      co_return absl::UnavailableError(synced.message());
+  }
   // The journals of several files would have to be merged.
   std::optional<int64_t> journals_through;
   if (cursor != nullptr && stored_shards == resources.partition_count) journals_through = position;

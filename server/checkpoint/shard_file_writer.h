@@ -1,5 +1,7 @@
 #pragma once
 
+#include "common/base/file.h"
+#include "paramd/v1/checkpoint.pb.h"
 #include "server/checkpoint/snapshot.h"
 #include "server/storage/shard_resources.h"
 

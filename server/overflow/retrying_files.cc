@@ -67,8 +67,9 @@ IOStatus RetryingFiles::NewWritableFile(const std::string& path,
   const IOStatus status = Retry([&] {
     absl::StatusOr<File> created = File::Create(path);
     is_folder_gone = absl::IsNotFound(created.status());
-    if (created.ok()) *file = std::make_unique<AppendedFile>(*this, *std::move(created));
-    return is_folder_gone ? absl::OkStatus() : created.status();
+    if (!created.ok()) return is_folder_gone ? absl::OkStatus() : created.status();
+    *file = std::make_unique<AppendedFile>(*this, *std::move(created));
+    return absl::OkStatus();
   });
   return is_folder_gone ? IOStatus::PathNotFound(path) : status;
 }

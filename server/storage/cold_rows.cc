@@ -218,13 +218,13 @@ absl::StatusOr<HostRows> ColdRows::Get(const View& view, std::span<const int64_t
 }
 
 absl::StatusOr<HostRows> ColdRows::Get(const View& view, std::vector<Listed> listed) const {
-  std::ranges::sort(listed);
+  std::sort(listed.begin(), listed.end());
   std::vector<int64_t> ids(listed.size());
   std::ranges::transform(listed, ids.begin(), &Listed::id);
   std::vector<uint32_t> batches;
   PARAMD_ASSIGN_OR_RETURN(HostRows rows, Get(view, ids, &batches));
   rows.Filter([&](size_t i) {
-    return std::ranges::binary_search(listed, Listed{rows.ids[i], batches[i]});
+    return std::binary_search(listed.begin(), listed.end(), Listed{rows.ids[i], batches[i]});
   });
   return rows;
 }

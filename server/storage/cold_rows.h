@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
@@ -39,7 +40,9 @@ class ColdRows {
   };
   // A row may have been put in several batches, and only its last counts.
   struct Listed {
-    auto operator<=>(const Listed&) const = default;
+    bool operator<(const Listed& other) const {
+      return std::pair(id, batch) < std::pair(other.id, other.batch);
+    }
     int64_t id;
     uint32_t batch;
   };

@@ -58,9 +58,9 @@ absl::StatusOr<int64_t> RowBudget::TakeFromOthers(const TieredRows* taker, int64
                                                   int64_t least_bytes) {
   std::vector<std::shared_ptr<TieredRows>> tables = LargestFirst();
   // A table that was given a share keeps it from the others, but not from a job that needs it.
-  const auto with_shares = std::ranges::stable_partition(
-      tables, [](const auto& table) { return !table->has_own_share(); });
-  if (taker != nullptr) tables.erase(with_shares.begin(), with_shares.end());
+  const auto with_shares = std::stable_partition(
+      tables.begin(), tables.end(), [](const auto& table) { return !table->has_own_share(); });
+  if (taker != nullptr) tables.erase(with_shares, tables.end());
   for (const std::shared_ptr<TieredRows>& table : tables) {
     const int64_t before = BytesOfSlots(*table);
     if (bytes <= 0 || table.get() == taker || before <= least_bytes) continue;

@@ -98,7 +98,7 @@ absl::StatusOr<HostRows> TieredRows::GetCold(std::span<const int64_t> ids) const
   return rows;
 }
 
-TieredRows::Promise TieredRows::Pin(std::shared_ptr<const StripedIds> ids, bool are_pinned) {
+TieredRows::Promise TieredRows::Pin(const std::shared_ptr<const StripedIds>& ids, bool are_pinned) {
   if (!resources_.row_budget.has_disk()) return nullptr;
   absl::ReleasableMutexLock lock(&pins_mu_);
   const auto place = pins_.insert(pins_.end(), ids);

@@ -61,7 +61,7 @@ class TieredRows : public std::enable_shared_from_this<TieredRows> {
 
   // For staging, in this order. While the first promise lasts, none of the rows leaves memory.
   // `are_pinned` says that they are already, and saves a wait.
-  Promise Pin(std::shared_ptr<const StripedIds> ids, bool are_pinned = false);
+  Promise Pin(const std::shared_ptr<const StripedIds>& ids, bool are_pinned = false);
   // The distinct ids that are not in memory.
   std::vector<int64_t> FindMissing(const StripedIds& ids) const;
   // Slots for so many rows, for which others may be spilled. `doing` is for errors.
