@@ -272,6 +272,8 @@ Task<absl::Status> CheckpointReads::Read(const v1::ReadCheckpointRequest& reques
   }
   co_await resources_.executor.SwitchTo(Lane::kBulk);
   const absl::Status status = co_await CatchErrors(ReadFiles(request, send, call));
+  if (absl::IsDataLoss(status) && !is_temporary)
+    resources_.folder->NoteDamagedFiles(checkpoint.job());
   co_await resources_.executor.SwitchTo(Lane::kCalls);
   co_return status;
 }

@@ -42,6 +42,16 @@ Path DataFolder::LogFolder(const std::string& job, uint64_t job_id) const {
   return JobFolder(job) / (kLogPrefix + ToHex(job_id));
 }
 
+void DataFolder::NoteDamagedFiles(const std::string& job) const {
+  const absl::MutexLock lock(&mu_);
+  with_damaged_files_.insert(job);
+}
+
+bool DataFolder::TakeDamagedFiles(const std::string& job) const {
+  const absl::MutexLock lock(&mu_);
+  return with_damaged_files_.erase(job) > 0;
+}
+
 // Every level is synced even if it exists, since another shard may have made it a moment ago.
 absl::Status DataFolder::Make(const Path& folder) const {
   PARAMD_RETURN_IF_ERROR(files_.MakeFolders(folder));

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "common/base/file_system.h"
 #include "server/log/log_segments.h"
 #include "server/records/records.h"
@@ -40,6 +42,10 @@ class DataFolder {
   LogPlace LogOf(const std::string& job, uint64_t job_id, int shard_count) const {
     return {&files_, LogFolder(job, job_id), shard_, shard_count};
   }
+  // A reader has found a checkpoint of the job damaged, so the next must build on none.
+  void NoteDamagedFiles(const std::string& job) const;
+  bool TakeDamagedFiles(const std::string& job) const;
+
   // Makes one of those, so that it survives a loss of power.
   absl::Status Make(const Path& folder) const;
 
@@ -72,6 +78,8 @@ class DataFolder {
   const int shard_;
   const std::unique_ptr<OpenFile> lock_;
   bool can_link_ = false;
+  mutable absl::Mutex mu_;
+  mutable std::set<std::string> with_damaged_files_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

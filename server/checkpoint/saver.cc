@@ -28,6 +28,14 @@ std::shared_ptr<Snapshot> SnapshotSince(const std::string& text, const ChangeCur
   return std::make_shared<Snapshot>(model, resources, options);
 }
 
+// Counts through the bases of this shard's file, and then comes the file itself.
+Path PathOfLink(const v1::Checkpoint& checkpoint, int link, const ShardResources& resources) {
+  const Path folder = resources.folder->CheckpointFolder(checkpoint.job(), checkpoint.id());
+  return link < checkpoint.files(resources.partition).bases_size()
+             ? BaseFilePath(folder, resources.partition, resources.partition_count, link)
+             : ShardFilePath(folder, resources.partition, resources.partition_count);
+}
+
 // Null unless it is worth while to build on the base.
 std::shared_ptr<Snapshot> SnapshotOnBase(const v1::Checkpoint& base, const ChangeCursor& present,
                                          const std::shared_ptr<const Model>& model,
@@ -36,11 +44,14 @@ std::shared_ptr<Snapshot> SnapshotOnBase(const v1::Checkpoint& base, const Chang
       base.files(resources.partition).bases_size() >= kMaxBases) {
     return nullptr;
   }
-  // Somebody may have removed it by hand.
-  const Path folder = resources.folder->CheckpointFolder(base.job(), base.id());
-  if (!resources.folder->files().Exists(
-          ShardFilePath(folder, resources.partition, resources.partition_count)))
-    return nullptr;
+  if (resources.folder->TakeDamagedFiles(base.job())) return nullptr;
+  // Reading them would take as long as a whole checkpoint, but somebody may have removed one.
+  const v1::CheckpointFile& last = base.files(resources.partition);
+  for (int i = 0; i <= last.bases_size(); ++i) {
+    const auto file = resources.folder->files().Stat(PathOfLink(base, i, resources));
+    if (!file.ok() || file->bytes != (i < last.bases_size() ? last.bases(i) : last).bytes())
+      return nullptr;
+  }
   std::shared_ptr<Snapshot> changes =
       SnapshotSince(base.change_cursor(), present, model, resources, {.has_journals = true});
   if (changes == nullptr) return nullptr;
@@ -54,17 +65,15 @@ absl::Status LinkBases(const v1::Checkpoint& base, const Path& folder,
                        const ShardResources& resources, v1::CheckpointFile& written) {
   const int shard = resources.partition;
   const int shards = resources.partition_count;
-  const Path source = resources.folder->CheckpointFolder(base.job(), base.id());
+
   const v1::CheckpointFile& last = base.files(shard);
   *written.mutable_bases() = last.bases();
   written.add_bases()->set_bytes(last.bytes());
   written.mutable_bases()->rbegin()->set_xxh64(last.xxh64());
   written.set_base_id(last.bases().empty() ? base.id() : last.base_id());
   for (int i = 0; i < written.bases_size(); ++i) {
-    const Path from = i < last.bases_size() ? BaseFilePath(source, shard, shards, i)
-                                            : ShardFilePath(source, shard, shards);
-    PARAMD_RETURN_IF_ERROR(
-        resources.folder->files().Link(from, BaseFilePath(folder, shard, shards, i)));
+    PARAMD_RETURN_IF_ERROR(resources.folder->files().Link(PathOfLink(base, i, resources),
+                                                          BaseFilePath(folder, shard, shards, i)));
   }
   return absl::OkStatus();
 }

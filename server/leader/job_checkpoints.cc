@@ -1,5 +1,6 @@
 #include "server/leader/job_checkpoints.h"
 
+#include <algorithm>
 #include "common/base/text.h"
 
 namespace paramd::server {
@@ -49,6 +50,16 @@ void JobCheckpoints::NoteLongLog(int64_t position) {
     position = sequence_.position();
   }
   schedule_.NoteLongLog(position);
+}
+
+bool JobCheckpoints::MayBuildOnBase(CheckpointPurpose purpose, const std::string& tag) const {
+  // One with a tag is for keeping, so it is one file on each shard.
+  if (!base_ || !tag.empty() || purpose == CheckpointPurpose::kSnapshot ||
+      purpose == CheckpointPurpose::kCompaction) {
+    return false;
+  }
+  // Before a stop, the last one must not count on old files unless a log can make up for them.
+  return sequence_.followers().CheckWhole().ok() || (sequence_.has_log() && keeps_several());
 }
 
 Task<absl::StatusOr<std::string>> JobCheckpoints::MakeFolder() {
@@ -121,10 +132,7 @@ Task<absl::StatusOr<JobCheckpoints::Begun>> JobCheckpoints::Begin(CheckpointPurp
   record.mutable_save()->set_checkpoint(*id);
   record.mutable_save()->set_temporary(is_temporary);
   if (only != nullptr) *record.mutable_save()->mutable_only() = *only;
-  // One with a tag is for keeping, so it is one file on each shard.
-  if (base_ && !is_temporary && tag.empty() && purpose != CheckpointPurpose::kCompaction) {
-    *record.mutable_save()->mutable_base() = *base_;
-  }
+  if (MayBuildOnBase(purpose, tag)) *record.mutable_save()->mutable_base() = *base_;
   begun.poll = polls_.Ask(std::move(record));
   // Last, so that nothing that throws leaves the job with a checkpoint that never ends.
   note_begun();
@@ -133,8 +141,16 @@ Task<absl::StatusOr<JobCheckpoints::Begun>> JobCheckpoints::Begin(CheckpointPurp
 
 void JobCheckpoints::End(const absl::StatusOr<v1::Checkpoint>& published, bool wants_compaction) {
   schedule_.End(published, context_.now());
-  if (wants_compaction) schedule_.NoteLongChain();
-  if (published.ok() && !is_temporary_) base_ = *published;
+  if (published.ok() && !is_temporary_) {
+    const auto has_bases = [](const v1::CheckpointFile& file) { return !file.bases().empty(); };
+    const bool is_whole = std::ranges::none_of(published->files(), has_bases);
+    has_two_wholes_ |= is_whole && base_.has_value();
+    // Or one damaged file would spoil all that it keeps.
+    const bool lacks_fallback =
+        !is_whole && !has_two_wholes_ && !sequence_.has_log() && keeps_several();
+    if (wants_compaction || lacks_fallback) schedule_.NoteLongChain();
+    base_ = *published;
+  }
   // The base's files may be what is wrong, but on a full disk only changes have a chance.
   if (!published.ok() && !absl::IsResourceExhausted(published.status())) base_.reset();
   if (!published.ok()) {

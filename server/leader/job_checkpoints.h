@@ -49,6 +49,8 @@ class JobCheckpoints {
  private:
   std::optional<CheckpointPurpose> Due() const;
   bool is_busy() const { return is_making_folder_ || schedule_.is_busy(); }
+  bool keeps_several() const { return sequence_.first_spec().checkpoints().keep() > 1; }
+  bool MayBuildOnBase(CheckpointPurpose purpose, const std::string& tag) const;
   // Returns the new checkpoint's id.
   Task<absl::StatusOr<std::string>> MakeFolder();
 
@@ -58,6 +60,7 @@ class JobCheckpoints {
   CheckpointSchedule schedule_;
   // What the next may build on.
   std::optional<v1::Checkpoint> base_;
+  bool has_two_wholes_ = base_.has_value();
   bool is_temporary_ = false;
   bool is_making_folder_ = false;
   int waiting_ = 0;

@@ -31,13 +31,27 @@ class RetryingFiles final : public rocksdb::FileSystemWrapper {
   // Why some write waits, or OK.
   absl::Status fault() const;
 
+  // A compaction's output must not hold on to a full disk, so its writes fail instead. These are
+  // for its thread. `bytes` is about what it will write.
+  static void BeginCompaction(int64_t bytes);
+  static void EndCompaction();
+  // Whether this thread's last compaction has failed in that way.
+  static bool HasGivenUpCompaction();
+  // Why the last compaction had to be given up, or OK.
+  absl::Status compaction_fault() const;
+
+  // For its files.
+  rocksdb::IOStatus GiveUpCompaction(const absl::Status& cause);
   rocksdb::IOStatus Retry(absl::FunctionRef<absl::Status()> write);
 
  private:
+  rocksdb::IOStatus NewOutputOfCompaction(const std::string& path,
+                                          std::unique_ptr<rocksdb::FSWritableFile>* file);
   mutable absl::Mutex mu_;
   bool has_stopped_retrying_ ABSL_GUARDED_BY(mu_) = true;
   int waiting_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Status fault_ ABSL_GUARDED_BY(mu_);
+  absl::Status compaction_fault_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

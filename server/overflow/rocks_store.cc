@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/file_system.h"
 #include "common/base/status.h"
 #include "rocksdb/compaction_filter.h"
 #include "rocksdb/convenience.h"
@@ -33,9 +34,14 @@ std::string_view ViewOf(const rocksdb::Slice& bytes) { return {bytes.data(), byt
 // Remembers the first error that the database will not get over. Thread-safe.
 class DamageWatch final : public rocksdb::EventListener {
  public:
-  void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
-                         rocksdb::Status* status) override {
-    Note(*status);
+  void OnBackgroundError(rocksdb::BackgroundErrorReason reason, rocksdb::Status* status) override {
+    // RocksDB then removes its output, and tries again a second later.
+    if (reason == rocksdb::BackgroundErrorReason::kCompaction &&
+        RetryingFiles::HasGivenUpCompaction()) {
+      *status = rocksdb::Status::OK();
+    } else {
+      Note(*status);
+    }
   }
   absl::Status Translate(const rocksdb::Status& status) {
     if (status.ok()) return absl::OkStatus();
@@ -57,6 +63,25 @@ class DamageWatch final : public rocksdb::EventListener {
 
   mutable absl::Mutex mu_;
   absl::Status damage_ ABSL_GUARDED_BY(mu_);
+};
+
+// Tells RetryingFiles of each compaction. Thread-safe.
+class CompactionWatch final : public rocksdb::EventListener {
+ public:
+  void OnCompactionBegin(rocksdb::DB* /*db*/, const rocksdb::CompactionJobInfo& job) override {
+    int64_t bytes = -dropped_bytes;
+    for (const std::string& path : job.input_files) {
+      bytes += LocalFileSystem().Stat(path).value_or(FileSystem::FileInfo()).bytes;
+    }
+    RetryingFiles::BeginCompaction(std::max<int64_t>(bytes, 0));
+  }
+  void OnCompactionCompleted(rocksdb::DB* /*db*/,
+                             const rocksdb::CompactionJobInfo& /*job*/) override {
+    RetryingFiles::EndCompaction();
+  }
+
+  // What the tables that are gone have left in the files.
+  std::atomic<int64_t> dropped_bytes = 0;
 };
 
 // Has compactions leave out the keys of tables that are gone. Thread-safe.
@@ -195,6 +220,7 @@ class RocksStore final : public KeyValueStore {
   ~RocksStore() override {
     files_->set_retries(false);
     dropped_.Add("");
+    if (db_ != nullptr) rocksdb::CancelAllBackgroundWork(db_.get(), /*wait=*/false);
     if (remover_.joinable()) remover_.join();
     present_.reset();
     db_.reset();
@@ -207,7 +233,7 @@ class RocksStore final : public KeyValueStore {
     PARAMD_RETURN_IF_ERROR(MakeFolders(folder_));
     rocksdb::Options options = OptionsFor(memory_bytes);
     options.env = env_.get();
-    options.listeners.push_back(watch_);
+    options.listeners = {watch_, compactions_};
     options.compaction_filter = &dropped_;
     rocksdb::DB* db = nullptr;
     const rocksdb::Status status = rocksdb::DB::Open(options, folder_.string(), &db);
@@ -248,18 +274,38 @@ class RocksStore final : public KeyValueStore {
 
   absl::Status fault() const override {
     PARAMD_RETURN_IF_ERROR(watch_->damage());
-    return files_->fault();
+    PARAMD_RETURN_IF_ERROR(files_->fault());
+    // Writes go on without compactions until there are too many files.
+    absl::Status compaction = files_->compaction_fault();
+    if (compaction.ok() || Property(rocksdb::DB::Properties::kIsWriteStopped) > 0)
+      return compaction;
+    return absl::OkStatus();
   }
 
  private:
-  // In a thread of its own, since it may wait for the disk. Compactions remove what it misses.
+  int64_t Property(const std::string& name) const {
+    uint64_t value = 0;
+    db_->GetIntProperty(name, &value);
+    return static_cast<int64_t>(value);
+  }
+
+  // In a thread of its own, since it waits for the disk.
   void RemoveDroppedFiles() {
     for (std::string first; !(first = dropped_.TakeFresh()).empty();) {
       const std::string last = first + '\xff';
-      const rocksdb::Slice from = SliceOf(first);
-      const rocksdb::Slice to = SliceOf(last);
-      rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &from, &to)
+      const rocksdb::Range range(SliceOf(first), SliceOf(last));
+      rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &range.start, &range.limit)
           .PermitUncheckedError();
+      uint64_t left = 0;
+      db_->GetApproximateSizes(&range, 1, &left).PermitUncheckedError();
+      // Only a compaction of everything frees the files that tables share, so a little may wait.
+      const int64_t dropped = compactions_->dropped_bytes += static_cast<int64_t>(left);
+      if (4 * dropped <= Property(rocksdb::DB::Properties::kLiveSstFilesSize)) continue;
+      rocksdb::CompactRangeOptions options;
+      options.exclusive_manual_compaction = false;
+      options.allow_write_stall = true;
+      db_->CompactRange(options, nullptr, nullptr).PermitUncheckedError();
+      compactions_->dropped_bytes = 0;
     }
   }
 
@@ -267,6 +313,7 @@ class RocksStore final : public KeyValueStore {
   const std::shared_ptr<RetryingFiles> files_ = std::make_shared<RetryingFiles>();
   const std::unique_ptr<rocksdb::Env> env_ = rocksdb::NewCompositeEnv(files_);
   const std::shared_ptr<DamageWatch> watch_ = std::make_shared<DamageWatch>();
+  const std::shared_ptr<CompactionWatch> compactions_ = std::make_shared<CompactionWatch>();
   DroppedPrefixes dropped_;
   std::unique_ptr<rocksdb::DB> db_;
   std::optional<RocksView> present_;
@@ -282,9 +329,10 @@ KeyValueStore::Open RocksStoresIn(const Path& folder) {
   const auto opened = std::make_shared<std::atomic<int64_t>>(0);
   return [folder, opened](int64_t memory_bytes) -> absl::StatusOr<std::unique_ptr<KeyValueStore>> {
     const Path own = folder / absl::StrCat(++*opened);
-    PARAMD_RETURN_IF_ERROR(RemoveAll(own));
     auto store = std::make_unique<RocksStore>(own);
-    PARAMD_RETURN_IF_ERROR(store->Start(memory_bytes));
+    absl::Status status = RemoveAll(own);
+    if (status.ok()) status = store->Start(memory_bytes);
+    if (!status.ok()) return absl::UnavailableError(status.message());
     return store;
   };
 }

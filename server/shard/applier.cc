@@ -306,8 +306,7 @@ Task<absl::Status> Applier::Apply(Entry& entry) {
 absl::Status Applier::Save(const Entry& entry) {
   PendingSave save = BeginSave(entry.record, entry.model, resources_);
   if (log_ != nullptr && !entry.record.save().temporary()) {
-    save.has_long_log = log_->IsWorthTrimming();
-    log_->BeginSegment(entry.record.position());
+    save.has_long_log = log_->BeginSegment(entry.record.position(), *entry.model);
   }
   {
     const absl::MutexLock lock(&mu_);

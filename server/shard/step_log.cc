@@ -174,10 +174,13 @@ StepLog::StepLog(const LogPlace& place, int64_t position, absl::Duration replay_
   Measure(model);
 }
 
-void StepLog::BeginSegment(int64_t position) {
+bool StepLog::BeginSegment(int64_t position, const Model& model) {
+  Measure(model);
+  const bool is_worth_trimming = IsWorthTrimming();
   writer_.BeginSegment(position);
   work_ = absl::ZeroDuration();
   is_long_ = false;
+  return is_worth_trimming;
 }
 
 void StepLog::Begin(const peer::Record& record, const Part* part, const Model& model) {

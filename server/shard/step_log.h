@@ -58,9 +58,8 @@ class StepLog {
   Task<absl::Status> AwaitClosed(const Call& call) { return writer_.AwaitClosed(call); }
 
   // The rest is for whoever applies the job's records.
-  void BeginSegment(int64_t position);
-  // Whether all of the job's log takes far more room than a checkpoint.
-  bool IsWorthTrimming() const;
+  // Returns whether the log so far IsWorthTrimming.
+  bool BeginSegment(int64_t position, const Model& model);
   // Before the record is applied, so that the disk works meanwhile. `part` may be null.
   void Begin(const peer::Record& record, const Part* part, const Model& model);
   // After it, with the totals that its exchanges gave and the time that this shard worked on it.
@@ -69,6 +68,8 @@ class StepLog {
 
  private:
   void Measure(const Model& model);
+  // Whether all of the job's log takes far more room than a checkpoint.
+  bool IsWorthTrimming() const;
   // Asks for a checkpoint if the log takes too long to replay after so much work, or too much room.
   void CheckLength(absl::Duration work);
   // Says whether the job needs a checkpoint, and whether its disk is short of room.

@@ -18,8 +18,9 @@ int64_t BytesOfSlots(const TieredRows& rows) {
 }
 
 // For its write buffers and its cache of indices and filters.
-int64_t DiskMemory(int64_t limit_bytes) {
-  return std::min(limit_bytes / 8, (int64_t{64} << 20) + limit_bytes / 32);
+int64_t DiskMemory(int64_t limit_bytes, int64_t free_bytes) {
+  return std::min({limit_bytes / 8, (int64_t{64} << 20) + limit_bytes / 32,
+                   std::max(free_bytes / 2, int64_t{512} << 10)});
 }
 
 }  // namespace
@@ -123,7 +124,8 @@ absl::StatusOr<std::shared_ptr<KeyValueStore>> RowBudget::OpenDisk() {
   };
   const absl::MutexLock lock(&mu_);
   if (auto disk = disk_.lock(); disk != nullptr && !absl::IsDataLoss(disk->fault())) return disk;
-  const int64_t bytes = DiskMemory(memory_.limit_bytes());
+  const int64_t bytes =
+      DiskMemory(memory_.limit_bytes(), -memory_.Shortfall(0, /*is_staged=*/false));
   const auto opened = std::make_shared<Opened>();
   PARAMD_ASSIGN_OR_RETURN(opened->memory, memory_.Reserve(bytes, "keeping rows on disk"));
   PARAMD_ASSIGN_OR_RETURN(opened->store, open_(bytes));

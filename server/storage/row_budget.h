@@ -35,7 +35,8 @@ class RowBudget {
   // Whether some rows cannot go yet, because a snapshot has yet to take them.
   bool IsHeldUp() const;
 
-  // The store that all tables share. It is closed with its last user.
+  // The store that all tables share. It is closed with its last user. RESOURCE_EXHAUSTED means that
+  // there is no memory for it.
   absl::StatusOr<std::shared_ptr<KeyValueStore>> OpenDisk();
   uint32_t NewTableNumber() { return ++last_table_; }
 

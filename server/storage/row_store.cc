@@ -126,11 +126,18 @@ void RowStore::Write(std::span<const uint32_t> slots, RowView view, const float*
   });
 }
 
+void RowStore::NoteArrival(uint32_t slot) const {
+  MarkUsed(slot);
+  // Until it has the present time, since a late store may have replaced that of a step.
+  std::atomic<uint32_t>& newest = slots_->GroupOf(slot).newest_write;
+  for (uint32_t now = 0; newest != (now = static_cast<uint32_t>(clock_));) newest = now;
+}
+
 void RowStore::SetCounts(uint32_t slot, uint32_t updates, int64_t written_at) {
   RowRecord& record = slots_->RecordAt(slot);
   record.updates = updates;
   record.written_at = static_cast<uint32_t>(Clamped(written_at));
-  NoteUse(slot, /*is_written=*/true);
+  NoteArrival(slot);
 }
 
 std::vector<uint32_t> RowStore::Insert(size_t stripe, std::span<const int64_t> ids) {
@@ -180,7 +187,7 @@ void RowStore::Compact() {
       const uint32_t to = holes.back();
       holes.pop_back();
       stripes_[s].index.Move(from, to);
-      NoteUse(to, /*is_written=*/true);
+      NoteArrival(to);
       if (floats > 0) moves.push_back({slots_->At(from), slots_->At(to), floats});
       for (SlotSet* set : due_) {
         if (set->Erase(from)) set->Insert(to);

@@ -115,6 +115,8 @@ class RowStore {
       group.newest_write.store(now, std::memory_order_relaxed);
     }
   }
+  // For one that may be written beside a step, which moves the clock.
+  void NoteArrival(uint32_t slot) const;
   std::vector<uint32_t> Insert(size_t stripe, std::span<const int64_t> ids);
   // Calls fill(row, offset, run) for all of their stored floats.
   void Fill(std::span<const uint32_t> slots,

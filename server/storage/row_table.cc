@@ -184,16 +184,15 @@ absl::StatusOr<std::vector<uint32_t>> RowTable::Lookup(std::span<const int64_t> 
 
 absl::StatusOr<RowTable::Promise> RowTable::HoldCandidates(
     const std::shared_ptr<const StripedIds>& ids, Use use, std::vector<int64_t> wanted) const {
-  const Promise pin = candidates_->Pin(ids, use == Use::kRenew);
   const std::string doing = "admitting ids to table " + Quote(name());
   // For every id, since even one that has a row may lose it before the write is applied.
   auto count = static_cast<int64_t>(ids->size());
   if (use == Use::kDelete && !candidates_->has_spilled()) count = 0;
-  PARAMD_ASSIGN_OR_RETURN(const Promise slots,
-                          use == Use::kRenew ? candidates_->hot().slots().Reserve(count, doing)
+  PARAMD_ASSIGN_OR_RETURN(Promise slots, use == Use::kRenew
+                                             ? candidates_->hot().slots().Reserve(count, doing)
                                              : candidates_->Reserve(count, doing));
   if (use != Use::kRenew && count > 0) PARAMD_RETURN_IF_ERROR(candidates_->Fetch(wanted));
-  return RowSlots::Both(pin, slots);
+  return slots;
 }
 
 absl::StatusOr<RowTable::Promise> RowTable::Hold(
@@ -205,10 +204,11 @@ absl::StatusOr<RowTable::Promise> RowTable::Hold(
     if (absl::IsDataLoss(fault)) resources_.row_budget.NoteDamage();
     if (!fault.ok()) return WithCode(fault, absl::StatusCode::kUnavailable);
   }
-  Promise promise;
+  // Before the search for rows, since an id that has one then may soon have a candidate instead.
+  Promise promise = candidates_ != nullptr ? candidates_->Pin(ids, use == Use::kRenew) : nullptr;
   std::vector<int64_t> missing;
   if (use != Use::kSetCandidates) {
-    promise = rows_->Pin(ids, use == Use::kRenew);
+    promise = RowSlots::Both(promise, rows_->Pin(ids, use == Use::kRenew));
     RowSlots& slots = rows_->hot().slots();
     // Before the search, or a row could go unnoticed between the two.
     if (use != Use::kDelete) {

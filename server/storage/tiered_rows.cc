@@ -57,7 +57,8 @@ absl::Status TieredRows::OpenCold() {
   if (has_spilled()) return absl::OkStatus();
   RowBudget& budget = resources_.row_budget;
   absl::StatusOr<std::shared_ptr<KeyValueStore>> disk = budget.OpenDisk();
-  PARAMD_RETURN_IF_ERROR(AsDiskError(disk.status()));
+  if (!disk.ok())
+    return absl::IsResourceExhausted(disk.status()) ? disk.status() : AsDiskError(disk.status());
   cold_ = std::make_unique<ColdRows>(*std::move(disk), budget.NewTableNumber(), options_.format,
                                      options_.evicts);
   has_spilled_ = true;
@@ -131,14 +132,17 @@ std::vector<int64_t> TieredRows::FindMissing(const StripedIds& ids) const {
 
 absl::StatusOr<TieredRows::Promise> TieredRows::Reserve(int64_t rows, const std::string& doing) {
   RowBudget& budget = resources_.row_budget;
-  PARAMD_RETURN_IF_ERROR(budget.MakeRoom(*this, rows, /*spills_own=*/true).status());
+  const absl::Status made = budget.MakeRoom(*this, rows, /*spills_own=*/true).status();
+  // Without memory for the disk there may still be some for the rows.
+  if (!absl::IsResourceExhausted(made)) PARAMD_RETURN_IF_ERROR(made);
   absl::StatusOr<Promise> promise = hot_.slots().Reserve(rows, doing);
   if (!absl::IsResourceExhausted(promise.status()) || !budget.IsHeldUp()) return promise;
   return absl::UnavailableError(doing + " waits for a checkpoint, before rows can go to disk");
 }
 
 absl::Status TieredRows::Fetch(std::vector<int64_t>& ids) {
-  if (ids.empty() || cold_size() == 0) return absl::OkStatus();
+  // Even with no row on disk, one may be on its way from there.
+  if (ids.empty() || !has_spilled()) return absl::OkStatus();
   std::array<std::vector<int64_t>, kStripes> absent;
   PARAMD_RETURN_IF_ERROR(ForEachStripe(StripedIds(ids), [&](size_t s,
                                                             std::span<const int64_t> wanted) {
@@ -374,10 +378,11 @@ absl::Status TieredRows::Load(HostRows rows) {
   size_ += count;
 
   // A file has its hot rows first, and the rest need not pass through memory.
-  PARAMD_ASSIGN_OR_RETURN(const bool fits,
-                          resources_.row_budget.MakeRoom(*this, count, /*spills_own=*/false));
-  if (!fits) {
-    PARAMD_RETURN_IF_ERROR(OpenCold());
+  const absl::StatusOr<bool> fits =
+      resources_.row_budget.MakeRoom(*this, count, /*spills_own=*/false);
+  const absl::Status disk = fits.ok() && !*fits ? OpenCold() : fits.status();
+  if (!absl::IsResourceExhausted(disk)) PARAMD_RETURN_IF_ERROR(disk);
+  if (disk.ok() && !*fits) {
     if (format.is_narrow()) {
       const size_t narrow = format.Floats(RowView::kStored);
       std::vector<float> stored(rows.size() * narrow);

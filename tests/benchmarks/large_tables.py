@@ -124,7 +124,9 @@ def deltas(folder, rows):
             began = time.perf_counter()
             return job.checkpoint(tag).bytes, time.perf_counter() - began
 
-        whole_bytes, whole_seconds = save("whole")
+        # A job without a log wants two before it relies on changes.
+        save("first")
+        whole_bytes, whole_seconds = save("second")
         print(
             f"{rows:,} rows: a whole checkpoint has {whole_bytes:,} bytes, in {whole_seconds:.3f} s"
         )

@@ -10,6 +10,8 @@ from support.common import ROOT, eventually, normal
 from support.states import assert_same_arrays
 from support.tables import CHAINED_JOB, chained_changes, churn, held
 
+import paramd
+
 
 def folder_of(tmp_path, checkpoint):
     return tmp_path / "data/jobs" / checkpoint.job / "checkpoints" / checkpoint.id
@@ -115,15 +117,47 @@ def test_after_damage_to_any_link_the_log_brings_back_every_step(stored, twin, t
     advance([job, twin], [5])
     cluster.kill()
     [path] = folder_of(tmp_path, last).glob(f"*{link}")
-    with path.open("r+b") as file:
-        file.seek(-1, 2)
-        file.write(bytes([path.read_bytes()[-1] ^ 1]))
+    corrupt(path)
     cluster.restart()
     twins.assert_same_jobs(job, twin)
     [damaged] = [one for one in client.list_checkpoints("j") if one.id == last.id]
     assert f"{link}' is corrupt" in damaged.damage
     advance([job, twin], [6])
     twins.assert_same_jobs(client.open_checkpoint("j", job.checkpoint()), twin)
+
+
+def corrupt(path):
+    with path.open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(bytes([path.read_bytes()[-1] ^ 1]))
+
+
+def test_after_a_reader_has_met_damage_the_next_checkpoint_is_whole(stored, twin, tmp_path):
+    _, client = stored(1)
+    job = open_saved(client)
+    advance([job, twin], [0])
+    [base] = folder_of(tmp_path, job.checkpoint()).glob("*.base-0.*")
+    corrupt(base)
+    with pytest.raises(paramd.DataLossError):
+        client.open_checkpoint("j").pull()
+    advance([job, twin], [1])
+    twins.assert_same_jobs(client.open_checkpoint("j", job.checkpoint()), twin)
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_a_job_without_a_log_outlives_damage_to_its_base(stored, tmp_path, end):
+    cluster, client = stored(1)
+    job = client.open_job("j", optimizer="sgd", tables={"t": {"dim": 64}}, durability="checkpoint")
+    churn(job, 0, 10_000, 10_000)
+    for _ in range(6):
+        churn(job, 0, 10, 10)
+        last = job.checkpoint()
+    churn(job, 0, 10, 10)
+    corrupt(folder_of(tmp_path, last) / "shard-0-of-1.base-0.safetensors")
+    cluster.close() if end == "stop" else cluster.kill()
+    _, client = stored(1)
+    step = client.open_job("j").step
+    assert step == 8 if end == "stop" else 3 <= step < 7
 
 
 def test_a_checkpoint_is_whole_if_the_files_of_the_last_have_been_removed(stored, twin, tmp_path):

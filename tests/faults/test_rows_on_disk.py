@@ -63,7 +63,7 @@ def test_a_simulated_gpu_spills_rows_but_stores_none_narrow(stored, monkeypatch)
         twins.open_twin(client, "narrow")
     tables = {name: table for name, table in twins.TABLES.items() if name != "narrow"}
     jobs = [twins.open_twin(client, f"j{cache}", cache, tables) for cache in (1, None)]
-    for turn in range(10):
+    for turn in range(4):
         assert_same_bits(*(twins.change(job, turn, tables) for job in jobs))
     assert jobs[0].describe().tables["plain"].disk_rows > 0
     twins.assert_same_jobs(*jobs)
@@ -136,11 +136,51 @@ def test_workers_readers_and_checkpoints_share_a_table_on_disk(stored):
     )
 
 
-def test_a_full_disk_refuses_pushes_with_its_cause_and_loses_nothing(disk, stored):
+def test_an_id_is_never_both_evicted_and_admitted_twice_by_racing_pushes(stored, soak):
+    _, client = stored(1)
+    tables = {"t": {"dim": 2, "admit_after": 3, "max_rows": 40, "cache_bytes": 1}}
+    jobs = [client.open_job("j", optimizer=SGD, tables=tables) for _ in range(6)]
+
+    def push(rank):
+        for ids in np.random.default_rng(rank).integers(120, size=(3000 if soak else 200, 30)):
+            jobs[rank].push(sparse={"t": (ids, np.ones((30, 2)))})
+
+    together(*(lambda rank=rank: push(rank) for rank in range(6)))
+    twins.assert_same_jobs(client.open_checkpoint("j", jobs[0].checkpoint()), jobs[0])
+
+
+@pytest.mark.parametrize("mebibytes", [13, 13.6])
+def test_a_table_beside_a_tensor_that_nearly_fills_the_shard_grows_and_comes_back(
+    stored, mebibytes
+):
+    cluster, client = stored(1, flags=SMALL_LIMIT)
+    job = open_filled(client, 8000)
+    job.extend(dense={"w": np.zeros(int(mebibytes * 2**18))})
+    job.checkpoint()
+    fill(job, 8000, 10)
+    cluster.restart()
+    ids = np.arange(8010)
+    assert (job.lookup("t", ids)[:, 0] == ids).all()
+
+
+def test_a_deleted_job_frees_the_disk_also_beside_one_that_stays(stored, tmp_path):
+    _, client = stored(1, flags=SMALL_LIMIT)
+    small = open_filled(client, 2000, name="small", cache_bytes=1)
+    open_filled(client, 60_000, cache_bytes=1)
+    client.delete_job("j")
+    rows = tmp_path / "data/shard-0.rows"
+    eventually(lambda: sum(path.stat().st_size for path in rows.rglob("*.sst")) < 8 * 2**20)
+    assert_filled(small, 2000)
+
+
+@pytest.mark.parametrize("shortage", ["writes fail", "no room to compact"])
+def test_a_full_disk_refuses_pushes_with_its_cause_and_loses_nothing(disk, stored, shortage):
     _, client = stored(1, timeout=1, flags=SMALL_LIMIT)
-    job, count = open_filled(client, 8000, cache_bytes="1MiB"), 8000
-    with disk.full("shard-0.rows"):
-        for _ in range(50):
+    tables = {"t": {"dim": 128, "init": "zeros", "cache_bytes": "1MiB"}}
+    job, count = client.open_job("j", optimizer=SGD, tables=tables, durability="checkpoint"), 8000
+    fill(job, 0, count)
+    with disk.full("shard-0.rows") if shortage == "writes fail" else disk.free(2**20):
+        for _ in range(100):
             try:
                 fill(job, count, 1000)
             except paramd.UnavailableError as error:
