@@ -18,67 +18,62 @@ class ChangeEncoder {
   void Add(const Snapshot::Piece& piece) {
     if (piece.block >= 0) return AddBlock(piece);
     const v1::TableSpec& table = layout_.spec().tables(piece.index);
-    const size_t dim = table.dim();
-    const std::vector<int64_t>& ids = piece.rows.ids;
-    for (size_t first = 0, end = 0; first < ids.size(); first = end + 1) {
-      end = std::find_if_not(ids.begin() + static_cast<ptrdiff_t>(first), ids.end(),
-                             [&](int64_t id) { return IsOwn(id); }) -
-            ids.begin();
-      if (end == first) continue;
-      v1::Rows& rows = PieceOf(table, *response_.mutable_weights()->mutable_sparse());
-      rows.set_type(DataTypeOf(type_));
-      AppendIds(std::span(ids).subspan(first, end - first), rows);
-      AppendValues(std::span(piece.rows.values).subspan(first * dim, (end - first) * dim), type_,
-                   *rows.mutable_data());
-    }
-    for (const int64_t id : piece.deleted) {
-      if (IsOwn(id)) AppendIds({&id, 1}, PieceOf(table, *response_.mutable_deleted()));
-    }
+    AddRows(table, piece.rows);
+    v1::Rows deleted = OwnIds(table, piece.deleted);
+    if (deleted.ids().empty()) return;
+    deleted_bytes_ += deleted.ByteSizeLong() + kPieceOverheadBytes;
+    *deleted_.add_deleted() = std::move(deleted);
   }
 
-  size_t bytes() const { return bytes_; }
-  const v1::ReadChangesResponse& response() const { return response_; }
-  void Clear() {
-    response_.Clear();
-    bytes_ = 0;
+  size_t bytes() const { return message_.size() + deleted_bytes_; }
+  // It then starts the next.
+  MessageWriter Finish() {
+    message_.Enclose(v1::ReadChangesResponse::kWeightsFieldNumber);
+    message_.AddFields(deleted_);
+    deleted_.Clear();
+    deleted_bytes_ = 0;
+    return std::exchange(message_, {});
   }
 
  private:
   bool IsOwn(int64_t id) const { return parts_ == 1 || ShardOfRow(id, parts_) == part_; }
 
+  v1::Rows OwnIds(const v1::TableSpec& table, std::vector<int64_t> ids) const {
+    std::erase_if(ids, [&](int64_t id) { return !IsOwn(id); });
+    v1::Rows rows;
+    rows.set_table(table.name());
+    rows.mutable_ids()->assign(reinterpret_cast<const char*>(ids.data()),
+                               ids.size() * sizeof(int64_t));
+    return rows;
+  }
+
+  void AddRows(const v1::TableSpec& table, const HostRows& all) {
+    v1::Rows rows = OwnIds(table, all.ids);
+    if (rows.ids().empty()) return;
+    rows.set_type(DataTypeOf(type_));
+    const size_t dim = table.dim();
+    const size_t row_bytes = dim * ElementBytes(type_);
+    char* to = message_.AddPiece(v1::Chunk::kSparseFieldNumber, rows,
+                                 rows.ids().size() / sizeof(int64_t) * row_bytes);
+    if (parts_ == 1) return EncodeElements(all.values, type_, to);
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (IsOwn(all.ids[i]))
+        EncodeElements(std::span(all.values).subspan(i * dim, dim), type_,
+                       std::exchange(to, to + row_bytes));
+    }
+  }
+
   void AddBlock(const Snapshot::Piece& piece) {
     const v1::TensorSpec& spec = layout_.spec().tensors(piece.index);
     const BlockMap& blocks = layout_.blocks(piece.index);
     const ElementType type = spec.buffer() ? ElementType::kFloat32 : type_;
-    v1::Tensor& tensor = *response_.mutable_weights()->add_dense();
+    v1::Tensor tensor;
     tensor.set_name(spec.name());
     *tensor.mutable_shape() = spec.shape();
     tensor.set_type(DataTypeOf(type));
     LabelWords(spec, tensor);
     tensor.set_offset(blocks.GlobalOffset(shard_, piece.block * blocks.block_elements()));
-    bytes_ += tensor.ByteSizeLong() + kPieceOverheadBytes;
-    AppendValues(piece.rows.values, type, *tensor.mutable_data());
-  }
-
-  v1::Rows& PieceOf(const v1::TableSpec& table,
-                    google::protobuf::RepeatedPtrField<v1::Rows>& pieces) {
-    if (pieces.empty() || pieces.rbegin()->table() != table.name()) {
-      pieces.Add()->set_table(table.name());
-      bytes_ += table.name().size() + kPieceOverheadBytes;
-    }
-    return *pieces.rbegin();
-  }
-
-  void AppendIds(std::span<const int64_t> ids, v1::Rows& rows) {
-    rows.mutable_ids()->append(reinterpret_cast<const char*>(ids.data()), ids.size_bytes());
-    bytes_ += ids.size_bytes();
-  }
-
-  void AppendValues(std::span<const float> values, ElementType type, std::string& data) {
-    const size_t before = data.size();
-    data.resize(before + values.size() * ElementBytes(type));
-    EncodeElements(values, type, &data[before]);
-    bytes_ += data.size() - before;
+    message_.AddPiece(v1::Chunk::kDenseFieldNumber, tensor, piece.rows.values, type);
   }
 
   const JobLayout& layout_;
@@ -86,8 +81,9 @@ class ChangeEncoder {
   const ElementType type_;
   const int part_;
   const int parts_;
-  v1::ReadChangesResponse response_;
-  size_t bytes_ = 0;
+  MessageWriter message_;
+  v1::ReadChangesResponse deleted_;
+  size_t deleted_bytes_ = 0;
 };
 
 }  // namespace
@@ -106,17 +102,17 @@ Task<absl::Status> ReadChanges(const v1::ReadChangesRequest& request, Temporarie
   }
   PARAMD_CO_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(changes.request.type()));
   ChangeEncoder encoder(changes.layout, resources.partition, type, request.part(), parts);
-  Snapshot::Piece piece;
-  for (int64_t offset = 0; offset < changes.spool.end();) {
+  for (PieceSpool::Reader reader(changes.spool); !reader.done();) {
     co_await resources.executor.SwitchTo(Lane::kBulk);
     PARAMD_CO_RETURN_IF_ERROR(call.interruption());
     // Half a chunk, since a piece may add a whole one.
-    while (offset < changes.spool.end() && encoder.bytes() < kChunkBytes / 2) {
-      PARAMD_CO_RETURN_IF_ERROR(changes.spool.Read(offset, piece));
-      encoder.Add(piece);
+    while (!reader.done() && encoder.bytes() < kChunkBytes / 2) {
+      PARAMD_CO_ASSIGN_OR_RETURN(const Snapshot::Piece* piece, reader.Next());
+      encoder.Add(*piece);
     }
-    if (encoder.bytes() > 0) PARAMD_CO_RETURN_IF_ERROR(co_await send(encoder.response()));
-    encoder.Clear();
+    if (encoder.bytes() == 0) break;
+    MessageWriter message = encoder.Finish();
+    PARAMD_CO_RETURN_IF_ERROR(co_await send(message));
   }
   co_return absl::OkStatus();
 }

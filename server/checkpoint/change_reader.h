@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "common/wire/wire_message.h"
 #include "paramd/v1/changes.pb.h"
 #include "server/checkpoint/temporaries.h"
 
@@ -10,7 +11,8 @@ namespace paramd::server {
 // The most readers that can share one copy of a job's changes.
 inline constexpr int kMaxChangeParts = 4096;
 
-using SendChanges = std::function<Task<absl::Status>(const v1::ReadChangesResponse&)>;
+// Takes a ReadChangesResponse.
+using SendChanges = std::function<Task<absl::Status>(MessageWriter&)>;
 
 // Answers ReadChanges, in messages of about a chunk that are the same each time. It reads and calls
 // `send` in Lane::kBulk.

@@ -49,9 +49,18 @@ absl::Status CheckRoomFor(int64_t bytes, const OpenFile& file) {
 Task<absl::Status> PieceSpool::Fill(Snapshot& snapshot, BulkWork& work) {
   rows_.assign(snapshot.stores().size(), 0);
   deleted_ = rows_;
-  PARAMD_CO_RETURN_IF_ERROR(CheckRoomFor(snapshot.known_bytes(), *file_));
+  if (file_ != nullptr) PARAMD_CO_RETURN_IF_ERROR(CheckRoomFor(snapshot.known_bytes(), *file_));
   work.Begin("copying changes", 0);
-  const auto append = [&](const Snapshot::Piece& piece) {
+  const auto append = [&](Snapshot::Piece& piece) {
+    if (piece.block < 0) {
+      rows_[piece.index] += std::ssize(piece.rows.ids);
+      deleted_[piece.index] += std::ssize(piece.deleted);
+    }
+    if (file_ == nullptr) {
+      in_memory_.push_back(std::move(piece));
+      ++end_;
+      return absl::OkStatus();
+    }
     if (end_ > snapshot.known_bytes()) PARAMD_RETURN_IF_ERROR(CheckRoomFor(piece.bytes(), *file_));
     return Append(piece);
   };
@@ -70,10 +79,13 @@ absl::Status PieceSpool::Append(const Snapshot::Piece& piece) {
   runs[0] = {runs[0].data(), sizeof(header)};
   PARAMD_RETURN_IF_ERROR(file_->WriteAt(end_, runs));
   for (const std::string_view run : runs) end_ += std::ssize(run);
-  if (piece.block >= 0) return absl::OkStatus();
-  rows_[piece.index] += header.rows;
-  deleted_[piece.index] += header.deleted;
   return absl::OkStatus();
+}
+
+absl::StatusOr<const Snapshot::Piece*> PieceSpool::Reader::Next() {
+  if (spool_.file_ == nullptr) return &spool_.in_memory_[next_++];
+  PARAMD_RETURN_IF_ERROR(spool_.Read(next_, piece_));
+  return &piece_;
 }
 
 absl::Status PieceSpool::Read(int64_t& offset, Snapshot::Piece& piece) const {

@@ -121,8 +121,10 @@ void ListChanges(const Snapshot& snapshot, const PieceSpool& spool,
 Task<absl::Status> SaveTemporary(const peer::Save& request, Snapshot& snapshot,
                                  const ShardResources& resources, Temporaries& temporaries,
                                  peer::Verdict& verdict, BulkWork& work) {
-  PARAMD_CO_ASSIGN_OR_RETURN(Temporaries::Temporary temporary,
-                             co_await temporaries.Make(snapshot.known_bytes(), work.call()));
+  const bool prefers_memory = snapshot.has_only_changes() && snapshot.CountRows();
+  PARAMD_CO_ASSIGN_OR_RETURN(
+      Temporaries::Temporary temporary,
+      co_await temporaries.Make(snapshot.known_bytes(), prefers_memory, work.call()));
   if (request.has_changes()) {
     PieceSpool spool(std::move(temporary.file));
     PARAMD_CO_RETURN_IF_ERROR(co_await spool.Fill(snapshot, work));
@@ -130,6 +132,10 @@ Task<absl::Status> SaveTemporary(const peer::Save& request, Snapshot& snapshot,
     temporary.changes.emplace(
         Temporaries::Changes{std::move(spool), snapshot.model().layout, request.changes()});
   } else {
+    if (temporary.file == nullptr) {
+      PARAMD_CO_ASSIGN_OR_RETURN(File in_memory, File::Temporary(std::nullopt));
+      temporary.file = std::make_unique<File>(std::move(in_memory));
+    }
     PARAMD_CO_ASSIGN_OR_RETURN(*verdict.mutable_file(),
                                co_await WriteShardFile(snapshot, *temporary.file, resources, work));
   }

@@ -81,17 +81,6 @@ class PieceWriter {
   std::vector<int64_t> rows_written_;
 };
 
-// By store. Empty if only reading the disk can tell.
-std::optional<std::vector<int64_t>> CountRows(const Snapshot& snapshot) {
-  std::vector<int64_t> rows;
-  for (const Snapshot::Store& store : snapshot.stores()) {
-    const std::optional<int64_t> cold = store.rows->cold_size();
-    if (!cold) return std::nullopt;
-    rows.push_back(store.rows->hot_size() + *cold);
-  }
-  return rows;
-}
-
 ShardFileMap::Contents ContentsOf(const Snapshot& snapshot, const std::vector<int64_t>& rows) {
   ShardFileMap::Contents contents;
   for (const Snapshot::Tensor& tensor : snapshot.tensors())
@@ -106,11 +95,10 @@ ShardFileMap::Contents ContentsOf(const Snapshot& snapshot, const std::vector<in
 }
 
 Task<absl::Status> CopySpool(const PieceSpool& spool, PieceWriter& writer, BulkWork& work) {
-  Snapshot::Piece piece;
-  for (int64_t offset = 0; offset < spool.end();) {
-    PARAMD_CO_RETURN_IF_ERROR(spool.Read(offset, piece));
-    PARAMD_CO_RETURN_IF_ERROR(writer.Write(piece));
-    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(piece.bytes()));
+  for (PieceSpool::Reader reader(spool); !reader.done();) {
+    PARAMD_CO_ASSIGN_OR_RETURN(const Snapshot::Piece* piece, reader.Next());
+    PARAMD_CO_RETURN_IF_ERROR(writer.Write(*piece));
+    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(piece->bytes()));
   }
   co_return absl::OkStatus();
 }
@@ -121,7 +109,7 @@ Task<absl::StatusOr<v1::CheckpointFile>> WriteShardFile(Snapshot& snapshot, cons
                                                         const ShardResources& resources,
                                                         BulkWork& work) {
   // The header needs the counts.
-  std::optional<std::vector<int64_t>> rows = CountRows(snapshot);
+  std::optional<std::vector<int64_t>> rows = snapshot.CountRows();
   std::optional<PieceSpool> spool;
   if (!rows) {
     PARAMD_CO_ASSIGN_OR_RETURN(std::unique_ptr<OpenFile> temporary,

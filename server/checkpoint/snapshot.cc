@@ -90,6 +90,16 @@ void Snapshot::AddStore(int table, bool is_candidates, std::optional<RowCapture:
                   capture.journaled_size() * kBytesBesideRow;
 }
 
+std::optional<std::vector<int64_t>> Snapshot::CountRows() const {
+  std::vector<int64_t> rows;
+  for (const Store& store : stores_) {
+    const std::optional<int64_t> cold = store.rows->cold_size();
+    if (!cold) return std::nullopt;
+    rows.push_back(store.rows->hot_size() + *cold);
+  }
+  return rows;
+}
+
 void Snapshot::Abort() {
   ended_ = true;
   writer_moved_.NotifyAll();
@@ -215,8 +225,9 @@ Task<absl::Status> Snapshot::DrainDisk(int store, Sink sink, BulkWork& work) {
     PARAMD_CO_RETURN_IF_ERROR(CheckGoesOn());
     Piece piece{store};
     PARAMD_CO_ASSIGN_OR_RETURN(piece.rows, capture.NextCold(piece.deleted));
-    if (piece.bytes() > 0) PARAMD_CO_RETURN_IF_ERROR(sink(piece));
-    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(piece.bytes()));
+    const int64_t bytes = piece.bytes();
+    if (bytes > 0) PARAMD_CO_RETURN_IF_ERROR(sink(piece));
+    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(bytes));
   }
   co_return absl::OkStatus();
 }

@@ -60,7 +60,8 @@ class Snapshot {
     bool is_candidates;
     IdJournal::Excerpt journal = {};
   };
-  using Sink = absl::FunctionRef<absl::Status(const Piece&)>;
+  // It may take what the piece holds.
+  using Sink = absl::FunctionRef<absl::Status(Piece&)>;
 
   // These two are for the task that changes the model, between two changes.
   static bool CanTellChanges(const Model& model, const ChangeCursor& since, RowView view);
@@ -85,6 +86,8 @@ class Snapshot {
   // Of its pieces, without changed rows on disk, and of those of a snapshot of everything.
   int64_t known_bytes() const { return known_bytes_; }
   int64_t whole_bytes() const { return whole_bytes_; }
+  // Until it is drained: by store, unless only reading the disk can tell.
+  std::optional<std::vector<int64_t>> CountRows() const;
 
   // Nothing more is preserved, and Drain fails. Returns at once.
   void Abort();

@@ -10,6 +10,9 @@ namespace {
 
 constexpr absl::Duration kWaitForEarlierCopies = absl::Seconds(2);
 
+// So little that slow readers leave a checkpoint the memory for its copies.
+constexpr int64_t kShareBesideDisk = 32;
+
 absl::Status Gone() {
   return absl::NotFoundError(
       "the snapshot is gone: the call that opened it has ended, or a shard has restarted");
@@ -30,9 +33,18 @@ Canceller Temporaries::WhileExpected(const std::string& id) {
   return dropped;
 }
 
-Task<absl::StatusOr<Temporaries::Temporary>> Temporaries::Make(int64_t bytes, const Call& call) {
+Task<absl::StatusOr<Temporaries::Temporary>> Temporaries::Make(int64_t bytes, bool prefers_memory,
+                                                               const Call& call) {
   Temporary temporary;
   if (const DataFolder* const data = resources_.folder; data != nullptr) {
+    if (prefers_memory) {
+      temporary.share = {this,
+                         [this, bytes](const void* /*temporaries*/) { shared_bytes_ -= bytes; }};
+      if ((shared_bytes_ += bytes) <= resources_.memory.limit_bytes() / kShareBesideDisk)
+        temporary.memory = resources_.memory.TryCopy(bytes);
+      if (temporary.memory) co_return temporary;
+      temporary.share.reset();
+    }
     PARAMD_CO_ASSIGN_OR_RETURN(temporary.file, data->files().Temporary(data->root()));
     co_return temporary;
   }
@@ -49,8 +61,7 @@ Task<absl::StatusOr<Temporaries::Temporary>> Temporaries::Make(int64_t bytes, co
     co_return Exhausted("a copy of the job takes %s, which the memory limit of %s cannot spare",
                         FormatBytes(bytes), FormatBytes(resources_.memory.limit_bytes()));
   }
-  PARAMD_CO_ASSIGN_OR_RETURN(File in_memory, File::Temporary(std::nullopt));
-  temporary.file = std::make_unique<File>(std::move(in_memory));
+
   co_return temporary;
 }
 

@@ -23,8 +23,10 @@ class Temporaries {
     v1::OpenChangesRequest request;
   };
   struct Temporary {
-    // If the file is in memory. Before it, so that it is given up after it.
+    // If the copy is in memory. Before it, so that it is given up after it.
     std::optional<MemoryPool::Reservation> memory;
+    // Its part of what small copies may take beside a disk.
+    std::shared_ptr<const void> share;
     // One of these: this shard's file of a temporary checkpoint, or its changes.
     std::unique_ptr<OpenFile> file;
     std::optional<Changes> changes;
@@ -36,8 +38,9 @@ class Temporaries {
   void Expect(const std::string& id);
   // Cancelled once the copy is not wanted.
   Canceller WhileExpected(const std::string& id);
-  // One with an empty file of about `bytes`, on the disk or else in memory.
-  Task<absl::StatusOr<Temporary>> Make(int64_t bytes, const Call& call);
+  // One with an empty file on the disk, or else with memory for so many bytes and no file.
+  // `prefers_memory` is for a small copy, for which a file costs most of the time.
+  Task<absl::StatusOr<Temporary>> Make(int64_t bytes, bool prefers_memory, const Call& call);
   void Keep(const std::string& id, Temporary temporary);
   absl::StatusOr<std::shared_ptr<const Temporary>> Find(const std::string& id);
   // Freeing a large file takes a while.
@@ -54,6 +57,7 @@ class Temporaries {
   const ShardResources& resources_;
   // Those that are kept, or are still being read or freed.
   std::atomic<int> live_ = 0;
+  std::atomic<int64_t> shared_bytes_ = 0;
   absl::Mutex mu_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mu_);
 };

@@ -28,8 +28,8 @@ Task<absl::Status> ServeOpenChanges(Node& node, ServerStream& stream, const Call
 Task<absl::Status> ServeReadChanges(Node& node, ServerStream& stream, const Call& call) {
   v1::ReadChangesRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
-  const SendChanges send = [&](const v1::ReadChangesResponse& response) {
-    return stream.Send(response);
+  const SendChanges send = [&](MessageWriter& message) {
+    return stream.Write(message, Stream::Flush::kNow);
   };
   Shard& shard = node.shard();
   co_return co_await ReadChanges(request, shard.temporaries(), shard.resources(), send, call);

@@ -45,7 +45,8 @@ HostRows RowCapture::TakeNext() {
 }
 
 std::optional<int64_t> RowCapture::cold_size() const {
-  return cold_ == nullptr || !since_ ? std::optional(summary_.size) : std::nullopt;
+  if (cold_ == nullptr || !since_) return summary_.size;
+  return has_more_cold() ? std::nullopt : std::optional<int64_t>(0);
 }
 
 absl::StatusOr<HostRows> RowCapture::NextJournaled(std::vector<int64_t>& deleted) {

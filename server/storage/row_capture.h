@@ -55,7 +55,7 @@ class RowCapture {
   // A batch, which may be empty. Adds the changed ids that have no row to `deleted`.
   absl::StatusOr<HostRows> NextCold(std::vector<int64_t>& deleted);
 
-  // How many it gives, if that is known without reading them.
+  // Before any is read: how many it gives, if that is known without reading them.
   std::optional<int64_t> cold_size() const;
 
  private:

@@ -143,7 +143,8 @@ def test_a_follower_that_waits_outlasts_a_restart(stored):
 
 
 def test_without_room_for_a_copy_a_reader_is_refused_and_keeps_its_cursor(disk, stored, tmp_path):
-    _, client = stored(2)
+    # So that the changes are too large to stay in memory.
+    _, client = stored(2, flags=["--memory-limit=32MiB"])
     job, copy = client.open_job("j", **WIDE, durability="checkpoint"), FirstColumn()
     copy.catch_up(job)
     push_ones(job, range(5000))
