@@ -90,7 +90,7 @@ class ThreadFeeder final : public Feeder {
     trainers_log_.Note(subject, listed.status());
     if (!listed.ok()) {
       request.set_fault(std::string(listed.status().message()));
-      return shards_.Roll(request);
+      return RollShards(request);
     }
     has_listed_ = true;
     std::set<std::string> names;
@@ -99,9 +99,25 @@ class ThreadFeeder final : public Feeder {
     }
     request.mutable_jobs()->Assign(names.begin(), names.end());
     request.set_lacks_jobs(names.size() < options_.jobs.size());
-    absl::Status status = shards_.Roll(request);
+    absl::Status status = RollShards(request);
     KeepOnly(names);
     return status;
+  }
+
+  absl::Status RollShards(const serving::RollRequest& request) {
+    absl::Status status = shards_.Roll(request);
+    const absl::MutexLock lock(&mu_);
+    absence_ = status;
+    return status;
+  }
+
+  // While a shard is absent, the trainers would make ever larger copies in vain.
+  absl::Status CatchUp(JobFeed& feed) {
+    {
+      const absl::MutexLock lock(&mu_);
+      PARAMD_RETURN_IF_ERROR(absence_);
+    }
+    return feed.CatchUp();
   }
 
   void KeepOnly(const std::set<std::string>& names) {
@@ -119,7 +135,7 @@ class ThreadFeeder final : public Feeder {
   void KeepFeeding() {
     while (const std::shared_ptr<Turn> turn = AwaitTurn()) {
       const absl::Time began = absl::Now();
-      const absl::Status outcome = Contained([&] { return turn->feed.CatchUp(); });
+      const absl::Status outcome = Contained([&] { return CatchUp(turn->feed); });
       if (!trainers_.interruption().ok()) return;
       const std::string& name = turn->feed.job();
       if (const std::shared_ptr<ServedJob> job = served_.Find(name)) job->NoteOutcome(outcome);
@@ -173,6 +189,8 @@ class ThreadFeeder final : public Feeder {
   absl::Mutex mu_;
   absl::CondVar changed_;
   bool is_stopping_ ABSL_GUARDED_BY(mu_) = false;
+  // Of a shard, at the last roll.
+  absl::Status absence_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, std::shared_ptr<Turn>> turns_ ABSL_GUARDED_BY(mu_);
   std::multimap<absl::Time, std::weak_ptr<Turn>> due_ ABSL_GUARDED_BY(mu_);
   std::vector<std::thread> threads_;

@@ -68,7 +68,11 @@ absl::StatusOr<v1::Rates> Trainers::RatesAt(const std::string& job,
   *request.mutable_cursor() = changes.cursor();
   request.set_step(changes.step());
   v1::GetLearningRateResponse response;
-  PARAMD_RETURN_IF_ERROR(Ask("GetLearningRate", request, response));
+  absl::Status status = Ask("GetLearningRate", request, response);
+  // A job forgets old rates, and a snapshot may take long. The next changes bring their own.
+  request.clear_step();
+  if (absl::IsOutOfRange(status)) status = Ask("GetLearningRate", request, response);
+  PARAMD_RETURN_IF_ERROR(status);
   return response.rates();
 }
 

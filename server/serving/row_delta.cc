@@ -35,10 +35,11 @@ absl::StatusOr<MemoryPool::Reservation> ReserveBesideRows(int64_t bytes, const s
 }
 
 // The table keeps no journal, so positions mean nothing to it.
-absl::Status RowDelta::Batch::WriteTo(RowTable& table) const {
+absl::Status RowDelta::Batch::WriteTo(RowTable& table, bool has_room) const {
   {
     const RowTable::Use use = values.empty() ? RowTable::Use::kDelete : RowTable::Use::kWrite;
-    PARAMD_ASSIGN_OR_RETURN(const RowTable::Promise room, table.Reserve(ids, use));
+    PARAMD_ASSIGN_OR_RETURN(const RowTable::Promise room,
+                            table.Reserve(has_room ? std::span<const int64_t>() : ids, use));
     if (values.empty()) {
       table.Delete(ids, /*position=*/0);
     } else {
@@ -52,6 +53,8 @@ absl::Status RowDelta::Batch::WriteTo(RowTable& table) const {
 absl::StatusOr<RowDelta> RowDelta::Combine(const RowDelta& older, const RowDelta& newer,
                                            const ShardResources& resources) {
   RowDelta both;
+  both.new_rows_ = older.new_rows_;
+  both.new_rows_.insert(both.new_rows_.end(), newer.new_rows_.begin(), newer.new_rows_.end());
   for (const Batch& batch : older.batches_) {
     PARAMD_RETURN_IF_ERROR(both.Add(Without(batch, newer), resources));
   }
@@ -69,6 +72,14 @@ absl::Status RowDelta::Add(Batch batch, const ShardResources& resources) {
   const size_t dim = kept.values.size() / kept.ids.size();
   for (size_t i = 0; i < kept.ids.size(); ++i) {
     rows_[kept.ids[i]] = dim == 0 ? nullptr : &kept.values[i * dim];
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowDelta::ReserveRows(const RowTable& table) {
+  for (const Batch& batch : batches_) {
+    if (batch.values.empty()) continue;
+    PARAMD_ASSIGN_OR_RETURN(new_rows_.emplace_back(), table.Reserve(batch.ids));
   }
   return absl::OkStatus();
 }

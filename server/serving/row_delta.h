@@ -18,8 +18,8 @@ absl::StatusOr<MemoryPool::Reservation> ReserveBesideRows(int64_t bytes, const s
 class RowDelta {
  public:
   struct Batch {
-    // It may wait for a disk, and can be repeated.
-    absl::Status WriteTo(RowTable& table) const;
+    // It may wait for a disk, and can be repeated. `has_room` says that ReserveRows has covered it.
+    absl::Status WriteTo(RowTable& table, bool has_room = false) const;
 
     std::vector<int64_t> ids;
     // One row for each id. Empty if they are deleted.
@@ -33,6 +33,10 @@ class RowDelta {
   // None of the ids may have been added before.
   absl::Status Add(Batch batch, const ShardResources& resources);
 
+  // For a table without a disk: takes the memory of its new rows now. Changes that could not be
+  // merged would hold their own memory for good, and no later ones would fit.
+  absl::Status ReserveRows(const RowTable& table);
+
   const std::vector<Batch>& batches() const { return batches_; }
   // By id, its row, or null if it is deleted.
   const absl::flat_hash_map<int64_t, const float*>& rows() const { return rows_; }
@@ -41,6 +45,7 @@ class RowDelta {
   std::vector<Batch> batches_;
   absl::flat_hash_map<int64_t, const float*> rows_;
   std::vector<MemoryPool::Reservation> reservations_;
+  std::vector<RowTable::Promise> new_rows_;
 };
 
 // Those of all tables of a job, by the tables' indices. Later tables have none.

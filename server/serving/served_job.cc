@@ -109,7 +109,8 @@ absl::StatusOr<bool> ServedJob::MergeOnce(const ServedStep& step, int64_t oldest
   if (const Delta& first = *deltas.front(); first.serial <= oldest_read) {
     for (size_t table = 0; table < first.tables.size(); ++table) {
       for (const RowDelta::Batch& batch : first.tables[table].batches()) {
-        PARAMD_RETURN_IF_ERROR(batch.WriteTo(*step.model->tables[table]));
+        PARAMD_RETURN_IF_ERROR(
+            batch.WriteTo(*step.model->tables[table], !resources_.row_budget.has_disk()));
       }
     }
     Replace({deltas.front()}, nullptr);

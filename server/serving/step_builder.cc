@@ -92,6 +92,9 @@ class StepBuilder {
       return absl::InternalError(absl::StrFormat(
           "tensor %s did not come whole", Quote(model_->layout.spec().tensors(index).name())));
     }
+    for (size_t i = 0; !resources_.row_budget.has_disk() && i < model_->tables.size(); ++i) {
+      PARAMD_RETURN_IF_ERROR(staged_.delta.tables[i].ReserveRows(*model_->tables[i]));
+    }
     staged_.step.model = std::move(model_);
     return absl::OkStatus();
   }

@@ -374,12 +374,45 @@ def test_it_is_not_ready_before_it_has_its_jobs(follow):
         health.cancel()
 
 
-def test_without_memory_for_a_step_it_serves_the_one_before(clients, follow):
+def test_a_scan_that_loses_its_step_fails_and_does_not_go_on_at_another(clients, follow):
+    ids, ones = np.arange(40_000), np.ones((40_000, 256), np.float32)
+    job = clients[1].open_job("j", optimizer=SGD, tables={"t": {"dim": 256, "init": "zeros"}})
+    job.push(sparse={"t": (ids, ones)})
+    follower, client = follow(clients[1])
+    served = client.open_job("j")
+    served.wait_for_step(1)
+    scan = served.scan_rows("t")
+    next(scan)
+    job.push(sparse={"t": (ids, ones)})
+    follower.restart()
+    with pytest.raises(paramd.FailedPreconditionError, match="scan again"):
+        list(scan)
+
+
+def test_the_trainers_send_nothing_while_one_of_its_shards_is_away(stored, follow):
+    trainers, own = stored(1, http=True)
+    job = own.open_job("j", optimizer=SGD, tables={"t": {"dim": 256}})
+    follower, client = follow(trainers, 2)
+    served, site = client.open_job("j"), Site(trainers.http_addresses[0])
+    follower.kill(1)
+    eventually(lambda: Stub(follower.address).GetCluster().absent_shards)
+    time.sleep(0.2)
+    job.push(sparse={"t": (np.arange(2000), np.ones((2000, 256), np.float32))})
+    time.sleep(2.5)  # The longest pause between tries.
+    assert site.metric("paramd_sent_bytes_total") < 2**19
+    follower.restart(1)
+    served.wait_for_step(1)
+    eventually(lambda: site.metric("paramd_sent_bytes_total") > 2**20)
+
+
+# The second fits as changes, but not beside its rows in the table.
+@pytest.mark.parametrize("rows", [12_000, 5000])
+def test_without_memory_for_a_step_it_serves_the_one_before(clients, follow, rows):
     job = clients[1].open_job("j", optimizer=SGD, tables={"t": {"dim": 256, "init": "zeros"}})
     job.push(sparse={"t": ([0], -np.ones((1, 256)))})
     served = follow(clients[1], 1, "--memory-limit=8MiB")[1].open_job("j")
     served.wait_for_step(1)
-    ids = np.arange(12_000)
+    ids = np.arange(rows)
     job.push(sparse={"t": (ids, -np.ones((len(ids), 256), np.float32))})
     eventually(lambda: "more memory" in "".join(served.describe().faults))
     assert served.lookup("t", [0, 1])[:, 0].tolist() == [1, 0]

@@ -85,6 +85,7 @@ std::vector<WriteInput> Seeds() {
 
 server::Task<absl::Status> Apply(StagedPart& part, bool is_push, const server::Model& model,
                                  const server::ShardResources& resources) {
+  const server::Mutation mutation{model, resources};
   if (server::IsChange(part.assign())) {
     server::peer::AppliedChanges changes;
     for (const StagedPart::Dense& dense : part.dense()) {
@@ -95,19 +96,15 @@ server::Task<absl::Status> Apply(StagedPart& part, bool is_push, const server::M
       changes.add_set_tables(sparse.table);
       changes.add_merged_tables(sparse.table);
     }
-    co_await ApplyChange(part, changes, model, resources, nullptr);
-    co_return absl::OkStatus();
+    co_return co_await ApplyChange(part, changes, mutation);
   }
-  if (!is_push) {
-    co_await ApplyAssignment(part, model, resources, nullptr);
-    co_return absl::OkStatus();
-  }
+  if (!is_push) co_return co_await ApplyAssignment(part, mutation);
   server::GradientSum gradient;
   gradient.Fold(part, model, resources);
   server::peer::Step step;
   step.add_rates(1);
   step.set_divisor(1);
-  co_return co_await ApplyStep(step, gradient, model, resources, nullptr, nullptr);
+  co_return co_await ApplyStep(step, gradient, mutation, nullptr);
 }
 
 void RequireFinite(const std::string& weights) {

@@ -26,6 +26,10 @@ absl::StatusOr<bool> RowScan::Receive() {
   const auto await = [&]() -> absl::Status {
     const auto link = [&]() -> const Link& { return cluster.link(shard_); };
     if (!calls_ && !start_) return absl::OkStatus();
+    if (!calls_ && *start_ != 0 && cluster.is_follower()) {
+      return Forbidden(
+          "the follower has ended this scan, and may no longer have its step; scan again");
+    }
     if (!calls_) PARAMD_RETURN_IF_ERROR(Open());
     while (true) {
       PARAMD_ASSIGN_OR_RETURN(const Calls::Event event, cluster.Await(*calls_, deadline, link));
