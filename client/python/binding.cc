@@ -317,14 +317,16 @@ void BindWrites(nb::class_<Job>& job_class) {
              const RowList<const float>& sparse, std::optional<double> weight,
              std::optional<double> loss_scale, const std::map<std::string, double>& rates,
              std::optional<int64_t> base_step, const std::optional<nb::bytes>& bookmark,
-             const DenseList<float>& out, const RowList<float>& lookup, bool average) {
+             std::vector<std::string> frozen_tables, const DenseList<float>& out,
+             const RowList<float>& lookup, bool average) {
             Gradient gradient{Spans(dense), Spans(sparse), weight, loss_scale, rates, base_step};
             if (bookmark) gradient.bookmark = TextOf(*bookmark);
+            gradient.frozen_tables = std::move(frozen_tables);
             return Plain(Blocking(
                 [&] { return job.PushLookup(gradient, Spans(lookup), Spans(out), {average}); }));
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg().none(),
-          nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("skip",
            [](const Job& job, const DenseList<float>& out) {
              return Plain(Blocking([&] { return job.Skip(Spans(out)); }));

@@ -49,6 +49,11 @@ void OpenStep::Add(uint64_t worker_id, int rank, const v1::PushOptions& push, ab
   for (const auto& [group, rate] : push.rates()) own_rates_[group] = rate;
   if (push.skip()) return;
   ranks_with_gradient_.insert(rank);
+  std::set<std::string> frozen;
+  for (const std::string& table : push.frozen_tables()) {
+    if (!frozen_tables_ || frozen_tables_->contains(table)) frozen.insert(table);
+  }
+  frozen_tables_ = std::move(frozen);
   weighted_ |= push.has_weight();
   weight_ += push.has_weight() ? push.weight() : 1;
 }

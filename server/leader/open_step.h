@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -53,6 +54,8 @@ class OpenStep {
   absl::Duration timeout() const { return timeout_; }
   const std::set<uint64_t>& contributors() const { return contributors_; }
   const std::map<std::string, double>& own_rates() const { return own_rates_; }
+  // Those that every push has named. Absent while there are only skips.
+  const std::optional<std::set<std::string>>& frozen_tables() const { return frozen_tables_; }
   // What the sum of the gradients is divided by.
   double Divisor() const;
 
@@ -67,6 +70,7 @@ class OpenStep {
   bool weighted_ = false;
   double weight_ = 0;
   std::map<std::string, double> own_rates_;
+  std::optional<std::set<std::string>> frozen_tables_;
   absl::Time expiry_ = absl::InfiniteFuture();
   absl::Duration timeout_;
 };

@@ -43,6 +43,9 @@ absl::StatusOr<v1::WriteResult> Steps::PlanResult(const v1::PushOptions& push) c
                                         : absl::FailedPreconditionError(complaint);
   }
   PARAMD_RETURN_IF_ERROR(open_step_.CheckRates(push));
+  for (const std::string& table : push.frozen_tables()) {
+    PARAMD_RETURN_IF_ERROR(sequence_.revision().layout.FindTable(table).status());
+  }
   return result;
 }
 
@@ -112,6 +115,13 @@ void Steps::Close(v1::WriteResult result, peer::Commit& commit) {
   for (const GroupConfig& group : sequence_.revision().config.groups) {
     step.add_rates(result.rates().at(group.name));
   }
+  if (open_step_.frozen_tables()) {
+    frozen_tables_.clear();
+    for (const std::string& table : *open_step_.frozen_tables()) {
+      frozen_tables_.insert(sequence_.revision().layout.FindTable(table).value());
+    }
+  }
+  step.mutable_frozen_tables()->Add(frozen_tables_.begin(), frozen_tables_.end());
 
   const std::set<uint64_t>& contributors = open_step_.contributors();
   conflicts_.NoteStep(contributors.size() == 1 ? *contributors.begin() : 0,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "server/leader/conflict_resolver.h"
 #include "server/leader/job_stats.h"
@@ -72,6 +73,8 @@ class Steps {
   Membership& membership_;
   ConflictResolver& conflicts_;
   OpenStep open_step_{membership_.mode()};
+  // Of the last step that had a gradient.
+  std::set<int> frozen_tables_;
   Timeline timeline_;
   std::optional<int64_t> rolled_back_to_;
   std::optional<absl::Time> held_up_since_;

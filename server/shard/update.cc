@@ -13,6 +13,11 @@ using kernels::Clipping;
 using kernels::Segment;
 using kernels::SquareSums;
 
+bool TableLearns(const peer::Step& step, const JobConfig& config, int table) {
+  return config.Learns(config.tables[table]) &&
+         !std::binary_search(step.frozen_tables().begin(), step.frozen_tables().end(), table);
+}
+
 // A tensor or table that has a gradient, and is not frozen.
 struct Target {
   // Counts through the model's tensors, then its tables.
@@ -133,7 +138,7 @@ class StepUpdate {
       target.scale *= staged.scale;
     }
     for (const auto& [index, sum] : gradient.tables()) {
-      if (!config.Learns(config.tables[index])) continue;
+      if (!TableLearns(step, config, index)) continue;
       Target& target = add(model_.tensors.size() + index, config.tables[index]);
       target.table = model_.tables[index].get();
       target.row_gradients = &sum.stripes;
@@ -317,7 +322,7 @@ Task<absl::Status> ApplyStep(const peer::Step& step, const GradientSum& gradient
   // A frozen table's rows cannot be written, so they do not grow idle either.
   std::vector<int> evicting;
   for (int i = 0; i < std::ssize(model.tables); ++i) {
-    if (!model.config.Learns(model.config.tables[i])) continue;
+    if (!TableLearns(step, model.config, i)) continue;
     RowTable& table = *model.tables[i];
     table.BeginStep(mutation.position);
     if (table.evicts() || table.candidates() != nullptr) evicting.push_back(i);

@@ -89,6 +89,7 @@ v1::WriteHeader PushHeader(const Gradient& gradient) {
   if (gradient.base_step) push.set_base_step(*gradient.base_step);
   if (gradient.bookmark) push.set_bookmark(*gradient.bookmark);
   for (const auto& [group, rate] : gradient.rates) (*push.mutable_rates())[group] = rate;
+  for (const std::string& table : gradient.frozen_tables) push.add_frozen_tables(table);
   return header;
 }
 

@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -20,6 +20,12 @@ def text(what: str, value: object) -> str:
     except UnicodeEncodeError:
         raise InvalidArgumentError(f"{what} {value!r:.80} is not valid Unicode") from None
     return value
+
+
+def texts(what: str, values: object) -> list[str]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InvalidArgumentError(f"{what} must be a list of names, but is {values!r:.80}")
+    return [text(f"each of {what}", value) for value in values]
 
 
 def binary(what: str, value: object) -> bytes:

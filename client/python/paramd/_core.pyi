@@ -50,6 +50,7 @@ class Job:
         rates: dict[str, float],
         base_step: int | None,
         bookmark: bytes | None,
+        frozen_tables: list[str],
         out: _Dense,
         lookup: _Rows,
         average: bool,

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from paramd import _arrays, _config, _core
-from paramd._arguments import Seconds, binary, integer, number, seconds, text
+from paramd._arguments import Seconds, binary, integer, number, seconds, text, texts
 from paramd._arrays import Floats, Ids
 from paramd._config import Config, Typed
 from paramd._weights import Arrays, Dense, Weights
@@ -73,6 +73,7 @@ class Job(Weights):
         lr: float | Mapping[str, float] | None = None,
         base_step: int | None = None,
         bookmark: bytes | None = None,
+        frozen_tables: Sequence[str] = (),
     ) -> PushResult:
         """Sends this worker's whole gradient for one step. In a sync job it waits for the step.
 
@@ -86,8 +87,11 @@ class Job(Weights):
                 it is late. By default, that of this worker's last reads.
             bookmark: Up to 16 KiB, such as a position in the data, which is stored with the step
                 and handed back to this rank.
+            frozen_tables: Those that this worker does not train at present. One that all of a
+                step's pushes name is frozen for that step, so its rows do not grow idle.
         """
-        return self._push(dense, sparse, {}, [], False, weight, loss_scale, lr, base_step, bookmark)
+        options = weight, loss_scale, lr, base_step, bookmark, frozen_tables
+        return self._push(dense, sparse, {}, [], False, *options)
 
     def push_pull(
         self,
@@ -101,14 +105,14 @@ class Job(Weights):
         lr: float | Mapping[str, float] | None = None,
         base_step: int | None = None,
         bookmark: bytes | None = None,
+        frozen_tables: Sequence[str] = (),
     ) -> PushResult:
         """Pushes, and on the same call fills `out` with the new weights.
 
         Without `out`, all tensors are pulled into new arrays. They are the result's `weights`.
         """
-        return self._push(
-            dense, sparse, out, [], average, weight, loss_scale, lr, base_step, bookmark
-        )
+        options = weight, loss_scale, lr, base_step, bookmark, frozen_tables
+        return self._push(dense, sparse, out, [], average, *options)
 
     def push_lookup(
         self,
@@ -124,6 +128,7 @@ class Job(Weights):
         lr: float | Mapping[str, float] | None = None,
         base_step: int | None = None,
         bookmark: bytes | None = None,
+        frozen_tables: Sequence[str] = (),
     ) -> tuple[PushResult, dict[str, Floats]]:
         """Pushes, and on the same call reads rows, such as those of the next batch.
 
@@ -136,9 +141,8 @@ class Job(Weights):
         """
         wanted = self._rows_to_fill(lookup, rows_out)
         tensors = {} if out is None else out
-        result = self._push(
-            dense, sparse, tensors, wanted, average, weight, loss_scale, lr, base_step, bookmark
-        )
+        options = weight, loss_scale, lr, base_step, bookmark, frozen_tables
+        result = self._push(dense, sparse, tensors, wanted, average, *options)
         return result, {table: rows for table, _, rows in wanted}
 
     def _push(
@@ -153,6 +157,7 @@ class Job(Weights):
         lr: float | Mapping[str, float] | None,
         base_step: int | None,
         bookmark: bytes | None,
+        frozen_tables: Sequence[str],
     ) -> PushResult:
         gradient = (
             _arrays.inputs("dense", dense),
@@ -162,6 +167,7 @@ class Job(Weights):
             self._own_rates(lr),
             None if base_step is None else integer("base_step", base_step),
             None if bookmark is None else binary("bookmark", bookmark),
+            texts("frozen_tables", frozen_tables),
         )
         result, weights = self._receive(
             lambda into: self._core.push(*gradient, into, lookup, bool(average)), out

@@ -106,6 +106,41 @@ def test_a_frozen_table_does_not_grow_idle(new_job):
     assert counts(job) == {1: 1}
 
 
+def test_a_table_is_frozen_for_a_step_whose_pushes_all_say_so(new_job):
+    job = new_job(tables=table(max_idle_steps=2), mode={"type": "async", "accumulate": 2})
+    push(job, [1])
+    job.push(frozen_tables=["t"])
+    for _ in range(6):
+        job.push(sparse={"t": ([1, 2], np.ones((2, 2)))}, frozen_tables=["t", "t"])
+    assert job.describe().tables["t"].rows == 1
+    for frozen in (["t"], [], [], ["t"]):
+        assert counts(job) == {1: 1}
+        job.push(frozen_tables=frozen)
+    assert counts(job) == {}
+    for wrong, message in (
+        (["u"], "unknown table 'u'"),
+        ("t", "a list of names"),
+        ([1], "be text"),
+    ):
+        with pytest.raises(paramd.Error, match=message):
+            job.push(frozen_tables=wrong)
+    assert job.step == 6
+
+
+def test_a_frozen_table_outlasts_skipped_steps_and_a_replay(stored):
+    cluster, client = stored()
+    mode = {"type": "sync", "workers": 1}
+    job = client.open_job("j", optimizer="sgd", tables=table(max_idle_steps=2), mode=mode)
+    push(job, range(8))
+    job.push(frozen_tables=["t"])
+    for _ in range(3):
+        job.skip()
+    cluster.kill(1)
+    cluster.restart(1)
+    job.push(frozen_tables=["t"])
+    assert (job.step, job.describe().tables["t"].rows) == (6, 8)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_admission_and_idle_eviction_follow_a_model(new_job, seed):
     job = new_job(tables=table(admit_after=2, max_idle_steps=4))

@@ -83,6 +83,9 @@ struct Gradient {
   // Up to 16 KiB, such as a position in the data, which is stored with the step and handed back to
   // the worker's rank.
   std::optional<std::string> bookmark = std::nullopt;
+  // Tables that this worker does not train at present. One that all of a step's pushes name is
+  // frozen for that step, so its rows do not grow idle.
+  std::vector<std::string> frozen_tables = {};
 };
 
 struct WriteResult {

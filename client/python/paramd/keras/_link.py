@@ -41,7 +41,6 @@ class Link:
             fallback_optimizer=fallback_keys,
             dense=replica.weights(),
             buffers=replica.exact(replica.buffers),
-            groups=_tables.frozen_groups(replica) or None,
             **(declared.arguments() if replica.tables else {}),
             **{**launch, "from_weights": files},
         )
@@ -174,7 +173,8 @@ class Link:
         """Pushes, or else skips, and returns the new weights."""
         # New arrays each time, since TensorFlow may keep them as the variables' memory.
         weights = self.job._allocate(self._replica.trained)
-        result = self.worker.push(gradients, rows, weights, {"lr": rate, "loss_scale": loss_scale})
+        options = {"lr": rate, "loss_scale": loss_scale, "frozen_tables": self.tables.frozen}
+        result = self.worker.push(gradients, rows, weights, options)
         if result.step > self.step + 1:
             self._saw_others_at = time.monotonic()
         self.step, self.has_own_weights = result.step, False

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -44,16 +42,6 @@ def check_rule(replica: Replica, rule: Rule) -> None:
             f"{name!r} does not; give the layer sparse=True to update only the batch's rows, or "
             + remedy
         )
-
-
-def frozen_groups(replica: Replica) -> list[dict[str, Any]]:
-    """For the frozen tables whose rows would otherwise grow idle, and be evicted."""
-    names = [
-        re.escape(name)
-        for name, table in replica.tables.items()
-        if name not in replica.places and table.spec.get("max_idle_steps")
-    ]
-    return [{"name": "frozen", "match": f"^({'|'.join(names)})$", "frozen": True}] if names else []
 
 
 def declarations(
@@ -110,6 +98,7 @@ class Tables:
     ) -> None:
         self._tables, self._worker = replica.tables, worker
         self._trained = set(replica.places)
+        self.frozen = [name for name in self._tables if name not in self._trained]
         self._source = TableSource(worker.job, owner=worker)
         for name, table in self._tables.items():
             if isinstance(table.place, Snapshot) and not (files and name in files.with_init):

@@ -90,6 +90,7 @@ class Link:
             if self.replica.worker.has_lost_pushes:
                 self.groups.forget_server()
 
+        options["frozen_tables"] = [n for n in self.replica.tables.frozen() if n not in sparse]
         if self.replica.pipeline is None:
             note(self.replica.push(dense, sparse, options)[0])
         else:

@@ -184,6 +184,9 @@ class Tables:
             found[name] = table.take_gradient(self.parameters[name])
         return {name: rows for name, rows in found.items() if rows is not None}
 
+    def frozen(self) -> list[str]:
+        return [name for name in self.served if not self.parameters[name].requires_grad]
+
     def after_push(self, sparse: Mapping[str, tuple[Ids, Floats]]) -> None:
         self._states = {}
         self.source.count_step()

@@ -126,6 +126,26 @@ def test_any_id_is_a_row_and_policies_reach_the_server(place):
     assert held(optimizer.job, table.table_name) == {2**63 - 1: [-2, -2]}
 
 
+def test_a_frozen_table_keeps_its_rows_and_ages_again_when_it_is_trained(place):
+    table = paramd.torch.Embedding(None, 2, init="zeros", max_idle_steps=2)
+    model = nn.Sequential(table, nn.PReLU())
+    optimizer = paramd.torch.SGD(model, lr=1, **place)
+
+    def rows_after(steps, row):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.tensor([row])).sum().backward()
+            optimizer.step()
+        return set(held(optimizer.job, table.table_name))
+
+    assert rows_after(1, 7) == {7}
+    table.requires_grad_(False)
+    assert rows_after(5, 7) == {7}
+    table.requires_grad_(True)
+    assert rows_after(1, 8) == {7, 8}
+    assert rows_after(1, 8) == {8}
+
+
 def test_groups_freezing_and_types_apply_to_tables(place):
     model = seeded(Recommender).to(torch.bfloat16)
     model.tags.requires_grad_(False)
