@@ -35,10 +35,13 @@ class EvictionQueue {
   // No row is older than this either. Empty before the first search.
   const std::optional<RowAge>& floor() const { return floor_; }
 
-  // Search with these three: it keeps the `most` oldest of the rows that it is offered.
-  void BeginSearch(size_t most) {
+  // Search with these three: it keeps the `most` oldest of the rows that it is offered. If one of
+  // the rows is given as `last`, it keeps none that is newer.
+  void BeginSearch(size_t most, std::optional<RowAge> last) {
     Clear();
     most_ = most;
+    newest_ = last;
+    if (last) heap_.push_back(*last);
   }
   void Offer(RowAge row) {
     if (newest_ && !(row < *newest_)) return;

@@ -199,11 +199,12 @@ void RowStore::Compact() {
   slots_->ForgetFreeSlots();
 }
 
-void RowStore::ForEachRow(absl::FunctionRef<void(int64_t, int64_t)> visit) const {
+void RowStore::ForEachRow(int64_t stride, int64_t time,
+                          absl::FunctionRef<void(int64_t, int64_t)> visit) const {
   const absl::MutexLock lock(&slots_mu_);
-  for (uint32_t slot = 0, end = slots_->end(); slot < end; ++slot) {
-    const RowRecord& record = slots_->RecordAt(slot);
-    if (!record.is_free()) visit(record.id, WrittenAt(record));
+  for (int64_t slot = 0, end = slots_->end(); slot < end; slot += stride) {
+    const RowRecord& record = slots_->RecordAt(static_cast<uint32_t>(slot));
+    if (!record.is_free() && WrittenAt(record) <= time) visit(record.id, WrittenAt(record));
   }
 }
 

@@ -82,8 +82,9 @@ class RowStore {
 
   // Moves rows into the free slots, so that the memory of the last ones goes back to the pool.
   void Compact();
-  // Nothing changes meanwhile.
-  void ForEachRow(absl::FunctionRef<void(int64_t id, int64_t written_at)> visit) const;
+  // The rows of every `stride`-th slot that were last written by `time`. Nothing changes meanwhile.
+  void ForEachRow(int64_t stride, int64_t time,
+                  absl::FunctionRef<void(int64_t id, int64_t written_at)> visit) const;
   // Up to `most` rows that have not been used since the last time round, by the clock algorithm.
   // Adds the number of slots that it has passed to `passed`.
   std::vector<int64_t> ChooseUnused(size_t most, int64_t& passed);

@@ -22,6 +22,21 @@ constexpr int64_t kLeastQueued = 256;
 constexpr int64_t kEvictionBatch = int64_t{1} << 14;
 constexpr int64_t kBatchesPerSpill = 8;
 
+// A row that about `older` others come before, judged by a sample. Most rows are then passed over
+// by their time alone.
+std::optional<RowAge> GuessLastOfOldest(const RowStore& rows, size_t older) {
+  constexpr size_t kOlderInSample = 128;
+  const size_t stride = older / kOlderInSample | 1;
+  std::vector<RowAge> sample;
+  rows.ForEachRow(static_cast<int64_t>(stride), rows.clock(), [&](int64_t id, int64_t written_at) {
+    sample.push_back({written_at, id});
+  });
+  if (sample.size() <= older / stride) return std::nullopt;
+  const auto last = sample.begin() + static_cast<ptrdiff_t>(older / stride);
+  std::nth_element(sample.begin(), last, sample.end());
+  return *last;
+}
+
 }  // namespace
 
 std::shared_ptr<TieredRows> TieredRows::Create(Options options, const ShardResources& resources) {
@@ -296,14 +311,18 @@ absl::Status TieredRows::FindOldest(int64_t excess) {
   const size_t most = std::max({hot_.slots().in_use() / kQueueShare, kLeastQueued,
                                 has_spilled() ? kEvictionBatch : std::min(excess, kEvictionBatch)});
   const absl::MutexLock lock(&moves_mu_);
-  oldest_.BeginSearch(most);
+  const std::optional<RowAge> last = GuessLastOfOldest(hot_, most);
+  oldest_.BeginSearch(most, last);
   if (has_spilled()) {
     if (const absl::Status status = cold_->OfferOldest(most, oldest_); !status.ok()) {
       oldest_.Clear();
       return AsDiskError(status);
     }
   }
-  hot_.ForEachRow([&](int64_t id, int64_t written_at) { oldest_.Offer({written_at, id}); });
+  hot_.ForEachRow(/*stride=*/1, last ? last->written_at : hot_.clock(),
+                  [&](int64_t id, int64_t written_at) {
+                    oldest_.Offer({written_at, id});
+                  });
   oldest_.EndSearch();
   if (!oldest_.empty()) return absl::OkStatus();
   return absl::InternalError("table " + Quote(options_.name) + " has fewer rows than it counts");

@@ -110,7 +110,9 @@ TEST(EvictionQueueTest, GivesTheOldestInOrderAlsoWhenOlderOnesAreNoted) {
     if (random() % 4 == 0)
       queue.Note(*rows.insert({static_cast<int64_t>(random() % 50), id}).first);
     if (queue.empty()) {
-      queue.BeginSearch(37);
+      const auto last = std::next(
+          rows.begin(), std::min(static_cast<ptrdiff_t>(random() % 74), std::ssize(rows)));
+      queue.BeginSearch(37, last == rows.end() ? std::nullopt : std::optional(*last));
       for (const RowAge& row : rows) queue.Offer(row);
       queue.EndSearch();
     }
