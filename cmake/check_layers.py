@@ -121,7 +121,7 @@ def check_grpc(layer: Layer, root: Path) -> Iterator[str]:
     if layer.folder is None or layer.is_in(GRPC_USERS):
         return
     uses = [
-        *(f"links {link}" for link in layer.links if re.search("gRPC::|_stubs$|_channel$", link)),
+        *(f"links {link}" for link in layer.links if re.search("gRPC::|_channel$", link)),
         *(
             f"{file} includes {name}"
             for file, name in reached_includes(sources(layer, root), root)

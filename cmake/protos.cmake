@@ -3,24 +3,18 @@ set(generated "${PROJECT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")
 file(GLOB_RECURSE own_protos CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/proto/*.proto")
 
-# Adds a library of the code that protoc makes from PROTOS: messages, or with GRPC the stubs.
+# Adds a library of the messages that protoc makes from PROTOS. Calls are made by name, without stubs.
 function(paramd_add_proto_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "GRPC" "ROOT" "PROTOS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "ROOT" "PROTOS")
   if(NOT arg_ROOT)
     set(arg_ROOT "${PROJECT_SOURCE_DIR}/proto")
   endif()
-  set(suffix pb)
-  set(output "--cpp_out=${generated}")
-  if(arg_GRPC)
-    set(suffix grpc.pb)
-    set(output "--grpc_out=${generated}" "--plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
-  endif()
   set(sources)
   foreach(proto IN LISTS arg_PROTOS)
-    string(REGEX REPLACE "proto$" "${suffix}" stem "${generated}/${proto}")
+    string(REGEX REPLACE "proto$" pb stem "${generated}/${proto}")
     add_custom_command(
       OUTPUT "${stem}.cc" "${stem}.h"
-      COMMAND protobuf::protoc "-I${arg_ROOT}" ${output} "${arg_ROOT}/${proto}"
+      COMMAND protobuf::protoc "-I${arg_ROOT}" "--cpp_out=${generated}" "${arg_ROOT}/${proto}"
       DEPENDS "${arg_ROOT}/${proto}" ${own_protos}
       VERBATIM)
     list(APPEND sources "${stem}.cc")
@@ -32,16 +26,11 @@ function(paramd_add_proto_library name)
   set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
   target_include_directories(${name} SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated}>")
   target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
-  if(arg_GRPC)
-    target_link_libraries(${name} PUBLIC gRPC::grpc++)
-  endif()
 endfunction()
 
 paramd_add_proto_library(paramd_messages
   PROTOS paramd/v1/changes.proto paramd/v1/checkpoint.proto paramd/v1/data.proto paramd/v1/job.proto
          paramd/v1/service.proto paramd/direct/v1/direct.proto)
-paramd_add_proto_library(paramd_stubs GRPC PROTOS paramd/v1/service.proto)
-target_link_libraries(paramd_stubs PUBLIC paramd_messages)
 
 paramd_add_proto_library(paramd_peer_messages
   PROTOS paramd/peer/v1/peer.proto paramd/store/v1/store.proto)

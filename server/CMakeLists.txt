@@ -19,7 +19,7 @@ paramd_add_layer(paramd_node node PUBLIC paramd_shard paramd_leader paramd_servi
 paramd_add_layer(paramd_access access PUBLIC paramd_net PRIVATE re2::re2 spdlog::spdlog)
 paramd_add_layer(paramd_rpc rpc
   PUBLIC paramd_node paramd_access paramd_channel
-  PRIVATE paramd_stubs gRPC::grpc gRPC::grpc++_reflection)
+  PRIVATE gRPC::grpc gRPC::grpc++_reflection)
 paramd_add_layer(paramd_following following PUBLIC paramd_serving paramd_client_data)
 paramd_add_layer(paramd_http http
   PUBLIC paramd_rpc

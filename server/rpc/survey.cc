@@ -2,8 +2,11 @@
 
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/channel/grpc_status.h"
-#include "paramd/v1/service.grpc.pb.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/impl/codegen/proto_utils.h"
+#include "server/rpc/health.h"
 
 namespace paramd::server {
 namespace {
@@ -11,16 +14,17 @@ namespace {
 // Long enough to reconnect within a data centre, and short enough not to wait for a dead shard.
 constexpr absl::Duration kReconnectWait = absl::Milliseconds(50);
 
-template <class Response, class Begin>
+template <class Response, class Request>
 std::vector<absl::StatusOr<Response>> AskEach(
-    const std::vector<std::unique_ptr<ShardChannel>>& channels, absl::Time deadline,
-    const Begin& begin) {
+    const std::vector<std::unique_ptr<ShardChannel>>& channels, std::string_view method,
+    const Request& request, absl::Time deadline) {
   struct Question {
     grpc::ClientContext context;
     std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
     Response response;
     grpc::Status status;
   };
+  const std::string path = absl::StrFormat("/%s/%s", kParameterService, method);
   grpc::CompletionQueue queue;
   std::vector<Question> questions(channels.size());
   const auto reconnected_by = absl::ToChronoTime(absl::Now() + kReconnectWait);
@@ -33,7 +37,9 @@ std::vector<absl::StatusOr<Response>> AskEach(
     channel->WaitForConnected(reconnected_by);
     question.context.set_deadline(absl::ToChronoTime(deadline));
     channels[shard]->Sign(question.context);
-    question.reader = begin(*v1::ParameterService::NewStub(channel), question.context, queue);
+    grpc::TemplatedGenericStub<Request, Response> stub(channel);
+    question.reader = stub.PrepareUnaryCall(&question.context, path, request, &queue);
+    question.reader->StartCall();
     question.reader->Finish(&question.response, &question.status, &question);
     ++pending;
   }
@@ -65,18 +71,13 @@ Survey::Survey(const Node::Options& options, const std::shared_ptr<Credentials>&
 }
 
 std::vector<absl::StatusOr<v1::GetClusterResponse>> Survey::DescribeShards(absl::Time deadline) {
-  return AskEach<v1::GetClusterResponse>(
-      channels_, deadline, [](auto& stub, auto& context, auto& queue) {
-        return stub.AsyncGetCluster(&context, v1::GetClusterRequest(), &queue);
-      });
+  return AskEach<v1::GetClusterResponse>(channels_, "GetCluster", v1::GetClusterRequest(),
+                                         deadline);
 }
 
 std::vector<absl::StatusOr<v1::DescribeJobResponse>> Survey::DescribeJob(
     const v1::DescribeJobRequest& request, absl::Time deadline) {
-  return AskEach<v1::DescribeJobResponse>(channels_, deadline,
-                                          [&](auto& stub, auto& context, auto& queue) {
-                                            return stub.AsyncDescribeJob(&context, request, &queue);
-                                          });
+  return AskEach<v1::DescribeJobResponse>(channels_, "DescribeJob", request, deadline);
 }
 
 }  // namespace paramd::server
