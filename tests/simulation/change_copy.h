@@ -19,13 +19,20 @@ class ChangeCopy {
     if (opened.reset() != v1::RESET_CAUSE_UNSPECIFIED) *this = {};
     cursor_ = opened.next();
   }
-  void Add(const v1::Chunk& weights) {
+  void Add(const v1::ReadChangesResponse& changes) {
+    for (const v1::Rows& rows : changes.deleted()) {
+      for (int64_t i = 0; i * sizeof(int64_t) < rows.ids().size(); ++i) {
+        rows_.erase({rows.table(), IdAt(rows.ids(), i)});
+      }
+    }
+    const v1::Chunk& weights = changes.weights();
     for (const v1::Tensor& piece : weights.dense()) blocks_[{piece.name(), piece.offset()}] = piece;
     for (const v1::Rows& rows : weights.sparse()) {
       const size_t count = rows.ids().size() / sizeof(int64_t);
       const size_t bytes = rows.data().size() / count;
       for (size_t i = 0; i < count; ++i) {
-        rows_[IdAt(rows.ids(), static_cast<int64_t>(i))] = rows.data().substr(i * bytes, bytes);
+        rows_[{rows.table(), IdAt(rows.ids(), static_cast<int64_t>(i))}] =
+            rows.data().substr(i * bytes, bytes);
       }
     }
   }
@@ -33,10 +40,13 @@ class ChangeCopy {
   v1::Chunk Weights(const JobPlan& job) const {
     v1::Chunk weights;
     for (const auto& [place, block] : blocks_) *weights.add_dense() = block;
-    v1::Rows& rows = *weights.add_sparse() = AllRows();
-    for (int64_t id = 0; id < kRows; ++id) {
-      rows.mutable_data()->append(
-          rows_.contains(id) ? rows_.at(id) : std::string(job.most_pushes() * sizeof(float), '\0'));
+    for (const v1::Rows& wanted : EveryTableOn(job, 0, 1)) {
+      v1::Rows& rows = *weights.add_sparse() = wanted;
+      const std::string zeros((rows.table() == kTable ? job.most_pushes() : 1) * sizeof(float), 0);
+      for (int64_t i = 0; i * sizeof(int64_t) < rows.ids().size(); ++i) {
+        const auto found = rows_.find({rows.table(), IdAt(rows.ids(), i)});
+        rows.mutable_data()->append(found == rows_.end() ? zeros : found->second);
+      }
     }
     return weights;
   }
@@ -45,7 +55,8 @@ class ChangeCopy {
   std::string cursor_;
   // By name and offset.
   std::map<std::pair<std::string, int64_t>, v1::Tensor> blocks_;
-  std::map<int64_t, std::string> rows_;
+  // By table and id.
+  std::map<std::pair<std::string, int64_t>, std::string> rows_;
 };
 
 }  // namespace paramd::server::simulation

@@ -39,6 +39,16 @@ Values OneHot(const JobPlan& job, Places places, int index, float value) {
   return values;
 }
 
+v1::Rows FirstIdsOn(const char* table, int64_t count, int shard, int shard_count) {
+  v1::Rows rows;
+  rows.set_table(table);
+  for (int64_t id = 0; id < count; ++id) {
+    if (ShardOfRow(id, shard_count) != shard) continue;
+    rows.mutable_ids()->append(reinterpret_cast<const char*>(&id), sizeof(id));
+  }
+  return rows;
+}
+
 }  // namespace
 
 Places DrawPlaces(const JobPlan& job, Random& random) {
@@ -52,7 +62,9 @@ Places DrawPlaces(const JobPlan& job, Random& random) {
 }
 
 Values GradientOf(const JobPlan& job, int push, Places places, float value) {
-  return OneHot(job, places, push, value);
+  Values gradient = OneHot(job, places, push, value);
+  if (job.evicts) gradient.tables[kEvictingTable][push] = {value};
+  return gradient;
 }
 
 Values InitialValuesOf(const JobPlan& job) {
@@ -80,13 +92,14 @@ Values AddedValuesOf(const JobPlan& job) {
 }
 
 v1::Rows RowsOn(int shard, int shard_count) {
-  v1::Rows rows;
-  rows.set_table(kTable);
-  for (int64_t id = 0; id < kRows; ++id) {
-    if (ShardOfRow(id, shard_count) != shard) continue;
-    rows.mutable_ids()->append(reinterpret_cast<const char*>(&id), sizeof(id));
-  }
-  return rows;
+  return FirstIdsOn(kTable, kRows, shard, shard_count);
+}
+
+std::vector<v1::Rows> EveryTableOn(const JobPlan& job, int shard, int shard_count) {
+  std::vector<v1::Rows> tables = {RowsOn(shard, shard_count)};
+  if (job.evicts)
+    tables.push_back(FirstIdsOn(kEvictingTable, job.most_pushes(), shard, shard_count));
+  return tables;
 }
 
 absl::Status VisitPlaces(const JobPlan& job, const v1::Chunk& chunk,
@@ -116,6 +129,7 @@ absl::Status VisitPlaces(const JobPlan& job, const v1::Chunk& chunk,
     }
   }
   for (const v1::Rows& rows : chunk.sparse()) {
+    if (rows.table() != kTable) continue;
     for (int64_t row = 0; row * sizeof(int64_t) < rows.ids().size(); ++row) {
       PARAMD_RETURN_IF_ERROR(copy(rows.data(), row * pushes, pushes));
       const int place = kFirstRow + static_cast<int>(IdAt(rows.ids(), row));

@@ -18,6 +18,9 @@ namespace paramd::server::simulation {
 
 inline constexpr char kTable[] = "rows";
 inline constexpr int kRows = 4;
+// In a job that evicts, push p also writes row p of this table, which then stays for so many steps.
+inline constexpr char kEvictingTable[] = "short-lived";
+inline constexpr int kMaxIdleSteps = 2;
 // It is added while the job runs, has a group of its own name, and takes no pushes.
 inline constexpr char kAddedTensor[] = "added";
 inline constexpr float kMark = 7;
@@ -37,7 +40,8 @@ v1::TensorSpec AddedTensorOf(const JobPlan& job);
 Values AddedValuesOf(const JobPlan& job);
 // The table and the ids of those rows that the shard has, or of all.
 v1::Rows RowsOn(int shard, int shard_count);
-inline v1::Rows AllRows() { return RowsOn(0, 1); }
+// The same of every table of the job.
+std::vector<v1::Rows> EveryTableOn(const JobPlan& job, int shard, int shard_count);
 
 // Calls visit(place, an element for each push) for the places in the chunk. Fails if it has a wrong
 // mark, or a part of a place.

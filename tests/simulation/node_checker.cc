@@ -10,20 +10,22 @@
 namespace paramd::server::simulation {
 namespace {
 
-v1::Chunk WeightsOf(const ShardJob::View& view, const ShardResources& shard) {
+v1::Chunk WeightsOf(const JobPlan& job, const ShardJob::View& view, const ShardResources& shard) {
   v1::Chunk weights;
   WeightReader::Open({}, view.model)
       .value()
       .Read(std::numeric_limits<int>::max(), *weights.mutable_dense());
-  v1::Rows& rows = *weights.add_sparse() = RowsOn(shard.partition, shard.partition_count);
-  std::vector<int64_t> ids(rows.ids().size() / sizeof(int64_t));
-  for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = IdAt(rows.ids(), i);
-  const RowTable& table = *view.model->tables.front();
-  rows.mutable_data()->resize(ids.size() * table.dim() * sizeof(float));
-  table
-      .Lookup(ids, /*average=*/false, ElementType::kFloat32, rows.mutable_data()->data(),
-              /*keeps=*/false)
-      .value();
+  for (const v1::Rows& wanted : EveryTableOn(job, shard.partition, shard.partition_count)) {
+    const RowTable& table = *view.model->tables[weights.sparse_size()];
+    v1::Rows& rows = *weights.add_sparse() = wanted;
+    std::vector<int64_t> ids(rows.ids().size() / sizeof(int64_t));
+    for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = IdAt(rows.ids(), i);
+    rows.mutable_data()->resize(ids.size() * table.dim() * sizeof(float));
+    table
+        .Lookup(ids, /*average=*/false, ElementType::kFloat32, rows.mutable_data()->data(),
+                /*keeps=*/false)
+        .value();
+  }
   return weights;
 }
 
@@ -65,7 +67,7 @@ absl::Status NodeChecker::CheckJob(size_t index) {
   }
   world_.Trace("has %s at position %d.%d and step %d", name, identity.epoch,
                view->position - StartOfEpoch(identity.epoch), view->step);
-  const v1::Chunk weights = WeightsOf(*view, resources);
+  const v1::Chunk weights = WeightsOf(plan_.jobs[index], *view, resources);
   world_.AddToHash(identity.id + view->position);
   world_.AddToHash(MixText(0, weights.sparse(0).data()));
   return checkers_[index].SeeShard(identity, view->position, view->step, weights);

@@ -51,6 +51,7 @@ JobPlan DrawJob(std::string name, bool is_stored, Random& random) {
   job.clips = random.OneIn(4);
   job.has_still_tensor = is_stored && random.OneIn(2);
   job.spills = is_stored && random.OneIn(3);
+  job.evicts = random.OneIn(3);
   job.removal =
       random.OneIn(4) ? random.Pick({Removal::kDeletion, Removal::kReplacement}) : Removal::kNone;
   job.pushes_per_worker = random.Between(3, 10);
@@ -75,15 +76,21 @@ Network::Options DrawNetwork(Random& random) {
 }  // namespace
 
 std::string JobPlan::Form() const {
+  const std::string keys =
+      absl::StrCat(R"("init": "zeros")", spills ? R"(, "cache_bytes": 1)" : "");
+  std::string tables = absl::StrFormat(R"("%s": {"dim": %d, %s})", kTable, most_pushes(), keys);
+  if (evicts) {
+    absl::StrAppendFormat(&tables, R"(, "%s": {"dim": 1, "max_idle_steps": %d, %s})",
+                          kEvictingTable, kMaxIdleSteps, keys);
+  }
   return absl::StrFormat(
       R"({"optimizer": {"type": "sgd", "lr": 1%s}, "durability": "%s", "checkpoints": {%s},)"
       R"( "mode": {"type": "%s", "accumulate": %d%s},)"
       R"( "groups": [{"name": "%s", "match": "%s"}],)"
-      R"( "tables": {"%s": {"dim": %d, "init": "zeros"%s}}})",
+      R"( "tables": {%s}})",
       clips ? absl::StrCat(R"(, "global_clipnorm": )", kClipNorm) : "",
       has_log ? "log" : "checkpoint", checkpoint_keys, is_sync ? "sync" : "async", accumulate,
-      mode_keys, kAddedTensor, kAddedTensor, kTable, most_pushes(),
-      spills ? R"(, "cache_bytes": 1)" : "");
+      mode_keys, kAddedTensor, kAddedTensor, tables);
 }
 
 Plan Plan::Draw(Random& random) {
@@ -113,7 +120,7 @@ Plan Plan::Draw(Random& random) {
   } else if (random.OneIn(3)) {
     // Writes then queue for memory, and steps wait for checkpoints.
     plan.memory_limit_bytes = jobs * int64_t{random.Pick({48, 64, 96})} << 10;
-    for (JobPlan& job : plan.jobs) job.has_still_tensor = false;
+    for (JobPlan& job : plan.jobs) job.has_still_tensor = job.evicts = false;
   }
 
   plan.faults = DrawSubset<Fault>(random);

@@ -69,6 +69,7 @@ struct JobPlan {
   bool has_still_tensor = false;
   // Its rows go to disk as soon as they can.
   bool spills = false;
+  bool evicts = false;
   Removal removal = Removal::kNone;
 
   int workers = 1;

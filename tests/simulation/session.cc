@@ -249,7 +249,7 @@ Task<absl::Status> Session::ReadChanges() {
   PARAMD_CO_ASSIGN_OR_RETURN(const bool is_open, co_await stream.Receive(opened));
   if (!is_open) co_return Expected(stream.status());
   const v1::ResetCause reset = opened.reset();
-  // No row is ever removed here, so the shards forget nothing.
+  // So few rows are removed here that the shards forget none.
   if (reset == v1::RESET_CAUSE_TOO_OLD || (reset == v1::RESET_CAUSE_UNDONE && scene_.job.has_log)) {
     world_.Require(Broken(kAcknowledgedStays, "a reader of %s must start again: %s",
                           scene_.job.name, v1::ResetCause_Name(reset)));
@@ -264,7 +264,8 @@ Task<absl::Status> Session::ReadChanges() {
     v1::ReadChangesResponse response;
     PARAMD_CO_RETURN_IF_ERROR(
         Expected(co_await client_.Read(shard, "ReadChanges", read, response)));
-    copy.Add(response.weights());
+    copy.Add(response);
+    if (response.deleted_size() > 0) world_.Count("evictions among changes");
   }
   if (reset == v1::RESET_CAUSE_UNSPECIFIED) world_.Count("changes read");
   v1::Checkpoint state;
@@ -279,7 +280,7 @@ Task<absl::Status> Session::ReadCheckpoint(const v1::Checkpoint& checkpoint) {
   v1::ReadCheckpointRequest request;
   *request.mutable_checkpoint() = checkpoint;
   for (const v1::TensorSpec& tensor : scene_.spec.tensors()) request.add_tensors(tensor.name());
-  *request.add_lookups() = AllRows();
+  for (const v1::Rows& rows : EveryTableOn(scene_.job, 0, 1)) *request.add_lookups() = rows;
   v1::Chunk weights;
   for (int shard = 0; shard < scene_.plan.shards; ++shard) {
     v1::ReadCheckpointResponse response;

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "common/wire/chunk_codec.h"
 
 namespace paramd::server::simulation {
 namespace {
@@ -56,7 +58,7 @@ absl::Status PushTimeline::CheckValue(int push, int place, float value, std::str
 
 absl::Status PushTimeline::AddState(const v1::Chunk& weights, int64_t step,
                                     std::string_view promise) {
-  return VisitPlaces(*job_, weights, [&](int place, std::span<const float> elements) {
+  const auto add_place = [&](int place, std::span<const float> elements) {
     for (int push = 0; push < std::ssize(elements); ++push) {
       if (elements[push] != 0) {
         PARAMD_RETURN_IF_ERROR(CheckValue(push, place, elements[push], promise));
@@ -66,7 +68,28 @@ absl::Status PushTimeline::AddState(const v1::Chunk& weights, int64_t step,
       }
     }
     return absl::OkStatus();
-  });
+  };
+  PARAMD_RETURN_IF_ERROR(VisitPlaces(*job_, weights, add_place));
+  for (const v1::Rows& rows : weights.sparse()) {
+    if (rows.table() == kEvictingTable) PARAMD_RETURN_IF_ERROR(CheckEvictions(rows, step, promise));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PushTimeline::CheckEvictions(const v1::Rows& rows, int64_t step,
+                                          std::string_view promise) {
+  const int64_t first_kept = step - kMaxIdleSteps + 1;
+  for (int64_t i = 0; i * sizeof(float) < rows.data().size(); ++i) {
+    const auto push = static_cast<int>(IdAt(rows.ids(), i));
+    float value = 0;
+    std::memcpy(&value, &rows.data()[i * sizeof(float)], sizeof(float));
+    if (value != 0) {
+      PARAMD_RETURN_IF_ERROR(Narrow(push, first_kept, step, promise));
+    } else if (facts_[push].earliest >= first_kept) {
+      PARAMD_RETURN_IF_ERROR(Narrow(push, step + 1, kNever, promise));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status PushTimeline::AddRead(const v1::Chunk& weights, int64_t step) {
@@ -124,7 +147,7 @@ absl::Status PushTimeline::CheckStep(int64_t step, const std::vector<int>& pushe
   for (const int push : pushes) {
     const int rank = job_->is_sync ? *(*pushes_)[push].rank : 0;
     most_of_a_rank = std::max(most_of_a_rank, ++pushes_by_rank[rank]);
-    ones += (*pushes_)[push].places.count();
+    ones += (*pushes_)[push].places.count() + (job_->evicts ? 1 : 0);
   }
   const auto told = ranks_by_step_.find(step);
   if (most_of_a_rank != job_->accumulate ||

@@ -56,6 +56,7 @@ class PushTimeline {
 
   bool HasPlace(int push, int place) const;
   absl::Status CheckValue(int push, int place, float value, std::string_view promise);
+  absl::Status CheckEvictions(const v1::Rows& rows, int64_t step, std::string_view promise);
   absl::Status CheckStep(int64_t step, const std::vector<int>& pushes) const;
 
   const JobPlan* job_;
