@@ -17,6 +17,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -49,8 +51,17 @@ size_t BytesIn(const fs::path& path) {
 }
 
 // A log may overwrite a longer file, of which a sync vouches only for what has been written.
-thread_local int last_written_fd = -1;
-thread_local off_t last_written_end = 0;
+// Any thread may make the next call on a file, so this goes by its descriptor.
+std::atomic<off_t>& LastWrittenEnd(int fd) {
+  static std::array<std::atomic<off_t>, 1 << 16> ends;
+  return ends.at(fd);
+}
+
+bool IsLogBeingWritten(int fd) {
+  std::error_code ignored;
+  return (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDONLY &&
+         fs::read_symlink(PathOf(fd), ignored).extension() == ".log";
+}
 
 // Inode numbers are used again, so the time of birth is part of it. Empty if the file has gone.
 std::string Keep(const fs::path& path, struct statx& info) {
@@ -74,8 +85,7 @@ extern "C" ssize_t pwrite(int fd, const void* data, size_t bytes, off_t offset) 
     errno = ENOSPC;
     return -1;
   }
-  last_written_fd = fd;
-  last_written_end = offset + static_cast<off_t>(bytes);
+  LastWrittenEnd(fd) = offset + static_cast<off_t>(bytes);
   return real(fd, data, bytes, offset);
 }
 
@@ -110,10 +120,8 @@ extern "C" int fsync(int fd) {
       if (!key.empty()) line += "/" + key + "/" + entry.path().filename().string();
     }
   } else {
-    std::error_code ignored;
-    const bool is_log =
-        fd == last_written_fd && fs::read_symlink(PathOf(fd), ignored).extension() == ".log";
-    line += "/" + std::to_string(is_log ? last_written_end : static_cast<off_t>(info.stx_size));
+    const auto size = static_cast<off_t>(info.stx_size);
+    line += "/" + std::to_string(IsLogBeingWritten(fd) ? LastWrittenEnd(fd).load() : size);
   }
   line += "\n";
   const bool noted = write(journal, line.data(), line.size()) == std::ssize(line);
