@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "common/base/limits.h"
 #include "common/base/text.h"
 #include "common/wire/chunk_codec.h"
 

@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/base/hash.h"
+#include "common/base/limits.h"
 #include "common/base/text.h"
 #include "common/wire/chunk_codec.h"
 #include "server/checkpoint/catalog.h"

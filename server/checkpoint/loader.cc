@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/base/hash.h"
+#include "common/base/limits.h"
 #include "common/base/status.h"
 #include "server/checkpoint/data_folder.h"
 #include "server/checkpoint/stored_rows.h"
