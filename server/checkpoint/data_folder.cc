@@ -134,6 +134,10 @@ void DataFolder::ForgetDiscarded(const std::string& job, const peer::Tidy& freed
 
 absl::Status DataFolder::Discard(const std::string& job, const std::string& id) const {
   files_.Create(NoteOf(job, id)).IgnoreError();
+  return Hide(job, id);
+}
+
+absl::Status DataFolder::Hide(const std::string& job, const std::string& id) const {
   const absl::Status status =
       files_.Rename(CheckpointFolder(job, id), CheckpointFolder(job, kDiscardedPrefix + id));
   if (status.ok()) return files_.SyncFolder(CheckpointsOf(job));
@@ -143,14 +147,17 @@ absl::Status DataFolder::Discard(const std::string& job, const std::string& id) 
 absl::Status DataFolder::Tidy(const std::string& job, uint64_t job_id, const peer::Tidy& tidy,
                               int shard_count) const {
   absl::Status status;
+  // Where the leader looks, a checkpoint that is half removed would seem damaged. So it must be out
+  // of sight for good first, though Discard may have failed.
   for (const std::string& id : tidy.checkpoints()) {
-    status.Update(files_.RemoveAll(CheckpointFolder(job, id)));
+    status.Update(is_leaders() ? Hide(job, id) : files_.RemoveAll(CheckpointFolder(job, id)));
   }
   PARAMD_ASSIGN_OR_RETURN(const std::vector<std::string> names,
                           files_.ListFolder(CheckpointsOf(job)));
   for (const std::string& name : names) {
-    if (name.starts_with(kDiscardedPrefix))
-      status.Update(files_.RemoveAll(CheckpointFolder(job, name)));
+    if (!name.starts_with(kDiscardedPrefix)) continue;
+    const absl::Status synced = files_.SyncFolder(CheckpointsOf(job));
+    status.Update(synced.ok() ? files_.RemoveAll(CheckpointFolder(job, name)) : synced);
   }
   for (const uint64_t spent : tidy.logs()) status.Update(files_.RemoveAll(LogFolder(job, spent)));
   status.Update(TrimLog(LogOf(job, job_id, shard_count), tidy.log_spent_through()));

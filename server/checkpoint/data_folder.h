@@ -72,6 +72,7 @@ class DataFolder {
       : files_(files), root_(std::move(root)), shard_(shard), lock_(std::move(lock)) {}
 
   Path NoteOf(const std::string& job, const std::string& name) const;
+  absl::Status Hide(const std::string& job, const std::string& id) const;
 
   FileSystem& files_;
   const Path root_;
