@@ -166,18 +166,18 @@ def test_readers_see_their_own_steps_while_records_are_held_back(clients):
 
 
 @contextlib.contextmanager
-def from_afar(cluster):
+def from_afar(cluster, **options):
     with contextlib.ExitStack() as stack:
         proxies = [stack.enter_context(Proxy(one, delay=0.002)) for one in cluster.addresses]
-        yield proxies, paramd.connect([proxy.address for proxy in proxies])
+        yield proxies, paramd.connect([proxy.address for proxy in proxies], **options)
 
 
 @pytest.mark.parametrize("shards", [1, 3])
 def test_a_push_of_any_size_needs_no_answer_before_it_is_applied(clusters, clients, shards):
-    """So it takes one round trip."""
+    """So on a direct connection it takes one round trip."""
     ones = {"w": np.ones(5 * SPANNING, np.float32)}
     near = clients[shards].open_job("j", optimizer=SGD, dense=ones, tables={"t": ZEROS})
-    with from_afar(clusters[shards]) as (proxies, client):
+    with from_afar(clusters[shards], direct=True) as (proxies, client):
         job = client.open_job("j")
         for _ in range(2):
             job.push(ones)
