@@ -175,23 +175,24 @@ def test_a_deleted_job_frees_the_disk_also_beside_one_that_stays(stored, tmp_pat
 
 @pytest.mark.parametrize("shortage", ["writes fail", "no room to compact"])
 def test_a_full_disk_refuses_pushes_with_its_cause_and_loses_nothing(disk, stored, shortage):
-    _, client = stored(1, timeout=1, flags=SMALL_LIMIT)
+    _, client = stored(1, flags=SMALL_LIMIT)
     tables = {"t": {"dim": 128, "init": "zeros", "cache_bytes": "1MiB"}}
     job, count = client.open_job("j", optimizer=SGD, tables=tables, durability="checkpoint"), 8000
     fill(job, 0, count)
+    hasty = client._with_timeout(3).open_job("j")
     with disk.full("shard-0.rows") if shortage == "writes fail" else disk.free(2**20):
         for _ in range(100):
             try:
-                fill(job, count, 1000)
+                fill(hasty, count, 1000)
             except paramd.UnavailableError as error:
                 refusal = str(error)
                 break
             count += 1000
         assert "table 't' cannot use its disk" in refusal
         assert "No space left" in refusal
-        assert job.resolve() is None
+        assert hasty.resolve() is None
         assert (job.lookup("t", np.arange(count))[:, 0] == np.arange(count)).all()
-    fill(client._with_timeout(30).open_job("j"), count, 20_000)
+    fill(job, count, 20_000)
     assert_filled(job, count + 20_000)
 
 
