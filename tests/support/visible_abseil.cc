@@ -103,6 +103,18 @@ bool Mutex::AwaitWithDeadline(const Condition& condition, Time deadline) {
   return original(this, condition, deadline);
 }
 
+void CondVar::Wait(Mutex* mu) {
+  static const auto original = Original<void(CondVar*, Mutex*)>();
+  const Locking locking = Relocking(mu);
+  original(this, mu);
+}
+
+bool CondVar::WaitWithDeadline(Mutex* mu, Time deadline) {
+  static const auto original = Original<bool(CondVar*, Mutex*, Time)>();
+  const Locking locking = Relocking(mu);
+  return original(this, mu, deadline);
+}
+
 // Copies of an error share a reference count, which orders their readers before the last one frees
 // it. There are many locks so that unrelated errors seldom order anything.
 void Status::UnrefNonInlined(uintptr_t rep) {
