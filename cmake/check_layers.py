@@ -26,7 +26,8 @@ IMPURE_SYMBOLS = {
     r"|^(clock|clock_gettime|gettimeofday|time|(clock_)?nanosleep|u?sleep)$",
     "a file": r"std::filesystem::|basic_([io]?fstream|filebuf)|^paramd::(Open)?File::"
     r"|^(f?open(at)?|p?read|p?write|f(data)?sync|[fl]?stat|rename|unlink|mkdir|opendir)(64)?$",
-    "a log": r"spdlog::|absl::.*\blog_internal::LogMessage::|^std::(cout|cerr|clog)$"
+    # Only the constructor, since the fatal checks in newer Protocol Buffers' headers use the rest.
+    "a log": r"spdlog::|absl::.*\blog_internal::LogMessage::LogMessage\(|^std::(cout|cerr|clog)$"
     r"|^(__)?(v?f?printf|f?puts|fwrite|perror|syslog)(_chk)?$",
     "a random device": r"std::random_device|absl::.*\brandom_internal::"
     r"|^(getrandom|getentropy|rand|random|arc4random|RAND_bytes)$",

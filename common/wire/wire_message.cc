@@ -73,6 +73,12 @@ const Descriptor* HolderOfData(const Descriptor& type, uint64_t field) {
   return inner != nullptr && inner->file() == v1::Chunk::descriptor()->file() ? inner : nullptr;
 }
 
+// After ByteSizeLong. Returns the end.
+char* Serialize(const google::protobuf::MessageLite& message, char* to) {
+  return reinterpret_cast<char*>(
+      message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(to)));
+}
+
 }  // namespace
 
 MessageWriter::Buffer MessageWriter::Buffer::Allocate(size_t capacity) {
@@ -113,8 +119,7 @@ char* MessageWriter::AddPiece(int field, const google::protobuf::MessageLite& pi
   const std::string start = FieldStart(field, before_data + data_bytes);
   char* to =
       std::copy(start.begin(), start.end(), Append(start.size() + before_data + filled_bytes));
-  piece.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(to));
-  return std::copy(data_start.begin(), data_start.end(), to + piece_bytes);
+  return std::copy(data_start.begin(), data_start.end(), Serialize(piece, to));
 }
 
 void MessageWriter::AddElements(int field, const google::protobuf::MessageLite& piece,
@@ -149,7 +154,7 @@ void MessageWriter::AddField(int field, std::string_view encoded,
   const std::string start = FieldStart(field, bytes);
   char* to = std::copy(start.begin(), start.end(), Append(start.size() + bytes));
   to = std::copy(encoded.begin(), encoded.end(), to);
-  more.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(to));
+  Serialize(more, to);
 }
 
 std::optional<size_t> MessageWriter::offset_in_room() const {
@@ -159,7 +164,7 @@ std::optional<size_t> MessageWriter::offset_in_room() const {
 
 void MessageWriter::AddFields(const google::protobuf::MessageLite& message) {
   if (const size_t bytes = message.ByteSizeLong(); bytes > 0) {
-    message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(Append(bytes)));
+    Serialize(message, Append(bytes));
   }
 }
 

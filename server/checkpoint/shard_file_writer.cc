@@ -88,7 +88,7 @@ ShardFileMap::Contents ContentsOf(const Snapshot& snapshot, const std::vector<in
   contents.tables.resize(snapshot.model().tables.size());
   for (size_t i = 0; const Snapshot::Store& store : snapshot.stores()) {
     ShardFileMap::Contents::Table& table = contents.tables[store.table];
-    (store.is_candidates ? table.candidates : table.rows) = {
+    (store.is_candidates ? table.candidates : table.rows) = ShardFileMap::Contents::Counts{
         rows[i++], std::ssize(store.journal.ids), std::ssize(store.journal.runs) + 1};
   }
   return contents;

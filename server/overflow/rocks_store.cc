@@ -19,6 +19,7 @@
 #include "rocksdb/filter_policy.h"
 #include "rocksdb/listener.h"
 #include "rocksdb/table.h"
+#include "rocksdb/version.h"
 #include "server/overflow/retrying_files.h"
 #include "spdlog/spdlog.h"
 
@@ -235,10 +236,14 @@ class RocksStore final : public KeyValueStore {
     options.env = env_.get();
     options.listeners = {watch_, compactions_};
     options.compaction_filter = &dropped_;
+#if ROCKSDB_MAJOR >= 11
+    const rocksdb::Status status = rocksdb::DB::Open(options, folder_.string(), &db_);
+#else
     rocksdb::DB* db = nullptr;
     const rocksdb::Status status = rocksdb::DB::Open(options, folder_.string(), &db);
-    if (!status.ok()) return absl::UnavailableError(status.ToString());
     db_.reset(db);
+#endif
+    if (!status.ok()) return absl::UnavailableError(status.ToString());
     files_->set_retries(true);
     present_.emplace(*db_, *watch_, /*is_frozen=*/false);
     remover_ = std::thread([this] { RemoveDroppedFiles(); });
