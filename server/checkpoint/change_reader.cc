@@ -43,8 +43,7 @@ class ChangeEncoder {
     std::erase_if(ids, [&](int64_t id) { return !IsOwn(id); });
     v1::Rows rows;
     rows.set_table(table.name());
-    rows.mutable_ids()->assign(reinterpret_cast<const char*>(ids.data()),
-                               ids.size() * sizeof(int64_t));
+    rows.set_ids(ids.data(), ids.size() * sizeof(int64_t));
     return rows;
   }
 

@@ -38,7 +38,7 @@ v1::JobSpec SpecOf(const JobPlan& job);
 Values InitialValuesOf(const JobPlan& job);
 v1::TensorSpec AddedTensorOf(const JobPlan& job);
 Values AddedValuesOf(const JobPlan& job);
-// The table and the ids of those rows that the shard has, or of all.
+// The table and the ids of those rows that the shard has.
 v1::Rows RowsOn(int shard, int shard_count);
 // The same of every table of the job.
 std::vector<v1::Rows> EveryTableOn(const JobPlan& job, int shard, int shard_count);
