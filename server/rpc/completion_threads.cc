@@ -10,7 +10,11 @@ CompletionThreads::CompletionThreads(std::unique_ptr<grpc::ServerCompletionQueue
   for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Run(); });
 }
 
-CompletionThreads::~CompletionThreads() { queue_->Shutdown(); }
+void CompletionThreads::Stop() {
+  if (threads_.empty()) return;
+  queue_->Shutdown();
+  threads_.clear();
+}
 
 void CompletionThreads::Run() const {
   pthread_setname_np(pthread_self(), "network");

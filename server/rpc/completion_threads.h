@@ -56,8 +56,10 @@ class Operation final : public Completion {
 class CompletionThreads {
  public:
   CompletionThreads(std::unique_ptr<grpc::ServerCompletionQueue> queue, int threads);
-  // No operation may be started from here on.
-  ~CompletionThreads();
+  ~CompletionThreads() { Stop(); }
+
+  // Returns once the queue is empty. No operation may be started from here on.
+  void Stop();
 
   grpc::ServerCompletionQueue& queue() const { return *queue_; }
 

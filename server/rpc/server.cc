@@ -105,9 +105,11 @@ class NetworkServer final : public Server {
     }
     gate_.AwaitCalls();
     Block(node_.Stop());
+    // The queue still holds requests that gRPC has made for itself, and those use its server.
+    network_->Stop();
     server_.reset();
-    // A thread of any kind may still be on its way out of the node.
     network_.reset();
+    // A thread of any kind may still be on its way out of the node.
     poller_.reset();
     executor_.Stop();
   }
