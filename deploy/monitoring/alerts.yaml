@@ -3,12 +3,69 @@ groups:
   - name: paramd
     rules:
       - alert: ParamdShardDown
-        expr: up == 0 and on (job, instance) last_over_time(paramd_shards[1d])
+        expr: >-
+          up == 0 and on (job, instance) last_over_time(paramd_shards[1d])
+          unless on (job, instance) last_over_time(paramd_replicas[1d])
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer."
           description: No job can change without it. If it runs, check the scrape's credentials.
+
+      - alert: ParamdNodeDown
+        # With a map, the alerts on copies say whether the jobs suffer.
+        expr: up == 0 and on (job, instance) last_over_time(paramd_replicas[1d])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+          description: Jobs go on if its partitions have other copies. If it runs, check the scrape's credentials.
+
+      - alert: ParamdTooFewCopies
+        expr: >-
+          count by (job, namespace) (
+            min by (job, namespace, partition) (paramd_partition_copies)
+            < on (job, namespace) group_left max by (job, namespace) (paramd_replicas)
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} partitions of {{ $labels.job }} have too few copies."
+          description: Another failure may stop the jobs. `paramd status` shows which node is down or catching up.
+
+      - alert: ParamdPartitionUnavailable
+        # The map cannot say that nodes are down once all that could lead are, so ask the copies too.
+        expr: >-
+          count by (job, namespace) (
+            max by (job, namespace, partition) (paramd_partition_copies) == 0
+            or (
+              max by (job, namespace, partition) (paramd_partition_copies)
+              unless on (job, namespace, partition) paramd_copy_in_sync == 1
+            )
+          )
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions of {{ $labels.job }} have no copy that is up and in sync."
+          description: No job can change until a node that had one is back, with its data folder.
+
+      - alert: ParamdMapStoreDown
+        expr: paramd_map_store_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the store of the map."
+          description: Jobs go on, but no standby can take over without etcd or the Kubernetes API. Its log gives the cause.
+
+      - alert: ParamdFrequentFailovers
+        # Not increase(): every node gives the cluster's count, to which a new node's jumps from 0.
+        expr: >-
+          max by (job, namespace) (paramd_failovers_total)
+          - min_over_time(max by (job, namespace) (paramd_failovers_total)[30m:1m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} has had {{ $value }} failovers in 30 minutes."
+          description: A node keeps failing, or is too slow. `paramd status` and the web page list the events.
 
       - alert: ParamdClusterDown
         # A pod that is replaced is another instance, and one that is pending is none at all.
@@ -27,7 +84,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has lost touch with another shard."
-          description: No job can change until it is back. The shards' logs say which, and why.
+          description: No job can change until it is back, or a standby takes over. The shards' logs say which, and why.
 
       - alert: ParamdJobNotRunning
         expr: paramd_job_running == 0
@@ -38,7 +95,8 @@ groups:
           description: "`paramd status` gives the cause."
 
       - alert: ParamdJobKeepsRecovering
-        expr: increase(paramd_job_recoveries_total[30m]) > 3
+        # With standbys, planned moves count as recoveries too, so failovers are watched instead.
+        expr: increase(paramd_job_recoveries_total[30m]) > 3 unless on (job, instance) paramd_replicas > 1
         labels: {severity: warning}
         annotations:
           summary: "Job {{ $labels.job_name }} has been recovered over 3 times in 30 minutes."
@@ -59,7 +117,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A checkpoint of job {{ $labels.job_name }} has failed."
-          description: Shard 0's log gives the cause, which is often a full disk.
+          description: The log of {{ $labels.instance }} gives the cause, which is often a full disk.
 
       - alert: ParamdJobNotSaved
         expr: paramd_job_faults > 0
@@ -104,7 +162,10 @@ groups:
           description: The weights are unharmed, but training has probably diverged.
 
       - alert: ParamdPushesRefused
-        expr: rate(paramd_refused_pushes_total{reason!~"late|not_finite"}[5m]) > 0.05
+        # With a map, each handover of a rolling upgrade makes workers try again.
+        expr: >-
+          rate(paramd_refused_pushes_total{reason!~"late|not_finite"}[5m]) > 0.05
+          unless (paramd_refused_pushes_total{reason="unavailable"} and on (job, instance) paramd_replicas)
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -28,6 +28,23 @@ function groupsOf(job) {
   return [{ ...config, name: "default" }, ...(config.groups ?? [])].slice(0, SERIES_COLOURS);
 }
 
+const plural = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+// Shard 0 leads, or with a map the primary of partition 0.
+function leaderOf({ map, shard, shards }) {
+  if (!map) return { name: "shard 0", isHere: shard === 0 };
+  const address = map.partitions[0]?.copies[0].address;
+  return { name: `the leader (${address})`, isHere: address === shards[shard]?.address };
+}
+
+// What a node holds of a job. The job's `shards` are by partition, and each copy is as large.
+function heldBy(node, map, job) {
+  if (!job || !map) return job?.shards[node.shard].memory_bytes;
+  const isHeld = ({ copies }) => copies.some((copy) => copy.address === node.address);
+  const sizes = map.partitions.filter(isHeld).map(({ partition }) => job.shards[partition]?.memory_bytes);
+  return sizes.includes(undefined) ? null : sizes.reduce((sum, size) => sum + size, 0);
+}
+
 class JobsView {
   constructor() {
     this.rateChart = new Chart(byId("rate-chart"), "The learning rate by step");
@@ -75,6 +92,7 @@ class JobsView {
       if (name) job = await api(`v1/jobs/${encodeURIComponent(name)}`);
     } finally {
       this.showShards(cluster, job);
+      this.showMap(cluster.map);
     }
     const curves = job && !cluster.follows && (await this.loadRates(job));
     const faults = job?.faults ?? [];
@@ -119,7 +137,7 @@ class JobsView {
       this.job = null;
     }
     const time = performance.now() / 1000;
-    // Only shard 0 measures it.
+    // Only the leader measures it.
     const pace = job.steps_per_second ?? (this.job && (job.step - this.job.step) / (time - this.time));
     const append = (list, item) => [...list.slice(1 - MAX_TREND_POINTS), item];
     if (pace != null) this.paces = append(this.paces, { time, pace });
@@ -137,6 +155,7 @@ class JobsView {
     const end = job.runs_out.default;
     const pace = this.paces.at(-1)?.pace;
     const saved = job.checkpoint;
+    const leader = leaderOf(cluster);
     const isWhole = job.shards.every((shard) => !shard.error);
     update(
       byId("tiles"),
@@ -147,8 +166,8 @@ class JobsView {
         tile("Waits for the disk", `${Math.round(100 * job.disk_wait)}%`, job.disk_wait >= 0.5 ? "the log's disk sets the pace" : "of the last 10 s"),
       tile("Learning rate", formatNumber(job.rates.default), [optimizer.type, schedule?.type].filter(Boolean).join(", ")),
       !cluster.follows && tile("Workers", formatCount(job.workers?.filter((one) => one.role === "worker").length), mode.workers ? `sync, of ${mode.workers}` : mode.type),
-      tile("Memory", formatBytes(job.memory_bytes), isWhole ? `${formatCount(job.parameters)} parameters` : "without the shards that are down"),
-      !cluster.follows && tile("Last checkpoint", saved ? `${formatSeconds(saved.age_seconds)} ago` : "–", saved ? `of step ${formatCount(saved.step)}` : cluster.shard === 0 ? "none since the job started" : "see shard 0's page"),
+      tile("Memory", formatBytes(job.memory_bytes), isWhole ? `${formatCount(job.parameters)} parameters` : `without the ${cluster.map ? "partitions" : "shards"} that are down`),
+      !cluster.follows && tile("Last checkpoint", saved ? `${formatSeconds(saved.age_seconds)} ago` : "–", saved ? `of step ${formatCount(saved.step)}` : leader.isHere ? "none since the job started" : `see the page of ${leader.name}`),
     );
   }
 
@@ -173,6 +192,7 @@ class JobsView {
   }
 
   showDetails(job, cluster) {
+    const leader = leaderOf(cluster);
     const workerCells = (one) => [
       one.rank == null ? one.role : `rank ${one.rank}`, formatCount(one.pushes), formatCount(one.lag_steps),
       formatCount(one.staleness), formatSeconds(one.idle_seconds), one.id,
@@ -180,10 +200,10 @@ class JobsView {
     update(
       byId("workers"),
       table(["Who", ">Pushes", ">Lag", ">Staleness", ">Idle", ">Id"], job.workers ?? [], workerCells,
-        cluster.follows ? "A follower keeps no list of its readers." : job.workers ? "Nobody has this job open." : "Unknown, since shard 0 does not answer."),
-      job.workers?.length > 0 && html("p", { class: "quiet" }, cluster.shard === 0
+        cluster.follows ? "A follower keeps no list of its readers." : job.workers ? "Nobody has this job open." : `Unknown, since ${leader.name} does not answer.`),
+      job.workers?.length > 0 && html("p", { class: "quiet" }, leader.isHere
         ? "Lag: steps since its last push. Staleness: how many steps old that push's weights were."
-        : "Only shard 0's page shows lag and staleness."),
+        : `Only the page of ${leader.name} shows lag and staleness.`),
     );
     const metricCells = ([name, value]) => [name, sparkline(this.trends.get(name)), formatNumber(value, 6)];
     update(byId("reported"), table(["Name", "Trend", ">Last"], Object.entries(job.metrics), metricCells, "None. Workers send them with report_metric."));
@@ -197,15 +217,55 @@ class JobsView {
   }
 
   showShards(cluster, job) {
+    const { map } = cluster;
+    const place = (one) => {
+      if (!map) return [one.shard, one.address];
+      const node = map.nodes.find(({ address, state }) => address === one.address && state !== "replaced");
+      return [one.address, node.state, node.zone || "–", node.machine || "–"];
+    };
     const cells = (one) => {
-      if (one.error) return [one.shard, one.address, html("span", { class: "fault", title: one.error }, `No answer: ${one.error}`)];
-      const held = job?.shards[one.shard].memory_bytes;
+      if (one.error) return [...place(one), html("span", { class: "fault", title: one.error }, `No answer: ${one.error}`)];
+      const held = heldBy(one, map, job);
       const { memory_used_bytes: used, memory_limit_bytes: limit } = one;
       return [
-        one.shard, one.address, one.version, `${one.instruction_set} × ${one.threads}`, held == null ? "–" : formatBytes(held),
+        ...place(one), one.version, `${one.instruction_set} × ${one.threads}`, held == null ? "–" : formatBytes(held),
         [`${formatBytes(used)} of ${formatBytes(limit)}`, html("meter", { value: used, max: limit, high: 0.9 * limit })],
       ];
     };
-    update(byId("shards"), table(["Shard", "Address", "Version", "Computes with", ">This job", ">Memory"], cluster.shards, cells, ""));
+    const headings = map ? ["Address", "State", "Zone", "Machine"] : ["Shard", "Address"];
+    update(byId("shards-title"), map ? "Nodes" : "Shards");
+    update(byId("shards"), table([...headings, "Version", "Computes with", ">This job", ">Memory"], cluster.shards, cells, ""));
+  }
+
+  showMap(map) {
+    byId("map").hidden = !map;
+    if (!map) return;
+    const shape = `${plural(map.replicas, "replica")} on ${plural(map.size, "node")}`;
+    update(byId("map-summary"), `${shape}, version ${formatCount(map.version)} of the map${map.settled ? "" : ", not settled"}`);
+    update(byId("map-faults"), map.faults.map((fault) => html("p", { class: "fault" }, fault)));
+
+    const describeCopy = (copy) => {
+      const notes = [
+        copy.state,
+        copy.lag_steps != null && `${plural(copy.lag_steps, "step")} behind`,
+        copy.state === "catching up" && copy.fetched_bytes > 0 && `${formatBytes(copy.fetched_bytes)} fetched`,
+        copy.fault,
+      ];
+      const text = `${copy.address}: ${notes.filter(Boolean).join(", ")}`;
+      const kind = copy.state === "down" || copy.fault ? "fault" : copy.state !== "in sync" && "caution";
+      return html("div", { class: kind, title: text }, text);
+    };
+    const partitionCells = ({ partition, live_copies: live, copies }) => [
+      partition, html("span", { class: live === 0 ? "fault" : live < map.replicas && "caution" }, `${live} of ${map.replicas}`),
+      describeCopy(copies[0]), copies.length > 1 ? copies.slice(1).map(describeCopy) : "–",
+    ];
+    // Those that lack copies come first, since a long table is cut.
+    const lack = (one) => Math.max(map.replicas - one.live_copies, 0);
+    const partitions = [...map.partitions].sort((a, b) => lack(b) - lack(a));
+    update(byId("partitions"), table(["Partition", "Copies", "Primary", "Standbys"], partitions, partitionCells, "None. The cluster has not formed yet."));
+
+    const eventCells = (one) => [one.time, one.failover ? html("span", { class: "caution" }, "failover") : "", one.text];
+    update(byId("failovers"), `${plural(map.failovers, "failover")} so far`);
+    update(byId("events"), table(["Time", "Kind", "What happened"], [...map.events].reverse(), eventCells, "None."));
   }
 }

@@ -115,6 +115,27 @@ def test_candidates_and_evictions_show_everywhere(watched):
     assert ["t", "20", "7", "10", "0"] in [line.split() for line in status.splitlines()]
 
 
+def test_the_figures_of_a_cluster_with_replicas_count_once_and_outlast_the_leader():
+    with paramd.LocalCluster(2, replicas=2, http=True) as cluster:
+        sites = [Site(address) for address in cluster.http_addresses]
+
+        def total(metric):
+            return sum(site.metric(f"paramd_{metric}") or 0 for site in sites)
+
+        job = paramd.connect(cluster.address).open_job("j", optimizer=SGD, tables={"t": {"dim": 1}})
+        job.push(sparse={"t": (np.arange(30), np.ones((30, 1)))})
+        partitions = len(sites[0].json("/v1/shards")["map"]["partitions"])
+        names = ["copy_primary", "copy_in_sync", "job_step", "table_rows", "failovers_total"]
+        eventually(lambda: list(map(total, names)) == [partitions, 2 * partitions, 1, 30, 0])
+        assert (total("map_store_up"), total("copy_lag_steps")) == (2, 0)
+
+        [leader] = [i for i, site in enumerate(sites) if site.metric("paramd_job_step")]
+        cluster.kill(leader)
+        del sites[leader]
+        eventually(lambda: list(map(total, names)) == [partitions, partitions, 1, 30, 1])
+        assert (total("partition_copies"), total("replicas")) == (partitions, 2)
+
+
 def test_refused_pushes_are_counted_by_reason():
     with paramd.LocalCluster(http=True, flags=["--memory-limit=32MiB"]) as cluster:
         client, site = paramd.connect(cluster.address), Site(cluster.http_addresses[0])
@@ -164,7 +185,7 @@ def test_callers_cannot_make_series_without_bound(watched):
 
 @pytest.fixture(scope="module")
 def exposition(tmp_path_factory):
-    """From a shard that has all there is, and what its follower adds."""
+    """From a shard that has all there is, and what its follower and a node with a map add."""
     folder = tmp_path_factory.mktemp("whole")
     secrets = SecretsFolder(folder / "secrets")
     with paramd.LocalCluster(1, folder / "data", http=True, flags=secrets.flags("tls")) as cluster:
@@ -177,7 +198,15 @@ def exposition(tmp_path_factory):
                 Site(one.http_addresses[0], tls=secrets.context()).get("/metrics").text
                 for one in (cluster, follower)
             )
-    return own + "".join(re.findall(r".*paramd_follower_.*\n", served))
+    with paramd.LocalCluster(replicas=1, http=True) as cluster:
+        site = Site(cluster.http_addresses[0])
+        eventually(lambda: site.metric("paramd_copy_in_sync"))
+        mapped = site.get("/metrics").text
+    for text in (served, mapped):
+        known = set(re.findall(r"# TYPE (\w+)", own))
+        families = re.findall(r"(# HELP (\w+) .*\n# TYPE .*\n(?:[^#].*\n)*)", text)
+        own += "".join(family for family, name in families if name not in known)
+    return own
 
 
 def named_in(text):
@@ -210,6 +239,12 @@ def test_prometheus_accepts_the_metrics_and_the_dashboards_queries(exposition, t
 # By alert: each series of a healthy shard and of one in trouble, by the minute.
 TROUBLES = {
     "ShardDown": {"up": ("1x60", "1x30 0x30"), "paramd_shards": ("1x60", "1x30")},
+    "NodeDown": {
+        "up": ("1x60", "1x30 0x30"),
+        "paramd_shards": ("1x60", "1x30"),
+        "paramd_replicas": ("2x60", "2x30"),
+    },
+    "MapStoreDown": {"paramd_map_store_up": ("1x58 0 0", "1x30 0x30")},
     "ShardDisconnected": {"paramd_connected": ("1x58 0 0", "1x30 0x30")},
     "JobNotRunning": {"paramd_job_running": ("1x58 0 0", "1x30 0x30")},
     "JobKeepsRecovering": {"paramd_job_recoveries_total": ("0x50 1x10", "0x50 1+1x10")},
@@ -243,16 +278,60 @@ TROUBLES = {
 }
 
 
+# With a map, and alerts for the whole cluster: the series of its nodes a and b, and what fires.
+WHOLE = {
+    "paramd_replicas": ("2x60", "2x60"),
+    'paramd_copy_in_sync{partition="0"}': ("1x60", "1x60"),
+}
+COPIES = 'paramd_partition_copies{partition="0"}'
+MAPPED_TROUBLES = [
+    ({COPIES: ("2x55 1x5", "2x55 1x5")}, []),
+    ({COPIES: ("2x30 1x30", "2x30 1x30")}, ["TooFewCopies"]),
+    ({COPIES: ("2x55 0x5", "2x55 0x5")}, ["PartitionUnavailable"]),
+    # All copies of partition 1 have gone, with nobody left to write that into the map.
+    ({'paramd_partition_copies{partition="1"}': ("2x60", "2x60")}, ["PartitionUnavailable"]),
+    ({"paramd_failovers_total": ("5x50 5+1x10", "5x50 5+1x10")}, ["FrequentFailovers"]),
+    # Node b is new, and learns of old failovers.
+    ({"paramd_failovers_total": ("9x60", "_x50 0 9x9")}, []),
+    # A rolling upgrade.
+    ({"paramd_job_recoveries_total": ("0x50 1+1x10", "_")}, []),
+    ({'paramd_refused_pushes_total{reason="unavailable"}': ("0x30 0+60x30", "0x60")}, []),
+    ({'paramd_refused_pushes_total{reason="memory"}': ("0x30 0+60x30", "0x60")}, ["PushesRefused"]),
+]
+
+
+def input_series(series, instances):
+    inputs = []
+    for selector, both in series.items():
+        name, _, labels = selector.rstrip("}").partition("{")
+        for instance, values in zip(instances, both, strict=True):
+            inputs.append({"series": f'{name}{{instance="{instance}",{labels}}}', "values": values})
+    return inputs
+
+
+@needs_promtool
+def test_a_cluster_with_a_map_raises_one_alert_for_a_trouble_and_none_for_routine(tmp_path):
+    def case(series, alerts):
+        firing = {
+            "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+            "eval_time": "60m",
+            "exp_samples": [
+                {"labels": f'{{alertname="Paramd{one}"}}', "value": 1} for one in alerts
+            ],
+        }
+        inputs = input_series(WHOLE | series, "ab")
+        return {"interval": "1m", "input_series": inputs, "promql_expr_test": [firing]}
+
+    tests = [case(*trouble) for trouble in MAPPED_TROUBLES]
+    cases = {"rule_files": [str(MONITORING / "alerts.yaml")], "tests": tests}
+    (tmp_path / "cases.yaml").write_text(yaml.dump(cases))
+    promtool("test", "rules", tmp_path / "cases.yaml")
+
+
 @needs_promtool
 def test_each_alert_fires_only_for_the_shard_in_trouble(tmp_path):
     def case(alert, series):
-        inputs = []
-        for selector, both in series.items():
-            name, _, labels = selector.rstrip("}").partition("{")
-            for instance, values in zip(("well", "ill"), both, strict=True):
-                inputs.append(
-                    {"series": f'{name}{{instance="{instance}",{labels}}}', "values": values}
-                )
+        inputs = input_series(series, ("well", "ill"))
         firing = {
             "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',
             "eval_time": "60m",
@@ -264,7 +343,8 @@ def test_each_alert_fires_only_for_the_shard_in_trouble(tmp_path):
 
     rules = MONITORING / "alerts.yaml"
     [group] = yaml.safe_load(rules.read_text())["groups"]
-    tested = {f"Paramd{alert}" for alert in [*TROUBLES, "ClusterDown"]}
+    mapped = [alert for _, alerts in MAPPED_TROUBLES for alert in alerts]
+    tested = {f"Paramd{alert}" for alert in [*TROUBLES, *mapped, "ClusterDown"]}
     assert {rule["alert"] for rule in group["rules"]} == tested
     cases = {"rule_files": [str(rules)], "tests": [case(*item) for item in TROUBLES.items()]}
     (tmp_path / "cases.yaml").write_text(yaml.dump(cases))

@@ -102,6 +102,7 @@ def test_the_jobs_view_follows_a_job(page, cluster, server):
     assert page.texts("#holdings td")[:6] == [MARKUP, "table", "5 \u00d7 4", "default", "7", "0"]
     assert page.texts("#reported td")[::2] == ["__proto__", "0.125"]
     assert page.texts("#shards td:nth-child(2)") == cluster.addresses
+    assert page.texts("#map") == []
     curve = points(page, "#rate-chart .curve")
     dot = [float(page.attributes("#rate-chart .dot", axis)[0]) for axis in ("cx", "cy")]
     np.testing.assert_allclose(dot, curve[len(curve) // 4], atol=0.1)
@@ -149,6 +150,40 @@ def test_workers_are_unknown_while_shard_0_is_silent(page):
         with frozen(cluster.pids[0]):
             eventually(lambda: "Unknown" in "".join(page.texts("#workers")))
             assert page.texts("#tiles .value")[3] == "\N{EN DASH}"
+
+
+def test_the_map_shows_copies_and_a_failover(page):
+    def rows(name):
+        return [re.split(r"\s*\t\s*", row) for row in page.texts(f"#{name} tbody tr")]
+
+    # With fewer partitions than nodes, a job's shares cannot be looked up by node.
+    with paramd.LocalCluster(3, replicas=2, http=True, flags=["--partitions=2"]) as cluster:
+        client = paramd.connect(cluster.address)
+        job = client.open_job("j", optimizer="sgd", dense={"w": np.zeros(2**18)})
+        job.push({"w": np.ones(2**18)})
+        copies = Site(cluster.http_addresses[0]).json("/v1/shards")["map"]["partitions"][0][
+            "copies"
+        ]
+        leader, standby = (copy["address"] for copy in copies)
+        page.get(f"http://{cluster.http_addresses[cluster.addresses.index(standby)]}/")
+        in_sync = [f"{address}: in sync, 0 steps behind" for address in (leader, standby)]
+        eventually(lambda: rows("partitions")[:1] == [["0", "2 of 2", *in_sync]])
+        assert sorted(row[:2] for row in rows("shards")) == [
+            [address, "up"] for address in sorted(cluster.addresses)
+        ]
+        eventually(lambda: f"see the page of the leader ({leader})" in page.texts("#tiles dd"))
+        units = {"B": 1, "KiB": 2**10, "MiB": 2**20}
+        held = [row[6].split() for row in rows("shards")]
+        assert sum(float(size) * units[unit] for size, unit in held) == pytest.approx(2**21, 0.1)
+        assert page.texts("#failovers") == ["0 failovers so far"]
+
+        cluster.kill(cluster.addresses.index(leader))
+        eventually(lambda: rows("partitions")[0] == ["0", "1 of 2", in_sync[1], f"{leader}: down"])
+        assert page.texts("#failovers") == ["1 failover so far"]
+        [failover] = [row[2] for row in rows("events") if row[1] == "failover"]
+        assert failover.startswith(f"{leader} is down")
+        assert [leader, "down"] in [row[:2] for row in rows("shards")]
+        eventually(lambda: "none since the job started" in page.texts("#tiles dd"))
 
 
 def test_a_slow_or_full_disk_shows(page, disk, stored):
