@@ -7,7 +7,8 @@ ARG CUDA_IMAGE=nvidia/cuda:12.6.3-devel-ubuntu22.04
 
 FROM ${BASE_IMAGE} AS tools
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libevent-dev libgrpc++-dev \
+      ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libcurl4-openssl-dev \
+      libevent-dev libgrpc++-dev \
       libhwy-dev libprotobuf-dev libre2-dev librocksdb-dev libspdlog-dev libssl-dev \
       libxxhash-dev ninja-build nlohmann-json3-dev pkg-config prometheus-cpp-dev \
       protobuf-compiler protobuf-compiler-grpc \

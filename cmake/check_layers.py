@@ -17,7 +17,7 @@ GRPC_HEADER = re.compile(r"grpc(pp|\+\+)?/|.*\.grpc\.pb\.h")
 GRPC_SYMBOL = re.compile(r"\b(grpc(::|_)|gpr_)")
 
 # The same events must always give these folders the same results.
-PURE = ("server/leader",)
+PURE = ("server/leader", "server/placement")
 IMPURE_SYMBOLS = {
     "a lock": r"absl::.*\b(Mutex|CondVar|Notification)::|std::condition_variable"
     r"|^(pthread_(mutex|rwlock|cond|spin)|sem)_",

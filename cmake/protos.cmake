@@ -29,12 +29,15 @@ function(paramd_add_proto_library name)
 endfunction()
 
 paramd_add_proto_library(paramd_messages
-  PROTOS paramd/v1/changes.proto paramd/v1/checkpoint.proto paramd/v1/data.proto paramd/v1/job.proto
-         paramd/v1/service.proto paramd/direct/v1/direct.proto)
+  PROTOS paramd/v1/changes.proto paramd/v1/checkpoint.proto paramd/v1/cluster.proto paramd/v1/data.proto
+         paramd/v1/job.proto paramd/v1/service.proto paramd/direct/v1/direct.proto)
 
 paramd_add_proto_library(paramd_peer_messages
   PROTOS paramd/peer/v1/peer.proto paramd/store/v1/store.proto)
 target_link_libraries(paramd_peer_messages PUBLIC paramd_messages)
+
+paramd_add_proto_library(paramd_transfer_messages PROTOS paramd/peer/v1/transfer.proto)
+target_link_libraries(paramd_transfer_messages PUBLIC paramd_peer_messages)
 
 paramd_add_proto_library(paramd_serving_messages PROTOS paramd/serving/v1/serving.proto)
 target_link_libraries(paramd_serving_messages PUBLIC paramd_messages)

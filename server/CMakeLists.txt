@@ -1,4 +1,5 @@
 pkg_check_modules(libevent REQUIRED IMPORTED_TARGET libevent_core libevent_extra libevent_openssl)
+pkg_check_modules(libcurl REQUIRED IMPORTED_TARGET libcurl)
 pkg_check_modules(rocksdb REQUIRED IMPORTED_TARGET rocksdb)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
@@ -16,9 +17,14 @@ paramd_add_layer(paramd_shard shard PUBLIC paramd_checkpoint)
 paramd_add_layer(paramd_leader leader PUBLIC paramd_records paramd_server_base)
 paramd_add_layer(paramd_serving serving PUBLIC paramd_shard paramd_serving_messages)
 paramd_add_layer(paramd_node node PUBLIC paramd_shard paramd_leader paramd_serving)
+paramd_add_layer(paramd_placement placement PUBLIC paramd_form)
+paramd_add_layer(paramd_cluster cluster
+  PUBLIC paramd_node paramd_placement paramd_transfer_messages PRIVATE re2::re2)
+paramd_add_layer(paramd_stores stores
+  PUBLIC paramd_cluster PRIVATE paramd_net PkgConfig::libcurl nlohmann_json::nlohmann_json re2::re2)
 paramd_add_layer(paramd_access access PUBLIC paramd_net PRIVATE re2::re2 spdlog::spdlog)
 paramd_add_layer(paramd_rpc rpc
-  PUBLIC paramd_node paramd_access paramd_channel
+  PUBLIC paramd_cluster paramd_access paramd_channel
   PRIVATE gRPC::grpc gRPC::grpc++_reflection)
 paramd_add_layer(paramd_following following PUBLIC paramd_serving paramd_client_data)
 paramd_add_layer(paramd_http http
@@ -40,7 +46,7 @@ target_sources(paramd_http PRIVATE "${page_source}")
 
 # The program without its GPU back end, so that tests can link a simulated one in its place.
 paramd_add_layer(paramd_cli cli OBJECT
-  PRIVATE paramd_http paramd_overflow paramd_following paramd_client CLI11::CLI11
+  PRIVATE paramd_http paramd_stores paramd_overflow paramd_following paramd_client CLI11::CLI11
           nlohmann_json::nlohmann_json)
 if(TARGET paramd_health_messages)
   target_link_libraries(paramd_cli PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,paramd_health_messages>")

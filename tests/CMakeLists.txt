@@ -105,7 +105,7 @@ target_link_libraries(example_worker PRIVATE paramd::client)
 # Real nodes and model clients, with calls in memory in place of gRPC.
 add_library(memory_cluster STATIC EXCLUDE_FROM_ALL
   support/memory_call.cc support/model_client.cc support/node_process.cc)
-target_link_libraries(memory_cluster PUBLIC paramd_node)
+target_link_libraries(memory_cluster PUBLIC paramd_cluster)
 paramd_add_test(simulation_test RELEASE FOLDERS simulation LIBRARIES memory_cluster)
 
 add_library(thread_cluster STATIC EXCLUDE_FROM_ALL support/thread_cluster.cc support/thread_worker.cc)

@@ -18,6 +18,9 @@ namespace paramd {
 // Newer gRPC waits this long for a ping's answer, and a minute by default. No public header has it.
 inline constexpr char kPingTimeoutArgument[] = "grpc.http2.ping_timeout_ms";
 
+// In a cluster with a map, this metadata says which of a node's partitions a call is for.
+inline constexpr char kPartitionKey[] = "paramd-partition";
+
 // gRPC shuts itself down with its last channel or server, which takes 10 s after a large write.
 void KeepGrpcRunning();
 

@@ -36,7 +36,8 @@ absl::Status AsAnswerOf(int shard, const absl::Status& status) {
   if (TrailerBytes(text) > kMaxTrailerBytes) text = Shorten(whole, kMaxEscapedErrorBytes);
   v1::ErrorDetail detail = DetailOf(status);
   detail.set_shard(shard);
-  return WithDetail({status.code(), absl::StrCat("shard ", shard, ": ", text)}, detail);
+  if (shard >= 0) text = absl::StrCat("shard ", shard, ": ", text);
+  return WithDetail({status.code(), text}, detail);
 }
 
 grpc::Status ToGrpc(const absl::Status& answer) {

@@ -8,7 +8,7 @@
 namespace paramd {
 
 // How `shard` ends a call. An error names the shard in its text and in its detail, and is
-// shortened to what any client accepts.
+// shortened to what any client accepts. -1 is for a node that speaks for none of its partitions.
 absl::Status AsAnswerOf(int shard, const absl::Status& status);
 
 // These two take what AsAnswerOf gave.

@@ -228,9 +228,12 @@ absl::StatusOr<v1::JobSpec> ReadJobForm(const ConfigMap& form) {
     reader.MergeFault(ReadMode(*mode, *spec.mutable_mode()));
   }
   spec.set_seed(ReadBits(reader, "seed"));
-  const bool logs = reader.Choice("durability", {"checkpoint", "log"}) == "log";
+  const std::string_view durability =
+      reader.Choice("durability", {"checkpoint", "log", "replicated"});
   if (reader.Has("durability")) {
-    spec.set_durability(logs ? v1::DURABILITY_LOG : v1::DURABILITY_CHECKPOINT);
+    spec.set_durability(durability == "log"          ? v1::DURABILITY_LOG
+                        : durability == "replicated" ? v1::DURABILITY_REPLICATED
+                                                     : v1::DURABILITY_CHECKPOINT);
   }
   if (const ConfigMap* policy = reader.FindMap("checkpoints")) {
     reader.MergeFault(ReadCheckpoints(*policy, *spec.mutable_checkpoints()));
@@ -247,7 +250,9 @@ ConfigMap WriteJobForm(const v1::JobSpec& spec) {
 
   WriteMode(spec.mode(), MapAt(form, "mode"));
   At(form, "durability")
-      .set_string_value(spec.durability() == v1::DURABILITY_LOG ? "log" : "checkpoint");
+      .set_string_value(spec.durability() == v1::DURABILITY_LOG          ? "log"
+                        : spec.durability() == v1::DURABILITY_REPLICATED ? "replicated"
+                                                                         : "checkpoint");
   ConfigMap& policy = MapAt(form, "checkpoints");
   WriteInteger(spec.checkpoints().every_steps(), At(policy, "every_steps"));
   At(policy, "every_seconds").set_number_value(spec.checkpoints().every_seconds());

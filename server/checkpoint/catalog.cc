@@ -18,8 +18,6 @@
 namespace paramd::server {
 namespace {
 
-constexpr char kManifest[] = "manifest.json";
-constexpr char kUnfinished[] = "unfinished";
 constexpr char kDamage[] = "damage.json";
 // Older ones only tell a worker that has been away that long how many steps it lost.
 constexpr int kEpochsRemembered = 256;
@@ -193,6 +191,15 @@ absl::Status Catalog::Begin(const std::string& id) const {
   // The file of the shard beside the leader syncs these.
   PARAMD_RETURN_IF_ERROR(files_.MakeFolders(folder_.CheckpointFolder(job_, id)));
   return files_.Create(In(id, kUnfinished)).status();
+}
+
+absl::Status Catalog::PrepareForFiles(const std::string& id) const {
+  const Path folder = folder_.CheckpointFolder(job_, id);
+  PARAMD_RETURN_IF_ERROR(folder_.Make(folder));
+  // The leader may have given it up already. Marked again, it is cleared away later.
+  if (folder_.is_leaders() && !files_.Exists(In(id, kManifest))) PARAMD_RETURN_IF_ERROR(Begin(id));
+  // Without the mark `unfinished`, a file alone would look like a damaged checkpoint.
+  return files_.SyncFolder(folder);
 }
 
 absl::Status Catalog::Publish(const store::Manifest& manifest) const {

@@ -11,6 +11,10 @@
 
 namespace paramd::server {
 
+inline constexpr char kJobFileName[] = "job.json";
+inline constexpr char kManifest[] = "manifest.json";
+inline constexpr char kUnfinished[] = "unfinished";
+
 bool IsCheckpointId(const std::string& text);
 
 // The files that only the leader keeps for one job name: job.json and the checkpoints' manifests.
@@ -35,6 +39,8 @@ class Catalog {
 
   // Makes the folder of a new checkpoint, marked as unfinished.
   absl::Status Begin(const std::string& id) const;
+  // For any shard, before it puts a file there.
+  absl::Status PrepareForFiles(const std::string& id) const;
   absl::Status Publish(const store::Manifest& manifest) const;
   // Those that were published, the oldest first. An unreadable one has only its id and damage.
   absl::StatusOr<std::vector<store::Manifest>> List() const;
@@ -58,7 +64,7 @@ class Catalog {
   absl::Status ForgetOrigin() const;
 
  private:
-  Path JobPath() const { return folder_.JobFolder(job_) / "job.json"; }
+  Path JobPath() const { return folder_.JobFolder(job_) / kJobFileName; }
   Path DeletionPath() const { return folder_.JobFolder(job_) / "deleted.json"; }
   Path In(const std::string& id, const char* name) const {
     return folder_.CheckpointFolder(job_, id) / name;

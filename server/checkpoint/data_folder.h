@@ -58,7 +58,9 @@ class DataFolder {
 
   // Takes a checkpoint out of sight at once. Tidy then frees its files.
   absl::Status Discard(const std::string& job, const std::string& id) const;
-  // The same for the log of a job that no longer has the name.
+  // The same without a note, for a copy that does as its source has done.
+  absl::Status Hide(const std::string& job, const std::string& id) const;
+  // As Discard, for the log of a job that no longer has the name.
   void DiscardLog(const std::string& job, uint64_t job_id) const;
   // The leader notes what has been discarded until every shard has freed it, since one may be away.
   absl::StatusOr<peer::Tidy> Discarded(const std::string& job) const;
@@ -72,7 +74,6 @@ class DataFolder {
       : files_(files), root_(std::move(root)), shard_(shard), lock_(std::move(lock)) {}
 
   Path NoteOf(const std::string& job, const std::string& name) const;
-  absl::Status Hide(const std::string& job, const std::string& id) const;
 
   FileSystem& files_;
   const Path root_;

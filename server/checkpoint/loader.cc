@@ -163,7 +163,7 @@ Task<absl::Status> LoadCheckpoint(const Path& checkpoint_folder, const v1::Check
   const int stored_shards = checkpoint.files_size();
   // Its writer may have died before it had synced the manifest's name, and a log is about to lead
   // on from it.
-  if (resources.is_on_leader) {
+  if (resources.partition == 0) {
     const absl::Status synced = files.SyncFolder(checkpoint_folder);
     if (!synced.ok() && !absl::IsNotFound(synced))
       co_return absl::UnavailableError(synced.message());

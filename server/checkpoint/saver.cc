@@ -91,12 +91,8 @@ Task<absl::Status> SaveToFolder(const peer::Record& record, const PendingSave& s
                                 BulkWork& work) {
   const DataFolder& data = *resources.folder;
   const Path folder = data.CheckpointFolder(record.job(), record.save().checkpoint());
-  PARAMD_CO_RETURN_IF_ERROR(data.Make(folder));
-  // The leader may have given it up already. Marked again, it is cleared away later.
-  if (data.is_leaders())
-    PARAMD_CO_RETURN_IF_ERROR(Catalog(data, record.job()).Begin(record.save().checkpoint()));
-  // Without the mark `unfinished`, a file alone would look like a damaged checkpoint.
-  PARAMD_CO_RETURN_IF_ERROR(data.files().SyncFolder(folder));
+  PARAMD_CO_RETURN_IF_ERROR(
+      Catalog(data, record.job()).PrepareForFiles(record.save().checkpoint()));
   const Path path = ShardFilePath(folder, resources.partition, resources.partition_count);
   PARAMD_CO_ASSIGN_OR_RETURN(AtomicFile whole, AtomicFile::Begin(data.files(), path));
   v1::CheckpointFile& written = *verdict.mutable_file();
@@ -146,13 +142,16 @@ Task<absl::Status> SaveTemporary(const peer::Save& request, Snapshot& snapshot,
 }  // namespace
 
 PendingSave BeginSave(const peer::Record& record, const std::shared_ptr<const Model>& model,
-                      const ShardResources& resources) {
+                      const ShardResources& resources, bool is_standby) {
   const peer::Save& request = record.save();
   PendingSave save{.cursor = {record.job_id(), record.position(), model->clock_origin}};
+  save.is_standby = is_standby;
   for (const std::shared_ptr<RowTable>& table : model->tables) {
     table->StartJournals();
     save.cursor.clocks.push_back(table->clock());
   }
+  // Its journals run, so that the cursor still holds if it takes over.
+  if (is_standby) return save;
   Snapshot::Options options{.only = request.has_only() ? &request.only() : nullptr,
                             .has_journals = !request.temporary()};
   if (request.has_changes())
@@ -171,6 +170,7 @@ PendingSave BeginSave(const peer::Record& record, const std::shared_ptr<const Mo
 Task<absl::StatusOr<peer::Verdict>> FinishSave(const peer::Record& record, const PendingSave& save,
                                                const ShardResources& resources,
                                                Temporaries& temporaries, const Call& call) {
+  if (save.is_standby) co_return peer::Verdict();
   if (save.snapshot == nullptr) co_return absl::OutOfRangeError("the cursor is too old");
   const peer::Save& request = record.save();
   peer::Verdict verdict;

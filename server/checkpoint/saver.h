@@ -16,11 +16,13 @@ struct PendingSave {
   ChangeCursor cursor;
   // Only a checkpoint without bases lets the log be trimmed.
   bool has_long_log = false;
+  // Then it has nothing to write.
+  bool is_standby = false;
 };
 
 // In the task that changes the model, at the record's place.
 PendingSave BeginSave(const peer::Record& record, const std::shared_ptr<const Model>& model,
-                      const ShardResources& resources);
+                      const ShardResources& resources, bool is_standby);
 
 // Writes the snapshot where the record says: into the data folder, or into a temporary file. For
 // Lane::kBulk.

@@ -13,9 +13,20 @@
 #include "common/net/address.h"
 #include "common/net/credentials.h"
 #include "paramd/client.h"
+#include "server/placement/admission.h"
+#include "server/stores/http_client.h"
 
 // The subcommands of `paramd`. main.cc describes their flags.
 namespace paramd::cli {
+
+// Those of a cluster with a map. All but `store` are optional.
+struct ClusterFlags {
+  std::optional<std::string> store;
+  server::StoreCredentials credentials;
+  server::ClusterShape shape;
+  std::string zone;
+  std::string machine;
+};
 
 struct ServeFlags {
   std::string listen;
@@ -23,6 +34,7 @@ struct ServeFlags {
   int shard = 0;
   std::string peers;
   std::string advertise;
+  ClusterFlags cluster;
   std::optional<std::string> follow;
   std::string follow_jobs;
   std::optional<std::string> follow_credentials;
@@ -103,6 +115,9 @@ absl::Status Serve(const ServeFlags& flags);
 absl::Status CheckHealth(const ServeFlags& flags, double timeout_seconds);
 absl::Status WriteCredentials(const CredentialsFlags& flags);
 absl::Status AcceptLoss(const ClientFlags& flags);
+// These two return once the data has moved, unless `waits` is false.
+absl::Status RunResize(const ClientFlags& flags, int nodes, bool waits);
+absl::Status RunDrain(const ClientFlags& flags, const std::string& node, bool waits);
 absl::Status PrintStatus(const ClientFlags& flags);
 absl::Status PrintRates(const ClientFlags& flags, const RateFlags& asked);
 absl::Status RunCheckpoint(const ClientFlags& flags, const CheckpointFlags& asked);

@@ -69,9 +69,9 @@ absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& fla
                                                            const server::Server::Options& place,
                                                            const std::optional<Address>& http) {
   PARAMD_RETURN_IF_ERROR(CompleteOwnFolder(flags));
-  const std::vector<std::string>& peers = place.node.peers;
+  const std::vector<std::string>& peers = place.fixed.peers;
   server::Access::Options options{.tls_client_ca = flags.tls_client_ca,
-                                  .has_peers = peers.size() > 1};
+                                  .has_peers = peers.size() > 1 || flags.cluster.store};
   PARAMD_ASSIGN_OR_RETURN(options.own, flags.credentials.ForShard());
   ChooseReadTokens(flags, options);
   PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<server::Access> access, server::Access::Open(options));
@@ -79,8 +79,12 @@ absl::StatusOr<std::unique_ptr<server::Access>> OpenAccess(const ServeFlags& fla
   PARAMD_RETURN_IF_ERROR(CheckPort(*access, place.listen, "read and change every job"));
   if (http) PARAMD_RETURN_IF_ERROR(CheckPort(*access, *http, "see every job's status"));
   for (int shard = 0; shard < std::ssize(peers); ++shard) {
-    if (shard == server::IndexOf(place.node.id)) continue;
+    if (shard == flags.shard || flags.peers.empty()) continue;
     PARAMD_RETURN_IF_ERROR(Within("--peers", access->credentials()->CheckMayDial(peers[shard])));
+  }
+  if (flags.cluster.store) {
+    PARAMD_RETURN_IF_ERROR(
+        Within("--advertise", access->credentials()->CheckMayDial(place.node.advertised_address)));
   }
   return access;
 }

@@ -42,7 +42,9 @@ void SetUpLog(const ServeFlags& flags) {
   if (flags.log_format == "json") {
     spdlog::set_formatter(std::make_unique<JsonLogFormatter>(flags.shard));
   } else {
-    spdlog::set_pattern(absl::StrCat("%Y-%m-%d %H:%M:%S.%e %^%l%$ shard ", flags.shard, ": %v"));
+    spdlog::set_pattern(absl::StrCat("%Y-%m-%d %H:%M:%S.%e %^%l%$ ",
+                                     flags.cluster.store ? "node " : "shard ", flags.shard,
+                                     ": %v"));
   }
   spdlog::set_level(spdlog::level::from_str(flags.log_level));
 }

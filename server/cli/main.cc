@@ -138,6 +138,38 @@ void AddFollowFlags(CLI::App& serve, ServeFlags& flags) {
       ->type_name("DIR");
 }
 
+// An empty --cluster is kept too, so that it starts no server without replicas.
+void AddClusterFlags(CLI::App& serve, ClusterFlags& flags) {
+  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
+    return serve.add_option(name, value, help)->type_name(type)->group("Replicas");
+  };
+  serve
+      .add_option_function<std::string>(
+          "--cluster", [&flags](const std::string& text) { flags.store = text; },
+          "Where the cluster keeps its map: etcd://HOST:PORT,.../NAME, etcds:// for TLS, or "
+          "kubernetes/NAME [a fixed list of --peers]")
+      ->type_name("STORE")
+      ->group("Replicas");
+  add("--replicas", flags.shape.replicas, "N", "Copies of all data [as the cluster has, or 2]")
+      ->check(CLI::Range(1, 3));
+  add("--nodes", flags.shape.size, "N",
+      "How many nodes a new cluster waits for [as --peers lists, or --replicas]")
+      ->check(CLI::Range(1, kMaxShards));
+  add("--partitions", flags.shape.partitions, "N",
+      "The shares that a new cluster cuts its data into [about 4 copies for each node]")
+      ->check(CLI::Range(1, kMaxShards));
+  add("--zone", flags.zone, "NAME", "Copies go to different zones [none]");
+  add("--machine", flags.machine, "NAME", "Or else to different machines [the host name]");
+  server::StoreCredentials& own = flags.credentials;
+  add("--cluster-ca", own.ca_file, "FILE",
+      "The CA of the store's certificate [the system's, or the pod's]");
+  add("--cluster-cert", own.certificate_file, "FILE", "A client certificate for the store");
+  add("--cluster-key", own.key_file, "FILE", "Its private key");
+  add("--cluster-user", own.user, "NAME", "A user of etcd");
+  add("--cluster-secret-file", own.secret_file, "FILE",
+      "That user's password, or a token for Kubernetes [the pod's]");
+}
+
 void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   AddPlaceFlags(serve, flags);
   serve.add_option("--http-listen", flags.http_listen,
@@ -174,6 +206,7 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       ->type_name("NAMES");
   AddFile(serve, "--tls-client-ca", flags.tls_client_ca,
           "The CA of callers' certificates; turns mutual TLS on");
+  AddClusterFlags(serve, flags.cluster);
   AddFollowFlags(serve, flags);
   AddVariables(serve, serve.get_options());
   AddStorageFlags(serve, flags);
@@ -347,7 +380,19 @@ int Main(int argc, char** argv) {
   accept.add_flag("--json", flags.json, "Print JSON");
   CLI::App& bench = *app.add_subcommand("bench", "Put a cluster under load, and time it");
   AddBenchFlags(bench, flags, bench_flags);
-  for (CLI::App* command : {&status, &lr, &checkpoint, &exporting, &remove, &accept, &bench})
+  int nodes = 0;
+  std::string node;
+  bool no_wait = false;
+  CLI::App& resize =
+      *app.add_subcommand("resize", "Spread the data over so many nodes, while jobs train");
+  resize.add_option("nodes", nodes)->required()->check(CLI::Range(1, kMaxShards));
+  CLI::App& drain = *app.add_subcommand("drain", "Move all data off a node, while jobs train");
+  drain.add_option("node", node, "Its HOST:PORT, as `paramd status` shows it")->required();
+  for (CLI::App* command : {&resize, &drain}) {
+    command->add_flag("--no-wait", no_wait, "Return at once; the move goes on");
+  }
+  for (CLI::App* command :
+       {&status, &lr, &checkpoint, &exporting, &remove, &accept, &bench, &resize, &drain})
     AddClientFlags(*command, flags);
 
   try {
@@ -377,6 +422,8 @@ int Main(int argc, char** argv) {
   if (remove.parsed()) outcome = DeleteJob(flags);
   if (accept.parsed()) outcome = AcceptLoss(flags);
   if (bench.parsed()) outcome = RunBench(flags, bench_flags);
+  if (resize.parsed()) outcome = RunResize(flags, nodes, !no_wait);
+  if (drain.parsed()) outcome = RunDrain(flags, node, !no_wait);
   if (outcome.ok()) return 0;
   if (serve.parsed() && serve_flags.log_format == "json") {
     spdlog::error("{}", std::string(outcome.message()));

@@ -25,6 +25,7 @@
 #include "server/cli/gpu_probe.h"
 #include "server/cli/log.h"
 #include "server/cli/machine.h"
+#include "server/cli/membership.h"
 #include "server/cli/stop_signals.h"
 #include "server/following/feeder.h"
 #include "server/http/site.h"
@@ -43,7 +44,7 @@ constexpr double kDefaultHostShare = 0.8;
 // The rest is for the driver, which rounds allocations up.
 constexpr double kDefaultDeviceShare = 0.9;
 
-void SetMemoryLimits(const ServeFlags& flags, server::Node::Options& node) {
+void SetMemoryLimits(const ServeFlags& flags, server::NodeOptions& node) {
   const auto share_of = [](double share, auto bytes) {
     return static_cast<int64_t>(share * static_cast<double>(bytes));
   };
@@ -63,7 +64,7 @@ absl::StatusOr<Address> ParseAddress(const char* flag, const std::string& text) 
 
 absl::StatusOr<std::vector<std::string>> ParsePeers(const ServeFlags& flags) {
   if (flags.peers.empty()) {
-    if (flags.shard == 0) return std::vector<std::string>();
+    if (flags.shard == 0 || flags.cluster.store) return std::vector<std::string>();
     return Invalid("--shard %d needs --peers, the addresses of all shards", flags.shard);
   }
   absl::StatusOr<std::vector<std::string>> peers = ParseAddressList(flags.peers);
@@ -122,16 +123,17 @@ absl::StatusOr<std::unique_ptr<server::DataFolder>> OpenDataFolder(const ServeFl
 
 absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   Server::Options options;
-  server::Node::Options& node = options.node;
-  node.id = server::NodeId{flags.shard};
-  PARAMD_ASSIGN_OR_RETURN(node.peers, ParsePeers(flags));
+  server::NodeOptions& node = options.node;
+  std::vector<std::string>& peers = options.fixed.peers;
+  options.fixed.shard = flags.shard;
+  PARAMD_ASSIGN_OR_RETURN(peers, ParsePeers(flags));
   PARAMD_ASSIGN_OR_RETURN(options.listen, ListenAddress(flags));
-  if (node.peers.empty()) node.peers = {options.listen.ToString()};
+  const std::string own = peers.empty() ? options.listen.ToString() : peers[flags.shard];
+  if (peers.empty()) peers = {own};
   PARAMD_ASSIGN_OR_RETURN(
       const Address advertised,
-      ParseAddress("--advertise",
-                   flags.advertise.empty() ? node.peers[flags.shard] : flags.advertise));
-  if (node.peers.size() > 1 && advertised.IsWildcard()) {
+      ParseAddress("--advertise", flags.advertise.empty() ? own : flags.advertise));
+  if (peers.size() > 1 && advertised.IsWildcard()) {
     return Invalid("others cannot dial %s; give this machine's name in --peers and --advertise",
                    advertised.ToString());
   }
@@ -232,11 +234,13 @@ absl::Status Serve(const ServeFlags& flags) {
                           OpenAccess(flags, options, http));
   options.access = access.get();
   PARAMD_ASSIGN_OR_RETURN(const Following following, ReadFollowing(flags));
+  PARAMD_ASSIGN_OR_RETURN(Membership membership,
+                          ReadMembership(flags, access->is_insecure(), options));
   const StopSignals signals;
 
-  server::Node::Options& node = options.node;
-  node.follows = flags.follow.value_or("");
-  node.changes = following.trainers.get();
+  server::NodeOptions& node = options.node;
+  options.fixed.follows = flags.follow.value_or("");
+  options.fixed.changes = following.trainers.get();
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const kernels::Backend> backend,
                           OpenBackend(flags.device, flags.instruction_set));
   std::optional<GpuProbe> gpu;
@@ -255,7 +259,8 @@ absl::Status Serve(const ServeFlags& flags) {
 
   PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<server::DataFolder> folder, OpenDataFolder(flags));
   node.folder = folder.get();
-  if (folder != nullptr) node.open_rows = server::RocksStoresIn(folder->RowsFolder());
+  PARAMD_RETURN_IF_ERROR(OpenNodeFolder(flags, membership, options));
+  if (folder != nullptr) node.open_rows = server::RocksStoresIn(node.folder->RowsFolder());
 
   const server::Canceller refusal;
   node.on_refusal = [&](const absl::Status& status) {
@@ -263,20 +268,23 @@ absl::Status Serve(const ServeFlags& flags) {
     signals.Wake();
   };
   PARAMD_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options));
-  spdlog::info("paramd {} listens on {}, in a cluster of {}; {}, {}, memory limit {}, {}",
-               PARAMD_VERSION, options.listen.ToString(), Count(std::ssize(node.peers), "shard"),
+  spdlog::info("paramd {} listens on {}, in a cluster {}; {}, {}, memory limit {}, {}",
+               PARAMD_VERSION, options.listen.ToString(),
+               membership.store != nullptr
+                   ? "whose map is in " + membership.store->Describe()
+                   : "of " + Count(std::ssize(options.fixed.peers), "shard"),
                node.backend->name(), Count(node.threads, "thread"),
                FormatBytes(node.memory_limit_bytes) +
                    (gpu ? " (" + FormatBytes(node.host_limit_bytes) + " on the host)" : ""),
-               folder != nullptr ? "data in " + QuotePath(folder->root())
+               folder != nullptr ? "data in " + QuotePath(node.folder->root())
                                  : "--in-memory, so jobs end with the process");
   std::unique_ptr<server::Feeder> feeder;
   if (following.trainers != nullptr) {
-    spdlog::info("it is a read-only follower of {}", node.follows);
-    feeder =
-        server::Feeder::Start({following.jobs, absl::Seconds(flags.follow_interval_seconds),
-                               access->credentials(), node.on_refusal},
-                              *following.trainers, *server->node().served(), server->executor());
+    spdlog::info("it is a read-only follower of {}", options.fixed.follows);
+    feeder = server::Feeder::Start(
+        {following.jobs, absl::Seconds(flags.follow_interval_seconds), access->credentials(),
+         node.on_refusal},
+        *following.trainers, *server->node().replicas().front()->served(), server->executor());
   }
   std::unique_ptr<server::HttpServer> site;
   if (http) {

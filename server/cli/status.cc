@@ -5,6 +5,7 @@
 #include "common/base/text.h"
 #include "nlohmann/json.hpp"
 #include "server/cli/commands.h"
+#include "server/cli/map_report.h"
 #include "server/cli/table.h"
 
 namespace paramd::cli {
@@ -86,8 +87,10 @@ Json ToJson(const JobStatus& job) {
   return json;
 }
 
-void PrintJson(const std::vector<ShardStatus>& shards, const std::vector<JobStatus>& jobs) {
+void PrintJson(const std::vector<ShardStatus>& shards, const std::optional<MapReport>& map,
+               const std::vector<JobStatus>& jobs) {
   Json json = {{"shards", Json::array()}, {"jobs", Json::array()}};
+  if (map) json["map"] = map->json;
   for (const ShardStatus& shard : shards) {
     json["shards"].push_back({{"address", shard.address},
                               {"version", shard.version},
@@ -183,13 +186,18 @@ void PrintJob(const JobStatus& job) {
 
 absl::Status PrintStatus(const ClientFlags& flags) {
   PARAMD_ASSIGN_OR_RETURN(const Client client, flags.Connect());
-  PARAMD_ASSIGN_OR_RETURN(const std::vector<ShardStatus> shards, client.DescribeShards());
-  std::vector<std::string> names = {flags.job};
-  if (flags.job.empty()) {
-    PARAMD_ASSIGN_OR_RETURN(names, client.ListJobs());
+  PARAMD_ASSIGN_OR_RETURN(const auto cluster, ConnectToCluster(flags));
+  std::optional<MapReport> map;
+  if (cluster->is_mapped()) {
+    PARAMD_ASSIGN_OR_RETURN(map, ReportMap(*cluster));
   }
-  // One job that is lost must not hide the others.
-  absl::Status first_failure;
+  PARAMD_ASSIGN_OR_RETURN(const std::vector<ShardStatus> shards,
+                          map ? map->nodes : client.DescribeShards());
+  const auto listed = flags.job.empty() ? client.ListJobs() : std::vector{flags.job};
+  // The map shows why nobody leads, and one job that is lost must not hide the others.
+  if (!map) PARAMD_RETURN_IF_ERROR(listed.status());
+  absl::Status first_failure = listed.status();
+  const std::vector<std::string> names = listed.value_or(std::vector<std::string>());
   std::vector<JobStatus> jobs;
   for (const std::string& name : names) {
     absl::StatusOr<JobStatus> job = client.DescribeJob(name);
@@ -201,10 +209,10 @@ absl::Status PrintStatus(const ClientFlags& flags) {
   }
 
   if (flags.json) {
-    PrintJson(shards, jobs);
+    PrintJson(shards, map, jobs);
   } else {
-    PrintShards(shards);
-    if (names.empty()) std::cout << "\nno jobs\n";
+    map ? PrintMap(*map) : PrintShards(shards);
+    if (listed.ok() && names.empty()) std::cout << "\nno jobs\n";
     for (const JobStatus& job : jobs) PrintJob(job);
   }
   return first_failure;

@@ -58,7 +58,8 @@ absl::Status CompletePolicies(v1::JobSpec& spec) {
   if (!v1::Durability_IsValid(spec.durability())) {
     return Invalid("unknown durability %d", static_cast<int>(spec.durability()));
   }
-  if (spec.durability() != v1::DURABILITY_LOG) spec.set_durability(v1::DURABILITY_CHECKPOINT);
+  if (spec.durability() == v1::DURABILITY_UNSPECIFIED)
+    spec.set_durability(v1::DURABILITY_CHECKPOINT);
   PARAMD_RETURN_IF_ERROR(Within("mode", CompleteMode(*spec.mutable_mode())));
   return Within("checkpoints", CompleteCheckpoints(*spec.mutable_checkpoints()));
 }

@@ -37,7 +37,8 @@ absl::StatusOr<Trainers::Cluster> Trainers::Connect() {
 absl::Status Trainers::Note(absl::Status outcome) {
   if (absl::IsUnavailable(outcome) || absl::IsDeadlineExceeded(outcome)) {
     const absl::MutexLock lock(&mu_);
-    cluster_ = nullptr;
+    // One with a map finds its nodes by itself, though the given ones have all gone.
+    if (cluster_ != nullptr && !cluster_->knows_its_nodes()) cluster_ = nullptr;
   }
   return outcome;
 }

@@ -91,8 +91,10 @@ absl::StatusOr<Json> GetRates(Server& server, const ApiRequest& request) {
   const StepRange range(reader);
   const std::string group = reader.Text("group", "");
   PARAMD_RETURN_IF_ERROR(reader.Finish());
-  if (const ServedJobs* served = server.node().served()) return served->Refuse("know schedules");
-  PARAMD_ASSIGN_OR_RETURN(const auto job, server.node().shard().Find(request.job, v1::Cursor()));
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<Replica> replica,
+                          server.node().Route(std::nullopt));
+  if (const ServedJobs* served = replica->served()) return served->Refuse("know schedules");
+  PARAMD_ASSIGN_OR_RETURN(const auto job, replica->shard().Find(request.job, v1::Cursor()));
   PARAMD_ASSIGN_OR_RETURN(const v1::Rates rates, SampleRates(*job, range, group));
 
   Json json = {{"lr", rates.groups(0).rates(0)},

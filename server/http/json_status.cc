@@ -6,8 +6,11 @@
 #include "common/form/config_json.h"
 #include "common/form/job_form.h"
 #include "common/form/job_layout.h"
+#include "common/form/partition_map.h"
 #include "nlohmann/json.hpp"
+#include "server/http/holdings.h"
 #include "server/http/json_api.h"
+#include "server/http/json_map.h"
 
 namespace paramd::server {
 namespace {
@@ -59,23 +62,10 @@ Json CheckpointJson(const std::optional<JobStats>& stats) {
           {"age_seconds", absl::ToDoubleSeconds(absl::Now() - stats->saved_at())}};
 }
 
-// A shard may be a revision ahead or behind, so the lists can differ in length.
-using Holdings = google::protobuf::RepeatedPtrField<v1::Holding>;
-void Accumulate(const Holdings& share, Holdings& totals) {
-  for (int i = 0; i < std::min(share.size(), totals.size()); ++i) {
-    v1::Holding& total = totals[i];
-    total.set_parameters(total.parameters() + share[i].parameters());
-    total.set_memory_bytes(total.memory_bytes() + share[i].memory_bytes());
-    total.set_candidates(total.candidates() + share[i].candidates());
-    total.set_evicted_rows(total.evicted_rows() + share[i].evicted_rows());
-    total.set_disk_rows(total.disk_rows() + share[i].disk_rows());
-  }
-}
-
 Json SizeJson(const v1::DescribeJobResponse& job) {
   int64_t parameters = 0;
   int64_t memory_bytes = 0;
-  for (const Holdings* holdings : {&job.tensors(), &job.tables()}) {
+  for (const auto* holdings : {&job.tensors(), &job.tables()}) {
     for (const v1::Holding& holding : *holdings) {
       parameters += holding.parameters();
       memory_bytes += holding.memory_bytes();
@@ -113,22 +103,22 @@ void AddHoldingsJson(const v1::DescribeJobResponse& job, Json& json) {
   }
 }
 
-absl::StatusOr<v1::Rates> PresentRates(Node& node, const std::string& name) {
-  if (node.served() != nullptr) {
-    PARAMD_ASSIGN_OR_RETURN(const auto step, node.served()->StepOf(name, v1::Cursor()));
+absl::StatusOr<v1::Rates> PresentRates(Replica& replica, const std::string& name) {
+  if (replica.served() != nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(const auto step, replica.served()->StepOf(name, v1::Cursor()));
     return step->rates;
   }
-  PARAMD_ASSIGN_OR_RETURN(const auto job, node.shard().Find(name, v1::Cursor()));
+  PARAMD_ASSIGN_OR_RETURN(const auto job, replica.shard().Find(name, v1::Cursor()));
   return job->Rates({});
 }
 
-absl::StatusOr<std::shared_ptr<const Model>> PresentModel(Node& node, const std::string& name,
+absl::StatusOr<std::shared_ptr<const Model>> PresentModel(Replica& replica, const std::string& name,
                                                           const v1::Cursor& cursor) {
-  if (node.served() != nullptr) {
-    PARAMD_ASSIGN_OR_RETURN(const auto step, node.served()->StepOf(name, cursor));
+  if (replica.served() != nullptr) {
+    PARAMD_ASSIGN_OR_RETURN(const auto step, replica.served()->StepOf(name, cursor));
     return step->model;
   }
-  PARAMD_ASSIGN_OR_RETURN(const auto job, node.shard().Find(name, cursor));
+  PARAMD_ASSIGN_OR_RETURN(const auto job, replica.shard().Find(name, cursor));
   return job->model();
 }
 
@@ -137,10 +127,14 @@ absl::StatusOr<std::shared_ptr<const Model>> PresentModel(Node& node, const std:
 absl::StatusOr<Json> GetShards(Server& server, const ApiRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
   const v1::GetClusterResponse own = server.node().DescribeCluster();
+  const std::vector<std::string> addresses = NodeAddresses(own);
+  std::vector<std::string> asked =
+      server.node().shard() < 0 ? addresses : server.node().replicas().front()->peers();
+  const auto answers = server.DescribeNodes(std::move(asked), absl::Now() + kSurveyTimeout);
   Json shards = Json::array();
-  for (const auto& answer : server.DescribeShards(absl::Now() + kSurveyTimeout)) {
+  for (const auto& answer : answers) {
     const int shard = static_cast<int>(shards.size());
-    Json& json = shards.emplace_back(Json{{"shard", shard}, {"address", own.addresses(shard)}});
+    Json& json = shards.emplace_back(Json{{"shard", shard}, {"address", addresses[shard]}});
     json.update(!answer.ok() ? ErrorJson(answer.status())
                              : Json{{"version", answer->version()},
                                     {"instruction_set", answer->instruction_set()},
@@ -150,22 +144,29 @@ absl::StatusOr<Json> GetShards(Server& server, const ApiRequest& request) {
   }
   Json json = {{"shard", own.shard()}, {"shards", shards}};
   if (!own.follows().empty()) json["follows"] = own.follows();
+  if (own.has_map()) {
+    json["shard"] =
+        std::ranges::find(addresses, server.node().resources().options.advertised_address) -
+        addresses.begin();
+    json["map"] = MapJson(own, answers);
+  }
   return json;
 }
 
 absl::StatusOr<Json> GetJobs(Server& server, const ApiRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
-  Node& node = server.node();
-  if (node.served() != nullptr) {
-    PARAMD_RETURN_IF_ERROR(node.served()->CheckListed());
-  } else if (node.leader() == nullptr) {
-    PARAMD_RETURN_IF_ERROR(node.CheckReady());
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<Replica> first, server.node().Route(std::nullopt));
+  Replica& replica = *first;
+  if (replica.served() != nullptr) {
+    PARAMD_RETURN_IF_ERROR(replica.served()->CheckListed());
+  } else if (replica.leader() == nullptr) {
+    PARAMD_RETURN_IF_ERROR(replica.CheckReady());
   }
   Json jobs = Json::array();
-  for (const std::string& name : node.JobNames()) {
-    const absl::StatusOr<v1::Rates> rates = PresentRates(node, name);
+  for (const std::string& name : replica.JobNames()) {
+    const absl::StatusOr<v1::Rates> rates = PresentRates(replica, name);
     if (rates.ok()) {
-      jobs.push_back(JobSummary(name, *rates, node.Stats(name)));
+      jobs.push_back(JobSummary(name, *rates, replica.Stats(name)));
     } else if (!absl::IsNotFound(rates.status())) {
       jobs.emplace_back(Json{{"name", name}}).update(ErrorJson(rates.status()));
     }
@@ -175,11 +176,12 @@ absl::StatusOr<Json> GetJobs(Server& server, const ApiRequest& request) {
 
 absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
   PARAMD_RETURN_IF_ERROR(CheckNoParameters(request));
-  Node& node = server.node();
-  const int own = IndexOf(node.id());
-  const auto answers = server.DescribeJob(request.job, absl::Now() + kSurveyTimeout);
+  PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<Replica> first, server.node().Route(std::nullopt));
+  Replica& replica = *first;
+  const int own = replica.partition();
+  const auto answers = server.DescribeJob(replica, request.job, absl::Now() + kSurveyTimeout);
   PARAMD_ASSIGN_OR_RETURN(v1::DescribeJobResponse job, answers[own]);
-  PARAMD_ASSIGN_OR_RETURN(const auto model, PresentModel(node, request.job, job.cursor()));
+  PARAMD_ASSIGN_OR_RETURN(const auto model, PresentModel(replica, request.job, job.cursor()));
 
   Json shards = Json::array();
   for (int shard = 0; shard < std::ssize(answers); ++shard) {
@@ -187,10 +189,9 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
     shards.emplace_back(Json{{"shard", shard}})
         .update(answer.ok() ? SizeJson(*answer) : ErrorJson(answer.status()));
     if (!answer.ok() || shard == own) continue;
-    Accumulate(answer->tensors(), *job.mutable_tensors());
-    Accumulate(answer->tables(), *job.mutable_tables());
+    AddHoldings(*answer, job);
   }
-  const std::optional<JobStats> stats = node.Stats(request.job);
+  const std::optional<JobStats> stats = replica.Stats(request.job);
   Json json = JobSummary(request.job, job.rates(), stats);
   json["runs_out"] = Json::object();
   for (const GroupConfig& group : model->config.groups) {
@@ -198,7 +199,7 @@ absl::StatusOr<Json> GetJob(Server& server, const ApiRequest& request) {
   }
   json.update(SizeJson(job));
   json["checkpoint"] = CheckpointJson(stats);
-  const auto& leader = answers[IndexOf(node.map().leader())];
+  const auto& leader = answers.front();
   json["faults"] =
       leader.ok() ? Json(std::vector<std::string>(leader->faults().begin(), leader->faults().end()))
                   : Json();

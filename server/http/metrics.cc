@@ -12,9 +12,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/form/partition_map.h"
 #include "prometheus/metric_family.h"
 #include "prometheus/text_serializer.h"
 #include "server/base/thread_executor.h"
+#include "server/http/holdings.h"
 
 namespace paramd::server {
 namespace {
@@ -79,15 +81,41 @@ void ExposeProcess(Exposition& out) {
   }
 }
 
-void ExposeShard(Server& server, const Access& access, Exposition& out) {
-  const v1::GetClusterResponse shard = server.node().DescribeCluster();
+// Every node gives these, so that they outlast any one.
+void ExposeMap(const v1::GetClusterResponse& node, Exposition& out) {
+  const v1::PartitionMap& map = node.map();
+  out.Gauge("paramd_map_version", "Of the newest map that this node knows.", map.version());
+  out.Gauge("paramd_map_store_up", "0 while the store of the map does not answer.",
+            node.store_fault().empty());
+  out.Gauge("paramd_replicas", "How many copies each partition should have.", map.replicas());
+  out.Counter("paramd_failovers_total", "Times that standbys have taken over.", map.failovers());
+  for (int partition = 0; partition < map.partitions_size(); ++partition) {
+    out.Gauge("paramd_partition_copies", "Those that are in sync, on nodes that are up.",
+              LiveCopies(map, partition), {{"partition", absl::StrCat(partition)}});
+  }
+  for (const v1::CopyStatus& copy : node.copies()) {
+    const v1::PartitionCopy* mapped = FindCopy(map, copy.partition(), node.node());
+    if (mapped == nullptr) continue;
+    const Labels labels = {{"partition", absl::StrCat(copy.partition())}};
+    out.Gauge("paramd_copy_primary", "1 if this node's copy is the partition's primary.",
+              mapped == &map.partitions(copy.partition()).copies(0), labels);
+    out.Gauge("paramd_copy_in_sync", "0 while this node's copy catches up.", IsInSync(*mapped),
+              labels);
+    out.Gauge("paramd_copy_lag_steps", "The steps that this node's copy has yet to apply.",
+              copy.lag_steps(), labels);
+  }
+}
+
+void ExposeShard(Node& node, const Access& access, Exposition& out) {
+  const v1::GetClusterResponse shard = node.DescribeCluster();
+  if (shard.has_map()) ExposeMap(shard, out);
   out.Gauge("paramd_shard_info", "Always 1.", 1,
             {{"shard", absl::StrCat(shard.shard())},
              {"version", shard.version()},
              {"instruction_set", shard.instruction_set()}});
   out.Gauge("paramd_shards", "How many shards the cluster has.", shard.addresses_size());
   out.Gauge("paramd_connected", "1 if shard 0 has all other shards, or if another has shard 0.",
-            server.node().IsConnected());
+            std::ranges::all_of(node.replicas(), &Replica::IsConnected));
   out.Gauge("paramd_memory_used_bytes", "Weights, state, staging and snapshots.",
             shard.memory_used_bytes());
   out.Gauge("paramd_memory_limit_bytes", "The most that may be used.", shard.memory_limit_bytes());
@@ -241,32 +269,54 @@ void ExposeServed(const std::string& name, const ServedJob& job, Exposition& out
   ExposeHoldings(name, described, out);
 }
 
+void AddShare(const v1::DescribeJobResponse& share, std::optional<v1::DescribeJobResponse>& total) {
+  if (!total) {
+    total = share;
+  } else {
+    AddHoldings(share, *total);
+  }
+}
+
+// `replicas` are all of the node's, the one of the lowest partition first.
+void ExposeJob(const std::string& name, std::span<const std::shared_ptr<Replica>> replicas,
+               const Call& call, Exposition& out) {
+  Replica& first = *replicas.front();
+  v1::DescribeJobRequest request;
+  request.set_job(name);
+  std::optional<v1::DescribeJobResponse> job;
+  // Standbys are left out, so that a sum over the cluster counts each row once.
+  for (const std::shared_ptr<Replica>& replica : replicas) {
+    v1::DescribeJobResponse share;
+    if (IndexOf(replica->id()) != replica->partition()) continue;
+    if (Block(replica->DescribeJob(request, call, share)).ok()) AddShare(share, job);
+  }
+  const std::optional<JobStats> stats = first.Stats(name);
+  if (first.leader() != nullptr) {
+    out.Gauge("paramd_job_running", "0 while the job is being recovered, or if it is lost.",
+              stats.has_value(), {{kJobLabel, name}});
+  }
+  if (job) ExposeHoldings(name, *job, out);
+  if (job && stats) ExposeProgress(name, *job, *stats, out);
+  if (stats && first.shard().resources().folder != nullptr) ExposeStorage(name, *stats, out);
+}
+
 }  // namespace
 
 std::string RenderMetrics(Server& server, const Access& access) {
   Exposition out;
   ExposeProcess(out);
-  ExposeShard(server, access, out);
-  ExposeTraffic(server.node().traffic(), out);
-  Node& node = server.node();
+  ExposeShard(server.node(), access, out);
+  ExposeTraffic(server.node().resources().traffic, out);
+  const std::vector<std::shared_ptr<Replica>> replicas = server.node().replicas();
+  if (replicas.empty()) return std::move(out).Text();
+  const ServedJobs* served = replicas.front()->served();
   const Call call(server.executor(), absl::Now() + absl::Seconds(2));
-  for (const std::string& name : node.JobNames()) {
-    if (node.served() != nullptr) {
-      if (const auto job = node.served()->Find(name)) ExposeServed(name, *job, out);
-      continue;
+  for (const std::string& name : replicas.front()->JobNames()) {
+    if (served == nullptr) {
+      ExposeJob(name, replicas, call, out);
+    } else if (const auto job = served->Find(name)) {
+      ExposeServed(name, *job, out);
     }
-    v1::DescribeJobRequest request;
-    request.set_job(name);
-    v1::DescribeJobResponse job;
-    const bool described = Block(node.DescribeJob(request, call, job)).ok();
-    const std::optional<JobStats> stats = node.Stats(name);
-    if (node.leader() != nullptr) {
-      out.Gauge("paramd_job_running", "0 while the job is being recovered, or if it is lost.",
-                stats.has_value(), {{kJobLabel, name}});
-    }
-    if (described) ExposeHoldings(name, job, out);
-    if (described && stats) ExposeProgress(name, job, *stats, out);
-    if (stats && node.shard().resources().folder != nullptr) ExposeStorage(name, *stats, out);
   }
   return std::move(out).Text();
 }

@@ -84,14 +84,21 @@ Task<absl::Status> Checkpointer::PublishManifest(RunningJob& job, JobCheckpoints
   const JobIdentity& identity = job.identity();
   const Requester while_running = Requester().Unless([&] { return sequence.ended(); });
   const auto verdicts = co_await polls_.Await(begun.poll, "write its file", while_running);
+  absl::Status status = verdicts.status();
+  if (status.ok()) AddFiles(*verdicts, begun);
+  if (status.ok() && context_.map().replica_count() > context_.partition_count()) {
+    peer::Record record = RecordFor(identity.name, identity.id);
+    *record.mutable_fetch()->mutable_checkpoint() = begun.manifest.checkpoint();
+    *record.mutable_fetch()->mutable_base() = begun.base;
+    const Polls::Poll poll = polls_.Ask(std::move(record));
+    status = (co_await polls_.Await(poll, "fetch its file", while_running)).status();
+  }
   PARAMD_CO_ASSIGN_OR_RETURN(const JobDirectory::NameLock lock,
                              co_await jobs_.LockName(identity.name, while_running));
   // Whoever ended the job also clears its unfinished checkpoint away.
   PARAMD_CO_RETURN_IF_ERROR(sequence.ended());
 
-  absl::Status status = verdicts.status();
   if (status.ok()) {
-    AddFiles(*verdicts, begun);
     // Only a log leads on from the origin.
     const bool forgets_origin = sequence.file().has_origin() && !sequence.has_log();
     status = co_await context_.Do<operation::PublishCheckpoint>(identity.name, begun.manifest,

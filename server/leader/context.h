@@ -64,8 +64,6 @@ class Context {
 
   const ClusterMap& map() const { return options_.map; }
   int partition_count() const { return map().partition_count(); }
-  // The one on the leader's node.
-  int own_partition() const { return own_partition_; }
   const kernels::Backend& backend() const { return options_.backend; }
   bool has_folder() const { return options_.has_folder; }
   absl::Time now() const { return now_; }
@@ -148,7 +146,6 @@ class Context {
   void RunTasks();
 
   const Options options_;
-  const int own_partition_ = map().PartitionOn(map().leader());
   std::mt19937_64 random_;
   absl::Time now_;
   Effects effects_;

@@ -11,7 +11,7 @@ Task<absl::Status> Durability::AwaitWritable(const Requester& requester) {
     PARAMD_CO_RETURN_IF_ERROR(co_await context_.Await(
         sequence_.stored(), requester.Unless([&] { return followers.CheckWhole(); }),
         [&] { return logs.HasHeardFromAll() || !sequence_.ended().ok(); },
-        [&] { return followers.DescribePrimary(logs.Laggard()) + " to open its log"; }));
+        [&] { return followers.Describe(logs.Laggard()) + " to open its log"; }));
   }
   co_return sequence_.CheckOpenForChange();
 }
@@ -29,10 +29,10 @@ Task<absl::Status> Durability::AwaitDurable(int64_t position, const Requester& r
     return sequence_.job_file_fault().ok() ? checkpoints_.Fault() : sequence_.job_file_fault();
   };
   const auto awaited = [&] {
-    return absl::StrCat(
-        is_stored() ? sequence_.followers().DescribePrimary(logs.Laggard()) + " to sync its log"
-                    : "the job's first checkpoint",
-        "; the change has been made");
+    return absl::StrCat(is_stored()
+                            ? sequence_.followers().Describe(logs.Laggard()) + " to sync its log"
+                            : "the job's first checkpoint",
+                        "; the change has been made");
   };
 
   if (!is_durable()) {
@@ -50,6 +50,11 @@ Task<absl::Status> Durability::AwaitDurable(int64_t position, const Requester& r
     co_return absl::UnavailableError(
         absl::StrCat("the job's first checkpoint cannot be written: ", store_fault().message()));
   }
+  if (sequence_.is_replicated()) {
+    Followers& followers = sequence_.followers();
+    co_return co_await followers.AwaitReceived(sequence_.records(), /*only_connected=*/false,
+                                               followers.UnlessAway(requester));
+  }
   const JobIdentity& job = sequence_.identity();
   if (logs.durable().position > StartOfEpoch(job.epoch)) {
     context_.AttachMark(requester, {job.name, job.id, job.epoch, logs.durable()});
@@ -57,8 +62,8 @@ Task<absl::Status> Durability::AwaitDurable(int64_t position, const Requester& r
   co_return absl::OkStatus();
 }
 
-void Durability::Receive(int partition, const peer::Notice::Durable& news) {
-  sequence_.logs().Receive(partition, news);
+void Durability::Receive(int replica, const peer::Notice::Durable& news) {
+  sequence_.logs().Receive(replica, news);
   if (news.wants_checkpoint()) checkpoints_.NoteLongLog(news.position());
   sequence_.NotifyStored();
 }

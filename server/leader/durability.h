@@ -15,7 +15,7 @@ class Durability {
   // Waits until a recovery would find the job, and with a log would find it at `position`.
   Task<absl::Status> AwaitDurable(int64_t position, const Requester& requester);
 
-  void Receive(int partition, const peer::Notice::Durable& news);
+  void Receive(int replica, const peer::Notice::Durable& news);
   // What a user should hear of the disks.
   void ListFaults(google::protobuf::RepeatedPtrField<std::string>& faults) const;
 

@@ -42,7 +42,7 @@ struct Cancel {
 };
 
 struct Notice {
-  NodeId from{};
+  ReplicaId from{};
   const peer::Notice* notice = nullptr;
 };
 

@@ -57,7 +57,9 @@ absl::Status FolderCheck::Check(const peer::Hello& hello, bool has_jobs) const {
 }
 
 Task<> FolderCheck::NoteAllMarked() {
-  if (!folder_ || folder_->mark.shard_count() == context_.map().node_count()) co_return;
+  // A map says which folder is whose.
+  if (!folder_ || context_.map().is_mapped()) co_return;
+  if (folder_->mark.shard_count() == context_.map().replica_count()) co_return;
   if (std::exchange(is_marking_, true)) co_return;
   // If it fails, the check is only weaker until it is tried again.
   const bool is_marked = co_await WriteMark();
@@ -66,7 +68,7 @@ Task<> FolderCheck::NoteAllMarked() {
 
 Task<bool> FolderCheck::WriteMark() {
   store::ShardFile mark = folder_->mark;
-  mark.set_shard_count(context_.map().node_count());
+  mark.set_shard_count(context_.map().replica_count());
   const absl::Status written = co_await context_.Do<operation::MarkFolder>(mark);
   if (!written.ok()) co_return false;
   folder_->mark = mark;

@@ -12,22 +12,25 @@ namespace {
 
 // Bounds the memory that a frozen follower can tie up.
 constexpr int64_t kMaxUnacknowledged = 100'000;
+constexpr absl::Duration kAbsenceGrace = absl::Seconds(3);
 
 // Leaves the record as it was.
-std::shared_ptr<const SentRecord> Encode(peer::Record& record) {
+std::shared_ptr<const SentRecord> Encode(peer::Record& record, bool keeps_parts) {
   google::protobuf::Map<int32_t, int64_t> parts;
   const auto swap_parts = [&] {
-    if (record.has_commit()) record.mutable_commit()->mutable_parts()->swap(parts);
+    if (record.has_commit() && !keeps_parts) record.mutable_commit()->mutable_parts()->swap(parts);
   };
   swap_parts();
   SentRecord sent{record.SerializeAsString()};
-  for (const auto& [partition, part] : parts) {
-    if (partition >= std::ssize(sent.parts)) sent.parts.resize(partition + 1);
-    sent.parts[partition] = part;
+  for (const auto& [replica, part] : parts) {
+    if (replica >= std::ssize(sent.parts)) sent.parts.resize(replica + 1);
+    sent.parts[replica] = part;
   }
   swap_parts();
   return std::make_shared<const SentRecord>(std::move(sent));
 }
+
+int64_t EndOf(const peer::RecentRecords& recent) { return recent.first() + recent.records_size(); }
 
 }  // namespace
 
@@ -38,15 +41,21 @@ peer::Record RecordFor(const std::string& job, uint64_t job_id) {
   return record;
 }
 
-Followers::Followers(Context& context, peer::Hello self)
-    : context_(context), self_(std::move(self)) {
+Followers::Followers(Context& context, peer::Hello self, std::optional<RecordTail> recent)
+    : context_(context),
+      self_(std::move(self)),
+      tail_(recent.value_or(RecordTail())),
+      is_formed_(!context.map().is_mapped()),
+      own_recent_(std::move(recent)) {
   for (const std::string& address : self_.peers()) peers_.push_back({address});
   PeerOf(context_.map().leader()).address = self_.advertised_address();
+  FormIfAllAreIntroduced();
   UpdateHealth();
 }
 
 int64_t Followers::Publish(peer::Record record, Concerns concerns) {
-  const std::shared_ptr<const SentRecord> sent = peers_.size() > 1 ? Encode(record) : nullptr;
+  const std::shared_ptr<const SentRecord> sent =
+      peers_.size() > 1 ? Encode(record, context_.map().is_mapped()) : nullptr;
   context_.Emit(std::make_shared<const peer::Record>(std::move(record)));
   if (sent == nullptr) return 0;
   if (context_.now() >= batch_ends_) {
@@ -55,34 +64,42 @@ int64_t Followers::Publish(peer::Record record, Concerns concerns) {
     batch_ends_ = context_.now() + kBatchInterval;
     first_of_batch_ = end();
   }
-  records_.push_back(sent);
+  tail_.records.push_back(sent);
   is_busy_ |= end() - first_of_batch_ > kRecordsSentAtOnce;
   if (concerns == Concerns::kAll || !is_busy_) {
     ReleaseAll();
   } else {
-    for (int partition = 0; partition < std::ssize(sent->parts); ++partition) {
-      if (sent->parts[partition] != 0) Release(context_.map().PrimaryOf(partition));
+    for (int replica = 0; replica < std::ssize(sent->parts); ++replica) {
+      if (sent->parts[replica] != 0) Release(ReplicaId{replica});
     }
     // Those that had everything must begin to wait for the end of the interval.
     for (Peer& peer : peers_) {
       if (peer.sent + 1 == end()) peer.has_records.Notify();
     }
   }
-  if (std::ssize(records_) >= kMaxUnacknowledged) UpdateHealth();
+  if (std::ssize(tail_.records) >= kMaxUnacknowledged) UpdateHealth();
   return end();
 }
 
-void Followers::Release(NodeId node) {
-  PeerOf(node).due = end();
-  PeerOf(node).has_records.Notify();
+void Followers::Release(ReplicaId replica) {
+  PeerOf(replica).due = end();
+  PeerOf(replica).has_records.Notify();
 }
 
 void Followers::ReleaseAll() {
-  for (int i = 0; i < std::ssize(peers_); ++i) Release(NodeId{i});
+  for (int i = 0; i < std::ssize(peers_); ++i) Release(ReplicaId{i});
 }
 
 absl::Status Followers::CheckBelongs(const peer::Hello& hello) const {
-  if (hello.version() != self_.version()) {
+  if (hello.view() != self_.view()) {
+    if (hello.view() == 0 || self_.view() == 0) {
+      return Forbidden("one of this shard and shard 0 was started with --cluster, and one without");
+    }
+    return absl::UnavailableError(
+        absl::StrFormat("it leads view %d, and not view %d", self_.view(), hello.view()));
+  }
+  // The nodes of a map have agreed on a protocol instead.
+  if (hello.version() != self_.version() && self_.view() == 0) {
     return Forbidden("shard 0 runs paramd %s, but this shard runs %s", self_.version(),
                      Quote(hello.version()));
   }
@@ -93,24 +110,59 @@ absl::Status Followers::CheckBelongs(const peer::Hello& hello) const {
                      Quote(absl::StrJoin(hello.peers(), ",")));
   }
   if (hello.shard() < 0 || hello.shard() >= self_.peers_size() ||
-      NodeId{hello.shard()} == context_.map().leader() || hello.incarnation() == 0) {
+      ReplicaId{hello.shard()} == context_.map().leader() || hello.incarnation() == 0) {
     return Forbidden("a cluster of %s has no place for shard %d",
                      Count(self_.peers_size(), "shard"), hello.shard());
   }
   return absl::OkStatus();
 }
 
+void Followers::Introduce(const peer::Hello& hello) {
+  if (is_formed_) return;
+  Peer& peer = PeerOf(ReplicaId{hello.shard()});
+  peer.incarnation = hello.incarnation();
+  peer.received = hello.has_recent() ? EndOf(hello.recent()) : -1;
+  if (peer.received > end()) {
+    tail_ = {hello.recent().first()};
+    for (const std::string& bytes : hello.recent().records()) {
+      tail_.records.push_back(std::make_shared<const SentRecord>(SentRecord{bytes}));
+    }
+  }
+  FormIfAllAreIntroduced();
+}
+
+// A replica forgets a record only once all have it, so the longest tail has all that any lacks.
+void Followers::FormIfAllAreIntroduced() {
+  if (is_formed_ || FirstFollowerFailing([](const Peer& peer) { return peer.incarnation != 0; })) {
+    return;
+  }
+  is_formed_ = true;
+  for (Peer& peer : peers_) {
+    if (peer.received < tail_.first) peer.received = end();
+  }
+  if (own_recent_ && own_recent_->end() >= tail_.first) {
+    for (int64_t number = own_recent_->end(); number < end(); ++number) {
+      const auto record = std::make_shared<peer::Record>();
+      record->ParseFromString(tail_.records[number - tail_.first]->bytes);
+      context_.Emit(record);
+    }
+  }
+  Trim();
+}
+
 absl::StatusOr<Followers::Admission> Followers::Connect(const peer::Hello& hello) {
-  const NodeId node{hello.shard()};
-  Peer& peer = PeerOf(node);
+  const ReplicaId replica{hello.shard()};
+  Peer& peer = PeerOf(replica);
   const bool is_new = peer.incarnation != hello.incarnation();
   // It tries again, and gets in if the other connection turns out to be dead.
-  if (is_new && peer.connection != 0) {
-    return absl::AlreadyExistsError("another process is connected as " + Describe(node));
+  if (is_new && (peer.connection != 0 || context_.map().is_mapped())) {
+    return absl::AlreadyExistsError("another process is connected as " + Describe(replica));
   }
   if (is_new) {
     peer.received = end();
     peer.is_stopping = false;
+  } else if (hello.has_recent()) {
+    peer.received = std::clamp(EndOf(hello.recent()), peer.received, end());
   } else if (hello.leader_incarnation() == self_.incarnation()) {
     peer.received = std::clamp(hello.received(), peer.received, end());
   }
@@ -118,15 +170,16 @@ absl::StatusOr<Followers::Admission> Followers::Connect(const peer::Hello& hello
   peer.incarnation = hello.incarnation();
   peer.address = hello.advertised_address();
   peer.connection = ++last_connection_;
-  Release(node);
+  Release(replica);
   Trim();
 
-  Admission admission{.answer = {.connection = {node, peer.connection}}, .is_new = is_new};
+  Admission admission{.answer = {.connection = {replica, peer.connection}}, .is_new = is_new};
   peer::Welcome& welcome = admission.answer.welcome;
   welcome.set_leader_incarnation(self_.incarnation());
   welcome.set_received(peer.received);
   for (const Peer& other : peers_) welcome.add_addresses(other.address);
-  context_.Log(LogLevel::kInfo, "%s has %s", Describe(node), is_new ? "joined" : "reconnected");
+  context_.Log(context_.map().is_mapped() ? LogLevel::kDebug : LogLevel::kInfo, "%s has %s",
+               Describe(replica), is_new ? "joined" : "reconnected");
   if (hello.instruction_set() != self_.instruction_set()) {
     context_.Log(
         LogLevel::kWarning,
@@ -138,18 +191,19 @@ absl::StatusOr<Followers::Admission> Followers::Connect(const peer::Hello& hello
 }
 
 void Followers::Disconnect(Connection connection) {
-  Peer& peer = PeerOf(connection.node);
+  Peer& peer = PeerOf(connection.replica);
   if (peer.connection != connection.number) return;
   peer.connection = 0;
   peer.has_records.Notify();
   UpdateHealth();
-  context_.Log(LogLevel::kInfo, "%s has disconnected; jobs cannot change until it is back",
-               Describe(connection.node));
+  context_.Log(context_.map().is_mapped() ? LogLevel::kDebug : LogLevel::kInfo,
+               "%s has disconnected; jobs cannot change until it is back",
+               Describe(connection.replica));
 }
 
 Task<absl::StatusOr<SentRecords>> Followers::Next(Connection connection,
                                                   const Requester& requester) {
-  Peer& peer = PeerOf(connection.node);
+  Peer& peer = PeerOf(connection.replica);
   const auto is_over = [&] { return peer.connection != connection.number; };
   const auto awaited = [] { return "records"; };
   PARAMD_CO_RETURN_IF_ERROR(co_await context_.Await(
@@ -162,13 +216,13 @@ Task<absl::StatusOr<SentRecords>> Followers::Next(Connection connection,
   if (is_over()) co_return absl::AbortedError("the connection is over");
   SentRecords batch;
   for (size_t bytes = 0; peer.sent < end() && bytes < kChunkBytes; ++peer.sent) {
-    bytes += batch.emplace_back(records_[peer.sent - first_])->bytes.size();
+    bytes += batch.emplace_back(tail_.records[peer.sent - tail_.first])->bytes.size();
   }
   co_return batch;
 }
 
 void Followers::Acknowledge(Connection connection, int64_t received) {
-  Peer& peer = PeerOf(connection.node);
+  Peer& peer = PeerOf(connection.replica);
   if (peer.connection != connection.number) return;
   peer.received = std::clamp(received, peer.received, peer.sent);
   Trim();
@@ -179,27 +233,40 @@ void Followers::Trim() {
   for (const Peer& peer : peers_) {
     if (peer.incarnation != 0) everywhere = std::min(everywhere, peer.received);
   }
-  for (; first_ < everywhere; ++first_) records_.pop_front();
+  tail_.DropBefore(everywhere);
   UpdateHealth();
 }
 
-void Followers::NoteStopping(NodeId node) {
-  PeerOf(node).is_stopping = true;
+void Followers::Suspect(ReplicaId replica, const std::string& cause) {
+  suspects_.emplace(replica, cause);
+}
+
+void Followers::ListSuspicions(std::vector<Suspicion>& suspicions) const {
+  for (const auto& [replica, cause] : suspects_) suspicions.push_back({replica, cause});
+  for (const ReplicaId replica : Absent()) {
+    // Until then they all wait for the one that is missing.
+    if (!is_formed_ && peers_[IndexOf(replica)].incarnation != 0) continue;
+    suspicions.push_back({replica, "it does not reach the leader", kAbsenceGrace});
+  }
+}
+
+void Followers::NoteStopping(ReplicaId replica) {
+  PeerOf(replica).is_stopping = true;
   UpdateHealth();
 }
 
 void Followers::UpdateHealth() {
   absl::Status connected;
-  if (const std::optional<NodeId> away = FirstFollowerFailing([this](const Peer& peer) {
+  if (const std::optional<ReplicaId> away = FirstFollowerFailing([this](const Peer& peer) {
         return peer.connection != 0 && end() - peer.received < kMaxUnacknowledged;
       })) {
     connected = absl::UnavailableError(Describe(*away) + (PeerOf(*away).connection == 0
                                                               ? " is not connected"
                                                               : " has fallen too far behind"));
   }
-  std::optional<NodeId> stopping;
+  std::optional<ReplicaId> stopping;
   if (const auto found = std::ranges::find_if(peers_, &Peer::is_stopping); found != peers_.end()) {
-    stopping = NodeId{static_cast<int>(found - peers_.begin())};
+    stopping = ReplicaId{static_cast<int>(found - peers_.begin())};
   }
   peers_changed_.Notify();
   if (connected == connected_ && stopping == first_stopping_) return;
@@ -220,18 +287,18 @@ Requester Followers::UnlessAway(const Requester& requester) const {
       [this, from] { return context_.now() < from ? absl::OkStatus() : connected_; });
 }
 
-std::optional<NodeId> Followers::FirstFollowerFailing(Test test) const {
+std::optional<ReplicaId> Followers::FirstFollowerFailing(Test test) const {
   for (int i = 0; i < std::ssize(peers_); ++i) {
-    if (NodeId{i} != context_.map().leader() && !test(peers_[i])) return NodeId{i};
+    if (ReplicaId{i} != context_.map().leader() && !test(peers_[i])) return ReplicaId{i};
   }
   return std::nullopt;
 }
 
-std::vector<NodeId> Followers::Absent() const {
-  std::vector<NodeId> absent;
+std::vector<ReplicaId> Followers::Absent() const {
+  std::vector<ReplicaId> absent;
   for (int i = 0; i < std::ssize(peers_); ++i) {
-    if (NodeId{i} != context_.map().leader() && peers_[i].connection == 0) {
-      absent.push_back(NodeId{i});
+    if (ReplicaId{i} != context_.map().leader() && peers_[i].connection == 0) {
+      absent.push_back(ReplicaId{i});
     }
   }
   return absent;
@@ -241,8 +308,8 @@ Task<absl::Status> Followers::AwaitAll(Test test, const char* to_do, const Reque
   co_return co_await context_.Await(
       peers_changed_, requester, [&] { return !FirstFollowerFailing(test); },
       [&] {
-        const std::optional<NodeId> late = FirstFollowerFailing(test);
-        return absl::StrCat(Describe(late.value_or(NodeId())), " to ", to_do);
+        const std::optional<ReplicaId> late = FirstFollowerFailing(test);
+        return absl::StrCat(Describe(late.value_or(ReplicaId())), " to ", to_do);
       });
 }
 
@@ -271,8 +338,9 @@ std::vector<std::string> Followers::addresses() const {
   return addresses;
 }
 
-std::string Followers::Describe(NodeId node) const {
-  return absl::StrCat("shard ", IndexOf(node), " (", peers_[IndexOf(node)].address, ")");
+std::string Followers::Describe(ReplicaId replica) const {
+  return absl::StrCat("shard ", context_.map().PartitionOf(replica), " (",
+                      peers_[IndexOf(replica)].address, ")");
 }
 
 }  // namespace paramd::server

@@ -50,6 +50,7 @@ void JobCheckpoints::NoteLongLog(int64_t position) {
     position = sequence_.position();
   }
   schedule_.NoteLongLog(position);
+  sequence_.changed().Notify();
 }
 
 bool JobCheckpoints::MayBuildOnBase(CheckpointPurpose purpose, const std::string& tag) const {
@@ -132,7 +133,7 @@ Task<absl::StatusOr<JobCheckpoints::Begun>> JobCheckpoints::Begin(CheckpointPurp
   record.mutable_save()->set_checkpoint(*id);
   record.mutable_save()->set_temporary(is_temporary);
   if (only != nullptr) *record.mutable_save()->mutable_only() = *only;
-  if (MayBuildOnBase(purpose, tag)) *record.mutable_save()->mutable_base() = *base_;
+  if (MayBuildOnBase(purpose, tag)) *record.mutable_save()->mutable_base() = begun.base = *base_;
   begun.poll = polls_.Ask(std::move(record));
   // Last, so that nothing that throws leaves the job with a checkpoint that never ends.
   note_begun();

@@ -15,6 +15,8 @@ class JobCheckpoints {
   // A checkpoint that the shards are writing. Its owner publishes it, then calls End.
   struct Begun {
     store::Manifest manifest;
+    // What its files may build on.
+    v1::Checkpoint base;
     // Null if the manifest's checkpoint is published already, and still holds the present state.
     Polls::Poll poll;
     // As the shards' verdicts say.

@@ -4,7 +4,7 @@
 #include "common/base/limits.h"
 #include "common/base/text.h"
 #include "server/leader/open_request.h"
-#include "server/leader/recovery_plan.h"
+#include "server/records/lineage.h"
 
 namespace paramd::server {
 namespace {
@@ -195,6 +195,7 @@ Task<absl::StatusOr<peer::Start>> JobLifecycle::PlanStart(const v1::OpenJobReque
   StartConditions conditions{.backend = context_.backend(),
                              .partition_count = context_.partition_count(),
                              .has_folder = context_.has_folder(),
+                             .has_standbys = context_.map().wanted_copies() > 1,
                              .replaced_id = jobs_.Lookup(request.job()).id};
   if (request.has_from_checkpoint()) {
     PARAMD_CO_ASSIGN_OR_RETURN(conditions.source,

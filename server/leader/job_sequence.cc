@@ -25,9 +25,12 @@ JobSequence::JobSequence(Context& context, Followers& followers, Opening opening
       identity_(std::move(opening.identity)),
       file_(std::move(opening.file)),
       opening_state_(std::move(opening.state)),
+      seated_ranks_(opening.seated_ranks),
       metadata_(std::move(opening.metadata)),
-      logs_(has_log() ? context.partition_count() : 0, {position(), step()}),
-      job_file_fault_(std::move(opening.job_file_fault)) {}
+      logs_(has_log() ? context.map().replica_count() : 0, {position(), step()}),
+      job_file_fault_(std::move(opening.job_file_fault)) {
+  ledger_.Reopen(opening_state_.open_since(), opening.open_pushes);
+}
 
 absl::StatusOr<v1::Rates> JobSequence::PresentRates() const {
   PARAMD_RETURN_IF_ERROR(ended_);
@@ -46,12 +49,13 @@ int64_t JobSequence::Append(peer::Record record, std::shared_ptr<const JobRevisi
   record.set_job(name());
   record.set_job_id(identity_.id);
   record.set_position(position() + 1);
+  record.set_is_awaited(is_replicated());
   metadata_.Apply(record, std::move(revised));
   ledger_.Apply(record);
   logs_.NoteRecord({position(), step()});
   changed_.Notify();
   const Followers::Concerns concerns = WhomItConcerns(record);
-  return followers_.Publish(std::move(record), concerns);
+  return records_ = followers_.Publish(std::move(record), concerns);
 }
 
 // Every log must have a record before it is acknowledged, a step of many pushes has writers on any
@@ -59,6 +63,7 @@ int64_t JobSequence::Append(peer::Record record, std::shared_ptr<const JobRevisi
 Followers::Concerns JobSequence::WhomItConcerns(const peer::Record& record) const {
   const peer::Commit& commit = record.commit();
   const bool is_local = commit.action() == peer::Commit::ACTION_FOLD && !has_log() &&
+                        !context_.map().is_mapped() &&
                         !(commit.has_step() && revision().SumsPushes()) &&
                         !revision().layout.spec().mode().asynchronous().has_max_staleness();
   return is_local ? Followers::Concerns::kHoldersOfParts : Followers::Concerns::kAll;
@@ -84,8 +89,8 @@ absl::Status JobSequence::CheckOpenForChange() const {
 absl::Status JobSequence::StorageFault() const {
   std::string fault(job_file_fault_.message());
   if (const auto log = logs_.Fault()) {
-    fault = absl::StrFormat("its log cannot be written on %s: %s",
-                            followers_.DescribePrimary(log->first), log->second);
+    fault = absl::StrFormat("its log cannot be written on %s: %s", followers_.Describe(log->first),
+                            log->second);
   }
   if (fault.empty()) return absl::OkStatus();
   return absl::UnavailableError(
@@ -102,12 +107,13 @@ void JobSequence::NotifyStored() {
   changed_.Notify();
 }
 
-const store::Epoch* JobSequence::RecoverySince(int64_t position) const {
+const store::Epoch* JobSequence::RecoverySince(int64_t position, bool only_losses) const {
   const int64_t seen_epoch = EpochOf(position);
   if (seen_epoch >= identity_.epoch) return nullptr;
   const store::Epoch* restored = nullptr;
   for (const store::Epoch& epoch : file_.epochs()) {
     if (epoch.number() <= seen_epoch) continue;
+    if (only_losses && epoch.has_open_since() && position > epoch.open_since()) continue;
     if (restored == nullptr || epoch.position() < restored->position()) restored = &epoch;
   }
   return restored;
@@ -126,7 +132,7 @@ std::optional<bool> JobSequence::ComesFrom(int64_t position) const {
 }
 
 bool JobSequence::CountLosses(const v1::Progress& seen, v1::WriteResult& result) const {
-  const store::Epoch* restored = RecoverySince(seen.position());
+  const store::Epoch* restored = RecoverySince(seen.position(), /*only_losses=*/true);
   if (restored == nullptr) return false;
   // Loads move the step too, so only the positions tell whether steps were undone.
   const bool is_kept = seen.position() <= restored->position();

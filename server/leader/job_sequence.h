@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "server/leader/followers.h"
 #include "server/leader/log_tracker.h"
@@ -31,6 +32,9 @@ class JobSequence {
     store::JobFile file = {};
     // As for SetJobFileFault.
     absl::Status job_file_fault = absl::OkStatus();
+    // As in the Verdict.
+    std::vector<peer::Commit> open_pushes = {};
+    int seated_ranks = 0;
   };
 
   JobSequence(Context& context, Followers& followers, Opening opening);
@@ -46,6 +50,9 @@ class JobSequence {
   const v1::JobSpec& first_spec() const { return file_.first_spec(); }
   bool is_sync() const { return first_spec().mode().has_synchronous(); }
   bool has_log() const { return HasLog(file_); }
+  bool is_replicated() const { return first_spec().durability() == v1::DURABILITY_REPLICATED; }
+  // How many ranks the last step before this epoch had a worker for, or 0 if that is not known.
+  int seated_ranks() const { return seated_ranks_; }
 
   // After the records so far.
   const JobMetadata& metadata() const { return metadata_; }
@@ -60,6 +67,8 @@ class JobSequence {
   // Gives the record the next position, and sends it to all shards. `revised` is the revision that
   // it brings, if any. Returns as Followers::Publish.
   int64_t Append(peer::Record record, std::shared_ptr<const JobRevision> revised = nullptr);
+  // What that has last returned.
+  int64_t records() const { return records_; }
   // For a record that has no place in the order.
   void Publish(peer::Record record);
 
@@ -79,7 +88,8 @@ class JobSequence {
   const LogTracker& logs() const { return logs_; }
 
   // Of the recoveries since `position`, the one that went furthest back. Null if there was none.
-  const store::Epoch* RecoverySince(int64_t position) const;
+  // With `only_losses` those do not count that went on with the step that it was in.
+  const store::Epoch* RecoverySince(int64_t position, bool only_losses = false) const;
   // Whether the job's present state follows from the one at `position`. Empty if it no longer
   // knows.
   std::optional<bool> ComesFrom(int64_t position) const;
@@ -102,6 +112,8 @@ class JobSequence {
   const store::JobFile file_;
   const store::JobState opening_state_;
   const absl::Time began_ = context_.now();
+  const int seated_ranks_;
+  int64_t records_ = 0;
   JobMetadata metadata_;
   Ledger ledger_{opening_state_};
   LogTracker logs_;

@@ -12,11 +12,14 @@ Task<absl::StatusOr<JobStarter::Started>> JobStarter::Start(const peer::Record& 
   Started started;
   const auto adopt = [&](const Polls::Verdicts& verdicts) -> Task<absl::Status> {
     const JobDirectory::Adoption adoption = jobs_.BeginAdoption();
-    const store::JobState& state = verdicts[context_.own_partition()].opening_state();
+    const peer::Verdict& own = verdicts.front();
+    const store::JobState& state = own.opening_state();
     std::optional<JobOpening> opening;
     const auto read = [&] {
       PARAMD_ASSIGN_OR_RETURN(JobSequence::Opening sequence,
                               JobSequence::Opening::Read(identity, state, context_.backend()));
+      sequence.open_pushes.assign(own.open_pushes().begin(), own.open_pushes().end());
+      sequence.seated_ranks = own.seated_ranks();
       opening = JobOpening{std::move(sequence)};
       return absl::OkStatus();
     };

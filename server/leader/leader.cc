@@ -4,6 +4,7 @@
 #include "common/base/text.h"
 #include "server/leader/change_copies.h"
 #include "server/leader/job_lifecycle.h"
+#include "server/leader/takeover.h"
 
 namespace paramd::server {
 namespace {
@@ -28,10 +29,11 @@ class Leader::Parts {
  public:
   explicit Parts(Options options)
       : context({options.map, options.backend, options.folder.has_value(), options.seed}),
-        followers(context, std::move(options.self)),
+        followers(context, std::move(options.self), std::move(options.recent)),
         folders_(context, std::move(options.folder)) {}
 
   void On(const event::Start& start) {
+    if (context.map().is_mapped()) return context.Spawn(TakeOver(start.jobs));
     context.Spawn(checkpointer_.FreeAllDiscarded());
     for (const event::Start::StoredJob& job : start.jobs) {
       jobs.Set(job.name, {job.id});
@@ -59,7 +61,7 @@ class Leader::Parts {
     peer::Verdict verdict;
     verdict.set_poll(record.poll());
     *verdict.mutable_failure() = ToFailure(lost.cause);
-    if (record.poll() != 0) return polls_.Receive(context.own_partition(), verdict);
+    if (record.poll() != 0) return polls_.Receive(IndexOf(ClusterMap::leader()), verdict);
     if (jobs.Lookup(record.job()).job == nullptr) return;
     recovery_.BeginAfterFailure(record.job(), context.map().leader(), verdict.failure());
   }
@@ -68,28 +70,38 @@ class Leader::Parts {
 
   void On(const event::Notice& event) {
     const peer::Notice& notice = *event.notice;
-    const int partition = context.map().PartitionOn(event.from);
-    if (notice.has_verdict()) return polls_.Receive(partition, notice.verdict());
+    if (notice.has_verdict()) return polls_.Receive(IndexOf(event.from), notice.verdict());
     if (notice.has_behind()) return followers.Release(event.from);
     // No shard goes on before all have given theirs.
     if (notice.has_sums()) followers.ReleaseAll();
     if (notice.has_progress()) {
-      return recovery_.ReportProgress(notice.job(), absl::StrCat("shard ", IndexOf(event.from),
-                                                                 " is ", notice.progress().text()));
+      return recovery_.ReportProgress(
+          notice.job(), absl::StrCat("shard ", context.map().PartitionOf(event.from), " is ",
+                                     notice.progress().text()));
     }
-    if (notice.has_stopping()) {
-      followers.NoteStopping(event.from);
-      return context.Spawn(ReleaseFollower(event.from));
-    }
+    if (notice.has_stopping()) return context.Spawn(ReleaseFollower(event.from));
     const std::shared_ptr<RunningJob> job = jobs.Lookup(notice.job()).job;
     if (job == nullptr || job->identity().id != notice.job_id() ||
         job->identity().epoch != notice.epoch()) {
-      return;
+      return takeover_.Receive(event.from, notice);
     }
     if (notice.has_failed()) {
       return recovery_.BeginAfterFailure(notice.job(), event.from, notice.failed());
     }
-    job->Receive(partition, notice);
+    job->Receive(IndexOf(event.from), notice);
+  }
+
+  Report MakeReport() const {
+    Report report{.is_settled = takeover_.has_joined()};
+    followers.ListSuspicions(report.suspicions);
+    polls_.ListSuspicions(report.suspicions);
+    for (const std::string& name : jobs.Names()) {
+      const Job& job = jobs.Lookup(name).job;
+      if (job == nullptr) continue;
+      report.has_unlogged_jobs |= !job->sequence().has_log();
+      job->sequence().logs().ListSuspicions(context.map(), report.suspicions);
+    }
+    return report;
   }
 
   Context context;
@@ -99,11 +111,28 @@ class Leader::Parts {
  private:
   using Job = std::shared_ptr<RunningJob>;
 
+  Task<> TakeOver(Takeover::StoredJobs stored) {
+    co_await takeover_.Run(std::move(stored));
+    if (takeover_.is_over()) co_await checkpointer_.FreeAllDiscarded();
+  }
+
+  template <class Request>
+  Answer<Request> ServeAfterTakeover(Request request, const Requester& requester) {
+    PARAMD_CO_RETURN_IF_ERROR(co_await takeover_.AwaitOver(followers.UnlessAway(requester)));
+    co_return co_await Serve(request, requester);
+  }
+
   template <class Request>
   Task<> Respond(Request request, Requester requester) {
     absl::StatusOr<typename Request::Answer> answer;
     try {
-      answer = co_await Serve(request, requester);
+      constexpr bool kIsOfReplicas = std::is_same_v<Request, request::Connect> ||
+                                     std::is_same_v<Request, request::NextRecords> ||
+                                     std::is_same_v<Request, request::Mirror>;
+      Answer<Request> work = kIsOfReplicas || takeover_.is_over()
+                                 ? Serve(request, requester)
+                                 : ServeAfterTakeover(request, requester);
+      answer = co_await work;
     } catch (...) {
       answer = Contained([]() -> absl::Status { throw; });
     }
@@ -260,7 +289,13 @@ class Leader::Parts {
   }
   Answer<request::Connect> Serve(request::Connect connect, const Requester& requester) {
     PARAMD_CO_RETURN_IF_ERROR(followers.CheckBelongs(*connect.hello));
-    PARAMD_CO_RETURN_IF_ERROR(co_await jobs.AwaitNoAdoption(requester));
+    if (context.map().is_mapped()) {
+      PARAMD_CO_RETURN_IF_ERROR(folders_.Check(*connect.hello, /*has_jobs=*/false));
+      followers.Introduce(*connect.hello);
+      PARAMD_CO_RETURN_IF_ERROR(co_await followers.AwaitFormed(requester));
+    } else {
+      PARAMD_CO_RETURN_IF_ERROR(co_await jobs.AwaitNoAdoption(requester));
+    }
     const std::vector<std::string> names = jobs.Names();
     PARAMD_CO_RETURN_IF_ERROR(folders_.Check(*connect.hello, !names.empty()));
     PARAMD_CO_ASSIGN_OR_RETURN(Followers::Admission admission, followers.Connect(*connect.hello));
@@ -269,14 +304,18 @@ class Leader::Parts {
     if (admission.is_new) {
       polls_.VoidAll();
       context.Spawn(checkpointer_.FreeAllDiscarded());
-      const std::string cause = followers.Describe(admission.answer.connection.node) + " restarted";
+      const std::string cause =
+          followers.Describe(admission.answer.connection.replica) + " restarted";
       for (const std::string& name : names) recovery_.Begin(name, cause);
     }
     co_return std::move(admission.answer);
   }
+  Answer<request::Mirror> Serve(request::Mirror mirror, const Requester& requester) {
+    return EmptyAnswer<request::Mirror>(takeover_.Mirror(*mirror.job, requester));
+  }
   Answer<request::PrepareForStop> Serve(request::PrepareForStop /*stop*/,
                                         const Requester& requester) {
-    const NodeId own = context.map().leader();
+    const ReplicaId own = context.map().leader();
     followers.NoteStopping(own);
     const absl::Status saved = co_await checkpointer_.SaveAll(requester);
     // The leader's release is for all, so that those who are told to stop just now need not ask.
@@ -286,13 +325,17 @@ class Leader::Parts {
     PARAMD_CO_RETURN_IF_ERROR(saved);
     co_return std::monostate();
   }
-  Task<> ReleaseFollower(NodeId node) {
-    const absl::Status saved = co_await checkpointer_.SaveAll(Requester());
-    Release(node, saved);
+  Task<> ReleaseFollower(ReplicaId replica) {
+    const Requester leader;
+    const absl::Status taken_over = co_await takeover_.AwaitOver(leader);
+    if (!taken_over.ok()) co_return;
+    followers.NoteStopping(replica);
+    const absl::Status saved = co_await checkpointer_.SaveAll(leader);
+    Release(replica, saved);
   }
-  int64_t Release(NodeId node, const absl::Status& saved) {
+  int64_t Release(ReplicaId replica, const absl::Status& saved) {
     peer::Record record;
-    record.mutable_release()->set_shard(IndexOf(node));
+    record.mutable_release()->set_shard(IndexOf(replica));
     *record.mutable_release()->mutable_failure() = ToFailure(saved);
     return followers.Publish(std::move(record));
   }
@@ -304,6 +347,7 @@ class Leader::Parts {
   JobStarter starter_{context, followers, polls_, jobs, checkpointer_};
   JobReviser reviser_{context, followers, polls_, jobs};
   Recovery recovery_{context, followers, polls_, jobs, folders_, checkpointer_, starter_};
+  Takeover takeover_{context, followers, polls_, jobs, recovery_};
   JobLifecycle lifecycle_{context,       followers, jobs,     folders_,
                           checkpointer_, starter_,  reviser_, recovery_};
 };
@@ -324,7 +368,13 @@ absl::Status Leader::CheckInvariants() const { return parts_->context.CheckNoWai
 
 const absl::Status& Leader::CheckConnected() const { return parts_->followers.CheckConnected(); }
 
-std::vector<NodeId> Leader::AbsentNodes() const { return parts_->followers.Absent(); }
+std::vector<ReplicaId> Leader::AbsentReplicas() const { return parts_->followers.Absent(); }
+
+Leader::Report Leader::MakeReport() const { return parts_->MakeReport(); }
+
+std::optional<RecordTail> Leader::recent() const { return parts_->followers.recent(); }
+
+int64_t Leader::everywhere() const { return parts_->followers.everywhere(); }
 
 std::vector<std::string> Leader::addresses() const { return parts_->followers.addresses(); }
 

@@ -32,6 +32,16 @@ class Leader {
     // Empty if nothing is stored.
     std::optional<FolderCheck::Folder> folder;
     uint64_t seed = 0;
+    // In a cluster with a map: what its replica has from the leaders before it.
+    std::optional<RecordTail> recent = std::nullopt;
+  };
+
+  // What the next version of the map depends on.
+  struct Report {
+    // Whether all jobs have been taken over, and the replicas that were joining are in sync.
+    bool is_settled = false;
+    bool has_unlogged_jobs = false;
+    std::vector<Suspicion> suspicions;
   };
 
   explicit Leader(Options options);
@@ -46,8 +56,12 @@ class Leader {
 
   // Fails with UNAVAILABLE, naming a follower, unless all are connected and keeping up.
   const absl::Status& CheckConnected() const;
-  std::vector<NodeId> AbsentNodes() const;
-  // By node, as clients reach them.
+  std::vector<ReplicaId> AbsentReplicas() const;
+  Report MakeReport() const;
+  // As in Followers.
+  std::optional<RecordTail> recent() const;
+  int64_t everywhere() const;
+  // By replica, as clients reach them.
   std::vector<std::string> addresses() const;
   // Sorted, with those that are being recovered or are lost.
   std::vector<std::string> JobNames() const;

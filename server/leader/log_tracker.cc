@@ -2,8 +2,13 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+
 namespace paramd::server {
 namespace {
+
+constexpr absl::Duration kFaultGrace = absl::Seconds(2);
+constexpr absl::Duration kStallGrace = absl::Seconds(10);
 
 const peer::Notice::Durable& OrNothing(const std::optional<peer::Notice::Durable>& news) {
   return news ? *news : peer::Notice::Durable::default_instance();
@@ -15,13 +20,13 @@ void LogTracker::NoteRecord(LogPoint point) {
   if (!shards_.empty()) pending_.push_back(point);
 }
 
-void LogTracker::Receive(int partition, const peer::Notice::Durable& news) {
-  if (partition >= std::ssize(shards_)) return;
-  const peer::Notice::Durable& before = OrNothing(shards_[partition]);
+void LogTracker::Receive(int replica, const peer::Notice::Durable& news) {
+  if (replica >= std::ssize(shards_)) return;
+  const peer::Notice::Durable& before = OrNothing(shards_[replica]);
   if (news.number() <= before.number()) return;
-  heard_from_ += shards_[partition] ? 0 : 1;
+  heard_from_ += shards_[replica] ? 0 : 1;
   faults_ += (news.fault().empty() ? 0 : 1) - (before.fault().empty() ? 0 : 1);
-  shards_[partition] = news;
+  shards_[replica] = news;
   const int64_t synced = OrNothing(shards_[Laggard()]).position();
   for (; !pending_.empty() && pending_.front().position <= synced; pending_.pop_front()) {
     durable_ = pending_.front();
@@ -37,9 +42,9 @@ int LogTracker::Laggard() const {
 }
 
 std::optional<std::pair<int, std::string>> LogTracker::Fault() const {
-  for (int partition = 0; faults_ > 0 && partition < std::ssize(shards_); ++partition) {
-    const std::string& fault = OrNothing(shards_[partition]).fault();
-    if (!fault.empty()) return std::pair(partition, fault);
+  for (int replica = 0; faults_ > 0 && replica < std::ssize(shards_); ++replica) {
+    const std::string& fault = OrNothing(shards_[replica]).fault();
+    if (!fault.empty()) return std::pair(replica, fault);
   }
   return std::nullopt;
 }
@@ -47,6 +52,28 @@ std::optional<std::pair<int, std::string>> LogTracker::Fault() const {
 bool LogTracker::AnyIsShortOfRoom() const {
   return std::any_of(shards_.begin(), shards_.end(),
                      [](const auto& news) { return OrNothing(news).is_short_of_room(); });
+}
+
+void LogTracker::ListSuspicions(const ClusterMap& map, std::vector<Suspicion>& suspicions) const {
+  for (int i = 0; i < std::ssize(shards_); ++i) {
+    const peer::Notice::Durable& own = OrNothing(shards_[i]);
+    const auto is_sound = [&](ReplicaId other) {
+      return shards_[IndexOf(other)] && shards_[IndexOf(other)]->fault().empty();
+    };
+    const auto is_ahead = [&](ReplicaId other) {
+      return is_sound(other) &&
+             (!shards_[i] || shards_[IndexOf(other)]->position() > own.position());
+    };
+    const ReplicaId replica{i};
+    if (!own.fault().empty() && map.HasSibling(replica, is_sound)) {
+      suspicions.push_back({replica, "its log cannot be written: " + own.fault(), kFaultGrace});
+    } else if (map.HasSibling(replica, is_ahead)) {
+      // The position makes it another suspicion once the disk gets on.
+      suspicions.push_back({replica,
+                            absl::StrCat("its disk has stalled after change ", own.position()),
+                            kStallGrace});
+    }
+  }
 }
 
 void LogTracker::BeginWait(absl::Time now) {

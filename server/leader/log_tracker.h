@@ -9,6 +9,7 @@
 
 #include "absl/time/time.h"
 
+#include "server/records/cluster_map.h"
 #include "server/records/records.h"
 
 namespace paramd::server {
@@ -16,21 +17,23 @@ namespace paramd::server {
 // What the leader has heard of one job's logs in one epoch. Not thread-safe.
 class LogTracker {
  public:
-  // `partition_count` is 0 for a job without a log.
-  LogTracker(int partition_count, LogPoint start) : shards_(partition_count), durable_(start) {}
+  // `replica_count` is 0 for a job without a log.
+  LogTracker(int replica_count, LogPoint start) : shards_(replica_count), durable_(start) {}
 
   void NoteRecord(LogPoint point);
-  void Receive(int partition, const peer::Notice::Durable& news);
+  void Receive(int replica, const peer::Notice::Durable& news);
 
   // Up to where every log is synced.
   LogPoint durable() const { return durable_; }
-  // The partition whose log is furthest behind.
+  // The replica whose log is furthest behind.
   int Laggard() const;
   // Whether every shard has opened its log, or said why it cannot.
   bool HasHeardFromAll() const { return heard_from_ == std::ssize(shards_); }
-  // A partition whose log cannot be written, and why.
+  // A replica whose log cannot be written, and why.
   std::optional<std::pair<int, std::string>> Fault() const;
   bool AnyIsShortOfRoom() const;
+  // The replicas whose log cannot be written or is behind, unlike another's of their partition.
+  void ListSuspicions(const ClusterMap& map, std::vector<Suspicion>& suspicions) const;
 
   // Around a writer's wait for a sync.
   void BeginWait(absl::Time now);
@@ -40,7 +43,7 @@ class LogTracker {
   absl::Duration Waited(absl::Time now) const;
 
  private:
-  // By partition. Empty until the shard has been heard from.
+  // By replica. Empty until the shard has been heard from.
   std::vector<std::optional<peer::Notice::Durable>> shards_;
   int heard_from_ = 0;
   int faults_ = 0;

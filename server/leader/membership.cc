@@ -46,7 +46,7 @@ absl::StatusOr<Worker*> Membership::Find(uint64_t worker_id) {
   return absl::AbortedError(unknown + " since its recovery; RenewLease admits it again");
 }
 
-absl::StatusOr<Worker*> Membership::Admit(const v1::Membership& membership,
+absl::StatusOr<Worker*> Membership::Admit(const v1::Membership& membership, int expected_ranks,
                                           absl::Duration gathering_time) {
   const bool is_first = roster_.members().empty();
   PARAMD_ASSIGN_OR_RETURN(Worker * worker, roster_.Admit(membership));
@@ -54,6 +54,7 @@ absl::StatusOr<Worker*> Membership::Admit(const v1::Membership& membership,
   if (!sequence_.is_sync() || !worker->rank) return worker;
   if (is_first) {
     gathering_until_ = UnpausedTime() + gathering_time;
+    expected_ranks_ = expected_ranks;
     ranks_gathered_.clear();
   }
   if (IsGathering()) ranks_gathered_.insert(*worker->rank);
@@ -61,8 +62,8 @@ absl::StatusOr<Worker*> Membership::Admit(const v1::Membership& membership,
 }
 
 bool Membership::IsGathering() const {
-  return std::ssize(ranks_gathered_) < mode_.synchronous().workers() &&
-         UnpausedTime() < gathering_until_;
+  const int expected = expected_ranks_ > 0 ? expected_ranks_ : mode_.synchronous().workers();
+  return std::ssize(ranks_gathered_) < expected && UnpausedTime() < gathering_until_;
 }
 
 absl::Time Membership::gathering_deadline() const {
@@ -128,9 +129,9 @@ Task<absl::StatusOr<Worker*>> Membership::Join(const v1::OpenJobRequest& request
   v1::Membership membership = MembershipFor(request);
   membership.set_worker_id(WorkerIdFrom(context_.RandomId(), request.role() == v1::ROLE_OBSERVER));
   membership.set_ticket(++last_ticket_);
-  PARAMD_CO_ASSIGN_OR_RETURN(
-      Worker * worker,
-      Admit(membership, absl::Seconds(mode_.synchronous().start_timeout_seconds())));
+  PARAMD_CO_ASSIGN_OR_RETURN(Worker * worker,
+                             Admit(membership, /*expected_ranks=*/0,
+                                   absl::Seconds(mode_.synchronous().start_timeout_seconds())));
   roster_.NoteRequest(*worker, request.request_id());
   worker->joined_position = sequence_.position();
   worker->created_job = created;
@@ -162,7 +163,8 @@ absl::StatusOr<bool> Membership::Renew(const v1::Membership& membership) {
   const double gathering_seconds = membership.lease_seconds() > 0
                                        ? membership.lease_seconds()
                                        : mode_.synchronous().start_timeout_seconds();
-  PARAMD_ASSIGN_OR_RETURN(Worker * worker, Admit(membership, absl::Seconds(gathering_seconds)));
+  PARAMD_ASSIGN_OR_RETURN(Worker * worker, Admit(membership, sequence_.seated_ranks(),
+                                                 absl::Seconds(gathering_seconds)));
   if (const Ledger::Writer* writer = sequence_.ledger().Find(worker->id)) {
     worker->metric_sequence = writer->metric_sequence;
     if (writer->result != nullptr) {
@@ -185,6 +187,7 @@ void Membership::Leave(uint64_t worker_id) {
 
 void Membership::Resize(const v1::Mode& mode) {
   mode_ = mode;
+  expected_ranks_ = 0;
   roster_.Reseat(mode_.synchronous().max_workers());
   sequence_.changed().Notify();
 }

@@ -41,7 +41,9 @@ class Membership {
   void SetPaused(bool is_paused);
 
  private:
-  absl::StatusOr<Worker*> Admit(const v1::Membership& membership, absl::Duration gathering_time);
+  // If it is the first, steps wait for so many ranks, and for so long at most.
+  absl::StatusOr<Worker*> Admit(const v1::Membership& membership, int expected_ranks,
+                                absl::Duration gathering_time);
   Task<absl::Status> AwaitSurvivors(const v1::OpenJobRequest& request, const Requester& requester);
   Task<absl::Status> AwaitInitialValues(const v1::OpenJobRequest& request,
                                         const Requester& requester);
@@ -55,8 +57,9 @@ class Membership {
   // since it would have forgotten which of its writes may no longer commit.
   std::set<uint64_t> closed_survivors_;
   int64_t last_ticket_;
-  // Steps wait until then, or until the job's number of workers have been seen.
+  // Steps wait until then, or until so many ranks have been seen. 0 is the job's number.
   absl::Time gathering_until_ = absl::InfinitePast();
+  int expected_ranks_ = 0;
   std::set<int> ranks_gathered_;
   std::optional<absl::Time> paused_since_;
   // Others leave the initial values to this worker until the time is up.

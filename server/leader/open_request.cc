@@ -155,6 +155,9 @@ absl::StatusOr<peer::Start> StartFor(const v1::OpenJobRequest& request,
     return Within(has_log ? "durability 'log' needs a disk" : "checkpoints need a disk",
                   NoDataFolder());
   }
+  if (canonical.durability() == v1::DURABILITY_REPLICATED && !conditions.has_standbys) {
+    return Forbidden("durability 'replicated' needs a cluster with --replicas 2 or more");
+  }
   if (!source) return FreshStart(request, config, conditions.partition_count);
   return StartFromCheckpoint(*source, config, conditions.backend, conditions.partition_count);
 }

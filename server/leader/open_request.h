@@ -24,6 +24,7 @@ struct StartConditions {
   const kernels::Backend& backend;
   int partition_count = 0;
   bool has_folder = false;
+  bool has_standbys = false;
   // Of the job that has the name now, or 0.
   uint64_t replaced_id = 0;
   // The checkpoint that the request names.

@@ -3,10 +3,18 @@
 #include "absl/strings/str_cat.h"
 
 namespace paramd::server {
+namespace {
+
+constexpr absl::Duration kSilenceGrace = absl::Seconds(15);
+
+}  // namespace
 
 Polls::Poll Polls::Ask(peer::Record record) {
   const uint64_t number = context_.RandomId();
   Poll poll(&tallies_[number], [this, number](Tally* /*tally*/) { tallies_.erase(number); });
+  poll->is_quick = record.has_begin_view() || record.has_park() || record.has_mirror();
+  poll->judges_copies = poll->is_quick || record.has_join() || record.has_fetch() ||
+                        record.has_survey() || record.propose().start().epoch() > 0;
   record.set_poll(number);
   followers_.Publish(std::move(record));
   return poll;
@@ -14,27 +22,36 @@ Polls::Poll Polls::Ask(peer::Record record) {
 
 Task<absl::StatusOr<Polls::Verdicts>> Polls::Await(Poll poll, const char* to_do,
                                                    const Requester& requester) {
-  const auto is_complete = [&] {
-    return poll->is_void || std::ssize(poll->verdicts) == context_.partition_count();
-  };
+  const int count = context_.map().replica_count();
+  const auto is_complete = [&] { return poll->is_void || std::ssize(poll->verdicts) == count; };
   const auto awaited = [&] {
     int silent = 0;
-    while (silent + 1 < context_.partition_count() && poll->verdicts.contains(silent)) ++silent;
-    return absl::StrCat(followers_.DescribePrimary(silent), " to ", to_do);
+    while (silent + 1 < count && poll->verdicts.contains(silent)) ++silent;
+    return absl::StrCat(followers_.Describe(silent), " to ", to_do);
   };
   PARAMD_CO_RETURN_IF_ERROR(
       co_await context_.Await(poll->has_verdict, requester, is_complete, awaited));
   if (poll->is_void) co_return absl::UnavailableError("a shard has restarted");
-  Verdicts verdicts;
-  for (auto& [partition, verdict] : poll->verdicts) {
-    absl::Status status = FromFailure(verdict.failure());
+
+  const auto has_succeeded = [&](ReplicaId replica) {
+    return poll->verdicts[IndexOf(replica)].failure().code() == 0;
+  };
+  absl::Status of_suspects;
+  for (const auto& [replica, verdict] : poll->verdicts) {
+    const absl::Status failure = FromFailure(verdict.failure());
+    if (failure.ok()) continue;
     // The answer names the leader's node anyway.
-    if (partition != context_.own_partition()) {
-      status = Within(followers_.DescribePrimary(partition), status);
+    const absl::Status named =
+        replica == 0 ? failure : Within(followers_.Describe(replica), failure);
+    if (!poll->judges_copies || !context_.map().HasSibling(ReplicaId{replica}, has_succeeded)) {
+      co_return named;
     }
-    PARAMD_CO_RETURN_IF_ERROR(status);
-    verdicts.push_back(std::move(verdict));
+    followers_.Suspect(ReplicaId{replica}, std::string(failure.message()));
+    of_suspects = WithCode(named, absl::StatusCode::kUnavailable);
   }
+  PARAMD_CO_RETURN_IF_ERROR(of_suspects);
+  Verdicts verdicts(poll->judges_copies ? count : context_.partition_count());
+  for (int i = 0; i < std::ssize(verdicts); ++i) verdicts[i] = poll->verdicts[i];
   co_return verdicts;
 }
 
@@ -52,10 +69,25 @@ Task<absl::Status> Polls::Propose(const peer::Record& record, const Requester& r
   co_return status;
 }
 
-void Polls::Receive(int partition, const peer::Verdict& verdict) {
+void Polls::ListSuspicions(std::vector<Suspicion>& suspicions) const {
+  for (const auto& [number, tally] : tallies_) {
+    const auto& verdicts = tally.verdicts;
+    const auto has_answered = [&](ReplicaId replica) {
+      return verdicts.contains(IndexOf(replica));
+    };
+    for (int i = 0; tally.is_quick && i < context_.map().replica_count(); ++i) {
+      const ReplicaId replica{i};
+      if (has_answered(replica) || !context_.map().HasSibling(replica, has_answered)) continue;
+      suspicions.push_back(
+          {replica, absl::StrFormat("it does not answer question %x", number), kSilenceGrace});
+    }
+  }
+}
+
+void Polls::Receive(int replica, const peer::Verdict& verdict) {
   const auto open = tallies_.find(verdict.poll());
   if (open == tallies_.end()) return;
-  open->second.verdicts[partition] = verdict;
+  open->second.verdicts[replica] = verdict;
   open->second.has_verdict.Notify();
 }
 

@@ -12,15 +12,19 @@ namespace paramd::server {
 class Polls {
  public:
   struct Tally {
-    // By partition.
+    // By replica.
     std::map<int, peer::Verdict> verdicts;
     // A shard has restarted, and knows nothing of the question.
     bool is_void = false;
+    // The question is about the copies themselves. One that fails beside another that does not is
+    // suspected, and so is one that keeps the others waiting if it should be `quick`.
+    bool judges_copies = false;
+    bool is_quick = false;
     Condition has_verdict;
   };
   // Verdicts are gathered while it lives.
   using Poll = std::shared_ptr<Tally>;
-  // By partition.
+  // By replica. Unless the poll judges copies, only the primaries'.
   using Verdicts = std::vector<peer::Verdict>;
 
   Polls(Context& context, Followers& followers) : context_(context), followers_(followers) {}
@@ -33,7 +37,9 @@ class Polls {
   Task<absl::Status> Propose(const peer::Record& record, const Requester& requester,
                              absl::FunctionRef<Task<absl::Status>(const Verdicts&)> adopt);
 
-  void Receive(int partition, const peer::Verdict& verdict);
+  void ListSuspicions(std::vector<Suspicion>& suspicions) const;
+
+  void Receive(int replica, const peer::Verdict& verdict);
   // For when a shard has restarted.
   void VoidAll();
 

@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
 #include "server/config/placement.h"
-#include "server/leader/recovery_plan.h"
 #include "server/records/checks.h"
+#include "server/records/lineage.h"
 
 namespace paramd::server {
 namespace {
@@ -56,18 +56,86 @@ void Recovery::Begin(const std::string& name, const std::string& because, absl::
   context_.Spawn(KeepTrying({name, while_latest, accepts_loss}, delay));
 }
 
-void Recovery::BeginAfterFailure(const std::string& name, NodeId node,
+void Recovery::BeginAfterFailure(const std::string& name, ReplicaId replica,
                                  const peer::Failure& failure) {
   const std::string because =
-      absl::StrCat("it failed on ", followers_.Describe(node), ": ", failure.message());
+      absl::StrCat("it failed on ", followers_.Describe(replica), ": ", failure.message());
   context_.Log(LogLevel::kError, "job %s: %s", Quote(name), because);
+  if (context_.map().HasSibling(replica)) {
+    return followers_.Suspect(replica, absl::StrCat("job ", Quote(name), " has failed on it"));
+  }
   Begin(name, because, kPauseAfterFault);
+}
+
+Task<> Recovery::Resume(std::string name, int64_t position) {
+  const absl::Status status = co_await CatchErrors(StartFromMemory(name, position));
+  // The next view has another try, and loses nothing.
+  if (status.ok() || !context_.Interruption(Requester()).ok() || followers_.has_suspects())
+    co_return;
+  Begin(name, absl::StrCat("it could not go on from memory: ", status.message()));
+}
+
+Task<absl::Status> Recovery::StartFromMemory(const std::string& name, int64_t position) {
+  const Requester leader;
+  PARAMD_CO_ASSIGN_OR_RETURN(const JobDirectory::NameLock lock,
+                             co_await jobs_.LockName(name, leader));
+  PARAMD_CO_ASSIGN_OR_RETURN(const store::JobFile file,
+                             co_await context_.Do<operation::ReadJob>(name));
+  PARAMD_CO_ASSIGN_OR_RETURN(const std::vector<store::Manifest> manifests,
+                             co_await context_.Do<operation::ListCheckpoints>(name));
+  const auto is_its = [&](const store::Epoch& epoch) {
+    return epoch.number() == EpochOf(position);
+  };
+  if (std::ranges::none_of(file.epochs(), is_its)) co_return Forbidden("its epoch was not stored");
+
+  peer::Record proposal = RecordFor(name, file.job_id());
+  peer::Start& start = *proposal.mutable_propose()->mutable_start();
+  start.mutable_state()->set_position(position);
+  start.set_epoch(file.epochs().rbegin()->number() + 1);
+  start.set_secret(context_.RandomId());
+  start.set_resumes(true);
+  start.set_keeps_open_step(KeepsOpenSteps(file.first_spec()));
+
+  const auto store = [&](JobOpening& opening) -> Task<absl::Status> {
+    JobSequence::Opening& sequence = opening.sequence;
+    sequence.file = file;
+    AddEpoch(start.epoch(), sequence.state, sequence.file);
+    if (!sequence.open_pushes.empty()) {
+      sequence.file.mutable_epochs()->rbegin()->set_open_since(sequence.state.open_since());
+    }
+    const store::Manifest* newest = NewestOfPast(manifests, sequence.file);
+    opening.is_stored = newest != nullptr || (file.has_origin() && !file.has_origin_checkpoint() &&
+                                              (HasLog(file) || !file.origin().starting()));
+    if (newest != nullptr) opening.base = newest->checkpoint();
+    if (newest != nullptr && newest->state().position() == position &&
+        !newest->only_for_recovery()) {
+      opening.checkpoint = newest->checkpoint();
+    }
+    sequence.job_file_fault = co_await context_.Do<operation::WriteJob>(name, sequence.file);
+    PARAMD_CO_RETURN_IF_ERROR(context_.Interruption(leader));
+    // A disk that refuses job.json must not cost the job what only memory has.
+    const ReplicaId own = ClusterMap::leader();
+    if (!sequence.job_file_fault.ok() && context_.map().HasSibling(own)) {
+      if (!followers_.has_suspects())
+        followers_.Suspect(own, std::string(sequence.job_file_fault.message()));
+      co_return sequence.job_file_fault;
+    }
+    context_.Log(LogLevel::kInfo, "job %s goes on at step %d in epoch %d", Quote(name),
+                 sequence.state.step(), start.epoch());
+    co_return absl::OkStatus();
+  };
+  PARAMD_CO_ASSIGN_OR_RETURN(const JobStarter::Started started,
+                             co_await starter_.Start(proposal, leader, store));
+  if (!started.job->sequence().job_file_fault().ok()) context_.Spawn(RetryJobFile(started.job));
+  // Before the name is unlocked, and so before the epoch's first checkpoint begins.
+  co_await checkpointer_.RemoveUnfinished(name, file.job_id());
+  co_return absl::OkStatus();
 }
 
 void Recovery::ReportProgress(const std::string& name, const std::string& doing) {
   JobDirectory::Entry entry = jobs_.Lookup(name);
   // What a recovery waits for matters more than how far it is with looking again.
-  if (!absl::IsUnavailable(entry.absence) || entry.awaited_step ||
+  if (!absl::IsUnavailable(entry.absence) || entry.recovery == 0 || entry.awaited_step ||
       context_.now() < entry.progress_reported_at + kProgressInterval) {
     return;
   }
@@ -236,7 +304,11 @@ Task<absl::Status> Recovery::PlanReplay(Run& run, const store::JobFile& file, pe
   if (reach <= saved_through) co_return absl::OkStatus();
   for (peer::LogRange& range : ranges) {
     range.set_through(std::min(range.through(), reach));
-    if (range.after() < range.through()) *start.add_replay() = range;
+    if (range.after() < range.through()) {
+      *start.add_replay() = range;
+    } else if (!range.keeps_open_step() && !start.replay().empty()) {
+      start.mutable_replay()->rbegin()->set_keeps_open_step(false);
+    }
   }
   co_return absl::OkStatus();
 }
@@ -252,17 +324,20 @@ Task<absl::Status> Recovery::CheckReach(Run& run, const store::JobFile& file, in
   const bool is_marked = mark && EpochOf(mark->position) == epoch.number();
   const LogPoint needed = is_marked ? *mark : LogPoint{epoch.position(), epoch.step()};
 
+  SuspectShortLogs(logs, saved_through, is_marked ? std::optional(needed.position) : std::nullopt);
+  if (followers_.has_suspects()) co_return absl::UnavailableError("a copy has to be dropped first");
+
   int64_t furthest = saved_through;
   for (const peer::Verdict& log : logs) furthest = std::max(furthest, log.reach());
   std::vector<std::string> gaps;
-  for (int partition = 0; partition < std::ssize(logs); ++partition) {
-    const peer::Verdict& log = logs[partition];
+  for (int replica = 0; replica < std::ssize(logs); ++replica) {
+    const peer::Verdict& log = logs[replica];
     const int64_t reach = std::max(log.reach(), saved_through);
     // Without a mark, only what no kill leaves behind shows a loss.
     const bool is_suspect =
         !is_marked && log.log_is_broken() && (epoch.format() == 0 || reach < furthest);
     if (reach >= needed.position && !is_suspect) continue;
-    gaps.push_back(absl::StrCat("on ", followers_.DescribePrimary(partition), ", ", log.log_end()));
+    gaps.push_back(absl::StrCat("on ", followers_.Describe(replica), ", ", log.log_end()));
   }
   if (logs.empty() && saved_through < needed.position) {
     gaps.push_back(
@@ -279,6 +354,26 @@ Task<absl::Status> Recovery::CheckReach(Run& run, const store::JobFile& file, in
       "changes up to step %d%s were acknowledged, but %s%s. Nothing has been undone: put the log "
       "back, or run `paramd accept-loss JOB` to go on from the last step that all shards have",
       needed.step, is_marked ? "" : " or later", gaps.front(), others);
+}
+
+void Recovery::SuspectShortLogs(const Polls::Verdicts& logs, int64_t saved_through,
+                                std::optional<int64_t> needed) {
+  const ClusterMap& map = context_.map();
+  const auto reach_of = [&](ReplicaId replica) {
+    return std::max(logs[IndexOf(replica)].reach(), saved_through);
+  };
+  // Without a mark, all that some copy of every partition has may have been acknowledged.
+  std::vector<int64_t> furthest(map.partition_count(), saved_through);
+  for (int i = 0; i < std::ssize(logs); ++i) {
+    int64_t& of_partition = furthest[map.PartitionOf(ReplicaId{i})];
+    of_partition = std::max(of_partition, reach_of(ReplicaId{i}));
+  }
+  const int64_t least = needed.value_or(std::ranges::min(furthest));
+  const auto has_enough = [&](ReplicaId replica) { return reach_of(replica) >= least; };
+  for (int i = 0; i < std::ssize(logs); ++i) {
+    if (has_enough(ReplicaId{i}) || !map.HasSibling(ReplicaId{i}, has_enough)) continue;
+    followers_.Suspect(ReplicaId{i}, "its log is short: " + logs[i].log_end());
+  }
 }
 
 Task<absl::Status> Recovery::StartFrom(Run& run, const store::Manifest& manifest,

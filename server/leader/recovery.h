@@ -26,8 +26,11 @@ class Recovery {
   // is lost.
   void Begin(const std::string& name, const std::string& because,
              absl::Duration delay = absl::ZeroDuration(), bool accepts_loss = false);
-  // The same for a job that cannot go on at `node`.
-  void BeginAfterFailure(const std::string& name, NodeId node, const peer::Failure& failure);
+  // The same for a job that cannot go on at `replica`, unless another can take its place.
+  void BeginAfterFailure(const std::string& name, ReplicaId replica, const peer::Failure& failure);
+  // Begins the next epoch of a job that all replicas have parked at `position`, or else recovers
+  // it.
+  Task<> Resume(std::string name, int64_t position);
   // Tells the job's callers what its recovery is doing.
   void ReportProgress(const std::string& name, const std::string& doing);
   // Lets a recovery that waits for a log go on without it, and waits until the job runs.
@@ -48,6 +51,7 @@ class Recovery {
   Task<> KeepTrying(Run run, absl::Duration delay);
   Task<absl::Status> AwaitWholeCluster(const Run& run);
   Task<absl::Status> Attempt(Run& run);
+  Task<absl::Status> StartFromMemory(const std::string& name, int64_t position);
   Task<absl::Status> StartFromOrigin(Run& run, const store::JobFile& file,
                                      const std::string& fault);
   // From a checkpoint, or from the job's origin if the manifest has none.
@@ -57,6 +61,10 @@ class Recovery {
   // Fails unless the logs, or else the state at `saved_through`, have all that was acknowledged.
   Task<absl::Status> CheckReach(Run& run, const store::JobFile& file, int64_t saved_through,
                                 const Polls::Verdicts& logs);
+  // Suspects the replicas whose logs have less than the job needs, unlike another's of their
+  // partition. `needed` is empty if it is not known how far the job had been acknowledged.
+  void SuspectShortLogs(const Polls::Verdicts& logs, int64_t saved_through,
+                        std::optional<int64_t> needed);
   // Writes job.json as soon as the disk lets it.
   Task<> RetryJobFile(std::shared_ptr<RunningJob> job);
   // Has the name answer with `absence` on all shards.

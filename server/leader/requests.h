@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <string>
 #include <variant>
@@ -15,20 +16,30 @@ using SharedRecord = std::shared_ptr<const peer::Record>;
 
 // A record on its way to the followers, which is encoded once for all of them.
 struct SentRecord {
-  // Without the parts of its commit, since each follower hears only of its own.
+  // Without the parts of its commit, since each follower hears only of its own. In a cluster with a
+  // map it keeps them, since any replica may have to pass it on.
   std::string bytes;
-  // By partition. It may be shorter, and 0 stands for none.
+  // By replica. It may be shorter, and 0 stands for none.
   std::vector<int64_t> parts;
 
-  int64_t PartOn(int partition) const {
-    return partition < std::ssize(parts) ? parts[partition] : 0;
-  }
+  int64_t PartOn(int replica) const { return replica < std::ssize(parts) ? parts[replica] : 0; }
 };
 using SentRecords = std::vector<std::shared_ptr<const SentRecord>>;
 
+// As peer::RecentRecords.
+struct RecordTail {
+  int64_t end() const { return first + std::ssize(records); }
+  void DropBefore(int64_t count) {
+    for (; first < count && !records.empty(); ++first) records.pop_front();
+  }
+
+  int64_t first = 0;
+  std::deque<std::shared_ptr<const SentRecord>> records;
+};
+
 // One stream to one follower. A newer one supersedes it.
 struct Connection {
-  NodeId node{};
+  ReplicaId replica{};
   int64_t number = 0;
 };
 
@@ -45,6 +56,8 @@ struct StagedWrite : BegunWrite {
   std::vector<int> tensors;
   // Of the part on the leader's node.
   uint64_t digest = 0;
+  // As in its receipt.
+  uint64_t content = 0;
   int64_t part = 0;
   const v1::Commit* commit = nullptr;
 };
@@ -144,6 +157,12 @@ struct NextRecords {
   Connection connection;
 };
 
+// Waits until the standbys of partition 0 have the job's catalog as it is now.
+struct Mirror {
+  using Answer = std::monostate;
+  const std::string* job;
+};
+
 // For when the leader's node is about to stop: no job changes any more, and each gets a last
 // checkpoint.
 struct PrepareForStop {
@@ -154,7 +173,7 @@ using Any = std::variant<OpenJob, RenewLease, CloseWorker, ExtendJob, ConfigureG
                          AcceptLoss, ResolveWrite, AwaitPeers, CreateCheckpoint, ListCheckpoints,
                          DeleteCheckpoint, AdvanceTo, ReportMetric, FindCheckpoint, OpenSnapshot,
                          OpenChanges, BeginWrite, AwaitTurn, CommitWrite, AcknowledgeWrite,
-                         AwaitFormed, Connect, NextRecords, PrepareForStop>;
+                         AwaitFormed, Connect, NextRecords, Mirror, PrepareForStop>;
 
 }  // namespace request
 }  // namespace paramd::server

@@ -102,7 +102,9 @@ bool RunningJob::HasAdmitted(const v1::OpenJobRequest& request) {
 
 absl::Status RunningJob::Renew(const v1::Membership& membership) {
   PARAMD_ASSIGN_OR_RETURN(const bool is_admitted, membership_.Renew(membership));
-  if (is_admitted) steps_.CancelIfDeserted();
+  if (!is_admitted) return absl::OkStatus();
+  steps_.Readmit(*membership_.roster().Lookup(membership.worker_id()));
+  steps_.CancelIfDeserted();
   return absl::OkStatus();
 }
 
@@ -182,11 +184,12 @@ absl::Status RunningJob::ReportMetric(const v1::ReportMetricRequest& request) {
   return absl::OkStatus();
 }
 
-void RunningJob::Receive(int partition, const peer::Notice& notice) {
-  if (notice.has_durable()) durability_.Receive(partition, notice.durable());
-  if (notice.has_abandoned()) writes_.DropPart(partition, notice.abandoned());
+void RunningJob::Receive(int replica, const peer::Notice& notice) {
+  if (notice.has_durable()) durability_.Receive(replica, notice.durable());
+  if (notice.has_abandoned()) writes_.DropPart(replica, notice.abandoned());
+  if (notice.has_needs_checkpoint()) checkpoints_.NoteLongLog(sequence_.position());
   if (!notice.has_sums()) return;
-  if (std::optional<peer::Sums> totals = norms_.Add(partition, notice.sums())) {
+  if (std::optional<peer::Sums> totals = norms_.Add(replica, notice.sums())) {
     peer::Record record;
     *record.mutable_totals() = *std::move(totals);
     sequence_.Publish(std::move(record));

@@ -49,7 +49,7 @@ class RunningJob {
   absl::StatusOr<int64_t> Adopt(const AcceptedRevision& accepted);
   absl::Status AdvanceTo(const v1::AdvanceToRequest& request);
   absl::Status ReportMetric(const v1::ReportMetricRequest& request);
-  void Receive(int partition, const peer::Notice& notice);
+  void Receive(int replica, const peer::Notice& notice);
 
   // Adds what only the leader knows.
   void Describe(v1::DescribeJobResponse& response, absl::Time now) const;
@@ -71,7 +71,7 @@ class RunningJob {
   JobCheckpoints checkpoints_;
   Durability durability_{sequence_, checkpoints_};
   Writes writes_{sequence_, membership_, steps_, changes_, checkpoints_, durability_};
-  NormExchange norms_{context_.partition_count()};
+  NormExchange norms_{context_.partition_count(), context_.map().replica_count()};
   RateMeter pace_{context_.now(), steps_.clock()};
   RateMeter disk_wait_{context_.now(), 0};
 };

@@ -19,6 +19,40 @@ bool HasDefaultTimeout(const OpenStep& step) {
 
 }  // namespace
 
+Steps::Steps(JobSequence& sequence, Membership& membership, ConflictResolver& conflicts)
+    : sequence_(sequence),
+      context_(sequence.context()),
+      membership_(membership),
+      conflicts_(conflicts) {
+  for (const peer::Commit& commit : sequence_.ledger().open_pushes()) {
+    const uint64_t worker_id = commit.id().worker_id();
+    open_step_.Add(worker_id, sequence_.is_sync() ? commit.rank() : 0, commit.push(),
+                   context_.now());
+    awaited_contributors_[worker_id] = absl::OkStatus();
+  }
+}
+
+void Steps::Readmit(Worker& worker) {
+  const auto awaited = awaited_contributors_.extract(worker.id);
+  if (awaited.empty()) return;
+  if (!awaited.mapped().ok()) {
+    worker.unreported_loss = awaited.mapped();
+    if (!sequence_.is_sync()) worker.pushes_dropped_at = called_off_at_;
+    return;
+  }
+  for (const peer::Commit& commit : sequence_.ledger().open_pushes()) {
+    const int64_t sequence = commit.id().sequence();
+    if (commit.id().worker_id() != worker.id || sequence < worker.committed_sequence) continue;
+    worker.committed_sequence = worker.least_sequence = sequence;
+    worker.waits_for_step = !commit.has_result();
+    worker.result =
+        commit.has_result() ? std::make_shared<const v1::WriteResult>(commit.result()) : nullptr;
+  }
+  if (worker.waits_for_step) {
+    open_step_.ExpireBy(context_.now() + worker.step_timeout, worker.step_timeout);
+  }
+}
+
 absl::StatusOr<v1::WriteResult> Steps::PlanResult(const v1::PushOptions& push) const {
   const int64_t step = sequence_.step();
   if (step >= kMaxStep) return Forbidden("the job has reached step 2^53, which is the last");
@@ -92,6 +126,10 @@ absl::Status Steps::OrderPush(const v1::WriteHeader& header, Worker* worker, abs
   if (worker != nullptr) ++worker->pushes;
   if (worker != nullptr && worker->rank) commit.set_rank(*worker->rank);
   if (push.has_bookmark() && !follows_loss) commit.set_bookmark(push.bookmark());
+  if (context_.map().is_mapped() && KeepsOpenSteps(sequence_.first_spec())) {
+    *commit.mutable_push() = push;
+    commit.mutable_push()->clear_bookmark();
+  }
 
   if (MayClose()) {
     Close(std::move(result), commit);
@@ -112,6 +150,9 @@ void Steps::Close(v1::WriteResult result, peer::Commit& commit) {
   peer::Step& step = *commit.mutable_step();
   step.set_index(sequence_.step());
   step.set_divisor(open_step_.Divisor());
+  if (context_.map().is_mapped()) {
+    step.set_seated_ranks(static_cast<int>(membership_.roster().members().size()));
+  }
   for (const GroupConfig& group : sequence_.revision().config.groups) {
     step.add_rates(result.rates().at(group.name));
   }
@@ -138,6 +179,7 @@ void Steps::Close(v1::WriteResult result, peer::Commit& commit) {
     if (shared == nullptr) shared = std::make_shared<const v1::WriteResult>(result);
     contributor->result = shared;
   }
+  std::erase_if(awaited_contributors_, [](const auto& one) { return one.second.ok(); });
   open_step_ = OpenStep(membership_.mode());
   membership_.EndGathering();
   *commit.mutable_result() = std::move(result);
@@ -166,6 +208,8 @@ void Steps::Cancel(const absl::Status& cause) {
     if (worker == nullptr) continue;
     if (!std::exchange(worker->waits_for_step, false)) worker->unreported_loss = cause;
   }
+  for (auto& [id, loss] : awaited_contributors_) loss.Update(cause);
+  called_off_at_ = sequence_.position() + 1;
   open_step_ = OpenStep(membership_.mode());
   peer::Record record;
   *record.mutable_cancel_step()->mutable_cause() = ToFailure(cause);
@@ -174,7 +218,9 @@ void Steps::Cancel(const absl::Status& cause) {
 
 void Steps::CancelIfDeserted() {
   if (!sequence_.is_sync() || open_step_.empty() || !sequence_.ended().ok()) return;
+  const bool may_come_back = context_.now() < sequence_.began() + kSurvivorsHeadStart;
   for (const uint64_t id : open_step_.contributors()) {
+    if (may_come_back && awaited_contributors_.contains(id)) return;
     const Worker* worker = membership_.roster().Lookup(id);
     if (worker != nullptr && worker->is_present()) return;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 
@@ -15,11 +16,8 @@ namespace paramd::server {
 // job in one epoch. Not thread-safe.
 class Steps {
  public:
-  Steps(JobSequence& sequence, Membership& membership, ConflictResolver& conflicts)
-      : sequence_(sequence),
-        context_(sequence.context()),
-        membership_(membership),
-        conflicts_(conflicts) {}
+  // It goes on with the ledger's open step.
+  Steps(JobSequence& sequence, Membership& membership, ConflictResolver& conflicts);
 
   const OpenStep& open_step() const { return open_step_; }
   const StepCounts& counts() const { return counts_; }
@@ -34,6 +32,8 @@ class Steps {
                          peer::Commit& commit);
   // The worker goes on from one that has pushed to the open step.
   void AddHeir(uint64_t worker_id) { open_step_.AddHeir(worker_id); }
+  // For a worker of an earlier epoch, which may have pushed to that step.
+  void Readmit(Worker& worker);
   // The next record puts the job at `step`.
   void NoteJump(int64_t step);
 
@@ -79,6 +79,10 @@ class Steps {
   std::optional<int64_t> rolled_back_to_;
   std::optional<absl::Time> held_up_since_;
   StepCounts counts_;
+  // For the workers that pushed to the open step of an earlier epoch and are not back yet: how it
+  // was called off, or OK.
+  std::map<uint64_t, absl::Status> awaited_contributors_;
+  int64_t called_off_at_ = 0;
 
   // CountRanksAt's last answer, since all who wait for their peers ask the same.
   struct {

@@ -138,14 +138,14 @@ void WorkerRoster::Remove(uint64_t id) {
                "job %s: %s left after %d pushes", Quote(job_), worker->Describe(), worker->pushes);
   ids_by_request_.erase(worker->open_request_id);
   const auto removed = workers_.extract(id);
-  for (const auto& [partition, part] : removed.mapped().spent_parts) {
-    NoteSpentPart(id, partition, part);
+  for (const auto& [replica, part] : removed.mapped().spent_parts) {
+    NoteSpentPart(id, replica, part);
   }
 }
 
-void WorkerRoster::NoteSpentPart(uint64_t id, int partition, int64_t part) {
+void WorkerRoster::NoteSpentPart(uint64_t id, int replica, int64_t part) {
   Worker* worker = Lookup(id);
-  int64_t& spent = (worker != nullptr ? worker->spent_parts : spent_by_unknown_)[partition];
+  int64_t& spent = (worker != nullptr ? worker->spent_parts : spent_by_unknown_)[replica];
   spent = std::max(spent, part);
 }
 

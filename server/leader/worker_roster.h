@@ -65,7 +65,7 @@ struct Worker {
   std::shared_ptr<const v1::WriteResult> result;
   // Writes below this number can no longer commit.
   int64_t least_sequence = 1;
-  // By shard: parts up to this number have been consumed or dropped.
+  // By replica: parts up to this number have been consumed or dropped.
   absl::flat_hash_map<int, int64_t> spent_parts;
   // Pushes that it had been told were accumulated are gone. Its next push fails with this.
   absl::Status unreported_loss;
@@ -98,7 +98,7 @@ class WorkerRoster {
   void NoteRequest(Worker& worker, uint64_t open_request_id);
   void Renew(Worker& worker);
   // The worker need not be known, since it may be admitted again later.
-  void NoteSpentPart(uint64_t id, int partition, int64_t part);
+  void NoteSpentPart(uint64_t id, int replica, int64_t part);
   // Call it at the deadline. If the call is late, the process is taken to have been frozen, and the
   // time in which it could hear no renewal does not count.
   void ExpireLeases();

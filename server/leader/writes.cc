@@ -124,7 +124,7 @@ absl::Status Writes::Order(const StagedWrite& write, const AcceptedRevision* dec
   }
 
   if (worker != nullptr) {
-    for (const auto& [partition, part] : commit.parts()) worker->spent_parts[partition] = part;
+    for (const auto& [replica, part] : commit.parts()) worker->spent_parts[replica] = part;
   }
   *commit.mutable_id() = header.id();
   sequence_.Append(std::move(record), std::move(revised));
@@ -134,29 +134,35 @@ absl::Status Writes::Order(const StagedWrite& write, const AcceptedRevision* dec
 // Without this, a faulty client could commit a write that some shard does not hold.
 absl::Status Writes::CheckReceipts(const StagedWrite& write, const JobLayout& layout,
                                    const Worker* worker, peer::Commit& commit) const {
+  const ClusterMap& map = context_.map();
   auto& parts = *commit.mutable_parts();
-  parts[context_.own_partition()] = write.part;
+  parts[IndexOf(ClusterMap::leader())] = write.part;
+  std::map<int, uint64_t> contents;
+  if (map.is_mapped()) contents[IndexOf(ClusterMap::leader())] = write.content;
   for (const v1::Receipt& receipt : write.commit->receipts()) {
-    const int partition = receipt.shard();
+    const int replica = receipt.shard();
     if (receipt.epoch() != sequence_.identity().epoch) {
       return absl::AbortedError(
-          absl::StrFormat("shard %d staged its part before the job was recovered", partition));
+          absl::StrFormat("shard %d staged its part before the job was recovered", replica));
     }
-    if (worker == nullptr || partition < 0 || partition >= context_.partition_count() ||
-        parts.contains(partition) ||
-        receipt.seal() != sequence_.identity().Seal(write.digest, partition, receipt.part())) {
+    const uint64_t digest = write.digest ^ receipt.content();
+    if (worker == nullptr || replica < 0 || replica >= map.replica_count() ||
+        parts.contains(replica) ||
+        receipt.seal() != sequence_.identity().Seal(digest, replica, receipt.part())) {
       return Invalid(
           "the receipt from shard %d does not fit this write: each shard gives one, and their "
           "headers must agree on the id, the options and the tensors",
-          partition);
+          replica);
     }
-    if (const auto spent = worker->spent_parts.find(partition);
+    if (const auto spent = worker->spent_parts.find(replica);
         spent != worker->spent_parts.end() && receipt.part() <= spent->second) {
-      return absl::AbortedError(
-          absl::StrFormat("the stream to shard %d ended before the commit", partition));
+      return absl::AbortedError(absl::StrFormat("the stream to shard %d ended before the commit",
+                                                map.PartitionOf(ReplicaId{replica})));
     }
-    parts[partition] = receipt.part();
+    parts[replica] = receipt.part();
+    if (map.is_mapped()) contents[replica] = receipt.content();
   }
+  PARAMD_RETURN_IF_ERROR(CheckCopiesAgree(contents));
 
   for (int partition = 0; partition < context_.partition_count(); ++partition) {
     if (parts.contains(partition)) continue;
@@ -164,6 +170,24 @@ absl::Status Writes::CheckReceipts(const StagedWrite& write, const JobLayout& la
       if (layout.blocks(tensor).LocalBlocks(partition) == 0) continue;
       return Invalid("the commit has no receipt from shard %d, which holds part of tensor %s",
                      partition, Quote(layout.spec().tensors(tensor).name()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Writes::CheckCopiesAgree(const std::map<int, uint64_t>& contents) const {
+  const ClusterMap& map = context_.map();
+  for (const auto& [replica, content] : contents) {
+    const ReplicaId id{replica};
+    const auto lacks_it = [&](ReplicaId other) { return !contents.contains(IndexOf(other)); };
+    if (map.HasSibling(id, lacks_it)) {
+      return Invalid("the commit has receipts from only some replicas of shard %d",
+                     map.PartitionOf(id));
+    }
+    if (content != contents.at(map.PartitionOf(id))) {
+      return Invalid(
+          "the replicas of shard %d got different data; do not change arrays during a call",
+          map.PartitionOf(id));
     }
   }
   return absl::OkStatus();
@@ -235,10 +259,10 @@ Task<absl::StatusOr<std::optional<v1::WriteResult>>> Writes::Resolve(const v1::W
 }
 
 // If the part has been committed, that record comes first and this one does nothing.
-void Writes::DropPart(int partition, const peer::Notice::Abandoned& abandoned) {
-  membership_.roster().NoteSpentPart(abandoned.worker_id(), partition, abandoned.part());
+void Writes::DropPart(int replica, const peer::Notice::Abandoned& abandoned) {
+  membership_.roster().NoteSpentPart(abandoned.worker_id(), replica, abandoned.part());
   peer::Record record;
-  record.mutable_drop_part()->set_shard(partition);
+  record.mutable_drop_part()->set_shard(replica);
   record.mutable_drop_part()->set_part(abandoned.part());
   sequence_.Publish(std::move(record));
 }

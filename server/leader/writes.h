@@ -44,7 +44,7 @@ class Writes {
   Task<absl::StatusOr<std::optional<v1::WriteResult>>> Resolve(const v1::WriteId& id,
                                                                const Requester& requester);
   // Frees a part whose writer has gone, unless it has been committed.
-  void DropPart(int partition, const peer::Notice::Abandoned& abandoned);
+  void DropPart(int replica, const peer::Notice::Abandoned& abandoned);
 
  private:
   std::string DescribeTurn() const;
@@ -54,6 +54,8 @@ class Writes {
                      absl::Time arrival);
   absl::Status CheckReceipts(const StagedWrite& write, const JobLayout& layout,
                              const Worker* worker, peer::Commit& commit) const;
+  // `contents` has those of the write's receipts, by replica.
+  absl::Status CheckCopiesAgree(const std::map<int, uint64_t>& contents) const;
   void OrderAssignment(const StagedWrite& write, peer::Commit& commit);
 
   JobSequence& sequence_;

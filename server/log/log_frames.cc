@@ -68,6 +68,11 @@ absl::StatusOr<FrameReader> FrameReader::Open(FileSystem& files, const Segment& 
   return reader;
 }
 
+absl::Status FrameReader::UpdateSize() {
+  PARAMD_ASSIGN_OR_RETURN(size_, file_->Size());
+  return absl::OkStatus();
+}
+
 int64_t FrameReader::PrefixBytes() const {
   return is_format_1_ ? kFormat1PrefixBytes : int64_t{sizeof(FramePrefix)};
 }

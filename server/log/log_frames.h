@@ -64,6 +64,8 @@ class FrameReader {
   static absl::StatusOr<FrameReader> Open(FileSystem& files, const Segment& segment);
 
   void Seek(int64_t offset) { offset_ = offset; }
+  // For a file that has grown.
+  absl::Status UpdateSize();
   // Passes over padding. False at the end, or at a frame that is torn or corrupt.
   absl::StatusOr<bool> Next(bool checks_chunks, Frame& frame);
   // The payload of the frame there. It lasts until the next read. DATA_LOSS unless it is whole.

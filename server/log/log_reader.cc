@@ -8,13 +8,12 @@
 #include "common/base/status.h"
 
 namespace paramd::server {
-namespace {
 
 // One pass over a range of a log, a frame at a time. It joins each record to the frames of its
 // part. Call Start, then Next until it is done.
 class LogWalk {
  public:
-  enum Purpose { kSurvey, kReplay };
+  enum Purpose { kSurvey, kReplay, kTail };
 
   LogWalk(const LogPlace& place, const peer::LogRange& range, Purpose purpose)
       : place_(place), range_(range), purpose_(purpose) {}
@@ -22,7 +21,19 @@ class LogWalk {
   absl::Status Start() {
     return range_.after() < range_.through() ? Judge(FindSegments()) : absl::OkStatus();
   }
-  bool done() const { return segments_.empty() || position_ >= range_.through(); }
+  bool done() const { return segments_.empty() || is_at_end_ || position_ >= range_.through(); }
+  // For a tail, whose log and range have grown.
+  absl::Status Extend() {
+    if (segments_.empty()) return absl::DataLossError(verdict_.log_end());
+    PARAMD_ASSIGN_OR_RETURN(std::vector<Segment> segments, ListOwnSegments());
+    for (Segment& segment : segments) {
+      if (segment.start > segments_.back().start) segments_.push_back(std::move(segment));
+    }
+    is_at_end_ = false;
+    return reader_ != nullptr ? reader_->UpdateSize() : absl::OkStatus();
+  }
+  bool is_broken() const { return verdict_.log_is_broken(); }
+  const std::string& log_end() const { return verdict_.log_end(); }
   absl::Status Next() {
     frame_bytes_ = 0;
     return Judge(reader_ == nullptr ? OpenSegment() : ReadFrame());
@@ -48,7 +59,7 @@ class LogWalk {
 
   // A disk that cannot read the log ends it, as corruption does.
   absl::Status Judge(const absl::Status& status) {
-    if (purpose_ == kReplay || !absl::IsDataLoss(status)) return status;
+    if (purpose_ != kSurvey || !absl::IsDataLoss(status)) return status;
     verdict_.set_log_end(std::string(status.message()));
     EndAsBroken();
     return absl::OkStatus();
@@ -60,13 +71,19 @@ class LogWalk {
     segments_.clear();
   }
 
-  absl::Status FindSegments() {
-    FileSystem& files = *place_.files;
-    PARAMD_ASSIGN_OR_RETURN(std::vector<Segment> segments, ListSegments(files, place_.folder));
+  absl::StatusOr<std::vector<Segment>> ListOwnSegments() const {
+    PARAMD_ASSIGN_OR_RETURN(std::vector<Segment> segments,
+                            ListSegments(*place_.files, place_.folder));
     std::erase_if(segments, [&](const Segment& segment) {
       return segment.shard != place_.shard || segment.shard_count != place_.shard_count ||
              EpochOf(segment.start) != EpochOf(range_.after());
     });
+    return segments;
+  }
+
+  absl::Status FindSegments() {
+    FileSystem& files = *place_.files;
+    PARAMD_ASSIGN_OR_RETURN(std::vector<Segment> segments, ListOwnSegments());
     const auto first = std::find_if(segments.rbegin(), segments.rend(), [&](const Segment& one) {
       return one.start <= range_.after();
     });
@@ -125,6 +142,9 @@ class LogWalk {
       frame_bytes_ = frame.bytes;
       if (Take(frame)) return absl::OkStatus();
       verdict_.set_log_is_broken(true);
+    } else if (purpose_ == kTail && segments_.size() == 1) {
+      is_at_end_ = true;
+      return absl::OkStatus();
     }
     EndSegment();
     return absl::OkStatus();
@@ -159,7 +179,7 @@ class LogWalk {
   bool End(peer::LogFrame::End& end) {
     if (!begin_) return false;
     const auto part = parts_.extract(part_);
-    if (position_++ >= range_.after() && purpose_ == kReplay) {
+    if (position_++ >= range_.after() && purpose_ != kSurvey) {
       completed_ = {.record = std::move(*begin_->mutable_record()),
                     .totals = std::move(*end.mutable_totals())};
       if (part) {
@@ -183,6 +203,7 @@ class LogWalk {
   LogOffset from_;
   int64_t total_bytes_ = 0;
   int64_t frame_bytes_ = 0;
+  bool is_at_end_ = false;
 
   // Of the last whole record.
   int64_t position_ = 0;
@@ -193,8 +214,6 @@ class LogWalk {
   std::optional<LoggedRecord> completed_;
   peer::Verdict verdict_;
 };
-
-}  // namespace
 
 absl::Status LoggedChunk::Read(peer::LogFrame& frame, MessageReader& message) const {
   PARAMD_ASSIGN_OR_RETURN(const std::string_view payload, segment->PayloadAt(offset));
@@ -246,6 +265,39 @@ Task<absl::Status> ReadLog(const LogPlace& place, const peer::LogRange& range,
   const peer::Verdict verdict = walk.Finish();
   if (verdict.reach() >= range.through()) co_return absl::OkStatus();
   co_return absl::DataLossError(verdict.log_end());
+}
+
+LogTail::LogTail(LogPlace place, int64_t after) : place_(std::move(place)), position_(after) {
+  range_.set_after(after);
+}
+
+LogTail::~LogTail() = default;
+
+bool LogTail::CanBegin(const LogPlace& place, int64_t after) {
+  peer::LogRange range;
+  range.set_after(after);
+  range.set_through(after + 1);
+  LogWalk walk(place, range, LogWalk::kTail);
+  return walk.Start().ok() && !walk.is_broken();
+}
+
+Task<absl::Status> LogTail::Read(int64_t through, const VisitRecord& visit, BulkWork& work) {
+  if (through <= position_) co_return absl::OkStatus();
+  range_.set_through(through);
+  if (walk_ == nullptr) {
+    walk_ = std::make_unique<LogWalk>(place_, range_, LogWalk::kTail);
+    PARAMD_CO_RETURN_IF_ERROR(walk_->Start());
+  }
+  PARAMD_CO_RETURN_IF_ERROR(walk_->Extend());
+  while (!walk_->done()) {
+    PARAMD_CO_RETURN_IF_ERROR(walk_->Next());
+    if (const std::optional<LoggedRecord> logged = walk_->TakeRecord()) {
+      PARAMD_CO_RETURN_IF_ERROR(co_await visit(*logged));
+      position_ = logged->record.position();
+    }
+    PARAMD_CO_RETURN_IF_ERROR(co_await work.Advance(walk_->frame_bytes()));
+  }
+  co_return walk_->is_broken() ? absl::DataLossError(walk_->log_end()) : absl::OkStatus();
 }
 
 }  // namespace paramd::server

@@ -48,4 +48,28 @@ using VisitRecord = std::function<Task<absl::Status>(const LoggedRecord&)>;
 Task<absl::Status> ReadLog(const LogPlace& place, const peer::LogRange& range,
                            const VisitRecord& visit, BulkWork& work);
 
+class LogWalk;
+
+// Reads one epoch of a log that grows by whole frames, as a LogCopy does. Not thread-safe.
+class LogTail {
+ public:
+  LogTail(LogPlace place, int64_t after);
+  ~LogTail();
+
+  // Whether the log has the file in which a read after `after` would begin.
+  static bool CanBegin(const LogPlace& place, int64_t after);
+
+  // Of the last record that has been read, or `after`.
+  int64_t position() const { return position_; }
+  // Awaits visit() for the next records up to `through`, as far as the log has them. After a
+  // failure it is of no more use.
+  Task<absl::Status> Read(int64_t through, const VisitRecord& visit, BulkWork& work);
+
+ private:
+  const LogPlace place_;
+  peer::LogRange range_;
+  int64_t position_;
+  std::unique_ptr<LogWalk> walk_;
+};
+
 }  // namespace paramd::server

@@ -66,6 +66,18 @@ Task<absl::Status> LogWriter::AwaitClosed(const Call& call) {
   co_return co_await call.Await(finished_, is_finished, [] { return "the log to be closed"; });
 }
 
+Task<absl::Status> LogWriter::AwaitSynced(int64_t position, const Call& call) {
+  absl::Status status;
+  const auto is_over = [&] {
+    const absl::MutexLock lock(&mu_);
+    if (synced_ >= position) return true;
+    status = is_closed_ ? absl::UnavailableError("the log is closed") : fault_;
+    return !status.ok();
+  };
+  PARAMD_CO_RETURN_IF_ERROR(co_await call.Await(backlog_fell_, is_over, [] { return "the log"; }));
+  co_return status;
+}
+
 bool LogWriter::IsReady() const {
   const int64_t most = buffers_.are_many() ? int64_t{kFewBuffers * kBufferBytes} : kMaxBacklogBytes;
   return is_closed_ || !fault_.ok() || (is_open_ && backlog_ < most);
@@ -379,6 +391,7 @@ absl::Status LogWriter::WriteQueued() {
   const bool is_idle = times_idle_ < kMaxTimesIdle && now >= idle_at_;
   lock.Release();
   if (has_news) SendReport();
+  if (must_sync) backlog_fell_.NotifyAll();
   if (must_measure) MeasureDisk();
   return is_idle ? ShrinkWhileIdle() : absl::OkStatus();
 }

@@ -56,6 +56,9 @@ class LogWriter {
   // From then on it touches no file and makes no report.
   Task<absl::Status> AwaitClosed(const Call& call);
 
+  // Fails once the log is closed or cannot be written.
+  Task<absl::Status> AwaitSynced(int64_t position, const Call& call);
+
   // For a part that is not committed yet, in Lane::kCalls: waits while the disk is behind, and
   // fails with UNAVAILABLE if the log cannot take so many more bytes.
   Task<absl::Status> AwaitRoom(int64_t bytes, const Call& call);
@@ -119,7 +122,7 @@ class LogWriter {
   const MakeFolder make_folder_;
   const Report report_;
 
-  // For the writing task, for AwaitRoom, and for AwaitClosed.
+  // For the writing task, for AwaitRoom and AwaitSynced, and for AwaitClosed.
   Signal has_work_;
   Signal backlog_fell_;
   Signal finished_;

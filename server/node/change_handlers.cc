@@ -7,10 +7,10 @@
 namespace paramd::server {
 
 // The copy lasts as long as the call.
-Task<absl::Status> ServeOpenChanges(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeOpenChanges(Replica& replica, ServerStream& stream, const Call& call) {
   v1::OpenChangesRequest message;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
-  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, replica.RequireLeader());
   PARAMD_CO_RETURN_IF_ERROR(ElementTypeOf(message.type()).status());
   if (message.parts() < 0 || message.parts() > kMaxChangeParts) {
     co_return Invalid("`parts` must be in [0, %d], but is %d", kMaxChangeParts, message.parts());
@@ -25,13 +25,13 @@ Task<absl::Status> ServeOpenChanges(Node& node, ServerStream& stream, const Call
   co_return co_await unbounded.Sleep(unbounded.deadline() - call.executor().Now());
 }
 
-Task<absl::Status> ServeReadChanges(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeReadChanges(Replica& replica, ServerStream& stream, const Call& call) {
   v1::ReadChangesRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   const SendChanges send = [&](MessageWriter& message) {
     return stream.Write(message, Stream::Flush::kNow);
   };
-  Shard& shard = node.shard();
+  Shard& shard = replica.shard();
   co_return co_await ReadChanges(request, shard.temporaries(), shard.resources(), send, call);
 }
 

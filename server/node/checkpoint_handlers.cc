@@ -9,7 +9,7 @@ namespace paramd::server {
 namespace {
 
 absl::StatusOr<v1::GetCheckpointResponse> ForReaders(const store::Manifest& manifest,
-                                                     bool with_state, Node& node) {
+                                                     bool with_state, Replica& replica) {
   v1::GetCheckpointResponse response;
   *response.mutable_checkpoint() = manifest.checkpoint();
   *response.mutable_layout() = manifest.state().layout();
@@ -17,7 +17,7 @@ absl::StatusOr<v1::GetCheckpointResponse> ForReaders(const store::Manifest& mani
   if (!with_state) return response;
   PARAMD_ASSIGN_OR_RETURN(
       const JobConfig config,
-      JobConfig::Read(response.layout().spec(), node.shard().resources().backend));
+      JobConfig::Read(response.layout().spec(), replica.shard().resources().backend));
   v1::StateSchema& schema = *response.mutable_schema() = StateSchemaOf(config);
   PARAMD_ASSIGN_OR_RETURN(*schema.mutable_schedules(), SaveSchedules(manifest.state(), config));
   return response;
@@ -25,32 +25,32 @@ absl::StatusOr<v1::GetCheckpointResponse> ForReaders(const store::Manifest& mani
 
 }  // namespace
 
-Task<absl::Status> ServeGetCheckpoint(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeGetCheckpoint(Replica& replica, ServerStream& stream, const Call& call) {
   v1::GetCheckpointRequest message;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
-  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, replica.RequireLeader());
   const request::FindCheckpoint find{&message.name()};
   PARAMD_CO_ASSIGN_OR_RETURN(const store::Manifest manifest, co_await leader->Ask(find, call));
   PARAMD_CO_ASSIGN_OR_RETURN(const v1::GetCheckpointResponse response,
-                             ForReaders(manifest, message.state(), node));
+                             ForReaders(manifest, message.state(), replica));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServeReadCheckpoint(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeReadCheckpoint(Replica& replica, ServerStream& stream, const Call& call) {
   v1::ReadCheckpointRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   const CheckpointReads::Send send = [&](const v1::ReadCheckpointResponse& response) {
     return stream.Send(response);
   };
   const Call unbounded = call.Unbounded();
-  co_return co_await node.shard().checkpoint_reads().Read(request, send, unbounded);
+  co_return co_await replica.shard().checkpoint_reads().Read(request, send, unbounded);
 }
 
 // The snapshot lasts as long as the call.
-Task<absl::Status> ServeOpenSnapshot(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeOpenSnapshot(Replica& replica, ServerStream& stream, const Call& call) {
   v1::OpenSnapshotRequest message;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
-  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, replica.RequireLeader());
   const Call unbounded = call.Unbounded();
   const request::OpenSnapshot open{&message};
   PARAMD_CO_ASSIGN_OR_RETURN(const request::OpenSnapshot::Answer snapshot,
@@ -59,7 +59,7 @@ Task<absl::Status> ServeOpenSnapshot(Node& node, ServerStream& stream, const Cal
 
   v1::OpenSnapshotResponse response;
   PARAMD_CO_ASSIGN_OR_RETURN(*response.mutable_snapshot(),
-                             ForReaders(snapshot.manifest, message.state(), node));
+                             ForReaders(snapshot.manifest, message.state(), replica));
   PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(response));
   co_return co_await unbounded.Sleep(unbounded.deadline() - call.executor().Now());
 }

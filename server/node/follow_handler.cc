@@ -5,37 +5,44 @@
 namespace paramd::server {
 namespace {
 
-Task<absl::Status> ReceiveNotices(Node& node, Connection connection, Stream& stream) {
-  LeaderHost& leader = *node.leader();
+Task<absl::Status> ReceiveNotices(Replica& replica, Connection connection, Stream& stream) {
+  LeaderHost& leader = *replica.leader();
   for (peer::FollowRequest request;;) {
     PARAMD_CO_ASSIGN_OR_RETURN(const bool has_more, co_await stream.Receive(request));
     if (!has_more) co_return absl::OkStatus();
     if (request.notice().has_staged()) {
-      node.receipts().Add(request.notice().staged());
+      replica.receipts().Add(request.notice().staged());
     } else if (request.has_notice()) {
-      leader.Handle(event::Notice{connection.node, &request.notice()});
+      leader.Handle(event::Notice{connection.replica, &request.notice()});
     } else {
       leader.Handle(event::RecordsReceived{connection, request.received()});
     }
   }
 }
 
-Task<absl::Status> SendRecords(Node& node, const request::Connect::Answer& admission,
+Task<absl::Status> SendRecords(Replica& replica, const request::Connect::Answer& admission,
                                Stream& stream, const Call& call) {
   peer::FollowResponse response;
   *response.mutable_welcome() = admission.welcome;
   const request::NextRecords next{admission.connection};
   PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(response));
-  const int partition = node.map().PartitionOn(admission.connection.node);
+  const int to = IndexOf(admission.connection.replica);
   peer::Record with_part;
-  int64_t& part = (*with_part.mutable_commit()->mutable_parts())[partition];
+  int64_t& part = (*with_part.mutable_commit()->mutable_parts())[to];
   while (true) {
-    PARAMD_CO_ASSIGN_OR_RETURN(const SentRecords records, co_await node.leader()->Ask(next, call));
+    PARAMD_CO_ASSIGN_OR_RETURN(const SentRecords records,
+                               co_await replica.leader()->Ask(next, call));
     MessageWriter batch;
     for (const auto& record : records) {
-      part = record->PartOn(partition);
+      part = record->PartOn(to);
       batch.AddField(peer::FollowResponse::kRecordsFieldNumber, record->bytes,
                      part != 0 ? with_part : peer::Record::default_instance());
+    }
+    if (replica.map().is_mapped()) {
+      response.Clear();
+      response.set_everywhere(replica.leader()->Read(
+          [](const Leader& leader, absl::Time /*now*/) { return leader.everywhere(); }));
+      batch.AddFields(response);
     }
     PARAMD_CO_RETURN_IF_ERROR(co_await stream.Write(batch, Stream::Flush::kNow));
   }
@@ -43,8 +50,8 @@ Task<absl::Status> SendRecords(Node& node, const request::Connect::Answer& admis
 
 }  // namespace
 
-Task<absl::Status> ServeFollow(Node& node, ServerStream& stream, const Call& call) {
-  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+Task<absl::Status> ServeFollow(Replica& replica, ServerStream& stream, const Call& call) {
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, replica.RequireLeader());
   peer::FollowRequest first;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, first));
   if (!first.has_hello()) co_return Invalid("a shard must introduce itself first");
@@ -55,11 +62,12 @@ Task<absl::Status> ServeFollow(Node& node, ServerStream& stream, const Call& cal
 
   TaskGroup listener(call.executor());
   listener.Spawn(Lane::kCalls, [&](const Call& /*call*/) -> Task<> {
-    (co_await CatchErrors(ReceiveNotices(node, admission.connection, stream))).IgnoreError();
+    (co_await CatchErrors(ReceiveNotices(replica, admission.connection, stream))).IgnoreError();
     leader->Handle(event::Disconnected{admission.connection});
   });
   const Call unbounded = call.Unbounded();
-  const absl::Status status = co_await CatchErrors(SendRecords(node, admission, stream, unbounded));
+  const absl::Status status =
+      co_await CatchErrors(SendRecords(replica, admission, stream, unbounded));
   stream.Cancel();
   co_await listener.Stop(status);
   co_return status;

@@ -11,6 +11,9 @@ namespace {
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(50);
 // Acknowledgements only free the leader's memory, unless it waits for one.
 constexpr int64_t kRecordsPerAcknowledgement = 256;
+constexpr size_t kBytesPerAcknowledgement = size_t{256} << 10;
+// The leader of a new view is there within moments.
+constexpr absl::Duration kFirstRetryInterval = absl::Milliseconds(2);
 // By then the leader has noticed if the other process that claims this node's number is dead.
 constexpr absl::Duration kRivalTimeout =
     absl::Milliseconds(kKeepaliveIntervalMs + kKeepaliveTimeoutMs + 5000);
@@ -29,13 +32,14 @@ absl::Status Follower::Start() {
   return absl::OkStatus();
 }
 
-Task<> Follower::Stop() {
+Task<std::optional<RecordTail>> Follower::Stop() {
   {
     const absl::MutexLock lock(&mu_);
     is_stopping_ = true;
     if (stream_ != nullptr) stream_->Cancel();
   }
   co_await tasks_.Stop(absl::UnavailableError("the server is stopping"));
+  co_return recent_;
 }
 
 absl::StatusOr<peer::Hello> Follower::Introduce() const {
@@ -45,14 +49,23 @@ absl::StatusOr<peer::Hello> Follower::Introduce() const {
   }
   hello.set_leader_incarnation(leader_incarnation_);
   hello.set_received(received_);
+  if (!recent_) return hello;
+  hello.mutable_recent()->set_first(recent_->first);
+  for (const auto& record : recent_->records) hello.mutable_recent()->add_records(record->bytes);
   return hello;
 }
 
 Task<> Follower::KeepFollowing(const Call& call) {
   absl::Time last_unrivalled = executor_.Now();
-  while (true) {
+  for (absl::Duration pause = is_mapped() ? kFirstRetryInterval : kRetryInterval;;
+       pause = std::min(2 * pause, kRetryInterval)) {
     const absl::Status status = co_await CatchErrors(FollowOnce(call));
     if (!call.interruption().ok()) co_return;
+    if (is_mapped()) {
+      spdlog::debug("waiting for the leader at {}: {}", leader_address(), status.ToString());
+      (co_await call.Sleep(pause)).IgnoreError();
+      continue;
+    }
     const bool is_refused = absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
     // Later it holds weights, and a rotation may yet reach both ends.
     if (is_refused && !has_joined_) {
@@ -70,7 +83,7 @@ Task<> Follower::KeepFollowing(const Call& call) {
                   "waiting for shard 0 at {}: {}", leader_address(),
                   Quote(std::string(status.message())));
     }
-    const absl::Status slept = co_await call.Sleep(kRetryInterval);
+    const absl::Status slept = co_await call.Sleep(pause);
     if (!slept.ok()) co_return;
   }
 }
@@ -92,7 +105,9 @@ Task<absl::Status> Follower::FollowOnce(const Call& call) {
     co_await Disconnect(stream);
     co_return status;
   };
-  co_return co_await options_.dialer->Follow(talk);
+  PeerDialer::Target leader{leader_address(), "Follow"};
+  if (is_mapped()) leader.partition = 0;
+  co_return co_await options_.dialer->Dial(leader, talk);
 }
 
 // OK if the stream has ended, since its own status then says why.
@@ -111,10 +126,12 @@ Task<absl::Status> Follower::Join(Stream& stream, const peer::FollowRequest& hel
     PARAMD_CO_RETURN_IF_ERROR(folder->Mark(mark));
     co_await executor_.SwitchTo(Lane::kCalls);
   }
-  const bool is_new_leader = leader_incarnation_ != welcome.leader_incarnation();
-  if (is_new_leader) {
+  const bool starts_afresh = is_mapped() ? !recent_ || recent_->end() != welcome.received()
+                                         : leader_incarnation_ != welcome.leader_incarnation();
+  if (starts_afresh) {
     std::vector<std::string> jobs(welcome.jobs().begin(), welcome.jobs().end());
     co_await shard_.Expect(std::move(jobs));
+    if (is_mapped()) recent_ = RecordTail{welcome.received()};
   }
   leader_incarnation_ = welcome.leader_incarnation();
   received_ = welcome.received();
@@ -122,12 +139,12 @@ Task<absl::Status> Follower::Join(Stream& stream, const peer::FollowRequest& hel
   {
     const absl::MutexLock lock(&mu_);
     addresses_.assign(welcome.addresses().begin(), welcome.addresses().end());
-    if (is_new_leader) jobs_.clear();
     is_connected_ = true;
     release_.reset();
   }
   has_joined_ = true;
-  spdlog::info("joined shard 0 at {}", leader_address());
+  spdlog::log(is_mapped() ? spdlog::level::debug : spdlog::level::info, "joined shard 0 at {}",
+              leader_address());
   for (const peer::Notice& notice : shard_.PendingNotices()) Send(notice);
   co_return co_await TakeRecords(stream);
 }
@@ -135,6 +152,7 @@ Task<absl::Status> Follower::Join(Stream& stream, const peer::FollowRequest& hel
 Task<absl::Status> Follower::TakeRecords(Stream& stream) {
   peer::FollowRequest acknowledgement;
   acknowledgement.set_received(received_);
+  size_t kept_bytes = 0;
   for (peer::FollowResponse batch;;) {
     PARAMD_CO_ASSIGN_OR_RETURN(const bool has_more, co_await stream.Receive(batch));
     if (!has_more) co_return absl::OkStatus();
@@ -142,9 +160,17 @@ Task<absl::Status> Follower::TakeRecords(Stream& stream) {
     for (const peer::Record& record : batch.records()) {
       Take(record);
       ++received_;
-      is_awaited |= record.has_adopt() || record.has_delete_job() || record.has_release();
+      is_awaited |= record.is_awaited() || record.has_adopt() || record.has_delete_job() ||
+                    record.has_release();
+      if (!recent_) continue;
+      recent_->records.push_back(
+          std::make_shared<SentRecord>(SentRecord{record.SerializeAsString()}));
+      kept_bytes += recent_->records.back()->bytes.size();
     }
-    if (is_awaited || received_ - acknowledgement.received() >= kRecordsPerAcknowledgement) {
+    if (recent_) recent_->DropBefore(batch.everywhere());
+    if (is_awaited || received_ - acknowledgement.received() >= kRecordsPerAcknowledgement ||
+        kept_bytes >= kBytesPerAcknowledgement) {
+      kept_bytes = 0;
       acknowledgement.set_received(received_);
       Enqueue(acknowledgement);
     }
@@ -154,15 +180,10 @@ Task<absl::Status> Follower::TakeRecords(Stream& stream) {
 void Follower::Take(const peer::Record& record) {
   if (record.has_release()) {
     const int to = record.release().shard();
-    if (to != IndexOf(options_.leader) && to != options_.self.shard()) return;
+    if (to != IndexOf(ClusterMap::leader()) && to != options_.self.shard()) return;
     const absl::MutexLock lock(&mu_);
     release_ = FromFailure(record.release().failure());
     return changed_.NotifyAll();
-  }
-  if (record.has_adopt() || record.has_delete_job()) {
-    const absl::MutexLock lock(&mu_);
-    jobs_.erase(record.job());
-    if (record.has_adopt()) jobs_.insert(record.job());
   }
   shard_.Receive(record);
 }
@@ -246,11 +267,6 @@ bool Follower::is_connected() const {
 std::vector<std::string> Follower::addresses() const {
   const absl::MutexLock lock(&mu_);
   return addresses_;
-}
-
-std::vector<std::string> Follower::JobNames() const {
-  const absl::MutexLock lock(&mu_);
-  return {jobs_.begin(), jobs_.end()};
 }
 
 }  // namespace paramd::server

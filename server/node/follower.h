@@ -3,34 +3,34 @@
 #include <deque>
 #include <functional>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
+#include "server/leader/requests.h"
 #include "server/node/stream.h"
-#include "server/records/cluster_map.h"
 #include "server/shard/shard.h"
 
 namespace paramd::server {
 
-// What a node does that is not the leader: it keeps one stream to the leader open, hands its shard
-// the records that arrive, and sends the shard's notices back. Thread-safe.
+// What a replica does that is not the leader: it keeps one stream to the leader open, hands its
+// shard the records that arrive, and sends the shard's notices back. Thread-safe.
 class Follower {
  public:
   struct Options {
     peer::Hello self;
-    NodeId leader{};
-    LeaderDialer* dialer = nullptr;
+    // As in Replica::Options.
+    std::optional<RecordTail> recent;
+    PeerDialer* dialer = nullptr;
     // Called if the leader says that this node is not of its cluster, or refuses its credentials
-    // before it has ever joined. The follower then gives up.
+    // before it has ever joined. The follower then gives up. Not in a cluster with a map.
     std::function<void(const absl::Status&)> on_refusal;
   };
 
   Follower(Options options, Shard& shard);
 
   absl::Status Start();
-  // Await it before destroying the follower.
-  Task<> Stop();
+  // Await it before destroying the follower. Returns what the next leader must be told.
+  Task<std::optional<RecordTail>> Stop();
 
   // A notice that cannot be sent is dropped. The shard repeats it after the reconnection.
   void Send(const peer::Notice& notice);
@@ -41,12 +41,10 @@ class Follower {
   bool is_connected() const;
   // As the leader last said.
   std::vector<std::string> addresses() const;
-  std::vector<std::string> JobNames() const;
 
  private:
-  const std::string& leader_address() const {
-    return options_.self.peers(IndexOf(options_.leader));
-  }
+  const std::string& leader_address() const { return options_.self.peers(0); }
+  bool is_mapped() const { return options_.self.view() > 0; }
   absl::StatusOr<peer::Hello> Introduce() const;
   Task<> KeepFollowing(const Call& call);
   Task<absl::Status> FollowOnce(const Call& call);
@@ -66,6 +64,7 @@ class Follower {
   // Only the task that follows touches these.
   uint64_t leader_incarnation_ = 0;
   int64_t received_ = 0;
+  std::optional<RecordTail> recent_ = options_.recent;
   // The code of the outage that was last logged.
   absl::StatusCode outage_logged_ = absl::StatusCode::kOk;
 
@@ -78,7 +77,6 @@ class Follower {
   bool is_writing_ ABSL_GUARDED_BY(mu_) = false;
   std::optional<absl::Status> release_ ABSL_GUARDED_BY(mu_);
   std::vector<std::string> addresses_ ABSL_GUARDED_BY(mu_);
-  std::set<std::string> jobs_ ABSL_GUARDED_BY(mu_);
   // Of a release, and of the end of a connection or of its writes.
   Signal changed_;
 };

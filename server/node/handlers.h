@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/node/node.h"
+#include "server/node/replica.h"
 #include "server/node/stream.h"
 
 // The handlers that methods.cc lists and does not define itself.
@@ -12,7 +12,7 @@ inline Task<absl::Status> ReceiveRequest(Stream& stream, google::protobuf::Messa
   co_return came ? absl::OkStatus() : Invalid("the call ended without its request");
 }
 
-using Handler = Task<absl::Status>(Node& node, ServerStream& stream, const Call& call);
+using Handler = Task<absl::Status>(Replica& replica, ServerStream& stream, const Call& call);
 
 // In write_handlers.cc.
 Handler ServeWrite, ServePush, ServeAssign;

@@ -50,8 +50,10 @@ absl::StatusOr<event::Start> FindStoredJobs(const DataFolder& folder) {
 
 absl::StatusOr<std::unique_ptr<LeaderHost>> LeaderHost::Create(const peer::Hello& self,
                                                                const ClusterMap& map, uint64_t seed,
+                                                               std::optional<RecordTail> recent,
                                                                Shard& shard, TaskGroup& tasks) {
-  Leader::Options options{self, map, shard.resources().backend, std::nullopt, seed};
+  Leader::Options options{self,         map,  shard.resources().backend,
+                          std::nullopt, seed, std::move(recent)};
   event::Start start;
   if (const DataFolder* folder = shard.resources().folder) {
     PARAMD_ASSIGN_OR_RETURN(options.folder, ClaimFolder(*folder, seed));
@@ -67,8 +69,12 @@ LeaderHost::LeaderHost(Leader::Options options, event::Start start, Shard& shard
       tasks_(tasks),
 
       start_(std::move(start)),
-      operations_(shard.resources().folder, tasks,
-                  [this](event::OperationDone done) { Handle(std::move(done)); }),
+      operations_(
+          shard.resources().folder, tasks,
+          [this](event::OperationDone done) { Handle(std::move(done)); },
+          options.map.HasSibling(ClusterMap::leader())
+              ? OperationRunner::Mirror(std::bind_front(&LeaderHost::Mirror, this))
+              : nullptr),
       leader_(std::move(options)) {}
 
 void LeaderHost::Start() {
@@ -76,10 +82,10 @@ void LeaderHost::Start() {
   Handle(std::move(start_));
 }
 
-Task<> LeaderHost::Stop() {
+Task<std::optional<RecordTail>> LeaderHost::Stop(absl::Status cause) {
   {
     const absl::MutexLock lock(&mu_);
-    is_stopping_ = true;
+    stopped_ = std::move(cause);
   }
   Handle(event::Stop());
   const auto is_idle = [this] {
@@ -88,6 +94,17 @@ Task<> LeaderHost::Stop() {
   };
   const Call endless(executor_);
   (co_await endless.Await(may_be_idle_, is_idle, [] { return "the leader"; })).IgnoreError();
+  co_return Read([](const Leader& leader, absl::Time /*now*/) { return leader.recent(); });
+}
+
+absl::Status LeaderHost::stopped() const {
+  const absl::MutexLock lock(&mu_);
+  return stopped_;
+}
+
+Task<absl::Status> LeaderHost::Mirror(const std::string& job, const Call& call) {
+  const request::Mirror mirror{&job};
+  co_return (co_await Ask(mirror, call)).status();
 }
 
 Task<std::any> LeaderHost::AskAny(request::Any request, const Call& call) {
@@ -97,6 +114,7 @@ Task<std::any> LeaderHost::AskAny(request::Any request, const Call& call) {
   bool is_answered = false;
   {
     const absl::MutexLock lock(&mu_);
+    if (!stopped_.ok()) co_return std::any();
     replies_[id] = reply;
     delivers = Feed(event::Request{id, call.deadline(), request});
     is_answered = !replies_.contains(id);
@@ -122,6 +140,10 @@ Task<std::any> LeaderHost::AskAny(request::Any request, const Call& call) {
 void LeaderHost::Handle(Event event, Lane lane) {
   {
     const absl::MutexLock lock(&mu_);
+    // No record may follow those that the next leader is told of.
+    const bool ends_work = std::holds_alternative<event::Stop>(event) ||
+                           std::holds_alternative<event::OperationDone>(event);
+    if (!stopped_.ok() && !ends_work) return;
     if (!Feed(std::move(event))) return;
   }
   Deliver(lane);
@@ -130,7 +152,7 @@ void LeaderHost::Handle(Event event, Lane lane) {
 bool LeaderHost::Feed(Event event) {
   Delivery delivery{leader_.Handle(std::move(event), executor_.Now())};
   const Effects& effects = delivery.effects;
-  if (is_stopping_) may_be_idle_.NotifyAll();
+  if (!stopped_.ok()) may_be_idle_.NotifyAll();
 
   // A timer that comes too early does no harm, so most events leave it as it is.
   wake_at_ = effects.wake_at;
@@ -181,7 +203,7 @@ bool LeaderHost::TakeDelivery(bool has_time, Delivery& delivery) {
   const absl::MutexLock lock(&mu_);
   if (undelivered_.empty()) {
     is_delivering_ = false;
-    if (is_stopping_) may_be_idle_.NotifyAll();
+    if (!stopped_.ok()) may_be_idle_.NotifyAll();
     return false;
   }
   if (!has_time) {

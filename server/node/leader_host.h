@@ -21,16 +21,19 @@ class LeaderHost {
   // Reads the data folder. Await Stop before destroying it.
   static absl::StatusOr<std::unique_ptr<LeaderHost>> Create(const peer::Hello& self,
                                                             const ClusterMap& map, uint64_t seed,
+                                                            std::optional<RecordTail> recent,
                                                             Shard& shard, TaskGroup& tasks);
   // Begins to recover the jobs that it has found.
   void Start();
-  // Ends all waits, and waits until the leader is idle.
-  Task<> Stop();
+  // Ends all waits, and waits until the leader is idle. Later requests fail with `cause`. Returns
+  // what the next leader must be told.
+  Task<std::optional<RecordTail>> Stop(absl::Status cause);
 
   // For one of requests.h.
   template <class Request>
   Task<absl::StatusOr<typename Request::Answer>> Ask(Request request, const Call& call) {
     std::any answer = co_await AskAny(request, call);
+    if (!answer.has_value()) co_return stopped();
     co_return std::any_cast<absl::StatusOr<typename Request::Answer>>(std::move(answer));
   }
   // For an event that gets no answer. No lock may be held. `lane` is the caller's.
@@ -70,6 +73,8 @@ class LeaderHost {
 
   LeaderHost(Leader::Options options, event::Start start, Shard& shard, TaskGroup& tasks);
 
+  absl::Status stopped() const;
+  // Empty after Stop.
   Task<std::any> AskAny(request::Any request, const Call& call);
   // Returns whether the caller must call Deliver.
   bool Feed(Event event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -79,6 +84,7 @@ class LeaderHost {
   bool TakeDelivery(bool has_time, Delivery& delivery);
   // Adds the replies that wait for a mark to `unmarked`.
   void CarryOut(Delivery& delivery, Replies& unmarked);
+  Task<absl::Status> Mirror(const std::string& job, const Call& call);
   Task<> RunTimer(const Call& call);
 
   Shard& shard_;
@@ -100,7 +106,7 @@ class LeaderHost {
   absl::Time timer_set_for_ ABSL_GUARDED_BY(mu_) = absl::InfiniteFuture();
   Canceller follower_away_ ABSL_GUARDED_BY(mu_);
   bool all_are_connected_ ABSL_GUARDED_BY(mu_) = true;
-  bool is_stopping_ ABSL_GUARDED_BY(mu_) = false;
+  absl::Status stopped_ ABSL_GUARDED_BY(mu_);
   Signal wakes_earlier_;
   Signal may_be_idle_;
 

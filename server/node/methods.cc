@@ -27,13 +27,13 @@ enum class Duration {
 
 // For a method that the leader answers by itself.
 template <class Request, Duration kDuration = Duration::kShort>
-Task<absl::Status> AskLeader(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> AskLeader(Replica& replica, ServerStream& stream, const Call& call) {
   typename Request::Message message;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
   if constexpr (requires { NeedsWriteAccess(message); }) {
     if (NeedsWriteAccess(message)) PARAMD_CO_RETURN_IF_ERROR(stream.CheckMayWrite());
   }
-  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, node.RequireLeader());
+  PARAMD_CO_ASSIGN_OR_RETURN(LeaderHost * leader, replica.RequireLeader());
   const Call waiting = kDuration == Duration::kUnbounded ? call.Unbounded() : call;
   const Request request{&message};
   PARAMD_CO_ASSIGN_OR_RETURN(const auto response, co_await leader->Ask(request, waiting));
@@ -43,27 +43,41 @@ Task<absl::Status> AskLeader(Node& node, ServerStream& stream, const Call& call)
 Task<absl::Status> ServeGetCluster(Node& node, ServerStream& stream, const Call& call) {
   v1::GetClusterRequest message;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
-  if (message.wait_until_formed() && node.leader() != nullptr) {
-    const request::AwaitFormed await;
-    PARAMD_CO_RETURN_IF_ERROR((co_await node.leader()->Ask(await, call)).status());
-  }
-  co_return co_await stream.Send(node.DescribeCluster(), Stream::Flush::kWithStatus);
-}
-
-Task<absl::Status> ServeListJobs(Node& node, ServerStream& stream, const Call& /*call*/) {
-  v1::ListJobsRequest request;
-  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
-  PARAMD_CO_RETURN_IF_ERROR(node.RequireLeader().status());
-  v1::ListJobsResponse response;
-  for (std::string& name : node.JobNames()) response.add_jobs(std::move(name));
+  PARAMD_CO_ASSIGN_OR_RETURN(const v1::GetClusterResponse response,
+                             co_await node.GetCluster(message, call));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServeDescribeJob(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeResize(Node& node, ServerStream& stream, const Call& /*call*/) {
+  v1::ResizeRequest message;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
+  v1::ResizeResponse response;
+  PARAMD_CO_ASSIGN_OR_RETURN(*response.mutable_map(), co_await node.Resize(message.nodes()));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeDrain(Node& node, ServerStream& stream, const Call& /*call*/) {
+  v1::DrainRequest message;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, message));
+  v1::DrainResponse response;
+  PARAMD_CO_ASSIGN_OR_RETURN(*response.mutable_map(), co_await node.Drain(message.address()));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeListJobs(Replica& replica, ServerStream& stream, const Call& /*call*/) {
+  v1::ListJobsRequest request;
+  PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
+  PARAMD_CO_RETURN_IF_ERROR(replica.RequireLeader().status());
+  v1::ListJobsResponse response;
+  for (std::string& name : replica.JobNames()) response.add_jobs(std::move(name));
+  co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
+}
+
+Task<absl::Status> ServeDescribeJob(Replica& replica, ServerStream& stream, const Call& call) {
   v1::DescribeJobRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   v1::DescribeJobResponse response;
-  PARAMD_CO_RETURN_IF_ERROR(co_await node.DescribeJob(request, call, response));
+  PARAMD_CO_RETURN_IF_ERROR(co_await replica.DescribeJob(request, call, response));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
@@ -72,7 +86,9 @@ constexpr Method::Access kWrite = Method::Access::kWrite;
 constexpr bool kCarriesWeights = true;
 
 constexpr Method kParameterMethods[] = {
-    {"GetCluster", kRead, ServeGetCluster},
+    {.name = "GetCluster", .access = kRead, .node_handler = ServeGetCluster},
+    {.name = "Resize", .access = kWrite, .node_handler = ServeResize},
+    {.name = "Drain", .access = kWrite, .node_handler = ServeDrain},
     {"OpenJob", kRead, AskLeader<request::OpenJob>},
     {"RenewLease", kRead, AskLeader<request::RenewLease>},
     {"CloseWorker", kRead, AskLeader<request::CloseWorker>},
@@ -114,6 +130,15 @@ constexpr Method kParameterMethods[] = {
 constexpr Method kPeerMethods[] = {{"Follow", kWrite, ServeFollow}};
 
 }  // namespace
+
+Task<absl::Status> ServeMethod(Node& node, const Method& method, std::optional<int> partition,
+                               ServerStream& stream, const Call& call) {
+  if (method.handler == nullptr) co_return co_await method.node_handler(node, stream, call);
+  PARAMD_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Replica> replica, node.Route(partition));
+  if (!replica->map().is_mapped()) co_return co_await method.handler(*replica, stream, call);
+  const Call in_view = call.Unless(replica->stopped());
+  co_return co_await method.handler(*replica, stream, in_view);
+}
 
 std::span<const Method> ParameterMethods() { return kParameterMethods; }
 

@@ -117,48 +117,74 @@ Lane LaneOf(const operation::Any& operation) {
   return std::holds_alternative<operation::SurveyOwnLog>(operation) ? Lane::kBulk : Lane::kFiles;
 }
 
+std::any Perform(const operation::Any& operation, const DataFolder* folder) {
+  const auto perform = [folder]<class Operation>(const Operation& op) -> std::any {
+    std::optional<typename Operation::Result> result;
+    const absl::Status thrown = Contained([&] {
+      result.emplace(Performer(folder)(op));
+      return absl::OkStatus();
+    });
+    if (!result) result.emplace(thrown);
+    return *std::move(result);
+  };
+  return std::visit(perform, operation);
+}
+
+std::any FailureOf(const operation::Any& operation, const absl::Status& error) {
+  const auto fail = [&]<class Operation>(const Operation& /*op*/) -> std::any {
+    return typename Operation::Result(error);
+  };
+  return std::visit(fail, operation);
+}
+
+// A note that outlasts its files does no harm, and goes with the next change.
+bool NeedsMirror(const operation::Any& operation, const std::any& result) {
+  if (std::holds_alternative<operation::ForgetDiscarded>(operation)) return false;
+  if (!std::holds_alternative<operation::DiscardUnfinished>(operation)) return true;
+  const auto& tidy = std::any_cast<const operation::DiscardUnfinished::Result&>(result);
+  return !tidy.ok() || !tidy->checkpoints().empty();
+}
+
 }  // namespace
 
 void OperationRunner::Start(Effects::Operation operation) {
   const std::string* job = JobChangedBy(operation.body);
   if (job == nullptr) {
     const Lane lane = LaneOf(operation.body);
-    return tasks_.Run(lane, [this, operation = std::move(operation)] { Run(operation); });
+    return tasks_.Run(lane, [this, operation = std::move(operation)] {
+      done_({operation.id, Perform(operation.body, folder_)});
+    });
   }
   const absl::MutexLock lock(&mu_);
   std::deque<Effects::Operation>& queue = queues_[*job];
-  if (queue.empty()) tasks_.Run(Lane::kFiles, [this, name = *job] { RunFirstOf(name); });
+  if (queue.empty()) StartFirstOf(*job);
   queue.push_back(std::move(operation));
 }
 
-void OperationRunner::RunFirstOf(const std::string& job) {
+void OperationRunner::StartFirstOf(const std::string& job) {
+  tasks_.Spawn(Lane::kFiles, [this, job](const Call& call) { return RunFirstOf(job, call); });
+}
+
+Task<> OperationRunner::RunFirstOf(const std::string& job, const Call& call) {
   Effects::Operation first;
   {
     const absl::MutexLock lock(&mu_);
     first = std::move(queues_.at(job).front());
   }
-  Run(first);
+  std::any result = Perform(first.body, folder_);
+  if (mirror_ != nullptr && NeedsMirror(first.body, result)) {
+    const absl::Status mirrored = co_await CatchErrors(mirror_(job, call));
+    if (!mirrored.ok()) result = FailureOf(first.body, mirrored);
+  }
+  done_({first.id, std::move(result)});
   const absl::MutexLock lock(&mu_);
   std::deque<Effects::Operation>& queue = queues_.at(job);
   queue.pop_front();
   if (queue.empty()) {
     queues_.erase(job);
   } else {
-    tasks_.Run(Lane::kFiles, [this, job] { RunFirstOf(job); });
+    StartFirstOf(job);
   }
-}
-
-void OperationRunner::Run(const Effects::Operation& operation) const {
-  const auto perform = [this]<class Operation>(const Operation& op) -> std::any {
-    std::optional<typename Operation::Result> result;
-    const absl::Status thrown = Contained([&] {
-      result.emplace(Performer(folder_)(op));
-      return absl::OkStatus();
-    });
-    if (!result) result.emplace(thrown);
-    return *std::move(result);
-  };
-  done_({operation.id, std::visit(perform, operation.body)});
 }
 
 }  // namespace paramd::server

@@ -14,19 +14,19 @@ int64_t CountOf(const Request& request) {
 
 // Waits for the request, and then for the records that its cursor asks for.
 template <class Request>
-Task<absl::StatusOr<std::shared_ptr<ShardJob>>> AwaitJob(Node& node, Stream& stream,
+Task<absl::StatusOr<std::shared_ptr<ShardJob>>> AwaitJob(Replica& replica, Stream& stream,
                                                          Request& request, const Call& call) {
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
-  PARAMD_CO_ASSIGN_OR_RETURN(auto job, node.shard().Find(request.job(), request.cursor()));
+  PARAMD_CO_ASSIGN_OR_RETURN(auto job, replica.shard().Find(request.job(), request.cursor()));
   PARAMD_CO_RETURN_IF_ERROR(co_await job->AwaitReceived(request.cursor().position(), call));
   co_return job;
 }
 
 }  // namespace
 
-Task<absl::Status> ServeGetLearningRate(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeGetLearningRate(Replica& replica, ServerStream& stream, const Call& call) {
   v1::GetLearningRateRequest request;
-  PARAMD_CO_ASSIGN_OR_RETURN(const auto job, co_await AwaitJob(node, stream, request, call));
+  PARAMD_CO_ASSIGN_OR_RETURN(const auto job, co_await AwaitJob(replica, stream, request, call));
   RateQuery query{.count = CountOf(request), .group = request.group()};
   if (request.has_step()) query.first_step = request.step();
   if (query.count > kManySteps) co_await call.executor().SwitchTo(Lane::kApply);
@@ -35,9 +35,10 @@ Task<absl::Status> ServeGetLearningRate(Node& node, ServerStream& stream, const 
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServeWatchLearningRate(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeWatchLearningRate(Replica& replica, ServerStream& stream,
+                                          const Call& call) {
   v1::WatchLearningRateRequest request;
-  PARAMD_CO_ASSIGN_OR_RETURN(const auto job, co_await AwaitJob(node, stream, request, call));
+  PARAMD_CO_ASSIGN_OR_RETURN(const auto job, co_await AwaitJob(replica, stream, request, call));
   const Call unbounded = call.Unbounded();
   v1::WatchLearningRateResponse response;
   for (int64_t version = 0;;) {
@@ -48,7 +49,8 @@ Task<absl::Status> ServeWatchLearningRate(Node& node, ServerStream& stream, cons
   }
 }
 
-Task<absl::Status> ServePreviewSchedule(Node& /*node*/, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServePreviewSchedule(Replica& /*replica*/, ServerStream& stream,
+                                        const Call& call) {
   v1::PreviewScheduleRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   if (CountOf(request) > kManySteps || request.metrics_size() > kManySteps) {

@@ -6,18 +6,18 @@
 
 namespace paramd::server {
 
-Task<absl::Status> SendWeights(Node& node, Stream& stream, WeightSource& source,
+Task<absl::Status> SendWeights(Replica& replica, Stream& stream, WeightSource& source,
                                const WeightMessages& messages) {
   // When a step of many workers closes they all read at once, so each gets a block at a time.
   constexpr int kFewSenders = 8;
-  std::atomic<int>& senders = node.weight_senders();
+  std::atomic<int>& senders = replica.weight_senders();
   ++senders;
   const absl::Cleanup done = [&senders] { --senders; };
 
   for (const google::protobuf::Message* fields = &messages.first;; fields = &messages.rest) {
     const size_t bytes = senders <= kFewSenders ? kChunkBytes : kBlockElements * sizeof(float);
     if (source.rows && source.rows->may_use_disk())
-      co_await node.shard().resources().executor.SwitchTo(Lane::kRows);
+      co_await replica.shard().resources().executor.SwitchTo(Lane::kRows);
     MessageWriter message = stream.NewMessage();
     if (source.tensors) source.tensors->Read(bytes, message);
     if (source.rows && (!source.tensors || source.tensors->done()))

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "server/node/node.h"
+#include "server/node/replica.h"
 #include "server/node/stream.h"
 #include "server/shard/reads.h"
 #include "server/shard/row_reader.h"
@@ -29,7 +29,7 @@ struct WeightMessages {
 };
 
 // Sends all that `source` gives, in at least one message.
-Task<absl::Status> SendWeights(Node& node, Stream& stream, WeightSource& source,
+Task<absl::Status> SendWeights(Replica& replica, Stream& stream, WeightSource& source,
                                const WeightMessages& messages);
 
 }  // namespace paramd::server

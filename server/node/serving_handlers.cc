@@ -22,11 +22,11 @@ bool WantsAverage(const Request& request) {
 
 // Waits for the request, and then for a step that its cursor allows.
 template <class Request>
-Task<absl::StatusOr<SharedStep>> AwaitServed(Node& node, Stream& stream, Request& request,
+Task<absl::StatusOr<SharedStep>> AwaitServed(Replica& replica, Stream& stream, Request& request,
                                              const Call& call) {
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
-  if (WantsAverage(request)) co_return node.served()->Refuse("hold weight averages");
-  co_return co_await node.served()->AwaitStep(request.job(), request.cursor(), call);
+  if (WantsAverage(request)) co_return replica.served()->Refuse("hold weight averages");
+  co_return co_await replica.served()->AwaitStep(request.job(), request.cursor(), call);
 }
 
 template <class Response>
@@ -46,29 +46,29 @@ Task<absl::Status> ReadServedRows(const ServedStep& step, ServedLookup& lookup, 
   co_return status;
 }
 
-Task<absl::Status> FollowerGetCluster(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerGetCluster(Replica& replica, ServerStream& stream, const Call& call) {
   v1::GetClusterRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   if (request.wait_until_formed()) {
-    PARAMD_CO_RETURN_IF_ERROR(co_await node.served()->AwaitFormed(call));
+    PARAMD_CO_RETURN_IF_ERROR(co_await replica.served()->AwaitFormed(call));
   }
-  co_return co_await stream.Send(node.DescribeCluster(), Stream::Flush::kWithStatus);
+  co_return co_await stream.Send(replica.DescribeCluster(), Stream::Flush::kWithStatus);
 }
 
 // Whoever opens a job is an observer, of whom the follower keeps no record.
-Task<absl::Status> FollowerOpenJob(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerOpenJob(Replica& replica, ServerStream& stream, const Call& call) {
   constexpr double kLeaseSeconds = 10;
   v1::OpenJobRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   if (request.has_spec() || request.has_from_checkpoint() || request.resize() ||
       request.if_exists() > v1::IF_EXISTS_RESUME) {
-    co_return node.served()->Refuse("create or configure jobs, but opens them by name alone");
+    co_return replica.served()->Refuse("create or configure jobs, but opens them by name alone");
   }
   v1::OpenJobResponse response;
   {
     const v1::Cursor any;
     PARAMD_CO_ASSIGN_OR_RETURN(const SharedStep step,
-                               co_await node.served()->AwaitStep(request.job(), any, call));
+                               co_await replica.served()->AwaitStep(request.job(), any, call));
     *response.mutable_cursor() = step->cursor();
     *response.mutable_layout() = step->model->layout.message();
     response.set_step(step->step);
@@ -82,30 +82,31 @@ Task<absl::Status> FollowerOpenJob(Node& node, ServerStream& stream, const Call&
 }
 
 template <class Request, class Response>
-Task<absl::Status> FollowerAgree(Node& /*node*/, ServerStream& stream, const Call& /*call*/) {
+Task<absl::Status> FollowerAgree(Replica& /*replica*/, ServerStream& stream, const Call& /*call*/) {
   Request request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   const Response response;
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> FollowerListJobs(Node& node, ServerStream& stream, const Call& /*call*/) {
+Task<absl::Status> FollowerListJobs(Replica& replica, ServerStream& stream, const Call& /*call*/) {
   v1::ListJobsRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
-  PARAMD_CO_RETURN_IF_ERROR(node.served()->CheckListed());
+  PARAMD_CO_RETURN_IF_ERROR(replica.served()->CheckListed());
   v1::ListJobsResponse response;
-  for (std::string& name : node.JobNames()) response.add_jobs(std::move(name));
+  for (std::string& name : replica.JobNames()) response.add_jobs(std::move(name));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> FollowerGetLearningRate(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerGetLearningRate(Replica& replica, ServerStream& stream,
+                                           const Call& call) {
   v1::GetLearningRateRequest request;
   v1::GetLearningRateResponse response;
   {
     PARAMD_CO_ASSIGN_OR_RETURN(const SharedStep step,
-                               co_await AwaitServed(node, stream, request, call));
+                               co_await AwaitServed(replica, stream, request, call));
     if (request.has_step() || (request.count() != 0 && request.count() != 1)) {
-      co_return node.served()->Refuse("know the rates of other steps than its own");
+      co_return replica.served()->Refuse("know the rates of other steps than its own");
     }
     v1::Rates& rates = *response.mutable_rates() = step->rates;
     if (!request.group().empty()) {
@@ -117,25 +118,26 @@ Task<absl::Status> FollowerGetLearningRate(Node& node, ServerStream& stream, con
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> FollowerWatchLearningRate(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerWatchLearningRate(Replica& replica, ServerStream& stream,
+                                             const Call& call) {
   v1::WatchLearningRateRequest request;
-  PARAMD_CO_RETURN_IF_ERROR((co_await AwaitServed(node, stream, request, call)).status());
+  PARAMD_CO_RETURN_IF_ERROR((co_await AwaitServed(replica, stream, request, call)).status());
   const Call unbounded = call.Unbounded();
   v1::WatchLearningRateResponse response;
   while (true) {
-    PARAMD_CO_ASSIGN_OR_RETURN(v1::Rates rates, co_await node.served()->AwaitNewRates(
+    PARAMD_CO_ASSIGN_OR_RETURN(v1::Rates rates, co_await replica.served()->AwaitNewRates(
                                                     request, response.rates(), unbounded));
     *response.mutable_rates() = std::move(rates);
     PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(response));
   }
 }
 
-Task<absl::Status> FollowerPull(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerPull(Replica& replica, ServerStream& stream, const Call& call) {
   v1::PullRequest request;
   v1::PullResponse response;
   {
     PARAMD_CO_ASSIGN_OR_RETURN(const SharedStep step,
-                               co_await AwaitServed(node, stream, request, call));
+                               co_await AwaitServed(replica, stream, request, call));
     response = NamingStep<v1::PullResponse>(*step);
     PARAMD_CO_ASSIGN_OR_RETURN(WeightReader reader,
                                WeightReader::Open(request.selection(), step->model));
@@ -145,28 +147,29 @@ Task<absl::Status> FollowerPull(Node& node, ServerStream& stream, const Call& ca
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> FollowerPullStream(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerPullStream(Replica& replica, ServerStream& stream, const Call& call) {
   v1::PullStreamRequest request;
-  PARAMD_CO_ASSIGN_OR_RETURN(SharedStep step, co_await AwaitServed(node, stream, request, call));
-  const ServedJobs::LongRead read(*node.served(), request.job(), *step, [&] { stream.Cancel(); });
+  PARAMD_CO_ASSIGN_OR_RETURN(SharedStep step, co_await AwaitServed(replica, stream, request, call));
+  const ServedJobs::LongRead read(*replica.served(), request.job(), *step,
+                                  [&] { stream.Cancel(); });
   const auto fields = NamingStep<v1::PullStreamResponse>(*step);
   WeightSource source;
   PARAMD_CO_ASSIGN_OR_RETURN(source.tensors, WeightReader::Open(request.selection(), step->model));
   // Its tensors never change, so later steps may go into the tables meanwhile.
   step.reset();
   const WeightMessages messages{v1::PullStreamResponse::kWeightsFieldNumber, fields, fields};
-  co_return co_await SendWeights(node, stream, source, messages);
+  co_return co_await SendWeights(replica, stream, source, messages);
 }
 
-Task<absl::Status> FollowerLookup(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerLookup(Replica& replica, ServerStream& stream, const Call& call) {
   v1::LookupRequest request;
   MessageWriter response;
   {
     PARAMD_CO_ASSIGN_OR_RETURN(const SharedStep step,
-                               co_await AwaitServed(node, stream, request, call));
+                               co_await AwaitServed(replica, stream, request, call));
     PARAMD_CO_ASSIGN_OR_RETURN(
         ServedLookup lookup,
-        ServedLookup::Open(step, request.tables(), request.type(), IndexOf(node.id())));
+        ServedLookup::Open(step, request.tables(), request.type(), IndexOf(replica.id())));
     PARAMD_CO_RETURN_IF_ERROR(lookup.CheckFitsOneReply());
     PARAMD_CO_RETURN_IF_ERROR(co_await ReadServedRows(
         *step, lookup, kMaxReplyBytes, v1::LookupResponse::kTablesFieldNumber, response, call));
@@ -175,15 +178,16 @@ Task<absl::Status> FollowerLookup(Node& node, ServerStream& stream, const Call& 
   co_return co_await stream.Write(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> FollowerLookupStream(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerLookupStream(Replica& replica, ServerStream& stream, const Call& call) {
   v1::LookupStreamRequest request;
   PARAMD_CO_ASSIGN_OR_RETURN(const SharedStep step,
-                             co_await AwaitServed(node, stream, request, call));
-  const ServedJobs::LongRead read(*node.served(), request.job(), *step, [&] { stream.Cancel(); });
+                             co_await AwaitServed(replica, stream, request, call));
+  const ServedJobs::LongRead read(*replica.served(), request.job(), *step,
+                                  [&] { stream.Cancel(); });
   const auto fields = NamingStep<v1::LookupStreamResponse>(*step);
   PARAMD_CO_ASSIGN_OR_RETURN(
       ServedLookup lookup,
-      ServedLookup::Open(step, request.tables(), request.type(), IndexOf(node.id())));
+      ServedLookup::Open(step, request.tables(), request.type(), IndexOf(replica.id())));
   while (true) {
     MessageWriter message = stream.NewMessage();
     PARAMD_CO_RETURN_IF_ERROR(co_await ReadServedRows(
@@ -195,11 +199,12 @@ Task<absl::Status> FollowerLookupStream(Node& node, ServerStream& stream, const 
   }
 }
 
-Task<absl::Status> FollowerScanRows(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> FollowerScanRows(Replica& replica, ServerStream& stream, const Call& call) {
   v1::ScanRowsRequest request;
   PARAMD_CO_ASSIGN_OR_RETURN(const SharedStep step,
-                             co_await AwaitServed(node, stream, request, call));
-  const ServedJobs::LongRead read(*node.served(), request.job(), *step, [&] { stream.Cancel(); });
+                             co_await AwaitServed(replica, stream, request, call));
+  const ServedJobs::LongRead read(*replica.served(), request.job(), *step,
+                                  [&] { stream.Cancel(); });
   co_await call.executor().SwitchTo(Lane::kApply);
   PARAMD_CO_ASSIGN_OR_RETURN(ServedScan scan, ServedScan::Open(step, request));
   while (true) {
@@ -212,39 +217,43 @@ Task<absl::Status> FollowerScanRows(Node& node, ServerStream& stream, const Call
   }
 }
 
-Task<absl::Status> FollowerRefuse(Node& node, ServerStream& /*stream*/, const Call& /*call*/) {
-  co_return node.served()->Refuse("take this call");
+Task<absl::Status> FollowerRefuse(Replica& replica, ServerStream& /*stream*/,
+                                  const Call& /*call*/) {
+  co_return replica.served()->Refuse("take this call");
 }
 
 // Waits for a request from shard 0 of a follower.
-Task<absl::StatusOr<ServedJobs*>> AwaitShardZero(Node& node, Stream& stream,
+Task<absl::StatusOr<ServedJobs*>> AwaitShardZero(Replica& replica, Stream& stream,
                                                  google::protobuf::Message& request) {
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
-  if (node.served() == nullptr) co_return Forbidden("this shard was started without --follow");
-  if (node.id() == node.map().leader()) co_return Forbidden("this is shard 0 too");
-  co_return node.served();
+  if (replica.served() == nullptr) co_return Forbidden("this shard was started without --follow");
+  if (replica.id() == replica.map().leader()) co_return Forbidden("this is shard 0 too");
+  co_return replica.served();
 }
 
-Task<absl::Status> ServeRoll(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeRoll(Replica& replica, ServerStream& stream, const Call& call) {
   serving::RollRequest request;
-  PARAMD_CO_ASSIGN_OR_RETURN(ServedJobs * served, co_await AwaitShardZero(node, stream, request));
+  PARAMD_CO_ASSIGN_OR_RETURN(ServedJobs * served,
+                             co_await AwaitShardZero(replica, stream, request));
   // It may free a job.
   co_await call.executor().SwitchTo(Lane::kApply);
   PARAMD_CO_ASSIGN_OR_RETURN(const serving::RollResponse response, served->Roll(request));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServeStage(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeStage(Replica& replica, ServerStream& stream, const Call& call) {
   serving::StageRequest request;
-  PARAMD_CO_ASSIGN_OR_RETURN(ServedJobs * served, co_await AwaitShardZero(node, stream, request));
+  PARAMD_CO_ASSIGN_OR_RETURN(ServedJobs * served,
+                             co_await AwaitShardZero(replica, stream, request));
   co_await call.executor().SwitchTo(Lane::kBulk);
   PARAMD_CO_ASSIGN_OR_RETURN(const serving::StageResponse response, served->Stage(request, call));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServePublish(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServePublish(Replica& replica, ServerStream& stream, const Call& call) {
   serving::PublishRequest request;
-  PARAMD_CO_ASSIGN_OR_RETURN(ServedJobs * served, co_await AwaitShardZero(node, stream, request));
+  PARAMD_CO_ASSIGN_OR_RETURN(ServedJobs * served,
+                             co_await AwaitShardZero(replica, stream, request));
   served->Publish(request.job(), request.next(),
                   call.executor().Now() - absl::Seconds(request.lag_seconds()));
   const serving::PublishResponse response;
@@ -279,8 +288,8 @@ constexpr Method kServingMethods[] = {{"Roll", Method::Access::kWrite, ServeRoll
 
 }  // namespace
 
-std::span<const Method> ParameterMethodsOf(const Node& node) {
-  if (node.served() == nullptr) return ParameterMethods();
+std::span<const Method> ParameterMethodsOf(Node& node) {
+  if (node.shard() < 0 || node.replicas().front()->served() == nullptr) return ParameterMethods();
   static const std::vector<Method> of_follower = MakeFollowerMethods();
   return of_follower;
 }

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <optional>
+#include <string>
+#include <string_view>
+
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/wire/wire_message.h"
@@ -54,14 +58,26 @@ class ServerStream : public Stream {
   virtual void AllowSilence() = 0;
 };
 
-// How a follower reaches the leader. Thread-safe.
-class LeaderDialer {
+// How a node reaches the others. Thread-safe.
+class PeerDialer {
  public:
-  virtual ~LeaderDialer() = default;
+  struct Target {
+    std::string address;
+    // Of PeerService or NodeService.
+    std::string_view method;
+    std::optional<int> partition = std::nullopt;
+    // Then it does not share a connection with calls that must be quick.
+    bool is_bulky = false;
+  };
 
-  // Calls PeerService.Follow once, and ends that call when talk() has returned. The result is
-  // talk()'s error, or else the call's.
-  virtual Task<absl::Status> Follow(absl::FunctionRef<Task<absl::Status>(Stream&)> talk) = 0;
+  virtual ~PeerDialer() = default;
+
+  // No call leaves before the node's own port is open.
+  virtual Task<absl::Status> AwaitListening(const Call& call) = 0;
+  // Makes one call, and ends it when talk() has returned. The result is talk()'s error, or else the
+  // call's.
+  virtual Task<absl::Status> Dial(const Target& target,
+                                  absl::FunctionRef<Task<absl::Status>(Stream&)> talk) = 0;
 };
 
 }  // namespace paramd::server

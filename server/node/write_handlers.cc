@@ -11,16 +11,16 @@ namespace {
 // One call of Write.
 class WriteCall {
  public:
-  WriteCall(Node& node, Stream& stream, const Call& call)
-      : node_(node), stream_(stream), call_(call), session_(node) {}
+  WriteCall(Replica& replica, Stream& stream, const Call& call)
+      : replica_(replica), stream_(stream), call_(call), session_(replica) {}
 
   Task<absl::Status> Run() {
     v1::WriteResponse response;
     const absl::Status status = co_await Apply(*response.mutable_result());
     // A client calls off all parts of a push when one is refused, and only that one counts.
     if (!session_.header().has_assign() && (status.ok() || call_.interruption().ok())) {
-      node_.traffic().CountPush(status,
-                                leads() ? response.result() : v1::WriteResult::default_instance());
+      replica_.traffic().CountPush(
+          status, leads() ? response.result() : v1::WriteResult::default_instance());
     }
     PARAMD_CO_RETURN_IF_ERROR(status);
     if (session_.weights().done()) {
@@ -30,7 +30,7 @@ class WriteCall {
   }
 
  private:
-  bool leads() const { return node_.leader() != nullptr; }
+  bool leads() const { return replica_.leader() != nullptr; }
 
   Task<absl::Status> Apply(v1::WriteResult& result) {
     v1::Commit commit;
@@ -55,7 +55,7 @@ class WriteCall {
   Task<absl::Status> SendWeightsWith(const v1::WriteResponse& first, Stream::Flush flush) {
     const WeightMessages messages{v1::WriteResponse::kWeightsFieldNumber, first,
                                   v1::WriteResponse::default_instance(), flush};
-    co_return co_await SendWeights(node_, stream_, session_.weights(), messages);
+    co_return co_await SendWeights(replica_, stream_, session_.weights(), messages);
   }
 
   // If the caller has gone, the wait that follows notices.
@@ -97,7 +97,7 @@ class WriteCall {
       PARAMD_CO_ASSIGN_OR_RETURN(has_more, co_await stream_.Read(request, &message, max_pause));
     }
 
-    if (commits && !leads()) co_return node_.RequireLeader().status();
+    if (commits && !leads()) co_return replica_.RequireLeader().status();
     PARAMD_CO_ASSIGN_OR_RETURN(*response.mutable_staged(), co_await session_.Stage());
     if (!leads()) {
       // In this order, so that an error before `staged` means that the write cannot commit.
@@ -110,7 +110,7 @@ class WriteCall {
     co_return absl::OkStatus();
   }
 
-  Node& node_;
+  Replica& replica_;
   Stream& stream_;
   const Call& call_;
   WriteSession session_;
@@ -119,10 +119,11 @@ class WriteCall {
 // Takes a write that has arrived in one message up to its result. `header` has its options, and
 // `commit_call` bounds all but the wait for memory.
 template <class Request>
-Task<absl::StatusOr<v1::WriteResult>> WriteWhole(Node& node, const Request& request,
+Task<absl::StatusOr<v1::WriteResult>> WriteWhole(Replica& replica, const Request& request,
                                                  v1::WriteHeader header, const Call& call,
                                                  const Call& commit_call, WriteSession& session) {
-  if (const int shards = node.map().partition_count(); shards > 1) {
+  if (replica.map().is_mapped()) co_return Forbidden("the cluster has a map, so use Write");
+  if (const int shards = replica.map().partition_count(); shards > 1) {
     co_return Forbidden("the cluster has %d shards, so use Write, which reaches them all", shards);
   }
   header.set_job(request.job());
@@ -153,12 +154,12 @@ Task<absl::StatusOr<v1::WriteResult>> WriteWhole(Node& node, const Request& requ
 
 }  // namespace
 
-Task<absl::Status> ServeWrite(Node& node, ServerStream& stream, const Call& call) {
-  WriteCall write(node, stream, call);
+Task<absl::Status> ServeWrite(Replica& replica, ServerStream& stream, const Call& call) {
+  WriteCall write(replica, stream, call);
   co_return co_await write.Run();
 }
 
-Task<absl::Status> ServePush(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServePush(Replica& replica, ServerStream& stream, const Call& call) {
   v1::PushRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   v1::WriteHeader header;
@@ -166,12 +167,12 @@ Task<absl::Status> ServePush(Node& node, ServerStream& stream, const Call& call)
   *header.mutable_seen() = request.seen();
   if (request.has_pull()) *header.mutable_pull() = request.pull();
 
-  WriteSession session(node);
+  WriteSession session(replica);
   absl::StatusOr<v1::WriteResult> result =
-      co_await WriteWhole(node, request, std::move(header), call, call.Unbounded(), session);
+      co_await WriteWhole(replica, request, std::move(header), call, call.Unbounded(), session);
   v1::PushResponse response;
   if (result.ok()) *response.mutable_result() = std::move(*result);
-  node.traffic().CountPush(result.status(), response.result());
+  replica.traffic().CountPush(result.status(), response.result());
   PARAMD_CO_RETURN_IF_ERROR(result.status());
   if (std::optional<WeightReader>& tensors = session.weights().tensors) {
     tensors->Read(kMaxReplyBytes, *response.mutable_weights());
@@ -179,16 +180,16 @@ Task<absl::Status> ServePush(Node& node, ServerStream& stream, const Call& call)
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 
-Task<absl::Status> ServeAssign(Node& node, ServerStream& stream, const Call& call) {
+Task<absl::Status> ServeAssign(Replica& replica, ServerStream& stream, const Call& call) {
   v1::AssignRequest request;
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, request));
   v1::WriteHeader header;
   *header.mutable_assign() = request.options();
-  WriteSession session(node);
+  WriteSession session(replica);
   v1::AssignResponse response;
   PARAMD_CO_ASSIGN_OR_RETURN(
       *response.mutable_result(),
-      co_await WriteWhole(node, request, std::move(header), call, call, session));
+      co_await WriteWhole(replica, request, std::move(header), call, call, session));
   co_return co_await stream.Send(response, Stream::Flush::kWithStatus);
 }
 

@@ -1,7 +1,10 @@
 #include "server/node/write_session.h"
 
+#include <array>
+
 #include "common/base/hash.h"
 #include "common/base/text.h"
+#include "server/base/checksum.h"
 #include "server/config/buffer_changes.h"
 #include "server/leader/followers.h"
 #include "server/node/leader_host.h"
@@ -17,6 +20,26 @@ constexpr char kOutcome[] = "the write to be applied; it may still be";
 
 absl::Status NotCommittedInTime() {
   return absl::UnavailableError("the write was not committed in time, and others need its memory");
+}
+
+uint64_t HashOf(ScatteredBytes data, uint64_t seed) {
+  std::vector<std::string_view> runs;
+  data.Read(data.size(), [&](std::string_view run) { runs.push_back(run); });
+  return QuickChecksum(runs, seed);
+}
+
+uint64_t HashOf(const TensorList& dense, const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
+                const MessageReader& message, uint64_t hash) {
+  for (const v1::Tensor& piece : dense) {
+    hash =
+        HashOf(message.DataOf(piece), MixText(hash + piece.offset() + piece.type(), piece.name()));
+  }
+  for (const v1::Rows& piece : sparse) {
+    const std::array<std::string_view, 4> fields = {piece.table(), piece.ids(), piece.updates(),
+                                                    piece.idle()};
+    hash = HashOf(message.DataOf(piece), QuickChecksum(fields, hash + piece.type()));
+  }
+  return hash;
 }
 
 }  // namespace
@@ -71,9 +94,24 @@ absl::Status WriteSession::PrepareLookup(std::shared_ptr<const Model> model) {
   return absl::OkStatus();
 }
 
+Task<absl::Status> WriteSession::CheckView(const Call& call) {
+  const int64_t view = replica_.map().view();
+  if (header_.view() == 0)
+    co_return Invalid("a write to a cluster with a map needs the map's `view`");
+  if (header_.view() != view) {
+    co_return absl::UnavailableError(
+        absl::StrFormat("the write is for view %d, but this is view %d", header_.view(), view));
+  }
+  const absl::Duration pause = shard_.learner_needs().WritePause();
+  if (pause == absl::ZeroDuration()) co_return absl::OkStatus();
+  co_return co_await call.Sleep(pause);
+}
+
 Task<absl::Status> WriteSession::Begin(v1::WriteHeader header, const Call& call, OnWait on_wait) {
   header_ = std::move(header);
-  const bool is_alone = shard_.resources().partition_count == 1;
+  const ClusterMap& map = replica_.map();
+  if (map.is_mapped()) PARAMD_CO_RETURN_IF_ERROR(co_await CheckView(call));
+  const bool is_alone = map.partition_count() == 1 && !map.is_mapped();
   if (header_.id().worker_id() == 0 && !is_alone) {
     co_return Invalid("a write to a cluster of several shards needs the worker id from OpenJob");
   }
@@ -82,7 +120,7 @@ Task<absl::Status> WriteSession::Begin(v1::WriteHeader header, const Call& call,
   }
   // On a follower too, where a commit could take a twin's part and leave this one waiting.
   if (header_.attempt() != 0) {
-    PARAMD_CO_ASSIGN_OR_RETURN(receipts_, node_.receipts().Claim(header_.attempt()));
+    PARAMD_CO_ASSIGN_OR_RETURN(receipts_, replica_.receipts().Claim(header_.attempt()));
   }
   const bool may_wait = is_alone || header_.wait_for_memory();
   PARAMD_CO_RETURN_IF_ERROR(co_await FindJob(may_wait, call, on_wait));
@@ -110,7 +148,8 @@ Task<absl::Status> WriteSession::Add(const TensorList& dense,
                                      const google::protobuf::RepeatedPtrField<v1::Rows>& sparse,
                                      MessageReader& message, const Call& call) {
   // The log must get the very bytes that were checked.
-  if (is_logged_ || !part_->reads_data_once()) message.CopySharedData();
+  if (is_logged_ || has_siblings_ || !part_->reads_data_once()) message.CopySharedData();
+  if (has_siblings_) write_.content = HashOf(dense, sparse, message, write_.content);
   if (logged_part_ == nullptr) co_return part_->Add(dense, sparse, message);
   const absl::Time began = Now();
   PARAMD_CO_RETURN_IF_ERROR(part_->Add(dense, sparse, message));
@@ -144,9 +183,11 @@ Task<absl::StatusOr<v1::Receipt>> WriteSession::Stage() {
   PARAMD_CO_ASSIGN_OR_RETURN(write_.part, job_->Stage(std::move(part_), std::move(logged_part_),
                                                       header_.id().worker_id(), outcome_));
   v1::Receipt receipt;
-  receipt.set_shard(shard_.resources().partition);
+  receipt.set_shard(job_->role().replica);
+  receipt.set_content(write_.content);
   receipt.set_part(write_.part);
-  receipt.set_seal(job_->identity().Seal(write_.digest, receipt.shard(), write_.part));
+  receipt.set_seal(
+      job_->identity().Seal(write_.digest ^ write_.content, receipt.shard(), write_.part));
   receipt.set_epoch(job_->identity().epoch);
   co_return receipt;
 }
@@ -158,7 +199,7 @@ void WriteSession::SendReceipt(const v1::Receipt& receipt) const {
 Task<absl::Status> WriteSession::AwaitReceipts(v1::Commit& commit, const Call& call) {
   const int count = commit.receipts_to_come();
   if (count == 0) co_return absl::OkStatus();
-  if (receipts_ == nullptr || count < 0 || count >= shard_.resources().partition_count) {
+  if (receipts_ == nullptr || count < 0 || count >= replica_.map().replica_count()) {
     co_return Invalid("`receipts_to_come` needs the header's `attempt`, and counts other shards");
   }
   const absl::Time began = Now();
@@ -192,8 +233,7 @@ Task<absl::StatusOr<bool>> WriteSession::AwaitOutcome(const Call& call, absl::Ti
 
 // Its step may wait for a follower, and then the writer should hear which.
 Task<absl::Status> WriteSession::AwaitOutcomeOnLeader(const Call& call) const {
-  if (shard_.resources().partition_count == 1)
-    co_return co_await outcome_->AwaitSet(call, kOutcome);
+  if (replica_.map().replica_count() == 1) co_return co_await outcome_->AwaitSet(call, kOutcome);
   PARAMD_CO_ASSIGN_OR_RETURN(const bool is_set,
                              co_await AwaitOutcome(call, Now() + Followers::kReconnectionGrace));
   if (is_set) co_return absl::OkStatus();

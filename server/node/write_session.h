@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "server/leader/requests.h"
-#include "server/node/node.h"
+#include "server/node/replica.h"
 #include "server/node/send_weights.h"
 
 namespace paramd::server {
@@ -21,7 +21,8 @@ class WriteSession {
  public:
   using OnWait = std::function<Task<>()>;
 
-  explicit WriteSession(Node& node) : node_(node), shard_(node.shard()), leader_(node.leader()) {}
+  explicit WriteSession(Replica& replica)
+      : replica_(replica), shard_(replica.shard()), leader_(replica.leader()) {}
   ~WriteSession();
   WriteSession(const WriteSession&) = delete;
   WriteSession& operator=(const WriteSession&) = delete;
@@ -58,13 +59,14 @@ class WriteSession {
   Task<absl::Status> FindJob(bool may_wait, const Call& call, const OnWait& on_wait);
   // For an assignment. If it declares buffers, `model` becomes one that has them in that form.
   absl::Status PrepareBuffers(std::shared_ptr<const Model>& model);
+  Task<absl::Status> CheckView(const Call& call);
   absl::Status PrepareLookup(std::shared_ptr<const Model> model);
   // False if `until` has come first.
   Task<absl::StatusOr<bool>> AwaitOutcome(const Call& call, absl::Time until) const;
   Task<absl::Status> AwaitOutcomeOnLeader(const Call& call) const;
   Task<absl::Status> AwaitOutcomeOnFollower(const Call& call) const;
 
-  Node& node_;
+  Replica& replica_;
   Shard& shard_;
   // Null on a follower.
   LeaderHost* const leader_;
@@ -79,6 +81,8 @@ class WriteSession {
   WeightSource weights_;
   // Null unless the header has an attempt.
   std::shared_ptr<ReceiptBox::Receipts> receipts_;
+  // Whether other replicas get the same data, which the leader then compares by hashes.
+  const bool has_siblings_ = replica_.map().HasSibling(replica_.id());
   bool is_logged_ = false;
   bool waits_for_other_workers_ = false;
   const std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();

@@ -22,6 +22,10 @@ EarlyChanges::EarlyChanges(const store::JobState& state) {
   }
 }
 
+EarlyChanges::EarlyChanges(const EarlyChanges& other) {
+  for (const Entry& entry : other.entries_) FindOrAdd(entry.fingerprints).writers = entry.writers;
+}
+
 void EarlyChanges::Add(const peer::Commit& commit, int64_t position) {
   if (commit.fingerprints().empty()) return;
   std::vector<Writer>& writers =

@@ -20,8 +20,9 @@ class EarlyChanges {
   };
 
   explicit EarlyChanges(const store::JobState& state);
-  EarlyChanges(const EarlyChanges&) = delete;
-  EarlyChanges& operator=(const EarlyChanges&) = delete;
+  EarlyChanges(const EarlyChanges& other);
+  EarlyChanges(EarlyChanges&&) = default;
+  EarlyChanges& operator=(EarlyChanges&&) = default;
 
   void Add(const peer::Commit& commit, int64_t position);
   void Save(store::JobState& state) const;

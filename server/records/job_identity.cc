@@ -6,8 +6,8 @@
 
 namespace paramd::server {
 
-uint64_t JobIdentity::Seal(uint64_t digest, int partition, int64_t part) const {
-  return Mix(Mix(Mix(secret ^ digest) + partition) + part) ^ Mix(secret);
+uint64_t JobIdentity::Seal(uint64_t digest, int replica, int64_t part) const {
+  return Mix(Mix(Mix(secret ^ digest) + replica) + part) ^ Mix(secret);
 }
 
 absl::Status NoSuchJob(const std::string& name, const v1::Cursor& cursor,
@@ -18,6 +18,11 @@ absl::Status NoSuchJob(const std::string& name, const v1::Cursor& cursor,
   return absl::NotFoundError(
       absl::StrCat("job ", Quote(name),
                    " is gone: it was deleted or replaced, or shard 0 restarted without its data"));
+}
+
+absl::Status BeingTakenOver(const std::string& name) {
+  return absl::UnavailableError(
+      absl::StrCat("job ", Quote(name), " pauses, because the cluster's map has changed"));
 }
 
 }  // namespace paramd::server

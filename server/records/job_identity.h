@@ -18,11 +18,14 @@ struct JobIdentity {
   uint64_t secret = 0;
 
   // What a shard puts on a receipt. With it, the leader knows that a part is staged without asking.
-  uint64_t Seal(uint64_t digest, int partition, int64_t part) const;
+  uint64_t Seal(uint64_t digest, int replica, int64_t part) const;
 };
 
 // The error for a job that is not there, or is not the one that the cursor means.
 absl::Status NoSuchJob(const std::string& name, const v1::Cursor& cursor,
                        const std::vector<std::string>& known);
+
+// The error for a job between two views.
+absl::Status BeingTakenOver(const std::string& name);
 
 }  // namespace paramd::server

@@ -91,16 +91,28 @@ void Ledger::ApplyCommit(const peer::Commit& commit, int64_t position) {
     settle(commit.id().worker_id(), commit.id().sequence());
   } else if (commit.action() == peer::Commit::ACTION_FOLD) {
     if (!open_since_) open_since_ = position - 1;
-    open_sequences_[commit.id().worker_id()] = commit.id().sequence();
-    if (commit.has_bookmark()) open_bookmarks_[commit.rank()] = commit.bookmark();
+    NoteOpenPush(commit);
   }
   if (!commit.has_step()) return;
+  seated_ranks_ = commit.step().seated_ranks();
   for (const auto& [worker_id, sequence] : open_sequences_) settle(worker_id, sequence);
   for (auto& [rank, bookmark] : open_bookmarks_) bookmarks_[rank] = std::move(bookmark);
   ForgetOpenStep();
 }
 
+void Ledger::NoteOpenPush(const peer::Commit& commit) {
+  open_sequences_[commit.id().worker_id()] = commit.id().sequence();
+  if (commit.has_bookmark()) open_bookmarks_[commit.rank()] = commit.bookmark();
+  if (commit.has_push()) open_pushes_.push_back(commit);
+}
+
+void Ledger::Reopen(int64_t open_since, const std::vector<peer::Commit>& pushes) {
+  if (!pushes.empty()) open_since_ = open_since;
+  for (const peer::Commit& push : pushes) NoteOpenPush(push);
+}
+
 void Ledger::ForgetOpenStep() {
+  open_pushes_.clear();
   open_since_.reset();
   open_sequences_.clear();
   open_bookmarks_.clear();

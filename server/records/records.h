@@ -40,6 +40,11 @@ inline bool IsChange(const v1::AssignOptions& assign) {
   return assign.change_case() != v1::AssignOptions::CHANGE_NOT_SET;
 }
 
+// Whether pushes are acknowledged before their step closes, and must outlast a change of the view.
+inline bool KeepsOpenSteps(const v1::JobSpec& spec) {
+  return spec.mode().accumulate() > 1 && spec.durability() != v1::DURABILITY_CHECKPOINT;
+}
+
 // Sends a notice to the leader, with no lock held: its records may come back within the call.
 using Notify = std::function<void(const peer::Notice&)>;
 

@@ -31,8 +31,7 @@ CallGate::CallGate(Node& node, Executor& executor, Access& access, Address liste
     : node_(node),
       access_(access),
       listen_(std::move(listen)),
-      stall_limits_{&executor, stall_timeout,
-                    [&node] { return node.shard().resources().staging.has_queue(); }} {}
+      stall_limits_{&executor, stall_timeout, [&node] { return node.has_queue(); }} {}
 
 absl::Status CallGate::Authorize(absl::FunctionRef<std::string()> peer,
                                  std::string_view authorization, bool has_certificate,
@@ -52,10 +51,11 @@ Call CallGate::CallOf(absl::Duration timeout) const {
   return Call(executor, now + timeout - std::min(kMaxReplyMargin, timeout / 5)).Unless(stopping_);
 }
 
-absl::Status CallGate::Reply(absl::FunctionRef<std::string()> peer,
+absl::Status CallGate::Reply(absl::FunctionRef<std::string()> peer, std::optional<int> partition,
                              const absl::Status& status) const {
   if (status.ok()) return status;
-  absl::Status answer = AsAnswerOf(IndexOf(node_.id()), status);
+  absl::Status answer =
+      AsAnswerOf(node_.shard() >= 0 ? node_.shard() : partition.value_or(-1), status);
   spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
               "refused a call from {}: {}", peer(), std::string(answer.message()));
   return answer;

@@ -31,6 +31,7 @@ class CallGate {
            absl::Duration stall_timeout);
 
   Node& node() const { return node_; }
+  Traffic& traffic() const { return node_.resources().traffic; }
   const Access& access() const { return access_; }
   const StallWatch::Limits& stall_limits() const { return stall_limits_; }
 
@@ -40,7 +41,8 @@ class CallGate {
   // A call whose caller has set no timeout may wait for the stall timeout.
   Call CallOf(absl::Duration timeout) const;
   // Logs an error, and names the shard in it.
-  absl::Status Reply(absl::FunctionRef<std::string()> peer, const absl::Status& status) const;
+  absl::Status Reply(absl::FunctionRef<std::string()> peer, std::optional<int> partition,
+                     const absl::Status& status) const;
 
   // From now on, whatever waits fails with UNAVAILABLE.
   void InterruptCalls() const;

@@ -121,7 +121,7 @@ Task<absl::Status> DirectConnection::Greet() {
                                                     has_certificate_, Right::kRead));
 
   direct::v1::Welcome welcome;
-  welcome.set_shard(IndexOf(context_.gate.node().id()));
+  welcome.set_shard(context_.gate.node().shard());
   const bool is_unproxied = peer_.ends_with(absl::StrCat(":", hello.port()));
   if (hello.wants_shared_memory() && is_unproxied) offer_ = MemoryOffer::Open();
   if (offer_) *welcome.mutable_offer() = offer_->message();
@@ -181,7 +181,8 @@ Task<absl::Status> DirectConnection::ServeCall() {
   }
   first_message_.reset();
 
-  const direct::v1::Status answer = ToDirect(context_.gate.Reply([this] { return peer_; }, status));
+  const direct::v1::Status answer =
+      ToDirect(context_.gate.Reply([this] { return peer_; }, partition(), status));
   WithFrames([&](FrameConnection& frames) {
     frames.FreeAllSlots();
     frames.Queue(FrameKind::kStatus, answer);
@@ -201,7 +202,7 @@ Task<absl::Status> DirectConnection::RunHandler(const Method& method) {
                                      ? absl::Microseconds(call_.timeout_micros())
                                      : absl::InfiniteDuration();
   const Call call = context_.gate.CallOf(timeout).Unless(caller_gone_);
-  co_return co_await method.handler(context_.gate.node(), *this, call);
+  co_return co_await ServeMethod(context_.gate.node(), method, partition(), *this, call);
 }
 
 Task<absl::StatusOr<bool>> DirectConnection::Read(google::protobuf::Message& message,

@@ -58,7 +58,10 @@ class DirectConnection final : public ServerStream {
   Task<absl::Status> RunHandler(const Method& method);
   absl::Status Authorize(Right needed) const;
 
-  Traffic& traffic() const { return context_.gate.node().traffic(); }
+  Traffic& traffic() const { return context_.gate.traffic(); }
+  std::optional<int> partition() const {
+    return call_.has_partition() ? std::optional(call_.partition()) : std::nullopt;
+  }
   // Calls act(frames_) under the lock.
   template <class Act>
   auto WithFrames(const Act& act) {

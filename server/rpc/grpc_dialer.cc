@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/base/status.h"
 #include "common/channel/grpc_status.h"
@@ -12,22 +13,25 @@
 namespace paramd::server {
 namespace {
 
-constexpr char kFollowPath[] = "/paramd.peer.v1.PeerService/Follow";
 // A call on a channel that has failed ends at once, and gives a new connection no time.
 constexpr absl::Duration kConnectWait = absl::Milliseconds(50);
 
-absl::Status BrokenStream() { return absl::UnavailableError("the stream to the leader is broken"); }
+absl::Status BrokenStream() { return absl::UnavailableError("the stream is broken"); }
 
-// The follower's end of one call. It must begin with a Write, and end with Finish.
-class FollowCall final : public Stream {
+// The caller's end of one call. It must begin with a Write, and end with Finish.
+class PeerStream final : public Stream {
  public:
-  FollowCall(ShardChannel& shard, const std::shared_ptr<grpc::Channel>& channel,
-             grpc::CompletionQueue& queue, const Eventual<bool>& listening, Executor& executor)
+  PeerStream(const PeerDialer::Target& target, ShardChannel& shard,
+             const std::shared_ptr<grpc::Channel>& channel, grpc::CompletionQueue& queue,
+             const Eventual<bool>& listening, Executor& executor)
       : shard_(shard), listening_(listening), call_(Call(executor).Unless(cancelled_)) {
     shard.Sign(context_);
+    if (target.partition) context_.AddMetadata(kPartitionKey, absl::StrCat(*target.partition));
+    const char* service = target.method == "Follow" ? kPeerService : kNodeService;
+    const std::string path = absl::StrCat("/", service, "/", std::string(target.method));
     // So the wait for a connection is part of the first Write, which Cancel can end.
     context_.set_initial_metadata_corked(true);
-    stream_ = grpc::GenericStub(channel).PrepareCall(&context_, kFollowPath, &queue);
+    stream_ = grpc::GenericStub(channel).PrepareCall(&context_, path, &queue);
     stream_->StartCall(nullptr);
   }
 
@@ -38,8 +42,7 @@ class FollowCall final : public Stream {
     if (!came) co_return false;
     shard_.NoteAccepted();
     if (ParseMessage(buffer, reader, message)) co_return true;
-    co_return absl::InternalError("the leader's answer is not a " +
-                                  std::string(message.GetTypeName()));
+    co_return absl::InternalError("the answer is not a " + std::string(message.GetTypeName()));
   }
 
   Task<absl::Status> Write(MessageWriter& message, Flush /*flush*/) override {
@@ -87,24 +90,33 @@ class FollowCall final : public Stream {
 
 }  // namespace
 
-Task<absl::Status> GrpcDialer::Follow(absl::FunctionRef<Task<absl::Status>(Stream&)> talk) {
-  const std::shared_ptr<grpc::Channel> channel = co_await Connect();
-  FollowCall call(channel_, channel, queue_, listening_, executor_);
+Task<absl::Status> GrpcDialer::Dial(const Target& target,
+                                    absl::FunctionRef<Task<absl::Status>(Stream&)> talk) {
+  ShardChannel& shard = ChannelTo(target);
+  const std::shared_ptr<grpc::Channel> channel = co_await Connect(shard);
+  PeerStream call(target, shard, channel, queue_, listening_, executor_);
   absl::Status status = co_await CatchErrors(talk(call));
   const absl::Status ended = co_await call.Finish();
   // Only the call knows why a Write has failed.
   if (status.ok() || (status == BrokenStream() && !ended.ok())) status = ended;
   // It may try a handshake, which blocks.
   co_await executor_.SwitchTo(Lane::kFiles);
-  status = channel_.Diagnose(status);
+  status = shard.Diagnose(status);
   co_await executor_.SwitchTo(Lane::kCalls);
   co_return status;
 }
 
-Task<std::shared_ptr<grpc::Channel>> GrpcDialer::Connect() {
+ShardChannel& GrpcDialer::ChannelTo(const Target& target) {
+  const absl::MutexLock lock(&mu_);
+  const std::pair key(target.address, target.is_bulky);
+  return channels_.try_emplace(key, target.address, credentials_, /*for_records=*/true)
+      .first->second;
+}
+
+Task<std::shared_ptr<grpc::Channel>> GrpcDialer::Connect(ShardChannel& shard) {
   // It may read certificates.
   co_await executor_.SwitchTo(Lane::kFiles);
-  std::shared_ptr<grpc::Channel> channel = channel_.Get();
+  std::shared_ptr<grpc::Channel> channel = shard.Get();
   const auto deadline = absl::ToChronoTime(absl::Now() + kConnectWait);
   for (bool has_time = true; has_time;) {
     const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);

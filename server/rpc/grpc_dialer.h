@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -11,29 +12,38 @@
 
 namespace paramd::server {
 
-// Reaches the leader over gRPC, with this node's credentials. Thread-safe.
-class GrpcDialer final : public LeaderDialer {
+inline constexpr char kPeerService[] = "paramd.peer.v1.PeerService";
+inline constexpr char kNodeService[] = "paramd.peer.v1.NodeService";
+
+// Reaches the other nodes over gRPC, with this node's credentials. Thread-safe.
+class GrpcDialer final : public PeerDialer {
  public:
   // `queue` is that of CompletionThreads.
-  GrpcDialer(std::string address, std::shared_ptr<Credentials> credentials, Executor& executor,
+  GrpcDialer(std::shared_ptr<Credentials> credentials, Executor& executor,
              grpc::CompletionQueue& queue)
-      : channel_(std::move(address), std::move(credentials), /*for_records=*/true),
-        executor_(executor),
-        queue_(queue) {}
+      : credentials_(std::move(credentials)), executor_(executor), queue_(queue) {}
 
   // No message leaves before this, so that the leader never admits a node whose port is taken.
   void NoteListening() { listening_.Set(true); }
 
-  Task<absl::Status> Follow(absl::FunctionRef<Task<absl::Status>(Stream&)> talk) override;
+  Task<absl::Status> AwaitListening(const Call& call) override {
+    return listening_.AwaitSet(call, "the port");
+  }
+  Task<absl::Status> Dial(const Target& target,
+                          absl::FunctionRef<Task<absl::Status>(Stream&)> talk) override;
 
  private:
+  ShardChannel& ChannelTo(const Target& target);
   // The channel, once it is connected or has had a moment to.
-  Task<std::shared_ptr<grpc::Channel>> Connect();
+  Task<std::shared_ptr<grpc::Channel>> Connect(ShardChannel& shard);
 
-  ShardChannel channel_;
+  const std::shared_ptr<Credentials> credentials_;
   Executor& executor_;
   grpc::CompletionQueue& queue_;
   Eventual<bool> listening_;
+  absl::Mutex mu_;
+  // By address and Target::is_bulky.
+  std::map<std::pair<std::string, bool>, ShardChannel> channels_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace paramd::server

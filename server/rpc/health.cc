@@ -17,12 +17,14 @@ constexpr int kServiceUnknown = 3;
 constexpr absl::Duration kLoadingPause = absl::Milliseconds(100);
 
 // A load balancer must not send reads to a follower that has nothing to serve yet.
-bool IsLoading(const Node& node) {
-  return node.served() != nullptr && !node.served()->CheckReady().ok();
+bool IsLoading(Node& node) {
+  const std::shared_ptr<Replica> replica = node.Route(std::nullopt).value_or(nullptr);
+  return replica != nullptr && replica->served() != nullptr &&
+         !replica->served()->CheckReady().ok();
 }
 
 // The empty name stands for the whole server.
-ServingStatus StatusOf(const Node& node, const ServiceName& service, const Call& call) {
+ServingStatus StatusOf(Node& node, const ServiceName& service, const Call& call) {
   ServingStatus status;
   if (!service.value().empty() && service.value() != kParameterService) {
     status.set_value(kServiceUnknown);
@@ -47,7 +49,7 @@ Task<absl::Status> ServeWatch(Node& node, ServerStream& stream, const Call& call
   PARAMD_CO_RETURN_IF_ERROR(co_await ReceiveRequest(stream, service));
   const ServingStatus first = StatusOf(node, service, call);
   PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(first));
-  if (first.value() == kNotServing && node.served() != nullptr) {
+  if (first.value() == kNotServing && call.interruption().ok()) {
     while (IsLoading(node)) PARAMD_CO_RETURN_IF_ERROR(co_await call.Sleep(kLoadingPause));
     PARAMD_CO_RETURN_IF_ERROR(co_await stream.Send(StatusOf(node, service, call)));
   }
@@ -56,8 +58,9 @@ Task<absl::Status> ServeWatch(Node& node, ServerStream& stream, const Call& call
   co_return ended;
 }
 
-constexpr Method kHealthMethods[] = {{"Check", Method::Access::kAnyone, ServeCheck},
-                                     {"Watch", Method::Access::kAnyone, ServeWatch}};
+constexpr Method kHealthMethods[] = {
+    {.name = "Check", .access = Method::Access::kAnyone, .node_handler = ServeCheck},
+    {.name = "Watch", .access = Method::Access::kAnyone, .node_handler = ServeWatch}};
 
 }  // namespace
 

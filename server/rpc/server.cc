@@ -17,6 +17,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "server/base/thread_executor.h"
+#include "server/cluster/node_methods.h"
 #include "server/rpc/completion_threads.h"
 #include "server/rpc/direct_service.h"
 #include "server/rpc/grpc_dialer.h"
@@ -29,14 +30,13 @@
 namespace paramd::server {
 namespace {
 
-constexpr char kPeerService[] = "paramd.peer.v1.PeerService";
 constexpr char kServingService[] = "paramd.serving.v1.ServingService";
 // Calls that are still moving data after this are cancelled.
 constexpr std::chrono::milliseconds kShutdownGrace{200};
 // Half of what MemoryPool leaves for the process.
 constexpr int64_t kBufferBytes = int64_t{64} << 20;
 
-DirectService::Limits LimitsOf(const Node::Options& node) {
+DirectService::Limits LimitsOf(const NodeOptions& node) {
   const int64_t limit = std::min(node.memory_limit_bytes, node.host_limit_bytes);
   return {.buffer_bytes = kBufferBytes + limit / 16,
           .shared_memory_bytes = std::max<int64_t>(limit / 32, SharedMemory::kBytes)};
@@ -70,16 +70,15 @@ class WithoutReflection final : public grpc::ServerBuilderOption {
   }
 };
 
-Node::Options Completed(Node::Options options, Executor& executor, LeaderDialer& dialer) {
-  options.executor = &executor;
-  options.dialer = &dialer;
+std::unique_ptr<Node> MakeNode(const Server::Options& options, Executor& executor,
+                               PeerDialer& dialer) {
+  NodeOptions node = options.node;
+  node.executor = &executor;
+  node.dialer = &dialer;
   std::random_device entropy;
-  options.seed = std::uniform_int_distribution<uint64_t>()(entropy);
-  return options;
-}
-
-const std::string& LeaderAddress(const Node::Options& options) {
-  return options.peers[IndexOf(ClusterMap::OfShards(std::ssize(options.peers)).leader())];
+  node.seed = std::uniform_int_distribution<uint64_t>()(entropy);
+  if (options.cluster.store != nullptr) return std::make_unique<ClusterNode>(node, options.cluster);
+  return std::make_unique<FixedNode>(node, options.fixed);
 }
 
 class NetworkServer final : public Server {
@@ -87,11 +86,10 @@ class NetworkServer final : public Server {
   explicit NetworkServer(const Options& options)
       : executor_(options.cores),
         network_(std::in_place, builder_.AddCompletionQueue(), std::max(options.cores, 2)),
-        dialer_(LeaderAddress(options.node), options.access->credentials(), executor_,
-                network_->queue()),
-        node_(Completed(options.node, executor_, dialer_)),
-        gate_(node_, executor_, *options.access, options.listen, options.stall_timeout),
-        survey_(options.node, options.access->credentials()),
+        dialer_(options.access->credentials(), executor_, network_->queue()),
+        node_(MakeNode(options, executor_, dialer_)),
+        gate_(*node_, executor_, *options.access, options.listen, options.stall_timeout),
+        survey_(options.access->credentials()),
         poller_(std::in_place, std::max(options.cores, 2)),
         listener_(*poller_, executor_),
         direct_(gate_, *poller_, executor_, LimitsOf(options.node)) {}
@@ -99,12 +97,13 @@ class NetworkServer final : public Server {
   ~NetworkServer() override {
     Block(listener_.Stop());
     gate_.InterruptCalls();
+    node_->Interrupt();
     Block(direct_.Stop(absl::FromChrono(kShutdownGrace)));
     if (server_ != nullptr) {
       server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
     }
     gate_.AwaitCalls();
-    Block(node_.Stop());
+    Block(node_->Stop());
     // The queue still holds requests that gRPC has made for itself, and those use its server.
     network_->Stop();
     server_.reset();
@@ -114,50 +113,62 @@ class NetworkServer final : public Server {
     executor_.Stop();
   }
 
-  Node& node() override { return node_; }
+  Node& node() override { return *node_; }
   Executor& executor() override { return executor_; }
 
-  std::vector<absl::StatusOr<v1::GetClusterResponse>> DescribeShards(absl::Time deadline) override {
-    auto answers = survey_.DescribeShards(deadline);
-    answers[IndexOf(node_.id())] = node_.DescribeCluster();
+  std::vector<absl::StatusOr<v1::GetClusterResponse>> DescribeNodes(
+      std::vector<std::string> addresses, absl::Time deadline) override {
+    const std::string& advertised = node_->resources().options.advertised_address;
+    const size_t own = node_->shard() >= 0
+                           ? node_->shard()
+                           : std::ranges::find(addresses, advertised) - addresses.begin();
+    if (own < addresses.size()) addresses[own].clear();
+    auto answers = survey_.DescribeNodes(addresses, deadline);
+    if (own < addresses.size()) answers[own] = node_->DescribeCluster();
     return answers;
   }
 
-  std::vector<absl::StatusOr<v1::DescribeJobResponse>> DescribeJob(const std::string& job,
+  std::vector<absl::StatusOr<v1::DescribeJobResponse>> DescribeJob(Replica& own,
+                                                                   const std::string& job,
                                                                    absl::Time deadline) override {
     v1::DescribeJobRequest request;
     request.set_job(job);
     v1::DescribeJobResponse response;
     const absl::Status status =
-        Block(node_.DescribeJob(request, Call(executor_, deadline), response));
+        Block(own.DescribeJob(request, Call(executor_, deadline), response));
     using Answer = absl::StatusOr<v1::DescribeJobResponse>;
-    if (!status.ok()) return std::vector<Answer>(node_.map().node_count(), status);
+    std::vector<std::string> primaries = own.peers();
+    primaries.resize(own.map().partition_count());
+    if (!status.ok()) return std::vector<Answer>(primaries.size(), status);
     // So that the others speak of this very job, and leave out its layout.
     request.mutable_cursor()->set_job_id(response.cursor().job_id());
     request.set_known_revision(response.layout().revision());
-    std::vector<Answer> answers = survey_.DescribeJob(request, deadline);
-    answers[IndexOf(node_.id())] = std::move(response);
+    // A standby of partition 0 asks its primary, which alone knows the workers.
+    const bool asks_own = own.partition() == 0 && own.leader() == nullptr && own.map().is_mapped();
+    if (asks_own) request.clear_known_revision();
+    if (!asks_own) primaries[own.partition()].clear();
+    std::vector<Answer> answers = survey_.DescribeJob(primaries, request, deadline);
+    if (!asks_own) answers[own.partition()] = std::move(response);
     return answers;
   }
 
   absl::Status Listen(const Options& options) {
-    PARAMD_RETURN_IF_ERROR(node_.Start());
-    const bool has_peers = options.node.peers.size() > 1;
+    PARAMD_RETURN_IF_ERROR(node_->Start());
+    std::vector<MethodService*> services = {&parameter_service_, &health_service_};
+    if (options.cluster.store != nullptr) {
+      services.insert(services.end(), {&peer_service_, &node_service_});
+    } else if (options.fixed.peers.size() > 1) {
+      services.insert(services.end(), {&peer_service_, &serving_service_});
+    }
     credentials_ = ListenerCredentials(*options.access);
     Configure(builder_, LimitsOf(options.node).buffer_bytes);
     if (options.access->authenticates()) builder_.SetOption(std::make_unique<WithoutReflection>());
     acceptor_ = builder_.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials_);
-    builder_.RegisterService(&parameter_service_);
-    builder_.RegisterService(&health_service_);
-    if (has_peers) builder_.RegisterService(&peer_service_);
-    if (has_peers) builder_.RegisterService(&serving_service_);
+    for (MethodService* service : services) builder_.RegisterService(service);
     server_ = builder_.BuildAndStart();
     if (server_ == nullptr) return absl::InternalError("gRPC's server does not start");
-    parameter_service_.Start(gate_, network_->queue());
-    health_service_.Start(gate_, network_->queue());
-    if (has_peers) peer_service_.Start(gate_, network_->queue());
-    if (has_peers) serving_service_.Start(gate_, network_->queue());
+    for (MethodService* service : services) service->Start(gate_, network_->queue());
     // Last, since whoever can connect takes the shard for started.
     PARAMD_RETURN_IF_ERROR(listener_.Bind(options.listen));
     listener_.Start({
@@ -180,15 +191,16 @@ class NetworkServer final : public Server {
   ThreadExecutor executor_;
   std::optional<CompletionThreads> network_;
   GrpcDialer dialer_;
-  Node node_;
+  const std::unique_ptr<Node> node_;
   CallGate gate_;
   Survey survey_;
   std::optional<Poller> poller_;
   Listener listener_;
   DirectService direct_;
-  MethodService parameter_service_{kParameterService, ParameterMethodsOf(node_)};
+  MethodService parameter_service_{kParameterService, ParameterMethodsOf(*node_)};
   MethodService health_service_{kHealthService, HealthMethods()};
   MethodService peer_service_{kPeerService, PeerMethods()};
+  MethodService node_service_{kNodeService, NodeMethods()};
   MethodService serving_service_{kServingService, ServingMethods()};
   std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<Acceptor> acceptor_;

@@ -8,7 +8,8 @@
 #include "absl/time/time.h"
 #include "common/net/address.h"
 #include "server/access/access.h"
-#include "server/node/node.h"
+#include "server/cluster/cluster_node.h"
+#include "server/node/fixed_node.h"
 
 namespace paramd::server {
 
@@ -19,7 +20,10 @@ class Server {
   struct Options {
     Address listen;
     // The server supplies its executor, seed and dialer.
-    Node::Options node;
+    NodeOptions node;
+    // With `cluster.store` it is a ClusterNode, and otherwise a FixedNode.
+    ClusterNode::Options cluster;
+    FixedNode::Options fixed;
     // Must outlive the server.
     Access* access = nullptr;
     // The number of threads depends on this alone.
@@ -33,10 +37,11 @@ class Server {
 
   virtual Node& node() = 0;
   virtual Executor& executor() = 0;
-  // These ask all shards at once, and block until they have an answer for each.
-  virtual std::vector<absl::StatusOr<v1::GetClusterResponse>> DescribeShards(
-      absl::Time deadline) = 0;
-  virtual std::vector<absl::StatusOr<v1::DescribeJobResponse>> DescribeJob(const std::string& job,
+  // These ask all at once, and block until they have an answer for each: by address, and by shard.
+  virtual std::vector<absl::StatusOr<v1::GetClusterResponse>> DescribeNodes(
+      std::vector<std::string> addresses, absl::Time deadline) = 0;
+  virtual std::vector<absl::StatusOr<v1::DescribeJobResponse>> DescribeJob(Replica& own,
+                                                                           const std::string& job,
                                                                            absl::Time deadline) = 0;
 };
 

@@ -4,7 +4,9 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "common/base/status.h"
+#include "common/channel/channel.h"
 #include "common/channel/grpc_status.h"
 #include "grpc/grpc.h"
 #include "grpc/grpc_security_constants.h"
@@ -41,9 +43,9 @@ Task<bool> ServerCall::Accept(Request request) {
 Task<> ServerCall::Serve() {
   const auto began = std::chrono::steady_clock::now();
   const absl::Status status = co_await CatchErrors(RunHandler());
-  gate_.node().traffic().CountCall(method_.name, status.code(),
-                                   std::chrono::steady_clock::now() - began);
-  const grpc::Status answer = ToGrpc(gate_.Reply([this] { return context_.peer(); }, status));
+  gate_.traffic().CountCall(method_.name, status.code(), std::chrono::steady_clock::now() - began);
+  const grpc::Status answer =
+      ToGrpc(gate_.Reply([this] { return context_.peer(); }, partition_, status));
   co_await Finish(answer);
 }
 
@@ -69,7 +71,15 @@ Task<absl::Status> ServerCall::RunHandler() {
                                      ? absl::InfiniteDuration()
                                      : absl::FromChrono(context_.deadline()) - absl::Now();
   const Call call = gate_.CallOf(timeout).Unless(caller_gone_);
-  co_return co_await method_.handler(gate_.node(), *this, call);
+  if (const auto named = context_.client_metadata().find(kPartitionKey);
+      named != context_.client_metadata().end()) {
+    int partition = 0;
+    if (!absl::SimpleAtoi({named->second.data(), named->second.size()}, &partition)) {
+      co_return Invalid("%s must be a whole number", kPartitionKey);
+    }
+    partition_ = partition;
+  }
+  co_return co_await ServeMethod(gate_.node(), method_, partition_, *this, call);
 }
 
 Task<> ServerCall::Finish(grpc::Status status) {
@@ -95,7 +105,7 @@ Task<absl::StatusOr<bool>> ServerCall::Read(google::protobuf::Message& message,
     if (grpc_call_failed_before_recv_message(context_.c_call()) != 0) NoteCallerGone();
     co_return false;
   }
-  if (method_.carries_weights) gate_.node().traffic().CountReceived(buffer.Length());
+  if (method_.carries_weights) gate_.traffic().CountReceived(buffer.Length());
   if (ParseMessage(buffer, reader, message)) co_return true;
   co_return Invalid("the request is not a %s", std::string(message.GetTypeName()));
 }
@@ -115,7 +125,7 @@ Task<absl::Status> ServerCall::Write(MessageWriter& message, Flush flush) {
       co_return caller_gone_.cause();
     }
   }
-  if (method_.carries_weights) gate_.node().traffic().CountSent(bytes);
+  if (method_.carries_weights) gate_.traffic().CountSent(bytes);
   co_return absl::OkStatus();
 }
 

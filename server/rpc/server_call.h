@@ -57,6 +57,8 @@ class ServerCall final : public ServerStream,
   const Canceller caller_gone_;
   const std::shared_ptr<StallWatch> stall_watch_;
   std::atomic<bool> allows_silence_ = false;
+  // The one that the caller has named.
+  std::optional<int> partition_;
   // What leaves with the status.
   std::optional<grpc::ByteBuffer> last_message_;
 };

@@ -15,9 +15,9 @@ namespace {
 constexpr absl::Duration kReconnectWait = absl::Milliseconds(50);
 
 template <class Response, class Request>
-std::vector<absl::StatusOr<Response>> AskEach(
-    const std::vector<std::unique_ptr<ShardChannel>>& channels, std::string_view method,
-    const Request& request, absl::Time deadline) {
+std::vector<absl::StatusOr<Response>> AskEach(const std::vector<ShardChannel*>& channels,
+                                              std::string_view method, const Request& request,
+                                              absl::Time deadline) {
   struct Question {
     grpc::ClientContext context;
     std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
@@ -37,6 +37,7 @@ std::vector<absl::StatusOr<Response>> AskEach(
     channel->WaitForConnected(reconnected_by);
     question.context.set_deadline(absl::ToChronoTime(deadline));
     channels[shard]->Sign(question.context);
+    question.context.AddMetadata(kPartitionKey, std::to_string(shard));
     grpc::TemplatedGenericStub<Request, Response> stub(channel);
     question.reader = stub.PrepareUnaryCall(&question.context, path, request, &queue);
     question.reader->StartCall();
@@ -63,21 +64,27 @@ std::vector<absl::StatusOr<Response>> AskEach(
 
 }  // namespace
 
-Survey::Survey(const Node::Options& options, const std::shared_ptr<Credentials>& credentials) {
-  for (const std::string& address : options.peers) {
-    const bool is_own = std::ssize(channels_) == IndexOf(options.id);
-    channels_.push_back(is_own ? nullptr : std::make_unique<ShardChannel>(address, credentials));
+std::vector<ShardChannel*> Survey::ChannelsTo(const Addresses& addresses) {
+  std::vector<ShardChannel*> channels;
+  channels.reserve(addresses.size());
+  const absl::MutexLock lock(&mu_);
+  for (const std::string& address : addresses) {
+    channels.push_back(address.empty()
+                           ? nullptr
+                           : &channels_.try_emplace(address, address, credentials_).first->second);
   }
+  return channels;
 }
 
-std::vector<absl::StatusOr<v1::GetClusterResponse>> Survey::DescribeShards(absl::Time deadline) {
-  return AskEach<v1::GetClusterResponse>(channels_, "GetCluster", v1::GetClusterRequest(),
-                                         deadline);
+std::vector<absl::StatusOr<v1::GetClusterResponse>> Survey::DescribeNodes(
+    const Addresses& addresses, absl::Time deadline) {
+  return AskEach<v1::GetClusterResponse>(ChannelsTo(addresses), "GetCluster",
+                                         v1::GetClusterRequest(), deadline);
 }
 
 std::vector<absl::StatusOr<v1::DescribeJobResponse>> Survey::DescribeJob(
-    const v1::DescribeJobRequest& request, absl::Time deadline) {
-  return AskEach<v1::DescribeJobResponse>(channels_, "DescribeJob", request, deadline);
+    const Addresses& addresses, const v1::DescribeJobRequest& request, absl::Time deadline) {
+  return AskEach<v1::DescribeJobResponse>(ChannelsTo(addresses), "DescribeJob", request, deadline);
 }
 
 }  // namespace paramd::server

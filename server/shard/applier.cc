@@ -35,19 +35,33 @@ absl::Status JobFailure(const absl::Status& fault) {
 
 }  // namespace
 
-Applier::Applier(Progress start, const ShardResources& resources, Hooks hooks)
-    : resources_(resources), hooks_(std::move(hooks)), progress_(start) {}
+Applier::Applier(Progress start, bool is_standby, const ShardResources& resources, Hooks hooks)
+    : is_standby_(is_standby), resources_(resources), hooks_(std::move(hooks)), progress_(start) {}
 
 Task<absl::Status> Applier::Replay(Entry& entry) {
   const absl::Status status = co_await CatchErrors(Apply(entry));
   co_return status.ok() ? status : JobFailure(status);
 }
 
-void Applier::BeginEpoch(int64_t position, std::shared_ptr<StepLog> log) {
+void Applier::BeginEpoch(int64_t position, std::shared_ptr<StepLog> log, OpenStep open_step) {
   const absl::MutexLock lock(&mu_);
   progress_.position = position;
   // The log may have failed already, and then the job closes it.
-  if (stopped_.ok()) log_ = std::move(log);
+  if (!stopped_.ok()) return;
+  log_ = std::move(log);
+  open_step_ = std::move(open_step);
+}
+
+absl::StatusOr<Applier::OpenStep> Applier::TakeOpenStep() {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(stopped_);
+  return std::exchange(open_step_, {});
+}
+
+absl::StatusOr<Applier::Progress> Applier::progress() const {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(stopped_);
+  return progress_;
 }
 
 std::optional<int64_t> Applier::QuickBytes(const Entry& entry) const {
@@ -181,8 +195,7 @@ void Applier::Finish() {
   for (const std::shared_ptr<Snapshot>& snapshot : snapshots) snapshot->End();
   snapshots.clear();
   dropped.clear();
-  gradient_ = GradientSum();
-  held_parts_.clear();
+  open_step_ = {};
   EndStep(cause);
 
   const absl::MutexLock lock(&mu_);
@@ -286,10 +299,7 @@ Task<absl::Status> Applier::Apply(Entry& entry) {
   }
 
   // Before the writer hears, so that its next call finds the memory free.
-  if (EndsStep(entry.record)) {
-    gradient_ = GradientSum();
-    held_parts_.clear();
-  }
+  if (EndsStep(entry.record)) open_step_ = {};
   entry.part.reset();
   entry.logged_part.reset();
   entry.model.reset();
@@ -304,7 +314,7 @@ Task<absl::Status> Applier::Apply(Entry& entry) {
 }
 
 absl::Status Applier::Save(const Entry& entry) {
-  PendingSave save = BeginSave(entry.record, entry.model, resources_);
+  PendingSave save = BeginSave(entry.record, entry.model, resources_, is_standby_);
   if (log_ != nullptr && !entry.record.save().temporary()) {
     save.has_long_log = log_->BeginSegment(entry.record.position(), *entry.model);
   }
@@ -352,19 +362,20 @@ Task<absl::Status> Applier::Change(Entry& entry) {
   } else if (entry.part != nullptr && commit.action() == peer::Commit::ACTION_FOLD) {
     if (model.layout.spec().mode().synchronous().deterministic()) {
       entry.part->LeaveGate();
-      held_parts_.emplace(commit.rank(), std::move(entry.part));
+      open_step_.held_parts.emplace(commit.rank(), std::move(entry.part));
     } else {
-      gradient_.Fold(*entry.part, model, resources_);
+      open_step_.gradient.Fold(*entry.part, model, resources_);
     }
   }
   for (const int tensor : commit.initialized()) model.tensors.at(tensor)->MarkHasValues();
   if (!commit.has_step()) co_return absl::OkStatus();
 
-  for (const auto& [rank, part] : held_parts_) gradient_.Fold(*part, model, resources_);
+  for (const auto& [rank, part] : open_step_.held_parts)
+    open_step_.gradient.Fold(*part, model, resources_);
   const server::TotalOverShards total = [&](std::vector<double>& sums) {
     return TotalOverShards(entry, sums);
   };
-  co_return co_await ApplyStep(commit.step(), gradient_, mutation, total);
+  co_return co_await ApplyStep(commit.step(), open_step_.gradient, mutation, total);
 }
 
 void Applier::AnswerWriters(const Entry& entry) {

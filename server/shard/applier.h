@@ -64,12 +64,23 @@ class Applier {
     int64_t position = 0;
   };
 
-  Applier(Progress start, const ShardResources& resources, Hooks hooks);
+  // What the pushes of the open step have left.
+  struct OpenStep {
+    GradientSum gradient;
+    // By rank, in a deterministic job.
+    std::multimap<int, std::unique_ptr<StagedPart>> held_parts;
+  };
+
+  Applier(Progress start, bool is_standby, const ShardResources& resources, Hooks hooks);
 
   // Applies a record of a log in the caller's task. Only before BeginEpoch.
   Task<absl::Status> Replay(Entry& entry);
   // The records after `position` go to `log`, if there is one, which it closes in the end.
-  void BeginEpoch(int64_t position, std::shared_ptr<StepLog> log);
+  void BeginEpoch(int64_t position, std::shared_ptr<StepLog> log, OpenStep open_step);
+  // For the next epoch. All records must have been applied, and no more may follow.
+  absl::StatusOr<OpenStep> TakeOpenStep();
+  // An error once it has stopped.
+  absl::StatusOr<Progress> progress() const;
   void Enqueue(Entry entry);
   // Waking a thread, and being woken by it, takes longer than a small step. So a writer that finds
   // the applier idle applies its own record, if that is quick.
@@ -121,6 +132,7 @@ class Applier {
   void AnswerWriters(const Entry& entry);
   void EndStep(const absl::StatusOr<v1::WriteResult>& result);
 
+  const bool is_standby_;
   const ShardResources& resources_;
   const Hooks hooks_;
   const Canceller stopping_;
@@ -147,9 +159,7 @@ class Applier {
   int64_t exchanges_ = 0;
   std::vector<peer::Sums> totals_of_record_;
   absl::Duration wait_for_totals_;
-  GradientSum gradient_;
-  // By rank, in a deterministic job.
-  std::multimap<int, std::unique_ptr<StagedPart>> held_parts_;
+  OpenStep open_step_;
   std::vector<std::shared_ptr<Outcome>> waiting_for_step_;
   std::shared_ptr<StepLog> log_;
 };

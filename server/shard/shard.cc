@@ -1,5 +1,6 @@
 #include "server/shard/shard.h"
 
+#include <algorithm>
 #include <functional>
 #include <utility>
 
@@ -22,11 +23,17 @@ constexpr size_t kMaxRecentVerdicts = size_t{2 + kMaxChangeCopies} * kMaxJobs;
 
 }  // namespace
 
-Shard::Shard(const ShardResources& resources, TaskGroup& tasks, Notify notify)
+Shard::Shard(const ShardResources& resources, TaskGroup& tasks, Notify notify, Transfer transfer)
     : resources_(resources),
       tasks_(tasks),
       notify_(std::move(notify)),
-      knows_jobs_(resources.is_on_leader) {}
+      transfer_(std::move(transfer)) {}
+
+void Shard::SetRole(const ShardRole& role) {
+  const absl::MutexLock lock(&mu_);
+  role_ = role;
+  knows_jobs_ |= role.is_leader && !role.is_mapped;
+}
 
 void Shard::Receive(const peer::Record& record) {
   if (record.has_release()) return;
@@ -37,6 +44,16 @@ void Shard::Receive(const peer::Record& record) {
   if (record.has_survey())
     return AnswerLater(Lane::kBulk, record, std::bind_front(&Shard::Survey, this));
   if (record.has_tidy()) return Tidy(record);
+  if (record.has_begin_view()) return BeginView(record);
+  if (record.has_park()) return Park(record);
+  if (record.has_join() || record.has_fetch() || record.has_mirror()) {
+    return AnswerLater(Lane::kCalls, record,
+                       [this](const peer::Record& asking,
+                              const Call& call) -> Task<absl::StatusOr<peer::Verdict>> {
+                         PARAMD_CO_RETURN_IF_ERROR(co_await transfer_(asking, call));
+                         co_return peer::Verdict();
+                       });
+  }
   if (record.save().temporary()) temporaries_.Expect(record.save().checkpoint());
   if (const auto job = Lookup(record.job()); job && job->identity().id == record.job_id()) {
     job->Receive(record);
@@ -49,10 +66,10 @@ void Shard::Answer(uint64_t poll, const absl::StatusOr<peer::Verdict>& result) {
   *verdict.mutable_failure() = ToFailure(result.status());
   if (result.ok()) verdict.MergeFrom(*result);
   verdict.set_poll(poll);
-  // The leader's own shard has no connection to lose.
-  if (!resources_.is_on_leader) {
+  {
     const absl::MutexLock lock(&mu_);
-    recent_verdicts_.push_back(notice);
+    // The leader's own shard has no connection to lose.
+    if (!role_.is_leader) recent_verdicts_.push_back(notice);
     if (recent_verdicts_.size() > kMaxRecentVerdicts) recent_verdicts_.pop_front();
   }
   notify_(notice);
@@ -94,9 +111,23 @@ Task<absl::StatusOr<peer::Verdict>> Shard::Prepare(const peer::Record& record, C
   const std::shared_ptr<ShardJob> present = Lookup(record.job());
   std::shared_ptr<const Model> revised;
   StartedJob started;
+  const Applier::Hooks hooks{notify_, std::bind_front(&Shard::Save, this)};
+  ShardRole role;
+  std::optional<ParkedJob> parked;
+  {
+    const absl::MutexLock lock(&mu_);
+    role = role_;
+    if (propose.start().resumes() && parked_.contains(record.job()))
+      parked = parked_.at(record.job());
+  }
   if (propose.has_revision()) {
     if (present == nullptr) co_return absl::UnavailableError("the job is being recovered");
     PARAMD_CO_ASSIGN_OR_RETURN(revised, present->PrepareRevision(propose.revision()));
+  } else if (propose.start().resumes()) {
+    if (!parked) co_return absl::UnavailableError("it does not hold the job");
+    PARAMD_CO_RETURN_IF_ERROR(co_await AwaitRetired(record.job(), call));
+    PARAMD_CO_ASSIGN_OR_RETURN(started,
+                               ResumeJob(record, *std::move(parked), role, resources_, hooks));
   } else {
     PARAMD_CO_RETURN_IF_ERROR(co_await AwaitRetired(record.job(), call));
     // A new job's pages are not touched before the job that it replaces is gone.
@@ -105,16 +136,12 @@ Task<absl::StatusOr<peer::Verdict>> Shard::Prepare(const peer::Record& record, C
       const auto model = present->model();
       if (model.ok()) credit_bytes = (*model)->MemoryBytes() + (*model)->StagingBytes();
     }
-    const Applier::Hooks hooks{notify_, std::bind_front(&Shard::Save, this)};
-    BulkWork work(call, ProgressOf(record));
-    PARAMD_CO_ASSIGN_OR_RETURN(started,
-                               co_await StartJob(record, credit_bytes, resources_, hooks, work));
+    BulkWork work(call, ReporterFor(record));
+    PARAMD_CO_ASSIGN_OR_RETURN(
+        started, co_await StartJob(record, credit_bytes, role, resources_, hooks, work));
   }
-  const int64_t step = started.opening_state.step();
-  peer::Verdict verdict;
-  if (resources_.is_on_leader && started.job != nullptr) {
-    *verdict.mutable_opening_state() = std::move(started.opening_state);
-  }
+  const int64_t step = started.opening.opening_state().step();
+  const peer::Verdict verdict = role.is_leader ? std::move(started.opening) : peer::Verdict();
   const absl::MutexLock lock(&mu_);
   const auto open = proposals_.find(record.job());
   if (open != proposals_.end() && open->second.poll == record.poll()) {
@@ -149,10 +176,12 @@ void Shard::Adopt(const peer::Record& record) {
     return job->Receive(record, std::move(proposal.revised));
   }
   const std::shared_ptr<const Model> model = *proposal.job->model();
-  spdlog::info("job {} {} at step {}: {}, {}, {} on this shard", Quote(record.job()),
-               proposal.job->identity().epoch == 0 ? "created" : "recovered", proposal.step,
-               Count(std::ssize(model->tensors), "tensor"),
-               Count(std::ssize(model->tables), "table"), FormatBytes(model->MemoryBytes()));
+  // A node with a map has many copies, and each view begins an epoch on all of them.
+  spdlog::log(proposal.job->role().is_mapped ? spdlog::level::debug : spdlog::level::info,
+              "job {} {} at step {}: {}, {}, {} on this shard", Quote(record.job()),
+              proposal.job->identity().epoch == 0 ? "created" : "recovered", proposal.step,
+              Count(std::ssize(model->tensors), "tensor"),
+              Count(std::ssize(model->tables), "table"), FormatBytes(model->MemoryBytes()));
   proposal.job->BeginEpoch(log_buffers_);
   Install(record.job(), std::move(proposal.job),
           absl::NotFoundError(absl::StrCat("job ", Quote(record.job()), " was replaced")));
@@ -161,11 +190,122 @@ void Shard::Adopt(const peer::Record& record) {
 void Shard::Delete(const peer::Record& record) {
   const absl::Status cause = FromFailure(record.delete_job().cause());
   // The leader logs how a recovery gets on.
-  if (!absl::IsUnavailable(cause) || Lookup(record.job()) != nullptr) {
+  if (transfer_ == nullptr ? !absl::IsUnavailable(cause) || Lookup(record.job()) != nullptr
+                           : resources_.partition == 0 && !absl::IsUnavailable(cause)) {
     spdlog::log(absl::IsDataLoss(cause) ? spdlog::level::err : spdlog::level::info, "{}",
                 std::string(cause.message()));
   }
   Install(record.job(), nullptr, cause);
+}
+
+void Shard::BeginView(const peer::Record& record) {
+  const std::set<std::string> names(record.begin_view().jobs().begin(),
+                                    record.begin_view().jobs().end());
+  peer::Verdict verdict;
+  const auto note_held = [&](const std::string& name, uint64_t id) {
+    peer::HeldJob& held = *verdict.add_held();
+    held.set_job(name);
+    held.set_job_id(id);
+  };
+  {
+    const absl::MutexLock lock(&mu_);
+    for (auto& [name, proposal] : std::exchange(proposals_, {})) DropProposal(std::move(proposal));
+    for (auto& [name, job] : std::exchange(jobs_, {})) {
+      if (!names.contains(name)) {
+        Retire(std::move(job), absl::NotFoundError("job " + Quote(name) + " was deleted"));
+        continue;
+      }
+      if (job->received().ok()) note_held(name, job->identity().id);
+      jobs_[name] = std::move(job);
+    }
+    for (const auto& [name, cause] : std::exchange(absent_, {})) {
+      if (!names.contains(name)) DropParked(name);
+    }
+    for (const auto& [name, job] : parked_) note_held(name, job.id);
+    for (const std::string& name : names) absent_[name] = BeingTakenOver(name);
+    recent_verdicts_.clear();
+    knows_jobs_ = true;
+  }
+  learner_needs_.Clear();
+  AnswerLater(Lane::kFiles, record,
+              [this, verdict](const peer::Record& /*record*/,
+                              const Call& /*call*/) -> Task<absl::StatusOr<peer::Verdict>> {
+                // Their readers' calls have ended with the last leader.
+                temporaries_.DropAll();
+                co_return verdict;
+              });
+}
+
+void Shard::Park(const peer::Record& record) {
+  // Now, since by the time of the task the name may have the job's next epoch.
+  AnswerLater(
+      Lane::kCalls, record,
+      [this, job = Lookup(record.job())](const peer::Record& asking,
+                                         const Call& call) -> Task<absl::StatusOr<peer::Verdict>> {
+        absl::Status quiet;
+        if (job != nullptr) quiet = co_await job->AwaitQuiet(call);
+        const std::string& name = asking.job();
+        const absl::MutexLock lock(&mu_);
+        // An earlier leader's question may have done it meanwhile.
+        if (job != nullptr && jobs_.contains(name) && jobs_.at(name) == job) {
+          PARAMD_CO_RETURN_IF_ERROR(quiet);
+          PARAMD_CO_ASSIGN_OR_RETURN(ParkedJob parked, job->Park());
+          parked_.emplace(name, std::move(parked));
+          absent_[name] = BeingTakenOver(name);
+          Retire(std::move(jobs_.extract(name).mapped()), absent_[name]);
+        }
+        peer::Verdict verdict;
+        verdict.set_reach(parked_.contains(name) ? parked_.at(name).state.position() : -1);
+        co_return verdict;
+      });
+}
+
+void Shard::Keep(const std::string& name, ParkedJob job) {
+  const absl::MutexLock lock(&mu_);
+  parked_.insert_or_assign(name, std::move(job));
+  absent_[name] = BeingTakenOver(name);
+}
+
+void Shard::DropParked(const std::string& name) {
+  auto parked = parked_.extract(name);
+  if (parked.empty()) return;
+  tasks_.Run(Lane::kApply,
+             [parked = std::move(parked), release = resources_.memory.AnnounceRelease()]() mutable {
+               parked = {};
+               release.reset();
+             });
+}
+
+absl::StatusOr<LogPoint> Shard::ProgressOf(const std::string& name, uint64_t job_id) const {
+  const absl::MutexLock lock(&mu_);
+  if (const auto job = jobs_.find(name);
+      job != jobs_.end() && job->second->identity().id == job_id) {
+    return job->second->received();
+  }
+  if (const auto job = parked_.find(name); job != parked_.end() && job->second.id == job_id) {
+    return LogPoint{job->second.state.position(), job->second.state.step()};
+  }
+  return absl::UnavailableError("job " + Quote(name) + " is not running");
+}
+
+std::vector<std::string> Shard::JobNames() const {
+  std::vector<std::string> names;
+  const absl::MutexLock lock(&mu_);
+  names.reserve(jobs_.size());
+  for (const auto& [name, job] : jobs_) names.push_back(name);
+  return names;
+}
+
+int64_t Shard::LagSteps() const {
+  int64_t steps = 0;
+  const absl::MutexLock lock(&mu_);
+  for (const auto& [name, job] : jobs_) {
+    const absl::StatusOr<Applier::Progress> applied = job->applied();
+    const absl::StatusOr<LogPoint> received = job->received();
+    if (applied.ok() && received.ok())
+      steps += std::max<int64_t>(received->step - applied->step, 0);
+  }
+  return steps;
 }
 
 void Shard::Save(const peer::Record& record, PendingSave save) {
@@ -184,7 +324,7 @@ Task<absl::StatusOr<peer::Verdict>> Shard::Survey(const peer::Record& record, co
   PARAMD_CO_RETURN_IF_ERROR(co_await AwaitRetired(record.job(), call));
   const LogPlace place =
       resources_.folder->LogOf(record.job(), record.job_id(), resources_.partition_count);
-  BulkWork work(call, ProgressOf(record));
+  BulkWork work(call, ReporterFor(record));
   co_return co_await SurveyLog(place, record.survey().ranges(), work);
 }
 
@@ -201,14 +341,17 @@ Task<absl::StatusOr<peer::Verdict>> Shard::TidyFolder(const peer::Record& record
                                                       const Call& call) {
   // A log that is still being opened would make its folder again.
   PARAMD_CO_RETURN_IF_ERROR(co_await AwaitRetired(record.job(), call));
-  const absl::Status status = resources_.folder->Tidy(record.job(), record.job_id(), record.tidy(),
-                                                      resources_.partition_count);
+  peer::Tidy tidy = record.tidy();
+  tidy.set_log_spent_through(
+      learner_needs_.LimitTrimming(record.job_id(), tidy.log_spent_through()));
+  const absl::Status status =
+      resources_.folder->Tidy(record.job(), record.job_id(), tidy, resources_.partition_count);
   if (status.ok()) co_return peer::Verdict();
   spdlog::warn("{}", std::string(status.message()));
   co_return status;
 }
 
-BulkWork::Report Shard::ProgressOf(const peer::Record& record) const {
+BulkWork::Report Shard::ReporterFor(const peer::Record& record) const {
   return [this, job = record.job()](const std::string& line) {
     peer::Notice notice;
     notice.set_job(job);
@@ -222,6 +365,7 @@ void Shard::Install(const std::string& name, std::shared_ptr<ShardJob> job,
   const absl::MutexLock lock(&mu_);
   if (auto node = jobs_.extract(name)) Retire(std::move(node.mapped()), cause);
   if (job != nullptr) jobs_[name] = std::move(job);
+  DropParked(name);
   absent_.erase(name);
   if (!absl::IsNotFound(cause)) absent_[name] = cause;
 }
@@ -300,6 +444,7 @@ Task<> Shard::DropAll(absl::Status cause) {
     knows_jobs_ = false;
     for (auto& [name, job] : jobs_) Retire(std::move(job), cause);
     jobs_.clear();
+    while (!parked_.empty()) DropParked(std::string(parked_.begin()->first));
     for (auto& [name, proposal] : proposals_) DropProposal(std::move(proposal));
     proposals_.clear();
     absent_.clear();

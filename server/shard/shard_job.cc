@@ -9,35 +9,38 @@
 namespace paramd::server {
 
 absl::StatusOr<std::shared_ptr<ShardJob>> ShardJob::Create(JobIdentity identity,
-                                                           const store::JobState& state,
-                                                           std::shared_ptr<const Model> model,
+                                                           const ShardRole& role, ParkedJob from,
                                                            const ShardResources& resources,
                                                            const Applier::Hooks& hooks) {
   PARAMD_ASSIGN_OR_RETURN(JobMetadata metadata,
-                          JobMetadata::Restore(identity.id, state, std::move(model)));
+                          JobMetadata::Restore(identity.id, from.state, std::move(from.model)));
   return std::shared_ptr<ShardJob>(
-      new ShardJob(std::move(identity), std::move(metadata), state.open_since(), resources, hooks));
+      new ShardJob(std::move(identity), role, std::move(metadata), from, resources, hooks));
 }
 
-ShardJob::ShardJob(JobIdentity identity, JobMetadata metadata, int64_t open_since,
-                   const ShardResources& resources, const Applier::Hooks& hooks)
+ShardJob::ShardJob(JobIdentity identity, const ShardRole& role, JobMetadata metadata,
+                   ParkedJob& from, const ShardResources& resources, const Applier::Hooks& hooks)
     : identity_(std::move(identity)),
+      role_(role),
       resources_(resources),
       notify_(hooks.notify),
       metadata_(std::move(metadata)),
-      applier_({.step = metadata_->step(), .position = open_since}, resources,
+      ledger_(std::move(from.ledger)),
+      open_step_(std::move(from.open_step)),
+      applier_({.step = metadata_->step(), .position = from.state.open_since()}, !role.is_primary,
+               resources,
                {[this](const peer::Notice& notice) { notify_(Signed(notice)); }, hooks.save}) {}
 
 Task<absl::Status> ShardJob::Replay(Applier::Entry& entry, std::shared_ptr<const Model> revised) {
   {
     const absl::MutexLock lock(&mu_);
+    ledger_.Apply(entry.record);
     TakeInOrder(entry, std::move(revised));
   }
   co_return co_await applier_.Replay(entry);
 }
 
-absl::StatusOr<store::JobState> ShardJob::FinishStart(const Ledger& ledger,
-                                                      absl::Duration replay_time) {
+absl::StatusOr<peer::Verdict> ShardJob::FinishStart(absl::Duration replay_time) {
   replay_time_ = replay_time;
   // A recovery may have undone revisions, and clients take only one that is higher than theirs.
   if (identity_.epoch > 0) {
@@ -52,7 +55,11 @@ absl::StatusOr<store::JobState> ShardJob::FinishStart(const Ledger& ledger,
     metadata_->Apply(in_place, std::move(renumbered));
   }
   const absl::MutexLock lock(&mu_);
-  return metadata_->Save(ledger);
+  peer::Verdict opening;
+  *opening.mutable_opening_state() = metadata_->Save(ledger_);
+  opening.mutable_open_pushes()->Add(ledger_.open_pushes().begin(), ledger_.open_pushes().end());
+  opening.set_seated_ranks(ledger_.seated_ranks());
+  return opening;
 }
 
 void ShardJob::BeginEpoch(LogBuffers& log_buffers) {
@@ -61,7 +68,10 @@ void ShardJob::BeginEpoch(LogBuffers& log_buffers) {
   const absl::Status opened = Contained([&] {
     mu_.AssertHeld();
     const std::shared_ptr<const Model> model = PresentModel();
-    if (!model->HasLog()) return absl::OkStatus();
+    // A learner catches up from the log, which must reach back to the open step's first push.
+    const bool is_for_learners =
+        role_.logs_all || (role_.is_mapped && KeepsOpenSteps(model->layout.spec()));
+    if (!model->HasLog() && !is_for_learners) return absl::OkStatus();
     log_ = std::make_shared<StepLog>(
         resources_.folder->LogOf(identity_.name, identity_.id, resources_.partition_count),
         metadata_->position(), replay_time_, *model, resources_, log_buffers,
@@ -69,7 +79,40 @@ void ShardJob::BeginEpoch(LogBuffers& log_buffers) {
     return absl::OkStatus();
   });
   if (!opened.ok()) return applier_.Fail(opened);
-  applier_.BeginEpoch(metadata_->position(), log_);
+  const std::shared_ptr<Applier::OpenStep> open = std::move(open_step_);
+  applier_.BeginEpoch(metadata_->position(), log_, open ? std::move(*open) : Applier::OpenStep());
+}
+
+Task<absl::Status> ShardJob::AwaitQuiet(const Call& call) {
+  PARAMD_CO_ASSIGN_OR_RETURN(const LogPoint last, received());
+  PARAMD_CO_RETURN_IF_ERROR((co_await applier_.AwaitApplied(last.position, call)).status());
+  if (log_ == nullptr) co_return absl::OkStatus();
+  co_return co_await log_->AwaitSynced(last.position, call);
+}
+
+absl::StatusOr<ParkedJob> ShardJob::Park() {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(closed_);
+  PARAMD_ASSIGN_OR_RETURN(Applier::OpenStep open_step, applier_.TakeOpenStep());
+  return ParkedJob{identity_.id,
+                   metadata_->Save(ledger_),
+                   PresentModel(),
+                   ledger_,
+                   std::make_shared<Applier::OpenStep>(std::move(open_step)),
+                   log_ != nullptr ? log_->replay_time() : absl::ZeroDuration()};
+}
+
+absl::StatusOr<LogPoint> ShardJob::received() const {
+  const absl::MutexLock lock(&mu_);
+  PARAMD_RETURN_IF_ERROR(closed_);
+  PARAMD_RETURN_IF_ERROR(applier_.progress().status());
+  return LogPoint{metadata_->position(), metadata_->step()};
+}
+
+void ShardJob::RequestCheckpoint() const {
+  peer::Notice notice;
+  notice.mutable_needs_checkpoint();
+  notify_(Signed(std::move(notice)));
 }
 
 void ShardJob::Close(const absl::Status& cause) {
@@ -130,13 +173,14 @@ void ShardJob::Receive(const peer::Record& record, std::shared_ptr<const Model> 
     const absl::MutexLock lock(&mu_);
     if (!closed_.ok()) return absl::OkStatus();
     if (record.has_drop_part()) {
-      if (record.drop_part().shard() == resources_.partition) {
+      if (record.drop_part().shard() == role_.replica) {
         staged_.erase(record.drop_part().part());
       }
       return absl::OkStatus();
     }
     Applier::Entry entry{record};
     PARAMD_RETURN_IF_ERROR(TakePart(entry));
+    if (role_.is_mapped && resources_.partition == 0) ledger_.Apply(record);
     TakeInOrder(entry, std::move(revised));
     applier_.Enqueue(std::move(entry));
     return absl::OkStatus();
@@ -150,14 +194,14 @@ std::shared_ptr<const Model> ShardJob::PresentModel() const {
 
 absl::Status ShardJob::TakePart(Applier::Entry& entry) {
   const auto& parts = entry.record.commit().parts();
-  const auto mine = parts.find(resources_.partition);
+  const auto mine = parts.find(role_.replica);
   if (mine == parts.end()) return absl::OkStatus();
   auto staged = staged_.extract(mine->second);
   if (staged.empty()) return absl::DataLossError("it lacks its part of a committed write");
   entry.part = std::move(staged.mapped().part);
   entry.logged_part = std::move(staged.mapped().logged_part);
   entry.outcome = std::move(staged.mapped().outcome);
-  entry.writer_will_call = resources_.is_on_leader && staged.key() > last_part_at_run_;
+  entry.writer_will_call = role_.is_leader && staged.key() > last_part_at_run_;
   return absl::OkStatus();
 }
 
@@ -180,7 +224,7 @@ absl::StatusOr<std::shared_ptr<const Model>> ShardJob::model() const {
 }
 
 void ShardJob::AskForRecords(int64_t position) const {
-  if (resources_.is_on_leader) return;
+  if (role_.is_leader) return;
   {
     const absl::MutexLock lock(&mu_);
     if (!closed_.ok() || position <= metadata_->position()) return;
@@ -305,7 +349,7 @@ void ShardJob::Abandon(int64_t part) {
     const auto found = staged_.find(part);
     if (found == staged_.end() || !closed_.ok()) return;
     // Here the writer's own task commits, so a part that is still staged never will be.
-    if (resources_.is_on_leader) {
+    if (role_.is_leader) {
       staged_.erase(found);
       return;
     }

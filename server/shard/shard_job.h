@@ -9,11 +9,24 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/records/cluster_map.h"
 #include "server/records/job_identity.h"
 #include "server/records/job_metadata.h"
 #include "server/shard/applier.h"
 
 namespace paramd::server {
+
+// A job in memory between two epochs.
+struct ParkedJob {
+  uint64_t id = 0;
+  store::JobState state;
+  std::shared_ptr<const Model> model;
+  Ledger ledger;
+  // May be null. The epoch that begins with it empties it.
+  std::shared_ptr<Applier::OpenStep> open_step = nullptr;
+  // Of its log since the last checkpoint.
+  absl::Duration replay_time = absl::ZeroDuration();
+};
 
 // One job on one shard. Its state is a function of the records that it has received.
 //
@@ -30,13 +43,12 @@ class ShardJob {
 
   // A job starts with Create, Replay for each record of a log, FinishStart, and BeginEpoch.
   static absl::StatusOr<std::shared_ptr<ShardJob>> Create(JobIdentity identity,
-                                                          const store::JobState& state,
-                                                          std::shared_ptr<const Model> model,
+                                                          const ShardRole& role, ParkedJob from,
                                                           const ShardResources& resources,
                                                           const Applier::Hooks& hooks);
   Task<absl::Status> Replay(Applier::Entry& entry, std::shared_ptr<const Model> revised);
-  // Returns the state in which its epoch begins. `ledger` must have had the same records.
-  absl::StatusOr<store::JobState> FinishStart(const Ledger& ledger, absl::Duration replay_time);
+  // The verdict says how its epoch opens.
+  absl::StatusOr<peer::Verdict> FinishStart(absl::Duration replay_time);
   void BeginEpoch(LogBuffers& log_buffers);
 
   // After BeginEpoch it ends with these three. The first fails all calls on it with `cause`, and
@@ -45,10 +57,22 @@ class ShardJob {
   Task<> Free();
   Task<> AwaitLogClosed();
 
+  // For a job that gets no more records: waits until all are applied and logged.
+  Task<absl::Status> AwaitQuiet(const Call& call);
+  // After that, or after a replay: what the next epoch needs. The job is then of no more use.
+  absl::StatusOr<ParkedJob> Park();
+
   // Has it recovered if its rows on disk are damaged.
   void FailIfRowsAreLost();
 
   const JobIdentity& identity() const { return identity_; }
+  const ShardRole& role() const { return role_; }
+  bool has_log() const { return log_ != nullptr; }
+  // Of the records that it has received, and of those that it has applied. Errors once it has ended
+  // or failed.
+  absl::StatusOr<LogPoint> received() const;
+  absl::StatusOr<Applier::Progress> applied() const { return applier_.progress(); }
+  void RequestCheckpoint() const;
 
   absl::StatusOr<std::shared_ptr<const Model>> PrepareRevision(
       const peer::Revision& revision) const;
@@ -96,7 +120,7 @@ class ShardJob {
     std::unique_ptr<peer::Notice> receipt = nullptr;
   };
 
-  ShardJob(JobIdentity identity, JobMetadata metadata, int64_t open_since,
+  ShardJob(JobIdentity identity, const ShardRole& role, JobMetadata metadata, ParkedJob& from,
            const ShardResources& resources, const Applier::Hooks& hooks);
 
   // Says whose notice it is.
@@ -112,6 +136,7 @@ class ShardJob {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const JobIdentity identity_;
+  const ShardRole role_;
   const ShardResources& resources_;
   const Notify notify_;
   // These two are set before any writer can find the job.
@@ -126,6 +151,10 @@ class ShardJob {
   absl::Status closed_ ABSL_GUARDED_BY(mu_);
   // Its revision is a Model. Empty once the job has been freed.
   std::optional<JobMetadata> metadata_ ABSL_GUARDED_BY(mu_);
+  // It follows a replay, and the records of the epoch if this replica may come to lead.
+  Ledger ledger_ ABSL_GUARDED_BY(mu_);
+  // Until BeginEpoch. May be null.
+  std::shared_ptr<Applier::OpenStep> open_step_ ABSL_GUARDED_BY(mu_);
   // Until this position is applied, the model has buffers that lack their values.
   int64_t buffers_declared_at_ ABSL_GUARDED_BY(mu_) = 0;
   mutable int64_t asked_for_ ABSL_GUARDED_BY(mu_) = 0;

@@ -179,6 +179,7 @@ bool StepLog::BeginSegment(int64_t position, const Model& model) {
   const bool is_worth_trimming = IsWorthTrimming();
   writer_.BeginSegment(position);
   work_ = absl::ZeroDuration();
+  work_seconds_ = 0;
   is_long_ = false;
   return is_worth_trimming;
 }
@@ -211,6 +212,7 @@ void StepLog::End(int64_t position, const std::vector<peer::Sums>& totals, absl:
     writer_.Append({&frame, 1}, position);
   }
   work_ += work + kReplayTimePerRecord;
+  work_seconds_ = absl::ToDoubleSeconds(work_);
   if (resources_.executor.Now() > measured_at_ + kMeasureInterval) Measure(model);
   CheckLength(work_);
 }

@@ -57,6 +57,12 @@ class StepLog {
   void Close() { writer_.Close(); }
   Task<absl::Status> AwaitClosed(const Call& call) { return writer_.AwaitClosed(call); }
 
+  Task<absl::Status> AwaitSynced(int64_t position, const Call& call) {
+    return writer_.AwaitSynced(position, call);
+  }
+  // Of all since the last checkpoint began.
+  absl::Duration replay_time() const { return absl::Seconds(work_seconds_.load()); }
+
   // The rest is for whoever applies the job's records.
   // Returns whether the log so far IsWorthTrimming.
   bool BeginSegment(int64_t position, const Model& model);
@@ -81,6 +87,7 @@ class StepLog {
   bool awaits_totals_ = false;
   // Staging and applying what has been logged since the last checkpoint began.
   absl::Duration work_;
+  std::atomic<double> work_seconds_ = absl::ToDoubleSeconds(work_);
   absl::Time measured_at_;
   std::atomic<int64_t> model_bytes_;
   std::atomic<bool> is_long_ = false;

@@ -33,8 +33,6 @@ struct ShardResources {
   // The share of each job that it holds.
   int partition;
   int partition_count;
-  // Then its writers commit by themselves.
-  bool is_on_leader;
   Executor& executor;
   const kernels::Backend& backend;
   kernels::ThreadPool& threads;

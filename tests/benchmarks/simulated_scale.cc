@@ -40,7 +40,7 @@ Values PushToAll(int shards) {
 class ScaleRun {
  public:
   ScaleRun(int shards, int workers)
-      : network_(world_, shards, {}), push_(PushToAll(shards)), spent_(shards) {
+      : network_(world_, shards, /*partitions=*/0, {}), push_(PushToAll(shards)), spent_(shards) {
     world_.EndFaults();
     for (int shard = 0; shard < shards; ++shard) StartShard(shard);
     for (int worker = 0; worker < workers; ++worker) Detach(Work());

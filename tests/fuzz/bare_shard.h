@@ -12,8 +12,8 @@ namespace paramd::fuzz {
 // What jobs need of a shard. By its end they must have given all memory back. Not thread-safe.
 struct BareShard {
   BareShard(int shard, int shard_count, const server::DataFolder* folder)
-      : resources{shard,   shard_count, shard == 0, executor, backend,
-                  threads, memory,      row_budget, staging,  folder} {}
+      : resources{shard,  shard_count, executor, backend, threads,
+                  memory, row_budget,  staging,  folder} {}
   ~BareShard() { Require(memory.used_bytes() == 0, "all memory is given back"); }
 
   // Runs the task to its end.

@@ -5,8 +5,8 @@
 #include "server/config/placement.h"
 #include "server/leader/followers.h"
 #include "server/leader/open_request.h"
-#include "server/leader/recovery_plan.h"
 #include "server/log/log_reader.h"
+#include "server/records/lineage.h"
 #include "server/shard/job_start.h"
 #include "tests/fuzz/bare_shard.h"
 #include "tests/fuzz/folder_input.h"
@@ -62,8 +62,9 @@ absl::Status Start(peer::Start start, uint64_t job_id, Scene& scene) {
       [](const peer::Record&, const auto&) { Require(false, "a replay writes no checkpoint"); }};
   BareShard& shard = scene.shard;
   server::BulkWork work{server::Call(shard.executor)};
-  PARAMD_ASSIGN_OR_RETURN(const server::StartedJob started,
-                          shard.Await(StartJob(record, 0, shard.resources, hooks, work)));
+  PARAMD_ASSIGN_OR_RETURN(
+      const server::StartedJob started,
+      shard.Await(StartJob(record, 0, server::ShardRole(), shard.resources, hooks, work)));
   absl::Status status = Use(*started.job, shard);
   started.job->Close(absl::CancelledError());
   shard.Await(server::Ending(started.job->Free()));

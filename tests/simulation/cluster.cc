@@ -13,6 +13,8 @@ namespace {
 constexpr absl::Duration kStopTimeout = absl::Seconds(20);
 constexpr int kMostChangesBeforeCrash = 12;
 
+const v1::PartitionMap& MapOf(Node& node) { return *static_cast<ClusterNode&>(node).maps().map(); }
+
 }  // namespace
 
 // One process.
@@ -30,10 +32,11 @@ struct Cluster::Life {
 };
 
 Cluster::Cluster(World& world, const Plan& plan, Network& network, std::deque<JobChecker>& checkers)
-    : world_(world), plan_(plan), network_(network), checkers_(checkers), living_(plan.shards) {
-  const int disks = plan.storage == Plan::Storage::kSharedDisk ? 1 : plan.shards;
+    : world_(world), plan_(plan), network_(network), checkers_(checkers), living_(plan.nodes) {
+  const int disks = plan.storage == Plan::Storage::kSharedDisk ? 1 : plan.nodes;
   for (int i = 0; i < disks; ++i) disks_.emplace_back(world, plan.disk);
-  for (int shard = 0; shard < plan.shards; ++shard) {
+  for (int shard = 0; shard < plan.nodes; ++shard) {
+    mounted_.push_back(&disks_[shard % disks]);
     world.After(world.random().UpTo(absl::Milliseconds(20)), [this, shard] { Begin(shard); });
   }
 }
@@ -62,6 +65,11 @@ Task<> Cluster::Live(Life& life) {
   const KeyValueStore::Open open_rows = MemoryStore::Opener([&life](bool is_write) {
     return life.is_being_checked ? absl::OkStatus() : life.mount.UseRows(is_write);
   });
+  Store::Client store(store_, life.shard, life.killed);
+  const ClusterNode::Options cluster{
+      .store = plan_.is_mapped() ? &store : nullptr,
+      .shape = {plan_.replicas, plan_.nodes - plan_.spares, plan_.shards},
+      .machine = AddressOfNode(life.shard)};
   NodeProcess process({.shard = life.shard,
                        .executor = &life.executor,
                        .dialer = &life.port,
@@ -70,7 +78,8 @@ Task<> Cluster::Live(Life& life) {
                        .open_rows = is_stored ? open_rows : nullptr,
                        .memory_limit_bytes = plan_.memory_limit_bytes,
                        .seed = world_.random().Next(),
-                       .on_refusal = exit});
+                       .on_refusal = exit,
+                       .cluster = cluster});
   if (const absl::Status started = process.Start(); !started.ok()) exit(started);
   if (life.killed.cause().ok()) co_await Serve(life, process);
   co_await process.Stop();
@@ -95,7 +104,7 @@ Task<> Cluster::Serve(Life& life, NodeProcess& process) {
     const Call stopping = alive.Until(world_.now() + kStopTimeout);
     const absl::Status saved = co_await life.node->PrepareForStop(stopping);
     world_.Trace("stops: %s", saved.ToString());
-    if (saved.ok() && alive.interruption().ok() && life.node->leader() != nullptr &&
+    if (saved.ok() && alive.interruption().ok() && !plan_.is_mapped() && life.shard == 0 &&
         plan_.storage != Plan::Storage::kInMemory) {
       world_.Count("orderly stops that saved all jobs");
       checker.NoteAllSaved();
@@ -136,16 +145,32 @@ void Cluster::CrashAtFile(int shard, std::function<void()> crash) {
 }
 
 void Cluster::CutPower(int shard) {
-  for (int other = 0; other < plan_.shards; ++other) {
+  for (int other = 0; other < plan_.nodes; ++other) {
     if (&disk(other) == &disk(shard)) Kill(other);
   }
   disk(shard).LosePower();
 }
 
+void Cluster::LoseDisk(int shard) {
+  Kill(shard);
+  mounted_[shard] = &disks_.emplace_back(world_, plan_.disk);
+}
+
+bool Cluster::KnowsOfLoss() const {
+  return has_lost_disk() && std::ranges::all_of(living_, [](const Life* life) {
+           return life != nullptr && life->node != nullptr &&
+                  absl::IsDataLoss(CheckNothingIsLost(MapOf(*life->node)));
+         });
+}
+
 bool Cluster::IsWhole() const {
-  return std::ranges::all_of(living_, [](const Life* life) {
+  if (plan_.is_mapped() && (store_.map().partitions().empty() || !IsSettled(store_.map())))
+    return false;
+  return std::ranges::all_of(living_, [&](const Life* life) {
     return life != nullptr && life->node != nullptr && life->told_to_stop.cause().ok() &&
-           life->node->CheckReady().ok() && life->node->IsConnected();
+           (!plan_.is_mapped() || MapOf(*life->node).version() == store_.map().version()) &&
+           life->node->CheckReady().ok() &&
+           std::ranges::all_of(life->node->replicas(), &Replica::IsConnected);
   });
 }
 
@@ -153,8 +178,10 @@ bool Cluster::HasStagedWrites() const {
   return std::ranges::any_of(living_, [&](const Life* life) {
     if (life == nullptr || life->node == nullptr) return false;
     // A write of that size passes only if it is alone.
-    StagingGate& gate = life->node->shard().resources().staging;
-    return !AtOnce(gate.Enter(plan_.memory_limit_bytes, /*wait=*/nullptr)).ok();
+    return std::ranges::any_of(life->node->replicas(), [&](const auto& replica) {
+      StagingGate& gate = replica->shard().resources().staging;
+      return !AtOnce(gate.Enter(plan_.memory_limit_bytes, /*wait=*/nullptr)).ok();
+    });
   });
 }
 
@@ -162,14 +189,14 @@ int64_t Cluster::UsedMemoryBytes() const {
   int64_t bytes = 0;
   for (const Life* life : living_) {
     if (life == nullptr || life->node == nullptr) continue;
-    bytes += life->node->DescribeCluster().memory_used_bytes();
+    bytes += life->node->resources().memory.used_bytes();
   }
   return bytes;
 }
 
 void Cluster::Close() {
   is_closed_ = true;
-  for (int shard = 0; shard < plan_.shards; ++shard) Kill(shard);
+  for (int shard = 0; shard < plan_.nodes; ++shard) Kill(shard);
 }
 
 }  // namespace paramd::server::simulation

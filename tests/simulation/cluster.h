@@ -7,6 +7,7 @@
 
 #include "tests/simulation/job_checker.h"
 #include "tests/simulation/plan.h"
+#include "tests/simulation/store.h"
 
 namespace paramd::server::simulation {
 
@@ -26,10 +27,16 @@ class Cluster {
 
   // Of the shard's disk, and so of all shards that use it.
   void CutPower(int shard);
-  Disk& disk(int shard) { return disks_[shard % disks_.size()]; }
+  // It comes back with an empty one.
+  void LoseDisk(int shard);
+  Disk& disk(int shard) { return *mounted_[shard]; }
+  Store& store() { return store_; }
 
-  // Whether every shard is ready and connected, and none is stopping.
+  // Whether every shard is ready and connected, none is stopping, and no copy is on its way.
   bool IsWhole() const;
+  // Whether all nodes are up, and their maps say that a partition is lost.
+  bool KnowsOfLoss() const;
+  bool has_lost_disk() const { return std::ssize(disks_) > plan_.nodes; }
   // Of the shards that are up.
   bool HasStagedWrites() const;
   int64_t UsedMemoryBytes() const;
@@ -50,7 +57,10 @@ class Cluster {
   const Plan& plan_;
   Network& network_;
   std::deque<JobChecker>& checkers_;
+  Store store_{world_};
   std::deque<Disk> disks_;
+  // By shard.
+  std::vector<Disk*> mounted_;
   std::vector<std::unique_ptr<Life>> lives_;
   // By shard. Null while it is down.
   std::vector<Life*> living_;

@@ -59,7 +59,10 @@ std::deque<JobChecker> CheckersFor(World& world, const Plan& plan) {
 
 class History {
  public:
-  History(uint64_t seed, bool traces) : world_(seed, traces) {
+  History(uint64_t seed, bool traces)
+      : world_(seed, traces),
+        plan_(seed < kFirstSeedWithReplicas ? Plan::Draw(world_.random())
+                                            : Plan::DrawWithReplicas(world_.random())) {
     world_.Trace("%s", plan_.Describe());
     world_.SetAfterEvent([this] { nemesis_.AfterEvent(); });
   }
@@ -72,7 +75,8 @@ class History {
 
  private:
   absl::Status RunAllPhases() {
-    const absl::Time end_of_faults = world_.now() + kLongestTimeOfFaults;
+    const absl::Time end_of_faults =
+        world_.now() + kLongestTimeOfFaults * (plan_.heals_between_faults ? 2 : 1);
     world_.At(end_of_faults, [] {});
     PARAMD_RETURN_IF_ERROR(RunUntil(
         "the faults", [&] { return workers_.HaveSentAll() || world_.now() >= end_of_faults; }));
@@ -80,12 +84,13 @@ class History {
     PARAMD_RETURN_IF_ERROR(RunUntil("a removal", [&] { return workers_.HaveRemovedJobs(); }));
     PARAMD_RETURN_IF_ERROR(Settle());
     workers_.AskToFinish();
+    if (cluster_.KnowsOfLoss()) return EndInLoss();
     PARAMD_RETURN_IF_ERROR(RunUntil("the workers", [&] { return workers_.HaveFinished(); }));
     PARAMD_RETURN_IF_ERROR(
         RunUntil("staged parts to be freed", [&] { return !cluster_.HasStagedWrites(); }));
 
     if (plan_.ends_with_power_cut) {
-      for (int shard = 0; shard < plan_.shards; ++shard) cluster_.CutPower(shard);
+      for (int shard = 0; shard < plan_.nodes; ++shard) cluster_.CutPower(shard);
       PARAMD_RETURN_IF_ERROR(Settle());
     }
     Detach(Audit());
@@ -94,6 +99,26 @@ class History {
       return Broken(kBoundedMemory, "%d bytes are still in use without a job",
                     cluster_.UsedMemoryBytes());
     }
+    return Close();
+  }
+
+  // The workers go on trying, and the checkers would object to a new job under an old name.
+  absl::Status EndInLoss() {
+    if (plan_.heals_between_faults)
+      return Broken(kAcknowledgedStays, "one lost disk has lost a partition");
+    world_.Count("losses of a last copy");
+    const auto acknowledged = [&] { return Counts(world_.counts())["acknowledged pushes"]; };
+    const int64_t before = acknowledged();
+    const absl::Time until = world_.now() + absl::Seconds(10);
+    PARAMD_RETURN_IF_ERROR(RunUntil("the workers to try", [&] { return world_.now() >= until; }));
+    if (acknowledged() > before)
+      return Broken(kAcknowledgedStays, "a job goes on without a partition");
+    workers_.GiveUp();
+    PARAMD_RETURN_IF_ERROR(RunUntil("the workers", [&] { return workers_.HaveFinished(); }));
+    return Close();
+  }
+
+  absl::Status Close() {
     cluster_.Close();
     PARAMD_RETURN_IF_ERROR(RunUntil("the nodes to stop", [&] { return cluster_.HasEnded(); }));
     // What is left of the nodes' work must not need them.
@@ -108,8 +133,9 @@ class History {
   }
 
   absl::Status Settle() {
-    return RunUntil("the shards to join",
-                    [&] { return world_.now() >= network_.quiet_at() && cluster_.IsWhole(); });
+    return RunUntil("the shards to join", [&] {
+      return world_.now() >= network_.quiet_at() && (cluster_.IsWhole() || cluster_.KnowsOfLoss());
+    });
   }
 
   absl::Status RunUntil(const char* awaited, absl::FunctionRef<bool()> is_over) {
@@ -124,9 +150,9 @@ class History {
   }
 
   World world_;
-  const Plan plan_ = Plan::Draw(world_.random());
+  const Plan plan_;
   std::deque<JobChecker> checkers_ = CheckersFor(world_, plan_);
-  Network network_{world_, plan_.shards, plan_.network};
+  Network network_{world_, plan_.nodes, plan_.is_mapped() ? plan_.shards : 0, plan_.network};
   Cluster cluster_{world_, plan_, network_, checkers_};
   Workers workers_{world_, plan_, network_, checkers_};
   Nemesis nemesis_{world_, plan_, network_, cluster_, workers_};

@@ -16,6 +16,9 @@ struct Report {
   Counts counts;
 };
 
+// From this seed on, the cluster has a map and replicas.
+inline constexpr uint64_t kFirstSeedWithReplicas = 1'000'000'000'000'000'000;
+
 // Runs a cluster and its workers through faults, lets them finish without, and checks the promises
 // all along. What happens depends on the seed alone. With `traces` it prints every message, change
 // to a file and line of the servers' logs. Only one may run at a time.

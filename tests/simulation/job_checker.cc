@@ -152,8 +152,10 @@ absl::Status JobChecker::CheckLosses(const Job& job, const Push& push, const v1:
     }
     if (epoch.number < EpochOf(result.cursor().position())) continue;
     const bool drops_open_step = kept && *kept <= seen.step();
+    // SeeKept holds it to that.
+    const bool keeps = job_.may_keep_open_step && kept == seen.step() && result.pushes_lost() == 0;
     if (result.steps_lost() != (drops_open_step ? seen.step() - *kept : 0) ||
-        result.pushes_lost() != (drops_open_step ? seen.accumulated() : 0)) {
+        result.pushes_lost() != (drops_open_step && !keeps ? seen.accumulated() : 0)) {
       continue;
     }
     if (result.steps_lost() + result.pushes_lost() == 0 || !push.rank) return absl::OkStatus();
@@ -164,6 +166,12 @@ absl::Status JobChecker::CheckLosses(const Job& job, const Push& push, const v1:
                 "step %d, and the worker is told of %d lost steps and %d lost pushes",
                 job_.name, seen.step(), seen.accumulated(), kept.value_or(seen.step()),
                 result.steps_lost(), result.pushes_lost());
+}
+
+absl::Status JobChecker::SeeKept(int push, int64_t step, int64_t position) {
+  Epoch* epoch = EpochAt(jobs_[pushes_[push].job_id], position);
+  if (epoch == nullptr) return absl::OkStatus();
+  return epoch->timeline.Narrow(push, step + 1, job_.is_sync ? kNever : step + 1, kLossesAreTold);
 }
 
 absl::Status JobChecker::SeeRefusal(int push) {

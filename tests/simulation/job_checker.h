@@ -43,6 +43,8 @@ class JobChecker {
   absl::Status SeeOpening(const v1::OpenJobResponse& opened);
   // `seen` is what the push was sent with.
   absl::Status SeeResult(int push, const v1::Progress& seen, const v1::WriteResult& result);
+  // The push had joined the open step after `step`, and a result at `position` tells of no loss.
+  absl::Status SeeKept(int push, int64_t step, int64_t position);
   // The push has been refused, or has been found not to have committed.
   absl::Status SeeRefusal(int push);
   // A read that was sent with `cursor` has been answered at the position and the step.

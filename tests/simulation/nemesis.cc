@@ -11,14 +11,37 @@ int Nemesis::DrawPause() {
 void Nemesis::AfterEvent() {
   if (faults_left_ == 0 || !world_.has_faults()) return;
   if ((plan_.spares_start && !workers_.HaveBegun()) || --events_until_fault_ > 0) return;
+  if (plan_.heals_between_faults &&
+      (world_.now() < std::max(calm_at_, network_.quiet_at()) || !cluster_.IsWhole()))
+    return;
   --faults_left_;
   events_until_fault_ = DrawPause();
   Strike(plan_.faults[world_.random().Below(std::ssize(plan_.faults))]);
 }
 
+void Nemesis::Split(bool both_ways, absl::Duration duration) {
+  if (plan_.nodes == 1) return;
+  Random& random = world_.random();
+  const int group = plan_.heals_between_faults ? 1 << random.Between(0, plan_.nodes - 1)
+                                               : random.Between(1, (1 << plan_.nodes) - 2);
+  for (int from = 0; from < plan_.nodes; ++from) {
+    for (int to = 0; to < plan_.nodes; ++to) {
+      const bool leaves = (group >> from & 1) == 1;
+      if (leaves != ((group >> to & 1) == 1) && (leaves || both_ways))
+        network_.Block(from, to, duration);
+    }
+  }
+}
+
+void Nemesis::LoseDisksOf(int partition) {
+  for (const MappedReplica& replica : ReplicasOf(cluster_.store().map())) {
+    if (replica.partition == partition) cluster_.LoseDisk(NodeAtAddress(replica.node->address()));
+  }
+}
+
 void Nemesis::Strike(Fault fault) {
   Random& random = world_.random();
-  const int shard = random.Between(0, plan_.shards - 1);
+  const int shard = random.Between(0, plan_.nodes - 1);
   const absl::Duration duration = random.UpTo(absl::Seconds(8));
   const auto kill = [this, shard] {
     world_.Count("kills");
@@ -28,8 +51,9 @@ void Nemesis::Strike(Fault fault) {
     world_.Count("power cuts");
     cluster_.CutPower(shard);
   };
-  world_.Trace("the next fault is at shard %d, and may last %s", shard,
-               absl::FormatDuration(duration));
+  calm_at_ = world_.now() + duration;
+  world_.Trace("the next fault is of kind %d at shard %d, and may last %s", static_cast<int>(fault),
+               shard, absl::FormatDuration(duration));
   switch (fault) {
     case Fault::kKill:
       return kill();
@@ -41,17 +65,22 @@ void Nemesis::Strike(Fault fault) {
       return cluster_.CrashAtFile(shard, cut_power);
     case Fault::kPowerCutOfAll:
       world_.Count("power cuts of all shards");
-      for (int each = 0; each < plan_.shards; ++each) cluster_.CutPower(each);
+      for (int each = 0; each < plan_.nodes; ++each) cluster_.CutPower(each);
       return;
     case Fault::kOrderlyStop:
       world_.Count("orderly stops");
       return cluster_.StopInOrder(shard);
     case Fault::kOrderlyStopOfAll:
       world_.Count("orderly stops of all shards");
-      for (int each = 0; each < plan_.shards; ++each) cluster_.StopInOrder(each);
+      for (int each = 0; each < plan_.nodes; ++each) cluster_.StopInOrder(each);
       return;
     case Fault::kFreeze:
       world_.Count("frozen shards");
+      if (const v1::PartitionMap& map = cluster_.store().map();
+          !map.partitions().empty() && duration > absl::Seconds(4) && LiveCopies(map, 0) > 1 &&
+          ReplicasOf(map).front().node->address() == AddressOfNode(shard)) {
+        world_.Count("leaders that slept through their failover");
+      }
       return cluster_.Freeze(shard, duration);
     case Fault::kBrokenLink:
       return network_.BreakSomeCall(/*between_nodes=*/true);
@@ -70,6 +99,25 @@ void Nemesis::Strike(Fault fault) {
     case Fault::kWorkerFreeze:
       world_.Count("frozen workers");
       return workers_.FreezeOne(duration);
+    case Fault::kSplit:
+    case Fault::kOneWaySplit:
+      world_.Count(fault == Fault::kSplit ? "splits" : "one-way splits");
+      return Split(fault == Fault::kSplit, duration);
+    case Fault::kCutOffFromStore:
+    case Fault::kStoreOutage:
+      world_.Count(fault == Fault::kStoreOutage ? "outages of the store"
+                                                : "nodes without the store");
+      return cluster_.store().CutOff(fault == Fault::kStoreOutage ? Store::kAllNodes : shard,
+                                     duration);
+    case Fault::kLostDisk:
+      world_.Count("lost disks");
+      return cluster_.LoseDisk(shard);
+    case Fault::kLostDisksOfPartition:
+      return LoseDisksOf(random.Between(0, plan_.shards - 1));
+    case Fault::kResize:
+      return workers_.Resize(random.Between(plan_.replicas, plan_.nodes));
+    case Fault::kDrain:
+      return workers_.Drain(shard);
   }
 }
 

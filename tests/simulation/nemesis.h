@@ -17,6 +17,9 @@ class Nemesis {
  private:
   int DrawPause();
   void Strike(Fault fault);
+  // Between a random group of nodes and the rest.
+  void Split(bool both_ways, absl::Duration duration);
+  void LoseDisksOf(int partition);
 
   World& world_;
   const Plan& plan_;
@@ -24,6 +27,8 @@ class Nemesis {
   Cluster& cluster_;
   Workers& workers_;
   int faults_left_ = plan_.faults.empty() ? 0 : plan_.most_faults;
+  // When the last fault has surely passed.
+  absl::Time calm_at_ = absl::InfinitePast();
   int events_until_fault_ = DrawPause();
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "google/protobuf/descriptor.h"
+#include "paramd/peer/v1/transfer.pb.h"
 
 namespace paramd::server::simulation {
 namespace {
@@ -17,9 +18,11 @@ std::string DescribePacket(const MemoryCall& wire, MemoryCall::Side to,
   if (packet.kind == MemoryCall::Packet::Kind::kCancel) return "cancel";
   if (packet.kind == MemoryCall::Packet::Kind::kEnd) return "end " + packet.status.ToString();
   const std::string name(wire.request().method->name);
-  const auto* file =
-      name == "Follow" ? peer::Hello::descriptor()->file() : v1::Commit::descriptor()->file();
-  const auto* method = file->service(0)->FindMethodByName(name);
+  const google::protobuf::MethodDescriptor* method = nullptr;
+  for (const auto* type : {v1::Commit::descriptor(), peer::Hello::descriptor(),
+                           peer::WatchNodeRequest::descriptor()}) {
+    if (method == nullptr) method = type->file()->service(0)->FindMethodByName(name);
+  }
   const std::unique_ptr<google::protobuf::Message> message(
       google::protobuf::MessageFactory::generated_factory()
           ->GetPrototype(to == MemoryCall::kServer ? method->input_type() : method->output_type())
@@ -161,6 +164,31 @@ void Network::Port::Listen(NodeProcess* process) {
   if (process != nullptr) network_.nodes_[shard_].port = this;
 }
 
+Routes Network::Port::routes() {
+  if (network_.partitions_ == 0) return Dialer::routes();
+  World& world = network_.world_;
+  const int asked = world.random().Between(0, node_count() - 1);
+  const Port* port = network_.nodes_[asked].port;
+  if (world.now() >= asks_at_ && port != nullptr && port->listener_ != nullptr &&
+      !network_.IsIsolated(*this, asked)) {
+    asks_at_ = world.now() + world.random().UpTo(absl::Milliseconds(100));
+    const MapKeeper::Map map = static_cast<ClusterNode&>(port->listener_->node()).maps().map();
+    if (!map->partitions().empty() && (map_ == nullptr || map->version() > map_->version()))
+      map_ = map;
+  }
+  Routes routes{.replicas = std::vector<std::vector<Route>>(network_.partitions_)};
+  if (map_ == nullptr) {
+    // No node has this partition, so the call is tried again.
+    for (std::vector<Route>& replicas : routes.replicas) replicas.push_back({asked, -1});
+    return routes;
+  }
+  routes.view = map_->view();
+  for (const MappedReplica& one : ReplicasOf(*map_)) {
+    routes.replicas[one.partition].push_back({NodeAtAddress(one.node->address()), one.partition});
+  }
+  return routes;
+}
+
 void Network::Port::CutOff() {
   is_cut_off_ = true;
   listener_ = nullptr;
@@ -175,6 +203,11 @@ std::vector<std::shared_ptr<Network::Wire>> Network::LiveWires() {
 }
 
 bool Network::IsIsolated(const Port& caller, int node) const {
+  if (caller.shard_ >= 0 && world_.has_faults()) {
+    const auto& blocked = nodes_[caller.shard_].blocked_until;
+    if (blocked.contains(node) && world_.now() < blocked.at(node)) return true;
+    if (node == caller.shard_) return false;
+  }
   const absl::Time until = caller.shard_ < 0 ? nodes_[node].without_clients_until
                                              : std::max(nodes_[node].without_nodes_until,
                                                         nodes_[caller.shard_].without_nodes_until);
@@ -228,6 +261,15 @@ void Network::Isolate(int shard, bool from_nodes, absl::Duration duration) {
   Address& address = nodes_[shard];
   (from_nodes ? address.without_nodes_until : address.without_clients_until) =
       world_.now() + duration;
+  SeverIsolated();
+}
+
+void Network::Block(int from, int to, absl::Duration duration) {
+  nodes_[from].blocked_until[to] = world_.now() + duration;
+  SeverIsolated();
+}
+
+void Network::SeverIsolated() {
   for (const std::shared_ptr<Wire>& wire : LiveWires()) {
     if (IsIsolated(wire->port(Wire::kCaller), wire->request().node)) wire->Sever();
   }

@@ -35,6 +35,8 @@ class Network {
         : network_(network), name_(std::move(name)), shard_(shard) {}
 
     int node_count() const override { return static_cast<int>(network_.nodes_.size()); }
+    // With a map, those that some node had when the client last asked one.
+    Routes routes() override;
     std::shared_ptr<MemoryCall> Dial(MemoryCall::Request request) override {
       return network_.Dial(*this, std::move(request));
     }
@@ -52,10 +54,13 @@ class Network {
     const int shard_;
     NodeProcess* listener_ = nullptr;
     bool is_cut_off_ = false;
+    MapKeeper::Map map_;
+    absl::Time asks_at_ = absl::InfinitePast();
   };
 
-  Network(World& world, int nodes, const Options& options)
-      : world_(world), options_(options), nodes_(nodes) {}
+  // `partitions` is 0 without a map.
+  Network(World& world, int nodes, int partitions, const Options& options)
+      : world_(world), options_(options), partitions_(partitions), nodes_(nodes) {}
 
   Port& AddPort(std::string name, int shard = -1) {
     return ports_.emplace_back(*this, std::move(name), shard);
@@ -65,6 +70,8 @@ class Network {
   void BreakSomeCall(bool between_nodes);
   // Meanwhile the shard has no calls with the other nodes, or none with clients.
   void Isolate(int shard, bool from_nodes, absl::Duration duration);
+  // Meanwhile the one node has no calls to the other. It may still get some from there.
+  void Block(int from, int to, absl::Duration duration);
   // By then all that was held up has arrived, and both ends know of each broken call.
   absl::Time quiet_at() const { return quiet_at_; }
 
@@ -75,16 +82,20 @@ class Network {
     Port* port = nullptr;
     absl::Time without_nodes_until = absl::InfinitePast();
     absl::Time without_clients_until = absl::InfinitePast();
+    // By the node that it calls.
+    std::map<int, absl::Time> blocked_until;
   };
 
   std::shared_ptr<MemoryCall> Dial(Port& caller, MemoryCall::Request request);
   std::shared_ptr<Wire> Connect(Port& caller, Port& server, MemoryCall::Request request,
                                 absl::Duration delay);
   bool IsIsolated(const Port& caller, int node) const;
+  void SeverIsolated();
   std::vector<std::shared_ptr<Wire>> LiveWires();
 
   World& world_;
   const Options options_;
+  const int partitions_;
   std::vector<Address> nodes_;
   std::deque<Port> ports_;
   std::vector<std::weak_ptr<Wire>> wires_;

@@ -32,32 +32,36 @@ v1::Chunk WeightsOf(const JobPlan& job, const ShardJob::View& view, const ShardR
 }  // namespace
 
 absl::Status NodeChecker::Check() {
-  const MemoryPool& memory = node_.shard().resources().memory;
+  const MemoryPool& memory = node_.resources().memory;
   if (memory.used_bytes() > memory.limit_bytes()) {
     return Broken(kBoundedMemory, "a shard uses %d bytes of %d", memory.used_bytes(),
                   memory.limit_bytes());
   }
-  const bool has_queue = node_.shard().resources().staging.has_queue();
+  const bool has_queue = node_.has_queue();
   if (!std::exchange(had_queue_, has_queue) && has_queue) world_.Count("queues for memory");
-  if (LeaderHost* leader = node_.leader()) {
-    const absl::Status status = leader->CheckInvariants();
-    if (!status.ok()) return Broken(kNoInternalError, "%s", status.message());
+  for (const std::shared_ptr<Replica>& replica : node_.replicas()) {
+    if (LeaderHost* leader = replica->leader()) {
+      const absl::Status status = leader->CheckInvariants();
+      if (!status.ok()) return Broken(kNoInternalError, "%s", status.message());
+    }
+    for (size_t job = 0; job < checkers_.size(); ++job)
+      PARAMD_RETURN_IF_ERROR(CheckJob(replica->shard(), job));
   }
-  for (size_t job = 0; job < last_.size(); ++job) PARAMD_RETURN_IF_ERROR(CheckJob(job));
   return absl::OkStatus();
 }
 
-absl::Status NodeChecker::CheckJob(size_t index) {
+absl::Status NodeChecker::CheckJob(Shard& shard, size_t index) {
   const std::string& name = plan_.jobs[index].name;
-  const auto job = node_.shard().Find(name, v1::Cursor::default_instance());
+  const auto job = shard.Find(name, v1::Cursor::default_instance());
   if (!job.ok()) return absl::OkStatus();
-  const ShardResources& resources = node_.shard().resources();
+  const ShardResources& resources = shard.resources();
   const absl::StatusOr<ShardJob::View> view =
       AtOnce((*job)->AwaitApplied(/*position=*/0, Call(resources.executor)));
   if (!view.ok()) return absl::OkStatus();
 
   const JobIdentity& identity = (*job)->identity();
-  const Sighting before = std::exchange(last_[index], {identity.secret, view->position});
+  const Sighting before =
+      std::exchange(last_[{resources.partition, index}], {identity.secret, view->position});
   if (before.secret == identity.secret) {
     if (view->position == before.position) return absl::OkStatus();
     if (view->position < before.position) {
@@ -65,8 +69,8 @@ absl::Status NodeChecker::CheckJob(size_t index) {
                     before.position, name, view->position);
     }
   }
-  world_.Trace("has %s at position %d.%d and step %d", name, identity.epoch,
-               view->position - StartOfEpoch(identity.epoch), view->step);
+  world_.Trace("has partition %d of %s at position %d.%d and step %d", resources.partition, name,
+               identity.epoch, view->position - StartOfEpoch(identity.epoch), view->step);
   const v1::Chunk weights = WeightsOf(plan_.jobs[index], *view, resources);
   world_.AddToHash(identity.id + view->position);
   world_.AddToHash(MixText(0, weights.sparse(0).data()));
@@ -74,10 +78,11 @@ absl::Status NodeChecker::CheckJob(size_t index) {
 }
 
 void NodeChecker::NoteAllSaved() {
-  for (size_t index = 0; index < last_.size(); ++index) {
+  const std::shared_ptr<Replica> leader = node_.replicas().front();
+  for (size_t index = 0; index < checkers_.size(); ++index) {
     const std::string& name = plan_.jobs[index].name;
-    const auto job = node_.shard().Find(name, v1::Cursor::default_instance());
-    const std::optional<JobStats> stats = node_.Stats(name);
+    const auto job = leader->shard().Find(name, v1::Cursor::default_instance());
+    const std::optional<JobStats> stats = leader->Stats(name);
     if (!job.ok() || !stats) continue;
     int64_t& owed = checkers_[index].owed((*job)->identity().id).step;
     owed = std::max(owed, stats->step);

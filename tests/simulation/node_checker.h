@@ -1,7 +1,7 @@
 #pragma once
 
 #include <deque>
-#include <vector>
+#include <map>
 
 #include "server/node/node.h"
 #include "tests/simulation/job_checker.h"
@@ -14,7 +14,7 @@ class NodeChecker {
  public:
   // `checkers` has one for each job of the plan.
   NodeChecker(World& world, const Plan& plan, std::deque<JobChecker>& checkers, Node& node)
-      : world_(world), plan_(plan), checkers_(checkers), node_(node), last_(checkers.size()) {}
+      : world_(world), plan_(plan), checkers_(checkers), node_(node) {}
 
   absl::Status Check();
   // The leader has said that each job has a checkpoint of its last change.
@@ -26,13 +26,14 @@ class NodeChecker {
     int64_t position = 0;
   };
 
-  absl::Status CheckJob(size_t index);
+  absl::Status CheckJob(Shard& shard, size_t index);
 
   World& world_;
   const Plan& plan_;
   std::deque<JobChecker>& checkers_;
   Node& node_;
-  std::vector<Sighting> last_;
+  // By partition and job.
+  std::map<std::pair<int, size_t>, Sighting> last_;
   bool had_queue_ = false;
 };
 

@@ -40,6 +40,7 @@ JobPlan DrawJob(std::string name, bool is_stored, Random& random) {
   using Removal = JobPlan::Removal;
   JobPlan job{.name = std::move(name)};
   job.has_log = is_stored && !random.OneIn(3);
+  job.durability = job.has_log ? "log" : "checkpoint";
   job.is_sync = random.OneIn(2);
   job.accumulate = random.Pick({1, 1, 1, 2, 3});
   job.workers = random.Between(1, 3);
@@ -88,14 +89,13 @@ std::string JobPlan::Form() const {
       R"( "mode": {"type": "%s", "accumulate": %d%s},)"
       R"( "groups": [{"name": "%s", "match": "%s"}],)"
       R"( "tables": {%s}})",
-      clips ? absl::StrCat(R"(, "global_clipnorm": )", kClipNorm) : "",
-      has_log ? "log" : "checkpoint", checkpoint_keys, is_sync ? "sync" : "async", accumulate,
-      mode_keys, kAddedTensor, kAddedTensor, tables);
+      clips ? absl::StrCat(R"(, "global_clipnorm": )", kClipNorm) : "", durability, checkpoint_keys,
+      is_sync ? "sync" : "async", accumulate, mode_keys, kAddedTensor, kAddedTensor, tables);
 }
 
 Plan Plan::Draw(Random& random) {
   Plan plan;
-  plan.shards = random.Pick({1, 2, 2, 3});
+  plan.nodes = plan.shards = random.Pick({1, 2, 2, 3});
   plan.storage = random.OneIn(3) ? Storage::kSharedDisk : Storage::kOwnDisks;
   if (random.OneIn(16)) plan.storage = Storage::kInMemory;
   for (VirtualExecutor::Pace& pace : plan.paces) {
@@ -134,10 +134,46 @@ Plan Plan::Draw(Random& random) {
   return plan;
 }
 
+Plan Plan::DrawWithReplicas(Random& random) {
+  Plan plan = Draw(random);
+  while (plan.storage != Storage::kOwnDisks || plan.memory_limit_bytes < int64_t{1} << 30 ||
+         plan.jobs.front().is_large) {
+    plan = Draw(random);
+  }
+  plan.replicas = random.Pick({1, 2, 2, 2, 2, 3, 3});
+  plan.spares = random.Pick({0, 1, 1});
+  plan.nodes = plan.replicas + (plan.shards > 1 ? random.Pick({0, 1}) : 0) + plan.spares;
+  plan.disk.free_bytes *= plan.shards;
+  plan.most_events_between_faults = random.Pick({100, 400, 1200}) * plan.nodes;
+  plan.heals_between_faults = plan.replicas > 1 && random.OneIn(3);
+  if (plan.heals_between_faults) {
+    plan.faults = {Fault::kKill,  Fault::kPowerCutAtFile, Fault::kOrderlyStop, Fault::kFreeze,
+                   Fault::kSplit, Fault::kLostDisk,       Fault::kResize,      Fault::kDrain};
+    plan.network.strays_one_in = plan.network.delays_one_in = 0;
+    plan.ends_with_power_cut = false;
+  } else {
+    for (int fault = static_cast<int>(Fault::kSplit); fault <= static_cast<int>(Fault::kDrain);
+         ++fault) {
+      if (random.OneIn(static_cast<Fault>(fault) == Fault::kLostDisksOfPartition ? 12 : 2))
+        plan.faults.push_back(static_cast<Fault>(fault));
+    }
+  }
+  for (JobPlan& job : plan.jobs) {
+    job.may_keep_open_step = true;
+    // So that the pushes outlast a few failovers.
+    job.longest_pause = random.Pick({Milliseconds(20), Milliseconds(500), Seconds(2), Seconds(4)});
+    if (plan.replicas == 1 || !random.OneIn(3)) continue;
+    job.durability = "replicated";
+    job.has_log = plan.heals_between_faults;
+  }
+  return plan;
+}
+
 std::string Plan::Describe() const {
   constexpr const char* kStorages[] = {"with their own disks", "on one disk", "in memory"};
   std::string text = absl::StrFormat("%d shards %s, each with %d bytes of memory", shards,
                                      kStorages[static_cast<int>(storage)], memory_limit_bytes);
+  if (is_mapped()) absl::StrAppendFormat(&text, ", in %d replicas on %d nodes", replicas, nodes);
   for (const JobPlan& job : jobs) {
     absl::StrAppendFormat(&text, "\n  %s has %d workers and is %s", job.name, job.workers,
                           job.Form());

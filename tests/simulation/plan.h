@@ -27,6 +27,15 @@ enum class Fault {
   kWorkerDeath,
   kWorkerFreeze,
   kLast = kWorkerFreeze,
+  // Only with replicas.
+  kSplit,
+  kOneWaySplit,
+  kCutOffFromStore,
+  kStoreOutage,
+  kLostDisk,
+  kLostDisksOfPartition,
+  kResize,
+  kDrain,
 };
 
 // What a worker may do between its pushes.
@@ -55,7 +64,11 @@ struct JobPlan {
   std::string Form() const;
 
   std::string name;
+  // Or "replicated" under faults that take one node at a time, which must lose nothing either.
   bool has_log = true;
+  std::string durability;
+  // A failover keeps the pushes of its open step, which a recovery from disk drops.
+  bool may_keep_open_step = false;
   bool is_sync = false;
   int accumulate = 1;
   // Further keys of its mode and its checkpoints, in JSON.
@@ -89,9 +102,18 @@ struct Plan {
   enum class Storage { kOwnDisks, kSharedDisk, kInMemory };
 
   static Plan Draw(Random& random);
+  static Plan DrawWithReplicas(Random& random);
   std::string Describe() const;
 
+  bool is_mapped() const { return replicas > 0; }
+
+  // Those are the partitions, if the cluster has a map.
   int shards = 1;
+  int nodes = 1;
+  // 0 without a map.
+  int replicas = 0;
+  // Of the nodes.
+  int spares = 0;
   Storage storage = Storage::kOwnDisks;
   int64_t memory_limit_bytes = 0;
   VirtualExecutor::Paces paces;
@@ -102,6 +124,8 @@ struct Plan {
   std::vector<Fault> faults;
   int most_faults = 0;
   int most_events_between_faults = 0;
+  // Each fault is at one node, and the next waits until the cluster has healed.
+  bool heals_between_faults = false;
   // The faults begin only with the first push.
   bool spares_start = false;
   absl::Duration longest_outage;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "server/records/records.h"
 
 namespace paramd::server::simulation {
 namespace {
@@ -75,6 +76,17 @@ void Session::SeeResult(int push, const v1::Progress& seen, const v1::WriteResul
   }
   world_.Require(scene_.checker.SeeResult(push, seen, result));
   base_step_ = result.step();
+
+  const int64_t position = result.cursor().position();
+  if (result.steps_lost() + result.pushes_lost() == 0 &&
+      EpochOf(position) > EpochOf(seen.position())) {
+    for (const int open : open_pushes_) {
+      world_.Count("open steps that outlived their epoch");
+      world_.Require(scene_.checker.SeeKept(open, seen.step(), position));
+    }
+  }
+  if (!result.applied() && !result.late()) open_pushes_.push_back(push);
+  open_pushes_.erase(open_pushes_.begin(), open_pushes_.end() - client_.seen().accumulated());
 }
 
 Task<absl::StatusOr<bool>> Session::Push() {
@@ -227,7 +239,7 @@ Task<absl::Status> Session::Checkpoint() {
 
 Task<absl::Status> Session::Snapshot() {
   const Call limited = call_.Until(world_.now() + scene_.job.timeout);
-  CallerStream stream(dialer_, /*node=*/0, "OpenSnapshot", limited);
+  CallerStream stream(dialer_, /*shard=*/0, "OpenSnapshot", limited);
   stream.Post(client_.NewRequest<v1::OpenSnapshotRequest>(), /*is_last=*/true);
   v1::OpenSnapshotResponse response;
   PARAMD_CO_ASSIGN_OR_RETURN(const bool is_open, co_await stream.Receive(response));
@@ -243,7 +255,7 @@ Task<absl::Status> Session::ReadChanges() {
   if (world_.random().OneIn(4)) request.set_wait_seconds(0.05);
   const Call limited =
       call_.Until(world_.now() + (world_.has_faults() ? scene_.job.timeout : absl::Minutes(1)));
-  CallerStream stream(dialer_, /*node=*/0, "OpenChanges", limited);
+  CallerStream stream(dialer_, /*shard=*/0, "OpenChanges", limited);
   stream.Post(request, /*is_last=*/true);
   v1::OpenChangesResponse opened;
   PARAMD_CO_ASSIGN_OR_RETURN(const bool is_open, co_await stream.Receive(opened));
@@ -332,7 +344,9 @@ Task<absl::Status> Session::DeleteJob() {
   const auto request = client_.NewRequest<v1::DeleteJobRequest>();
   owed().must_exist = false;
   v1::DeleteJobResponse response;
-  PARAMD_CO_RETURN_IF_ERROR(Expected(co_await client_.Ask("DeleteJob", request, response)));
+  const absl::Status status = Expected(co_await client_.Ask("DeleteJob", request, response));
+  // As in the real client.
+  if (!scene_.plan.is_mapped() || !absl::IsNotFound(status)) PARAMD_CO_RETURN_IF_ERROR(status);
   owed().is_deleted = true;
   co_return absl::OkStatus();
 }

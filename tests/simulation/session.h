@@ -80,6 +80,8 @@ class Session {
       scene_.plan.storage != Plan::Storage::kInMemory && !scene_.may_be_removed;
   // That of the weights that the next gradient comes from.
   int64_t base_step_ = 0;
+  // Those that Progress::accumulated counts.
+  std::vector<int> open_pushes_;
   int64_t metrics_reported_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <optional>
+#include <span>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -75,6 +76,25 @@ constexpr const char* kMustHappen[] = {"abandoned pushes",
                                        "steps called off",
                                        "torn writes"};
 
+constexpr const char* kMustHappenWithReplicas[] = {"changes of the map that came after their error",
+                                                   "drains",
+                                                   "failovers before the cluster had healed",
+                                                   "failovers of the leader",
+                                                   "healings and moves",
+                                                   "leaders that slept through their failover",
+                                                   "losses of a last copy",
+                                                   "lost disks",
+                                                   "nodes without the store",
+                                                   "one-way splits",
+                                                   "open steps that outlived their epoch",
+                                                   "outages of the store",
+                                                   "power cuts of all shards",
+                                                   "resizes",
+                                                   "retries that were recognised after a recovery",
+                                                   "splits"};
+// A history with replicas is so many times as long.
+constexpr uint64_t kCostOfReplicas = 8;
+
 std::optional<uint64_t> NumberFromEnvironment(const char* name) {
   const char* text = std::getenv(name);
   if (text == nullptr) return std::nullopt;
@@ -120,11 +140,15 @@ class SimulationTest : public testing::Test {
   }
 };
 
-class BatchTest : public SimulationTest, public testing::WithParamInterface<int> {};
+class BatchTest : public SimulationTest, public testing::WithParamInterface<int> {
+ protected:
+  static void RunBatch(uint64_t first, uint64_t cost, std::span<const char* const> must_happen);
+};
 
-TEST_P(BatchTest, EveryHistoryKeepsThePromises) {
-  const uint64_t first = NumberFromEnvironment("PARAMD_FIRST_SEED").value_or(0);
-  const uint64_t histories = NumberFromEnvironment("PARAMD_HISTORIES").value_or(kDefaultHistories);
+void BatchTest::RunBatch(uint64_t first, uint64_t cost, std::span<const char* const> must_happen) {
+  first += NumberFromEnvironment("PARAMD_FIRST_SEED").value_or(0);
+  const uint64_t histories =
+      NumberFromEnvironment("PARAMD_HISTORIES").value_or(kDefaultHistories / cost);
   Counts counts;
   for (uint64_t index = GetParam(); index < histories; index += kBatches) {
     const Report report = RunSeed(first + index);
@@ -134,8 +158,14 @@ TEST_P(BatchTest, EveryHistoryKeepsThePromises) {
     ASSERT_TRUE(report.verdict.ok()) << "Broken: " << report.verdict.message() << "\n" << Advice();
   }
   for (const auto& [what, count] : counts) absl::PrintF("%10d %s\n", count, std::string(what));
-  if (histories < kEnoughHistories) return;
-  for (const char* what : kMustHappen) EXPECT_GT(counts[what], 0) << what;
+  if (histories < kEnoughHistories / cost) return;
+  for (const char* what : must_happen) EXPECT_GT(counts[what], 0) << what;
+}
+
+TEST_P(BatchTest, EveryHistoryKeepsThePromises) { RunBatch(0, 1, kMustHappen); }
+
+TEST_P(BatchTest, SoDoesEveryHistoryWithReplicas) {
+  RunBatch(kFirstSeedWithReplicas, kCostOfReplicas, kMustHappenWithReplicas);
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulation, BatchTest, testing::Range(0, kBatches));
@@ -157,6 +187,7 @@ TEST_F(SimulationTest, AHistoryDependsOnItsSeedAlone) {
   for (uint64_t seed = kRepeatedSeeds; seed-- > 0;) {
     EXPECT_EQ(RunSeed(seed).hash, hashes[seed]) << "with seed " << seed;
   }
+  EXPECT_EQ(RunSeed(kFirstSeedWithReplicas).hash, RunSeed(kFirstSeedWithReplicas).hash);
 }
 
 // Its addresses, and so the order of its hash maps, are others.

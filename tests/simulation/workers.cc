@@ -48,6 +48,35 @@ void Workers::FreezeOne(absl::Duration duration) {
   workers_[world_.random().Below(std::ssize(workers_))].process->executor.FreezeFor(duration);
 }
 
+template <class Response, class Request>
+Task<> Workers::Operate(const char* method, Request request, const char* counted) {
+  ++removing_;
+  Process& process = StartProcess("operator");
+  const ModelClient client(process.port, process.call, absl::Seconds(2));
+  Response response;
+  const absl::Status status = co_await client.Ask(method, request, response);
+  if (status.ok()) world_.Count(counted);
+  --removing_;
+}
+
+void Workers::Resize(int nodes) {
+  v1::ResizeRequest request;
+  request.set_nodes(nodes);
+  Detach(Operate<v1::ResizeResponse>("Resize", request, "resizes"));
+}
+
+void Workers::Drain(int node) {
+  v1::DrainRequest request;
+  request.set_address(AddressOfNode(node));
+  Detach(Operate<v1::DrainResponse>("Drain", request, "drains"));
+}
+
+void Workers::GiveUp() {
+  has_given_up_ = true;
+  for (size_t i = 0; i < processes_.size(); ++i)
+    processes_[i].killed.Cancel(absl::CancelledError("killed"));
+}
+
 void Workers::AskToFinish() {
   must_finish_ = true;
   for (JobScene& scene : scenes_) scene.may_be_removed = false;
@@ -81,7 +110,8 @@ Task<> Workers::Work(Worker& worker) {
     const Call& call = worker.process->call;
     (co_await call.Sleep(pause / 8 + world_.random().UpTo(pause))).IgnoreError();
     if (worker.has_sent_all) co_await AwaitRequestToFinish(call);
-    if (co_await RunOnce(worker)) break;
+    const bool has_finished = co_await RunOnce(worker);
+    if (has_finished || has_given_up_) break;
     pause = std::min(2 * pause, absl::Seconds(8));
   }
   --working_;

@@ -16,6 +16,11 @@ class Workers {
 
   void KillOne();
   void FreezeOne(absl::Duration duration);
+  // As an operator, who does not mind a refusal.
+  void Resize(int nodes);
+  void Drain(int node);
+  // Kills all workers for good.
+  void GiveUp();
 
   bool HaveBegun() const { return scenes_.front().checker.pushes_begun() > 0; }
   // Whether each has sent the pushes of the plan, successfully or not.
@@ -58,6 +63,8 @@ class Workers {
   Task<absl::Status> SendPlannedPushes(Worker& worker, Session& session);
   Task<> AwaitRequestToFinish(const Call& call);
   Task<> Remove(JobScene& scene);
+  template <class Response, class Request>
+  Task<> Operate(const char* method, Request request, const char* counted);
 
   World& world_;
   Network& network_;
@@ -68,6 +75,7 @@ class Workers {
   int removing_ = 0;
   int working_ = 0;
   bool must_finish_ = false;
+  bool has_given_up_ = false;
   Signal asked_to_finish_;
 };
 

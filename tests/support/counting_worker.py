@@ -1,12 +1,13 @@
 """A worker to kill. Each push adds 1 to all of `w`, and to a row that no other push touches.
 
-Usage: counting_worker.py ADDRESS RANK FIRST_ID LEASE. For each applied push it prints that row's
-id, the step, the number of workers in the step, the steps lost, and the rate.
+Usage: counting_worker.py ADDRESS RANK FIRST_ID LEASE PAUSE. For each applied push it prints that
+row's id, the step, the number of workers in the step, the steps lost, and the rate.
 """
 
 import itertools
 import os
 import sys
+import time
 
 import numpy as np
 
@@ -28,6 +29,7 @@ def main():
             assert (rows["pushes"][0, 0] > 0) == (result.lr > 0)
             line = f"{row} {result.step} {result.workers} {result.steps_lost} {result.lr}\n"
             os.write(sys.stdout.fileno(), line.encode())
+        time.sleep(float(sys.argv[5]))
 
 
 if __name__ == "__main__":

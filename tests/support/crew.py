@@ -26,7 +26,8 @@ class Acknowledged(NamedTuple):
 
 
 class Crew:
-    def __init__(self, address, folder, lease=1):
+    def __init__(self, address, folder, lease=1, pause=0):
+        self._pause = pause
         self._address, self._folder, self._lease = address, folder, lease
         self._launches = itertools.count()
         self.processes = {}
@@ -35,7 +36,7 @@ class Crew:
         """In place of the rank's last process."""
         self.kill(rank)
         program = Path(__file__).with_name("counting_worker.py")
-        arguments = [self._address, rank, next(self._launches) << 32, self._lease]
+        arguments = [self._address, rank, next(self._launches) << 32, self._lease, self._pause]
         with (self._folder / f"rank-{rank}").open("a") as output:
             command = [sys.executable, program, *map(str, arguments)]
             self.processes[rank] = subprocess.Popen(command, stdout=output)
@@ -45,6 +46,10 @@ class Crew:
             assert process.poll() is None, f"rank {rank} ended by itself"
             process.kill()
             process.wait()
+
+    def output_bytes(self):
+        """Grows with each acknowledgement."""
+        return sum(path.stat().st_size for path in self._folder.glob("rank-*"))
 
     def acknowledged(self, rank="*"):
         paths = self._folder.glob(f"rank-{rank}")

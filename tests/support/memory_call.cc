@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "server/cluster/node_methods.h"
+
 namespace paramd::server {
 namespace {
 
@@ -14,7 +16,7 @@ constexpr absl::Duration kStallTimeout = absl::Seconds(60);
 constexpr absl::Duration kReplyMargin = absl::Milliseconds(250);
 
 const Method& FindMethod(std::string_view name) {
-  for (const std::span<const Method> service : {ParameterMethods(), PeerMethods()}) {
+  for (const std::span<const Method> service : {ParameterMethods(), PeerMethods(), NodeMethods()}) {
     const auto found = std::ranges::find(service, name, &Method::name);
     if (found != service.end()) return *found;
   }
@@ -60,7 +62,7 @@ class HandlerStream final : public ServerStream {
       auto bytes = co_await wire_.Receive(MemoryCall::kServer, limited);
       if (bytes.ok()) co_return Parse(*std::move(bytes), message, reader);
       if (!absl::IsDeadlineExceeded(bytes.status()) || clock.Now() >= stalled_at ||
-          node_.shard().resources().staging.has_queue()) {
+          node_.has_queue()) {
         Cancel();
         co_return false;
       }
@@ -151,9 +153,17 @@ std::optional<absl::Status> MemoryCall::end(Side side) const {
   return inboxes_[side].end;
 }
 
-CallerStream::CallerStream(Dialer& dialer, int node, std::string_view method, const Call& call,
-                           const Canceller& on_failure)
-    : call_(call), wire_(dialer.Dial({&FindMethod(method), node, call.deadline(), on_failure})) {}
+Routes Routes::OfShards(int count) {
+  Routes routes;
+  for (int shard = 0; shard < count; ++shard) routes.replicas.push_back({Route{shard}});
+  return routes;
+}
+
+CallerStream::CallerStream(Dialer& dialer, const Route& route, std::string_view method,
+                           const Call& call, const Canceller& on_failure)
+    : call_(call),
+      wire_(dialer.Dial(
+          {&FindMethod(method), route.node, call.deadline(), on_failure, route.partition})) {}
 
 Task<absl::StatusOr<bool>> CallerStream::Read(google::protobuf::Message& message,
                                               MessageReader* reader, absl::Duration /*max_pause*/) {
@@ -178,8 +188,8 @@ Task<> ServeCall(Node& node, MemoryCall& wire, Executor& executor, const Cancell
                   .Unless(stopping)
                   .Unless(wire.caller_gone());
   if (call.deadline() == absl::InfiniteFuture()) call = call.Until(executor.Now() + kStallTimeout);
-  const absl::Status status =
-      co_await CatchErrors(wire.request().method->handler(node, stream, call));
+  const absl::Status status = co_await CatchErrors(
+      ServeMethod(node, *wire.request().method, wire.request().partition, stream, call));
   wire.Send(MemoryCall::kServer, {.kind = Packet::Kind::kEnd, .status = status}).IgnoreError();
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "server/node/methods.h"
@@ -36,6 +37,7 @@ class MemoryCall : public std::enable_shared_from_this<MemoryCall> {
     absl::Time deadline = absl::InfiniteFuture();
     // Is cancelled if the caller sees the call fail. Calls may share one.
     Canceller on_failure;
+    std::optional<int> partition = std::nullopt;
   };
 
   explicit MemoryCall(Request request) : request_(std::move(request)) {}
@@ -81,12 +83,29 @@ class MemoryCall : public std::enable_shared_from_this<MemoryCall> {
   Signal changed_;
 };
 
+// Where the calls for one copy go.
+struct Route {
+  int node = 0;
+  std::optional<int> partition = std::nullopt;
+};
+
+// What a client knows of a cluster.
+struct Routes {
+  // Shard i on node i.
+  static Routes OfShards(int count);
+
+  int64_t view = 0;
+  // By shard, the primary first.
+  std::vector<std::vector<Route>> replicas;
+};
+
 // How one client or node reaches the nodes of a cluster. Thread-safe if the cluster has threads.
 class Dialer {
  public:
   virtual ~Dialer() = default;
 
   virtual int node_count() const = 0;
+  virtual Routes routes() { return Routes::OfShards(node_count()); }
   // If the node cannot be reached, the call ends with UNAVAILABLE.
   virtual std::shared_ptr<MemoryCall> Dial(MemoryCall::Request request) = 0;
 };
@@ -94,9 +113,12 @@ class Dialer {
 // The caller's end. Destroying it cancels a call that has not ended. As thread-safe as a Stream.
 class CallerStream final : public Stream {
  public:
-  // `method` is of either service. No wait outlasts `call`.
-  CallerStream(Dialer& dialer, int node, std::string_view method, const Call& call,
+  // `method` is of any service. No wait outlasts `call`.
+  CallerStream(Dialer& dialer, const Route& route, std::string_view method, const Call& call,
                const Canceller& on_failure = Canceller());
+  // To the shard's primary.
+  CallerStream(Dialer& dialer, int shard, std::string_view method, const Call& call)
+      : CallerStream(dialer, dialer.routes().replicas[shard].front(), method, call) {}
   CallerStream(const CallerStream&) = delete;
   ~CallerStream() override { Cancel(); }
 

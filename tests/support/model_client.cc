@@ -19,8 +19,9 @@ constexpr absl::Duration kCloseTimeout = absl::Seconds(2);
 
 // One shard's stream of a write.
 struct PartStream {
-  PartStream(Dialer& dialer, int shard, v1::Chunk part, const Call& call, const Canceller& failure)
-      : stream(dialer, shard, "Write", call, failure), chunk(std::move(part)) {}
+  PartStream(Dialer& dialer, const Route& route, v1::Chunk part, const Call& call,
+             const Canceller& failure)
+      : stream(dialer, route, "Write", call, failure), chunk(std::move(part)) {}
 
   // Reads up to the first answer of that kind, or with KIND_NOT_SET to the end.
   Task<absl::Status> ReadUntil(v1::WriteResponse::KindCase kind, v1::Chunk& weights) {
@@ -252,14 +253,25 @@ Task<absl::Status> ModelClient::TryWrite(const Values& values, const v1::WriteHe
   const Call until_failure = call.Unless(failure);
   std::deque<PartStream> parts;
   v1::WriteRequest last;
-  for (int shard = 0; shard < dialer_.node_count(); ++shard) {
+  const Routes routes = dialer_.routes();
+  // By stream: its shard, and its place among the shard's replicas.
+  std::vector<std::pair<int, int>> copies;
+  for (int shard = 0; shard < std::ssize(routes.replicas); ++shard) {
+    for (int i = 0; i < std::ssize(routes.replicas[shard]); ++i) copies.emplace_back(shard, i);
+  }
+  for (const std::pair<int, int>& copy : copies) {
+    const int shard = copy.first;
+    const bool is_primary = copy.second == 0;
     v1::WriteRequest request;
     *request.mutable_header() = header;
+    request.mutable_header()->set_view(routes.view);
+    if (!is_primary) request.mutable_header()->clear_pull();
     v1::Chunk chunk;
     CutPart(values, *layout_, shard, *request.mutable_header(), chunk);
     if (shard > 0 && IsEmpty(chunk) && !header.has_pull() && !lookup_) continue;
-    PartStream& part = parts.emplace_back(dialer_, shard, std::move(chunk), until_failure, failure);
-    if (lookup_) {
+    PartStream& part = parts.emplace_back(dialer_, routes.replicas[shard][copy.second],
+                                          std::move(chunk), until_failure, failure);
+    if (lookup_ && is_primary) {
       part.wanted = lookup_(shard);
       request.mutable_header()->mutable_lookup()->set_ids(std::ssize(part.wanted.ids()) / 8);
     }
@@ -269,11 +281,11 @@ Task<absl::Status> ModelClient::TryWrite(const Values& values, const v1::WriteHe
       request.Clear();
     }
     *request.mutable_chunk() = std::move(part.chunk);
-    if (lookup_) *request.add_lookup() = part.wanted;
-    if (dialer_.node_count() == 1 && commits) {
+    if (lookup_ && is_primary) *request.add_lookup() = part.wanted;
+    if (copies.size() == 1 && commits) {
       last = std::move(request);
     } else {
-      part.stream.Post(request, /*is_last=*/shard > 0);
+      part.stream.Post(request, /*is_last=*/parts.size() > 1);
     }
   }
 

@@ -5,13 +5,18 @@
 
 #include "common/base/file_system.h"
 #include "server/checkpoint/data_folder.h"
+#include "server/cluster/cluster_node.h"
 #include "tests/support/memory_call.h"
 
 namespace paramd::server {
 
+// The address of a node of a test cluster, and the other way round.
+std::string AddressOfNode(int node);
+int NodeAtAddress(const std::string& address);
+
 // One life of a server process, with calls in memory in place of gRPC. Await Stop before
 // destroying it. Thread-safe, but Serve must not be called once Stop has been.
-class NodeProcess final : private LeaderDialer {
+class NodeProcess final : private PeerDialer {
  public:
   // What the pointers lead to must outlive the process.
   struct Options {
@@ -26,6 +31,8 @@ class NodeProcess final : private LeaderDialer {
     int64_t memory_limit_bytes = 0;
     uint64_t seed = 0;
     std::function<void(const absl::Status&)> on_refusal;
+    // With a store it is a ClusterNode.
+    ClusterNode::Options cluster = {};
   };
 
   explicit NodeProcess(Options options)
@@ -40,7 +47,9 @@ class NodeProcess final : private LeaderDialer {
   Node& node() { return *node_; }
 
  private:
-  Task<absl::Status> Follow(absl::FunctionRef<Task<absl::Status>(Stream&)> talk) override;
+  Task<absl::Status> AwaitListening(const Call& call) override { co_return call.interruption(); }
+  Task<absl::Status> Dial(const Target& target,
+                          absl::FunctionRef<Task<absl::Status>(Stream&)> talk) override;
 
   const Options options_;
   const Canceller stopping_;

@@ -14,9 +14,10 @@ HOST_V6 = "[2001:db8::1]"
 _INSIDE = "IN_OWN_NETWORK"
 
 
-def ip(*commands):
+def ip(*commands, namespace=None):
     assert os.environ.get(_INSIDE)
-    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+    scope = ["-netns", namespace] if namespace else []
+    subprocess.run(["ip", *scope, "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
 def cover(place, path):
@@ -39,15 +40,19 @@ def in_own_network(test):
             alone.append("--map-root-user")
         with tempfile.TemporaryDirectory() as folder:
             pytest = ["-m", "pytest", "-q", "-pno:cacheprovider", f"--basetemp={folder}", name]
+            is_long = fixtures.get("soak", False)
+            if is_long:
+                pytest += ["--soak", "--timeout=0", "--capture=no"]
             done = subprocess.run(
                 [*alone, sys.executable, *pytest],
                 cwd=ROOT,
                 env=os.environ | {_INSIDE: "1"},
                 capture_output=True,
                 text=True,
-                timeout=200,
+                timeout=3000 if is_long else 200,
                 check=False,
             )
         assert done.returncode == 0, done.stdout + done.stderr
+        print(done.stdout)
 
     return run

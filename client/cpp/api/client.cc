@@ -106,7 +106,8 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
   Job job(session);
   // So that the first push need not wait for a connection.
   if (options.role == Role::kWorker) {
-    PARAMD_RETURN_IF_ERROR(cluster_->OpenDataCalls({0}, cluster_->Deadline()).status());
+    PARAMD_RETURN_IF_ERROR(
+        cluster_->OpenDataCalls({&cluster_->link(0)}, cluster_->Deadline()).status());
   }
   if (response.send_initial_values()) {
     for (const RowsIn& rows : options.rows) {
@@ -125,7 +126,15 @@ absl::Status Client::DeleteJob(const std::string& name) const {
   v1::DeleteJobRequest request;
   request.set_job(name);
   v1::DeleteJobResponse response;
-  return cluster_->AskLeader("DeleteJob", request, response);
+  const absl::Time deadline = cluster_->Deadline();
+  bool is_retry = false;
+  return cluster_->Retry(deadline, [&] {
+    const absl::Status status =
+        cluster_->AskOnce("DeleteJob", {{0, &request, &response}}, {deadline});
+    // A new view may have cut off the answer to a try that has deleted it.
+    const bool may_be_done = std::exchange(is_retry, true) && cluster_->is_mapped();
+    return may_be_done && absl::IsNotFound(status) ? absl::OkStatus() : status;
+  });
 }
 
 absl::StatusOr<AcceptedLoss> Client::AcceptLoss(const std::string& name) const {
@@ -154,21 +163,26 @@ absl::StatusOr<JobStatus> Client::DescribeJob(const std::string& name) const {
 }
 
 absl::StatusOr<std::vector<ShardStatus>> Client::DescribeShards() const {
-  const v1::GetClusterRequest request;
-  std::vector<v1::GetClusterResponse> responses(cluster_->shard_count());
-  std::vector<client::Cluster::Question> questions;
-  questions.reserve(responses.size());
-  for (int shard = 0; shard < cluster_->shard_count(); ++shard) {
-    questions.push_back({shard, &request, &responses[shard]});
-  }
-  PARAMD_RETURN_IF_ERROR(cluster_->Ask("GetCluster", questions, cluster_->Deadline()));
+  constexpr absl::Duration kNodeTimeout = absl::Seconds(3);
   std::vector<ShardStatus> shards;
-  for (const client::Cluster::Question& question : questions) {
-    const v1::GetClusterResponse& response = responses[question.shard];
-    shards.push_back({cluster_->link(question.shard).address, response.version(),
-                      response.instruction_set(), response.threads(), response.memory_used_bytes(),
-                      response.memory_limit_bytes()});
-  }
+  const absl::Time deadline = cluster_->Deadline();
+  PARAMD_RETURN_IF_ERROR(cluster_->Retry(deadline, [&]() -> absl::Status {
+    const std::vector<const client::Link*> links = cluster_->routes()->nodes;
+    const absl::Time until =
+        cluster_->is_mapped() ? std::min(deadline, absl::Now() + kNodeTimeout) : deadline;
+    PARAMD_ASSIGN_OR_RETURN(const auto answers, cluster_->AskNodes(links, until));
+    shards.clear();
+    for (const auto& answer : answers) {
+      // The next map may have dropped a silent node.
+      if (absl::IsDeadlineExceeded(answer.status()) && until < deadline)
+        return absl::UnavailableError(answer.status().message());
+      PARAMD_RETURN_IF_ERROR(answer.status());
+      shards.push_back({links[shards.size()]->address, answer->version(), answer->instruction_set(),
+                        answer->threads(), answer->memory_used_bytes(),
+                        answer->memory_limit_bytes()});
+    }
+    return absl::OkStatus();
+  }));
   return shards;
 }
 

@@ -92,8 +92,9 @@ absl::Status WriteWithRetries(Session& session, v1::WriteHeader& header, Transfe
   absl::Time deadline = cluster.Deadline();
   bool reserves_in_order = writes.writes_reserving_in_order > 0;
   if (reserves_in_order) --writes.writes_reserving_in_order;
+  const bool has_many_parts = cluster.shard_count() > 1 || cluster.is_mapped();
   const auto attempt_once = [&] {
-    header.set_wait_for_memory(reserves_in_order && cluster.shard_count() > 1);
+    header.set_wait_for_memory(reserves_in_order && has_many_parts);
     WriteAttempt attempt(session, header, transfer, deadline);
     absl::Status outcome = attempt.Run();
     // Time spent waiting for other workers counts neither for nor against the retries.
@@ -107,7 +108,7 @@ absl::Status WriteWithRetries(Session& session, v1::WriteHeader& header, Transfe
   };
   return session.Retry(deadline, [&] {
     absl::Status status = attempt_once();
-    const bool could_wait = !header.wait_for_memory() && cluster.shard_count() > 1;
+    const bool could_wait = !header.wait_for_memory() && has_many_parts;
     return absl::IsResourceExhausted(status) && could_wait ? attempt_once() : status;
   });
 }

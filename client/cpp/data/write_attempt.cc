@@ -40,7 +40,7 @@ absl::Status WriteAttempt::Run() {
     } else if (event.kind == Calls::Event::kReceived) {
       PARAMD_RETURN_IF_ERROR(Take(event.call));
     } else {
-      part_was_refused_ = stream.shard > 0 && !stream.staged && IsFromServer(event.status);
+      part_was_refused_ = !stream.leads() && !stream.staged && IsFromServer(event.status);
       PARAMD_RETURN_IF_ERROR(event.status);
       stream.ended = true;
       --open;
@@ -66,8 +66,12 @@ std::vector<int> WriteAttempt::ShardsTakingPart() const {
 absl::Status WriteAttempt::Start() {
   transfer_.weights.Restart();
   transfer_.rows.Restart();
-  const std::vector<int> shards = ShardsTakingPart();
-  PARAMD_ASSIGN_OR_RETURN(calls_, cluster_.OpenDataCalls(shards, deadline_));
+  const std::shared_ptr<const Routes> routes = cluster_.routes();
+  std::vector<const Link*> links;
+  for (const int shard : ShardsTakingPart()) {
+    links.insert(links.end(), routes->replicas[shard].begin(), routes->replicas[shard].end());
+  }
+  PARAMD_ASSIGN_OR_RETURN(calls_, cluster_.OpenDataCalls(links, deadline_));
 
   const size_t bytes = transfer_.payload.bytes() + transfer_.rows.id_bytes();
   const bool is_direct = calls_->is_direct();
@@ -76,24 +80,29 @@ absl::Status WriteAttempt::Start() {
   const bool confirms = header_.wait_for_memory() || (is_large && !is_direct);
   sends_header_alone_ = is_direct && bytes > kBytesWithHeader;
   // Receipts cost shard 0 less if they come with the commit, but then they take a round trip.
-  const bool saves_trip = shards.size() > 1 && is_direct && cluster_.link(0).direct->is_far();
+  const bool saves_trip = links.size() > 1 && is_direct && links.front()->direct->is_far();
   const uint64_t attempt = saves_trip ? RandomAttempt() : 0;
-  if (attempt != 0) commit_.set_receipts_to_come(static_cast<int>(shards.size()) - 1);
+  if (attempt != 0) commit_.set_receipts_to_come(static_cast<int>(links.size()) - 1);
 
   const bool may_wait = confirms || is_large || (!header_.has_assign() && session_.waits_for_ranks);
   const absl::Time latest =
       may_wait ? deadline_ + session_.step_timeout + cluster_.timeout() : deadline_;
-  for (const int shard : shards) {
-    Stream& stream = streams_.emplace_back(transfer_.payload, shard);
+  for (const Link* link : links) {
+    const int shard = link->shard;
+    Stream& stream =
+        streams_.emplace_back(transfer_.payload, *link, link == routes->replicas[shard].front());
     stream.reserved = !confirms;
     v1::WriteHeader& header = *stream.request.mutable_header() = header_;
     header.set_confirm(confirms);
     header.set_attempt(attempt);
+    header.set_view(routes->map.view());
     header.set_result_may_come_last(true);
     transfer_.payload.Declare(shard, header);
-    if (transfer_.weights.NeedsShard(shard)) *header.mutable_pull() = transfer_.weights.selection();
-    if (transfer_.rows.NeedsShard(shard)) *header.mutable_lookup() = transfer_.rows.Header(shard);
-    calls_->Start(cluster_.link(shard), "Write", shard == 0 ? latest : latest + kFollowerSlack,
+    if (stream.is_primary && transfer_.weights.NeedsShard(shard))
+      *header.mutable_pull() = transfer_.weights.selection();
+    if (stream.is_primary && transfer_.rows.NeedsShard(shard))
+      *header.mutable_lookup() = transfer_.rows.Header(shard);
+    calls_->Start(*link, "Write", stream.leads() ? latest : latest + kFollowerSlack,
                   stream.response, &stream.reader);
   }
   // Shard 0 last, because its commit waits for the others.
@@ -105,7 +114,7 @@ void WriteAttempt::SendNext(int call) {
   Stream& stream = streams_[call];
   if (stream.sending || stream.sent_all) return;
   if (header_.wait_for_memory() && call > 0 && !streams_[call - 1].reserved) return;
-  const bool may_end = stream.shard > 0 || commit_.receipts_to_come() > 0 ||
+  const bool may_end = !stream.leads() || commit_.receipts_to_come() > 0 ||
                        commit_.receipts_size() + 1 == std::ssize(streams_);
   // Without data, shard 0 gets its header with the commit, and is woken once.
   if (stream.reserved ? !has_data(stream) && !may_end : !stream.request.has_header()) return;
@@ -115,12 +124,12 @@ void WriteAttempt::SendNext(int call) {
       !(sends_header_alone_ && stream.request.has_header() && has_data(stream))) {
     stream.cutter.Fill(message);
     message.Enclose(v1::WriteRequest::kChunkFieldNumber);
-    if (stream.cutter.done() && message.size() < kChunkBytes) {
+    if (stream.is_primary && stream.cutter.done() && message.size() < kChunkBytes) {
       transfer_.rows.Ask(stream.shard, kChunkBytes - message.size(),
                          *stream.request.mutable_lookup());
     }
     stream.sent_all = !has_data(stream) && may_end;
-    if (stream.sent_all && stream.shard == 0) *stream.request.mutable_commit() = commit_;
+    if (stream.sent_all && stream.leads()) *stream.request.mutable_commit() = commit_;
   }
   message.AddFields(stream.request);
   calls_->Send(call, message, stream.sent_all);
@@ -144,7 +153,7 @@ absl::Status WriteAttempt::Take(int call) {
     stream.staged = true;
     if (commit_.receipts_to_come() == 0) *commit_.add_receipts() = response.staged();
     SendNext(0);
-  } else if (response.has_result() && stream.shard == 0) {
+  } else if (response.has_result() && stream.leads()) {
     result_ = response.result();
     if (std::exchange(is_waiting_, false)) deadline_ = cluster_.Deadline();
   }
@@ -156,10 +165,10 @@ const Link& WriteAttempt::AwaitedShard() const {
   auto found = std::ranges::find(streams_, false, &Stream::reserved);
   if (found == streams_.end()) {
     found = std::ranges::find_if(streams_,
-                                 [](const Stream& one) { return one.shard > 0 && !one.staged; });
+                                 [](const Stream& one) { return !one.leads() && !one.staged; });
   }
   if (found == streams_.end()) found = std::ranges::find(streams_, false, &Stream::ended);
-  return cluster_.link(found == streams_.end() ? 0 : found->shard);
+  return (found == streams_.end() ? streams_.front() : *found).link;
 }
 
 }  // namespace paramd::client

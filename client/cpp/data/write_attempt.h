@@ -19,7 +19,7 @@ struct Transfer {
   RowSink rows;
 };
 
-// One try at a write: a stream to each shard that takes part. Not thread-safe.
+// One try at a write: a stream to each replica of each shard that takes part. Not thread-safe.
 class WriteAttempt {
  public:
   // `deadline` moves on while the write waits for other workers, which has a timeout of its own.
@@ -39,9 +39,15 @@ class WriteAttempt {
 
  private:
   struct Stream {
-    Stream(const Payload& payload, int shard) : shard(shard), cutter(payload, shard) {}
+    Stream(const Payload& payload, const Link& link, bool is_primary)
+        : link(link), shard(link.shard), is_primary(is_primary), cutter(payload, shard) {}
 
+    bool leads() const { return shard == 0 && is_primary; }
+
+    const Link& link;
     int shard;
+    // Only a primary answers with weights.
+    bool is_primary;
     ChunkCutter cutter;
     v1::WriteRequest request;
     v1::WriteResponse response;
@@ -56,7 +62,7 @@ class WriteAttempt {
 
   bool sent_commit() const { return !streams_.empty() && streams_.front().sent_all; }
   bool has_data(const Stream& stream) const {
-    return !stream.cutter.done() || transfer_.rows.HasUnasked(stream.shard);
+    return !stream.cutter.done() || (stream.is_primary && transfer_.rows.HasUnasked(stream.shard));
   }
   std::vector<int> ShardsTakingPart() const;
   absl::Status Start();
@@ -72,7 +78,7 @@ class WriteAttempt {
   Transfer& transfer_;
   absl::Time& deadline_;
 
-  // By call. Shard 0's is first.
+  // By call. The leader's is first.
   std::deque<Stream> streams_;
   // So that a shard holds no data while the write waits for memory.
   bool sends_header_alone_ = false;

@@ -10,6 +10,7 @@
 #include "common/base/limits.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/form/partition_map.h"
 #include "common/net/address.h"
 #include "common/net/credentials.h"
 #include "paramd/v1/service.pb.h"
@@ -19,6 +20,10 @@ namespace {
 
 constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
+// For the first seconds, in which a standby may take over.
+constexpr absl::Duration kFailoverPause = absl::Milliseconds(20);
+// How long the other addresses have once one has answered.
+constexpr absl::Duration kStragglerWait = absl::Milliseconds(250);
 // The default timeouts. The first may be spent on a wrong address, and the second covers a node's
 // drain and a large job's recovery.
 constexpr absl::Duration kConnectTimeout = absl::Seconds(30);
@@ -61,6 +66,10 @@ absl::StatusOr<std::shared_ptr<Credentials>> OpenCredentials(const ClientCredent
                                      given.insecure});
 }
 
+absl::Status NotOfCluster(const std::string& address) {
+  return Invalid("%s is not a shard of the same cluster as the addresses before it", address);
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::string& addresses,
@@ -75,19 +84,51 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
   const absl::Duration connect_timeout = options.timeout.value_or(kConnectTimeout);
   const absl::Time deadline = absl::Now() + connect_timeout;
 
+  const absl::Duration timeout = options.timeout.value_or(kAbsenceTimeout);
+
+  // With a map, any one node will do.
+  std::vector<Link> seeds;
+  seeds.reserve(given.size());
+  for (const std::string& address : given) seeds.emplace_back(-1, address, credentials, path);
+  const Cluster any(options, connect_timeout, std::make_shared<Router>(seeds));
+  std::vector<absl::StatusOr<v1::GetClusterResponse>> firsts;
+  const auto is_answer = [](const auto& answer) { return answer.ok(); };
+  PARAMD_RETURN_IF_ERROR(any.Retry(deadline, [&]() -> absl::Status {
+    PARAMD_ASSIGN_OR_RETURN(firsts,
+                            any.AskNodes(any.routes()->nodes, deadline, /*first_is_enough=*/true));
+    return std::ranges::any_of(firsts, is_answer) ? absl::OkStatus() : firsts.front().status();
+  }));
+  if (const v1::GetClusterResponse& first = **std::ranges::find_if(firsts, is_answer);
+      first.has_map()) {
+    // A lone address may be that of a load balancer.
+    std::map<uint64_t, int> aliases;
+    for (int i = 0; i < std::ssize(firsts); ++i) {
+      if (!firsts[i].ok()) continue;
+      if (firsts[i]->map().cluster_id() != first.map().cluster_id()) return NotOfCluster(given[i]);
+      if (given.size() > 1 || first.map().nodes_size() == 1) aliases.emplace(firsts[i]->node(), i);
+    }
+    PARAMD_ASSIGN_OR_RETURN(auto router, Router::Follow(first, std::move(seeds), std::move(aliases),
+                                                        credentials, path));
+    return std::shared_ptr<const Cluster>(
+        new Cluster(std::move(options), timeout, std::move(router)));
+  }
+
   // An address that the caller gave is kept, since the advertised one may not be reachable.
   std::map<int, Link> dialled;
   std::map<int, v1::GetClusterResponse> answers;
-  const auto dial = [&](const std::string& address) -> absl::Status {
-    const Cluster one(options, connect_timeout, {Link(-1, address, credentials, path)});
+  const auto dial = [&](const Link& link,
+                        const absl::StatusOr<v1::GetClusterResponse>& known) -> absl::Status {
+    const std::string& address = link.address;
+    const Cluster one(options, connect_timeout, std::make_shared<Router>(std::vector{link}));
     v1::GetClusterRequest request;
     request.set_wait_until_formed(true);
-    v1::GetClusterResponse answer;
-    PARAMD_RETURN_IF_ERROR(one.Ask("GetCluster", {{0, &request, &answer}}, deadline));
+    v1::GetClusterResponse answer = known.value_or(v1::GetClusterResponse());
+    if (!known.ok())
+      PARAMD_RETURN_IF_ERROR(one.Ask("GetCluster", {{0, &request, &answer}}, deadline));
     const v1::GetClusterResponse& first = answers.empty() ? answer : answers.begin()->second;
     if (answer.shard() < 0 || answer.shard() >= answer.addresses_size() ||
         answer.addresses_size() != first.addresses_size() || answer.follows() != first.follows()) {
-      return Invalid("%s is not a shard of the same cluster as the addresses before it", address);
+      return NotOfCluster(address);
     }
     const auto [entry, is_new] = dialled.emplace(answer.shard(), one.link(0));
     if (!is_new) {
@@ -97,11 +138,11 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
     answers[answer.shard()] = std::move(answer);
     return absl::OkStatus();
   };
-  for (const std::string& address : given) PARAMD_RETURN_IF_ERROR(dial(address));
+  for (size_t i = 0; i < seeds.size(); ++i) PARAMD_RETURN_IF_ERROR(dial(seeds[i], firsts[i]));
   if (!answers.contains(0)) {
     const std::string leader = answers.begin()->second.addresses(0);
     PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(leader));
-    PARAMD_RETURN_IF_ERROR(dial(leader));
+    PARAMD_RETURN_IF_ERROR(dial(Link(-1, leader, credentials, path), absl::UnknownError("")));
     if (!answers.contains(0)) return Forbidden("%s should be shard 0, but is not", leader);
   }
 
@@ -112,9 +153,9 @@ absl::StatusOr<std::shared_ptr<const Cluster>> Cluster::Connect(const std::strin
                         : Link(shard, answers[0].addresses(shard), credentials, path));
     PARAMD_RETURN_IF_ERROR(credentials->CheckMayDial(links.back().address));
   }
-  const absl::Duration timeout = options.timeout.value_or(kAbsenceTimeout);
-  return std::shared_ptr<const Cluster>(
-      new Cluster(std::move(options), timeout, std::move(links), !answers[0].follows().empty()));
+  return std::shared_ptr<const Cluster>(new Cluster(std::move(options), timeout,
+                                                    std::make_shared<Router>(std::move(links)),
+                                                    !answers[0].follows().empty()));
 }
 
 absl::Duration Cluster::disk_timeout() const {
@@ -156,6 +197,12 @@ absl::Status Cluster::RetryLoop(const absl::Time& deadline,
   for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::Status status = attempt();
     if (!absl::IsUnavailable(status) && !absl::IsAborted(status)) return status;
+    if (is_mapped()) {
+      router_->Refresh();
+      PARAMD_RETURN_IF_ERROR(CheckNothingIsLost(routes()->map));
+      if (first_failure && absl::Now() < *first_failure + kSuspectSilence)
+        pause = std::min(pause, kFailoverPause);
+    }
     // A last try with no time left would only hide the cause behind a timeout.
     if (absl::Now() + 2 * pause >= deadline) {
       return WithMessage(status, absl::StrFormat("%s (retried for %s)", status.message(),
@@ -179,8 +226,10 @@ absl::Status Cluster::RetryLoop(const absl::Time& deadline,
 }
 
 absl::StatusOr<bool> Cluster::HasWrongAddress(const absl::Status& failure) const {
-  const int shard = NeverReachedShard(failure).value_or(0);
-  if (shard <= 0 || options_.timeout) return false;
+  const int shard = NeverReachedShard(failure).value_or(-1);
+  if (shard < 0 || options_.timeout) return false;
+  if (is_mapped()) return router_->is_current() && IsSettled(routes()->map);
+  if (shard == 0) return false;
   const v1::GetClusterRequest request;
   v1::GetClusterResponse view;
   const absl::Status status =
@@ -198,21 +247,51 @@ absl::Status Cluster::AskOnce(const char* method, const std::vector<Question>& q
   return AskOn(calls, method, questions, timeouts, answered);
 }
 
-absl::StatusOr<std::unique_ptr<Calls>> Cluster::OpenDataCalls(const std::vector<int>& shards,
+absl::StatusOr<std::unique_ptr<Calls>> Cluster::OpenDataCalls(const std::vector<const Link*>& links,
                                                               absl::Time deadline) const {
   PARAMD_RETURN_IF_ERROR(CheckNotForked());
-  std::vector<const Link*> links;
-  links.reserve(shards.size());
-  for (const int shard : shards) links.push_back(&link(shard));
   return client::OpenDataCalls(links, deadline, interrupt());
+}
+
+absl::StatusOr<std::vector<absl::StatusOr<v1::GetClusterResponse>>> Cluster::AskNodes(
+    const std::vector<const Link*>& links, absl::Time deadline, bool first_is_enough) const {
+  PARAMD_RETURN_IF_ERROR(CheckNotForked());
+  v1::GetClusterRequest request;
+  request.set_wait_until_formed(first_is_enough);
+  std::vector<v1::GetClusterResponse> responses(links.size());
+  std::vector<absl::StatusOr<v1::GetClusterResponse>> answers;
+  GrpcCalls calls(interrupt());
+  for (const Link* link : links) {
+    calls.Ask(*link, "GetCluster", deadline, request, responses[answers.size()]);
+    answers.emplace_back(NoAnswer(*link));
+  }
+  std::vector<bool> ended(links.size());
+  const auto awaited = [&]() -> const Link& {
+    return *links[std::find(ended.begin(), ended.end(), false) - ended.begin()];
+  };
+  for (size_t left = links.size(); left > 0;) {
+    PARAMD_ASSIGN_OR_RETURN(const Calls::Event event, Await(calls, deadline, awaited));
+    if (event.kind == Calls::Event::kTimedOut) break;
+    if (event.kind != Calls::Event::kEnded) continue;
+    ended[event.call] = true;
+    --left;
+    if (!event.status.ok()) {
+      answers[event.call] = event.status;
+      continue;
+    }
+    answers[event.call] = std::move(responses[event.call]);
+    if (first_is_enough) deadline = std::min(deadline, absl::Now() + kStragglerWait);
+  }
+  return answers;
 }
 
 absl::Status Cluster::ReadOnce(const char* method, const std::vector<Question>& questions,
                                absl::Time deadline,
                                const std::function<absl::Status(int)>& answered) const {
-  std::vector<int> shards(questions.size());
-  std::ranges::transform(questions, shards.begin(), &Question::shard);
-  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<Calls> calls, OpenDataCalls(shards, deadline));
+  std::vector<const Link*> links;
+  links.reserve(questions.size());
+  for (const Question& question : questions) links.push_back(&link(question.shard));
+  PARAMD_ASSIGN_OR_RETURN(const std::unique_ptr<Calls> calls, OpenDataCalls(links, deadline));
   return AskOn(*calls, method, questions, {deadline}, answered);
 }
 

@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
+#include "client/cpp/session/router.h"
 #include "client/cpp/session/wait_log.h"
 #include "client/cpp/transport/grpc_calls.h"
 #include "paramd/client.h"
@@ -37,10 +38,15 @@ class Cluster {
   static absl::StatusOr<std::shared_ptr<const Cluster>> Connect(const std::string& addresses,
                                                                 ClientOptions options);
 
-  int shard_count() const { return static_cast<int>(links_.size()); }
+  int shard_count() const { return shard_count_; }
+  bool is_mapped() const { return router_->is_mapped(); }
+  // Whether it has a map, and has had word of it lately.
+  bool knows_its_nodes() const { return is_mapped() && router_->is_current(); }
+  std::shared_ptr<const Routes> routes() const { return router_->routes(); }
   // Then each shard answers a read from one step, and all of a read must be from the same.
   bool is_follower() const { return is_follower_; }
-  const Link& link(int shard) const { return links_[shard]; }
+  // That of its present primary. It lasts as long as the cluster.
+  const Link& link(int shard) const { return *routes()->replicas[shard].front(); }
   const Interrupt& interrupt() const { return options_.interrupt; }
   const Log& log() const { return options_.log; }
   absl::Duration timeout() const { return timeout_; }
@@ -67,8 +73,13 @@ class Cluster {
   absl::Status ReadOnce(const char* method, const std::vector<Question>& questions,
                         absl::Time deadline,
                         const std::function<absl::Status(int)>& answered) const;
-  // For such a method: one call to each of the shards, to be started in their order.
-  absl::StatusOr<std::unique_ptr<Calls>> OpenDataCalls(const std::vector<int>& shards,
+  // What each says of itself and the cluster, without retrying. With `first_is_enough` the others
+  // have only a moment more. Fails only if it is interrupted.
+  absl::StatusOr<std::vector<absl::StatusOr<v1::GetClusterResponse>>> AskNodes(
+      const std::vector<const Link*>& links, absl::Time deadline,
+      bool first_is_enough = false) const;
+  // For a method that carries weights: one call on each link, to be started in their order.
+  absl::StatusOr<std::unique_ptr<Calls>> OpenDataCalls(const std::vector<const Link*>& links,
                                                        absl::Time deadline) const;
   // AskOnce with retries, for methods that are safe to repeat.
   absl::Status Ask(const char* method, const std::vector<Question>& questions,
@@ -78,11 +89,12 @@ class Cluster {
   }
 
  private:
-  Cluster(ClientOptions options, absl::Duration timeout, std::vector<Link> links,
+  Cluster(ClientOptions options, absl::Duration timeout, std::shared_ptr<Router> router,
           bool is_follower = false)
       : options_(std::move(options)),
         timeout_(timeout),
-        links_(std::move(links)),
+        router_(std::move(router)),
+        shard_count_(static_cast<int>(routes()->replicas.size())),
         is_follower_(is_follower),
         waits_(options_.log, timeout) {}
 
@@ -96,7 +108,8 @@ class Cluster {
 
   const ClientOptions options_;
   const absl::Duration timeout_;
-  const std::vector<Link> links_;
+  const std::shared_ptr<Router> router_;
+  const int shard_count_;
   const bool is_follower_;
   mutable WaitLog waits_;
 };

@@ -9,6 +9,8 @@ namespace {
 // Shard 0 counts on this when it holds seats for the workers that outlive a recovery.
 constexpr absl::Duration kLongestInterval = absl::Seconds(1);
 constexpr int kRenewalsPerLease = 4;
+// A leader that is silent for longer may have been replaced.
+constexpr absl::Duration kLongestCallWithMap = absl::Seconds(2);
 
 }  // namespace
 
@@ -19,10 +21,10 @@ Lease::Lease(std::shared_ptr<const Cluster> cluster, v1::RenewLeaseRequest reque
 
 PeriodicCall::Options Lease::RenewalOptions() {
   const absl::Duration lease = absl::Seconds(request_.membership().lease_seconds());
-  return {.link = cluster_->link(0),
+  return {.link = [this]() -> const Link& { return cluster_->link(0); },
           .method = "RenewLease",
           .interval = std::min(lease / kRenewalsPerLease, kLongestInterval),
-          .timeout = lease,
+          .timeout = cluster_->is_mapped() ? std::min(lease, kLongestCallWithMap) : lease,
           .on_outcome = [this](const absl::Status& outcome) { return NoteOutcome(outcome); }};
 }
 

@@ -29,7 +29,7 @@ class DirectCall {
   DirectCall(DirectCall&&) = default;
 
   ~DirectCall() {
-    if (connection_ == nullptr || !CheckNotForked().ok()) return;
+    if (connection_ == nullptr || link_->is_retired() || !CheckNotForked().ok()) return;
     // Closing it is what cancels a call.
     if (!has_begun_ || (has_ended_ && !connection_->has_unsent())) {
       link_->direct->GiveBack(std::move(connection_));
@@ -52,6 +52,7 @@ class DirectCall {
       heard_at_ = absl::Now();
       direct::v1::Call call;
       call.set_method(method_);
+      if (link_->retirement != nullptr) call.set_partition(link_->shard);
       call.set_authorization(link_->channel->Authorization());
       call.set_has_shared_memory(connection_->has_shared_memory());
       if (deadline_ < heard_at_ + kLongestDeadline) {
@@ -94,6 +95,7 @@ class DirectCall {
   std::optional<Event> NotePolled(int number, const pollfd& polled, absl::Time now) {
     is_readable_ = (polled.revents & ~POLLOUT) != 0;
     is_writable_ |= (polled.revents & POLLOUT) != 0;
+    if (polled.fd >= 0 && link_->is_retired()) return Break(number, RetiredError());
     if (polled.fd < 0 || is_readable_ || now < heard_at_ + kLongestSilence) return std::nullopt;
     return Break(number, absl::UnavailableError("no sign of life for " +
                                                 absl::FormatDuration(kLongestSilence)));

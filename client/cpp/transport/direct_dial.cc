@@ -69,7 +69,8 @@ class Dial {
     link.direct->NoteRoundTrip(absl::Now() - asked);
     direct::v1::Welcome welcome;
     // A load balancer may lead each connection to another shard.
-    if (!answer.Parse(welcome) || welcome.shard() != link.shard) {
+    if (!answer.Parse(welcome) ||
+        welcome.shard() != (link.retirement != nullptr ? -1 : link.shard)) {
       return absl::UnavailableError("another shard has answered");
     }
     if (!link.wants_shared_memory || !welcome.has_offer()) return absl::OkStatus();

@@ -45,7 +45,10 @@ absl::StatusOr<OwnedConnection> DirectPool::Take(const Link& link, absl::Time la
   }
 
   absl::Status interruption;
-  const Interrupt noting = [&] { return interruption = interrupt ? interrupt() : interruption; };
+  const Interrupt noting = [&] {
+    if (link.is_retired()) return interruption = RetiredError();
+    return interruption = interrupt ? interrupt() : interruption;
+  };
   // Half of the call's time stays for gRPC.
   absl::StatusOr<OwnedConnection> dialled =
       DialDirect(link, peer, began + std::min(kDialTimeout, (deadline - began) / 2), noting);

@@ -28,6 +28,7 @@ absl::Status Explain(const grpc::Status& grpc_status, const Link& link, bool sen
     link.has_answered->store(true, std::memory_order_relaxed);
     return status;
   }
+  if (link.is_retired()) return Within(link.Describe(), RetiredError());
   status = link.channel->Diagnose(status);
   // The client never waits for a call that it cancelled, so a server that stopped did.
   if (absl::IsCancelled(status)) status = absl::UnavailableError("the server ended the call");
@@ -131,7 +132,7 @@ int GrpcCalls::Start(const Link& link, const char* method, absl::Time deadline, 
   }
   call.context.set_initial_metadata_corked(true);
   grpc::GenericStub stub(link.channel->Get());
-  link.channel->Sign(call.context);
+  link.Sign(call.context);
   call.stream = stub.PrepareCall(&call.context, MethodPath(method), &state_->queue);
   call.stream->StartCall(nullptr);
   return number;
@@ -156,6 +157,9 @@ absl::StatusOr<Calls::Event> GrpcCalls::Next(absl::Time deadline) {
     if (absl::Now() >= state.next_interrupt) {
       if (state.interrupt) PARAMD_RETURN_IF_ERROR(state.interrupt());
       state.next_interrupt = absl::Now() + kInterruptInterval;
+      for (State::Call& call : state.calls) {
+        if (!call.finishing && call.link.is_retired()) call.context.TryCancel();
+      }
     }
     void* opaque = nullptr;
     bool ok = false;

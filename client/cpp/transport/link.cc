@@ -41,6 +41,21 @@ Link::Link(int shard, std::string address, std::shared_ptr<Credentials> credenti
       direct(path == DataPath::kGrpc ? nullptr : new DirectPool, DeleteUnlessForked<DirectPool>),
       wants_shared_memory(path == DataPath::kSharedMemory) {}
 
+Link Link::ToCopy(int partition) const {
+  Link link = *this;
+  link.shard = partition;
+  if (direct != nullptr) link.direct.reset(new DirectPool, DeleteUnlessForked<DirectPool>);
+  link.retirement = std::make_shared<std::atomic<bool>>(false);
+  return link;
+}
+
+void Link::Sign(grpc::ClientContext& context) const {
+  channel->Sign(context);
+  if (retirement != nullptr) context.AddMetadata(kPartitionKey, absl::StrCat(shard));
+}
+
+absl::Status RetiredError() { return absl::UnavailableError("the map no longer has this copy"); }
+
 std::string Link::Describe() const {
   return shard < 0 ? address : absl::StrCat("shard ", shard, " (", address, ")");
 }

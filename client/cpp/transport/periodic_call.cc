@@ -65,6 +65,7 @@ class Scheduler {
   struct Attempt {
     int64_t id = 0;
     std::shared_ptr<const Series> series;
+    const Link* link = nullptr;
     grpc::ClientContext context;
     std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
     grpc::ByteBuffer response;
@@ -130,8 +131,9 @@ class Scheduler {
     if (options.timeout < kLongestDeadline) {
       attempt.context.set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
     }
-    grpc::GenericStub stub(options.link.channel->Get());
-    options.link.channel->Sign(attempt.context);
+    attempt.link = &options.link();
+    grpc::GenericStub stub(attempt.link->channel->Get());
+    attempt.link->Sign(attempt.context);
     attempt.reader = stub.PrepareUnaryCall(&attempt.context, MethodPath(options.method),
                                            attempt.series->request, &queue_);
     attempt.reader->StartCall();
@@ -142,7 +144,7 @@ class Scheduler {
   void Finish(const Attempt& attempt) ABSL_LOCKS_EXCLUDED(mu_) {
     const int64_t id = attempt.id;
     const absl::Status status = FromGrpc(attempt.status);
-    if (DirectPool* pool = attempt.series->options.link.direct.get(); pool && status.ok()) {
+    if (DirectPool* pool = attempt.link->direct.get(); pool && status.ok()) {
       pool->NoteRoundTrip(absl::Now() - attempt.began);
     }
     const bool goes_on = attempt.series->options.on_outcome(status);

@@ -15,7 +15,8 @@ namespace paramd::client {
 class PeriodicCall {
  public:
   struct Options {
-    Link link;
+    // Asked before each call, on the shared thread. The link must outlast the series.
+    std::function<const Link&()> link;
     const char* method = nullptr;
     // The most from the end of one call to the start of the next.
     absl::Duration interval;

@@ -160,7 +160,7 @@ class Client:
         rows: Sparse | None = None,
         mode: Typed | None = None,
         seed: int | None = None,
-        durability: Literal["checkpoint", "log"] | None = None,
+        durability: Literal["checkpoint", "log", "replicated"] | None = None,
         checkpoints: Config | None = None,
         config: Config | str | os.PathLike[str] | None = None,
         if_exists: IfExists = "resume",

@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 import weakref
@@ -14,6 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paramd._arguments import integer, path
+from paramd._local_etcd import LocalEtcd, find_etcd
+from paramd.client import connect
 from paramd.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 _HOST = "127.0.0.1"
@@ -32,6 +36,11 @@ _FOREIGN_VARIABLES = (
     "PARAMD_CREDENTIALS",
     "PARAMD_HOSTS",
     "PARAMD_FOLLOW",
+    "PARAMD_CLUSTER",
+    "PARAMD_REPLICAS",
+    "PARAMD_NODES",
+    "PARAMD_PARTITIONS",
+    "PARAMD_PEERS",
     "PARAMD_INSECURE",
     "PARAMD_TLS_",
 )
@@ -44,15 +53,30 @@ def server_program() -> Path:
     return Path(os.environ.get("PARAMD_SERVER") or Path(__file__).parent / "bin" / "paramd")
 
 
+def _inherited() -> dict[str, str]:
+    return {
+        key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN_VARIABLES)
+    }
+
+
+def _run(*arguments: str) -> None:
+    command = [str(server_program()), *arguments]
+    done = subprocess.run(command, env=_inherited(), capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise FailedPreconditionError(done.stderr.removeprefix("paramd: ").strip())
+
+
+def _count(name: str, value: int, least: int, most: int) -> int:
+    count = integer(name, value)
+    if not least <= count <= most:
+        raise InvalidArgumentError(f"{name} must be in [{least}, {most}], but is {count}")
+    return count
+
+
 class _Shard:
     """One process, whose log goes to the logger "paramd.server"."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        inherited = {
-            key: value
-            for key, value in os.environ.items()
-            if not key.startswith(_FOREIGN_VARIABLES)
-        }
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -61,7 +85,7 @@ class _Shard:
             encoding="utf-8",
             errors="backslashreplace",
             # As a variable, it gives way to a --data-dir among the flags.
-            env=inherited | {"PARAMD_IN_MEMORY": "1"},
+            env=_inherited() | {"PARAMD_IN_MEMORY": "1"},
             # So that Ctrl-C in the terminal interrupts the script without killing its weights.
             start_new_session=True,
         )
@@ -69,7 +93,8 @@ class _Shard:
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
 
-    def await_listening(self, port: int) -> None:
+    def await_listening(self, address: str) -> None:
+        port = int(address.rpartition(":")[2])
         deadline = time.monotonic() + _START_SECONDS
         while self.process.poll() is None:
             with contextlib.suppress(OSError), socket.create_connection((_HOST, port), 1):
@@ -93,7 +118,7 @@ class _Shard:
                     _log.error("%s", line.rstrip())
 
 
-def _stop(shards: list[_Shard], ports: contextlib.ExitStack, owner: int) -> None:
+def _stop(shards: list[_Shard], held: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() != owner:  # A forked child is exiting.
         return
     for shard in shards:
@@ -106,7 +131,7 @@ def _stop(shards: list[_Shard], ports: contextlib.ExitStack, owner: int) -> None
         except subprocess.TimeoutExpired:
             shard.process.kill()
             shard.process.wait()
-    ports.close()
+    held.close()
 
 
 def _hold_port(held: contextlib.ExitStack) -> int:
@@ -125,6 +150,9 @@ class LocalCluster:
     Args:
         data_dir: A folder that they share for checkpoints and logs. The jobs in it are resumed.
             Without one they store nothing, and jobs end with them.
+        replicas: With 2 or 3, all data is on so many of the servers, and jobs go on when one dies.
+            Any number, even 1, allows `resize`. It needs the program `etcd`, and starts one of
+            its own. Without `data_dir` it then stores in a temporary folder.
         http: Each also serves the web page, JSON and metrics, at its entry in `http_addresses`.
         flags: More flags for `paramd serve`, such as ["--memory-limit", "1GiB"].
     """
@@ -134,25 +162,31 @@ class LocalCluster:
         shards: int = 1,
         data_dir: str | os.PathLike[str] | None = None,
         *,
+        replicas: int | None = None,
         http: bool = False,
         flags: Sequence[str] = (),
     ) -> None:
-        count = integer("shards", shards)
-        if not 1 <= count <= _MAX_SHARDS:
-            raise InvalidArgumentError(f"shards must be in [1, {_MAX_SHARDS}], but is {count}")
+        self._replicas = None if replicas is None else _count("replicas", replicas, 1, 3)
+        count = _count("shards", shards, self._replicas or 1, _MAX_SHARDS)
         self._shards: list[_Shard] = []
-        held = contextlib.ExitStack()
-        self._finalizer = weakref.finalize(self, _stop, self._shards, held, os.getpid())
+        self._held = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, _stop, self._shards, self._held, os.getpid())
+        self._has_http = http
+        self.addresses: list[str] = []
+        self.http_addresses: list[str] = []
         try:
-            self._ports = [_hold_port(held) for _ in range(count)]
-            self.addresses = [f"{_HOST}:{port}" for port in self._ports]
-            self.address = self.addresses[0]
-            self._http_ports = [_hold_port(held) for _ in range(count)] if http else []
-            self.http_addresses = [f"{_HOST}:{port}" for port in self._http_ports]
-            self._command = [str(server_program()), "serve", f"--peers={','.join(self.addresses)}"]
-            self._command += [f"--parent-pid={os.getpid()}", *flags]
+            for _ in range(count):
+                self._add_address()
+            folder = None
             if data_dir is not None:
-                folder = os.path.abspath(os.fsdecode(path("data_dir", data_dir)))
+                folder = Path(os.path.abspath(os.fsdecode(path("data_dir", data_dir))))
+            self._command = [str(server_program()), "serve", f"--parent-pid={os.getpid()}", *flags]
+            if self._replicas is None:
+                self._command.append(f"--peers={','.join(self.addresses)}")
+            else:
+                folder = self._start_etcd(folder)
+                self._command += [f"--replicas={self._replicas}", f"--nodes={count}"]
+            if folder is not None:
                 self._command.append(f"--data-dir={folder}")
             # In turn, so that no shard finds shard 0 missing and waits to try again.
             for number in range(count):
@@ -160,6 +194,52 @@ class LocalCluster:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def address(self) -> str:
+        """For `connect`. With replicas it lists all servers, since any may be down."""
+        return self.addresses[0] if self._replicas is None else ",".join(self.addresses)
+
+    def _add_address(self) -> None:
+        self.addresses.append(f"{_HOST}:{_hold_port(self._held)}")
+        if self._has_http:
+            self.http_addresses.append(f"{_HOST}:{_hold_port(self._held)}")
+
+    def _start_etcd(self, folder: Path | None) -> Path:
+        """Returns the data folder."""
+        find_etcd()
+        # Not a TemporaryDirectory, which a forked child would remove at its exit.
+        scratch = Path(tempfile.mkdtemp(prefix="paramd-"))
+        self._held.callback(shutil.rmtree, scratch, ignore_errors=True)
+        folder = folder or scratch / "data"
+        _run("credentials", str(scratch / "secrets"))
+        ports = _hold_port(self._held), _hold_port(self._held)
+        etcd = LocalEtcd(folder / "etcd", scratch / "secrets", *ports)
+        self._held.callback(etcd.close)
+        etcd.await_listening()
+        self._command += etcd.flags
+        return folder
+
+    def resize(self, shards: int) -> None:
+        """Starts or stops the last servers, and moves the data while jobs train."""
+        self._chosen(())
+        if self._replicas is None:
+            raise FailedPreconditionError("only a cluster with `replicas`, even 1, can be resized")
+        count = _count("shards", shards, self._replicas, _MAX_SHARDS)
+        patience = f"--timeout={_START_SECONDS}"
+        for address in self.addresses[count:]:
+            _run("drain", address, "--no-wait", f"--address={self.address}", patience)
+        for number in range(len(self._shards), count):
+            self._add_address()
+            self._start(number)
+        deadline = time.monotonic() + _START_SECONDS
+        while len(connect(self.address).describe_shards()) < count:
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"fewer than {count} servers are up")
+            time.sleep(0.05)
+        _run("resize", str(count), f"--address={self.address}", patience)
+        _stop(self._shards[count:], contextlib.ExitStack(), os.getpid())
+        del self._shards[count:], self.addresses[count:], self.http_addresses[count:]
 
     @property
     def pids(self) -> list[int]:
@@ -180,13 +260,13 @@ class LocalCluster:
             self._start(number)
 
     def _start(self, number: int) -> None:
-        command = [*self._command, f"--shard={number}"]
-        if self._http_ports:
+        command = [*self._command, f"--shard={number}", f"--listen={self.addresses[number]}"]
+        if self._has_http:
             command.append(f"--http-listen={self.http_addresses[number]}")
         # Takes the place of the shard's last process, if it had one.
         self._shards[number : number + 1] = [_Shard(command)]
         # HTTP opens last.
-        self._shards[number].await_listening((self._http_ports or self._ports)[number])
+        self._shards[number].await_listening((self.http_addresses or self.addresses)[number])
 
     def _chosen(self, shards: Sequence[int]) -> Sequence[int]:
         every = range(len(self._shards))

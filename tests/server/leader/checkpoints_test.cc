@@ -70,7 +70,7 @@ TEST(CheckpointsTest, AShardThatStopsIsReleasedAfterALastCheckpoint) {
   ASSERT_EQ(cluster.Push(worker, 1).status(), absl::OkStatus());
   peer::Notice stopping;
   stopping.mutable_stopping();
-  cluster.Notify(kNode1, stopping);
+  cluster.Notify(kReplica1, stopping);
   EXPECT_THAT(SavedSteps(cluster), ::testing::ElementsAre(1));
   EXPECT_EQ(cluster.last_record().release().shard(), 1);
   EXPECT_THAT(cluster.Push(worker, 2).status(), FailsWith(StatusCode::kUnavailable, "stopping"));

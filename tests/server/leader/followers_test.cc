@@ -15,7 +15,7 @@ class FollowersTest : public testing::Test {
   void Push(const v1::Commit& commit = {}) {
     ASSERT_EQ(cluster_.Push(worker_, ++sequence_, {}, commit).status(), absl::OkStatus());
   }
-  int64_t held_back() const { return std::ssize(cluster_.records) - cluster_.received(kNode1); }
+  int64_t held_back() const { return std::ssize(cluster_.records) - cluster_.received(kReplica1); }
 
   LeaderHarness cluster_{{.map = ClusterMap::OfShards(2)}};
   uint64_t worker_ = 0;
@@ -46,12 +46,12 @@ TEST_F(FollowersTest, AShardGetsAllAtOnceWhenItAsksOrNormsAreSummed) {
   PushOften("");
   peer::Notice notice;
   notice.mutable_behind();
-  cluster_.Notify(kNode1, notice);
+  cluster_.Notify(kReplica1, notice);
   EXPECT_EQ(held_back(), 0);
   Push();
   ASSERT_EQ(held_back(), 1);
   notice.mutable_sums()->set_exchange(1);
-  cluster_.Notify(kNode0, notice);
+  cluster_.Notify(kReplica0, notice);
   EXPECT_EQ(held_back(), 0);
 }
 

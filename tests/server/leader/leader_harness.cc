@@ -32,8 +32,8 @@ LeaderHarness::LeaderHarness(Options options) : map_(std::move(options.map)) {
   has_folder_ = options.has_folder;
   leader_ = std::make_unique<Leader>(std::move(leader));
   Handle(event::Start());
-  for (int i = 0; i < map_.node_count(); ++i) {
-    if (NodeId{i} != map_.leader()) Connect(NodeId{i}, /*is_new=*/true);
+  for (int i = 0; i < map_.replica_count(); ++i) {
+    if (ReplicaId{i} != map_.leader()) Connect(ReplicaId{i}, /*is_new=*/true);
   }
 }
 
@@ -45,26 +45,26 @@ LeaderHarness::~LeaderHarness() {
   EXPECT_TRUE(answers_.empty());
 }
 
-peer::Hello LeaderHarness::HelloOf(NodeId node) const {
+peer::Hello LeaderHarness::HelloOf(ReplicaId replica) const {
   peer::Hello hello;
-  hello.set_shard(IndexOf(node));
-  for (int i = 0; i < map_.node_count(); ++i) hello.add_peers(absl::StrCat("node", i));
-  hello.set_advertised_address(hello.peers(IndexOf(node)));
-  hello.set_incarnation(incarnations_.at(node));
+  hello.set_shard(IndexOf(replica));
+  for (int i = 0; i < map_.replica_count(); ++i) hello.add_peers(absl::StrCat("node", i));
+  hello.set_advertised_address(hello.peers(IndexOf(replica)));
+  hello.set_incarnation(incarnations_.at(replica));
   if (has_folder_) hello.mutable_folder()->set_has_jobs(true);
   return hello;
 }
 
-void LeaderHarness::Connect(NodeId node, bool is_new) {
-  if (is_new) ++incarnations_[node];
-  const auto answer = Ask<request::Connect>(HelloOf(node));
-  connecting_.emplace(node, answer);
+void LeaderHarness::Connect(ReplicaId replica, bool is_new) {
+  if (is_new) ++incarnations_[replica];
+  const auto answer = Ask<request::Connect>(HelloOf(replica));
+  connecting_.emplace(replica, answer);
   Handle(event::Timer());
 }
 
-void LeaderHarness::Disconnect(NodeId node) {
-  const Connection connection = connections_.extract(node).mapped();
-  feeds_.erase(node);
+void LeaderHarness::Disconnect(ReplicaId replica) {
+  const Connection connection = connections_.extract(replica).mapped();
+  feeds_.erase(replica);
   Handle(event::Disconnected{connection});
 }
 
@@ -105,45 +105,45 @@ void LeaderHarness::Feed(Event event) {
 
 void LeaderHarness::RunFollowers() {
   std::erase_if(connecting_, [this](const auto& entry) {
-    const auto& [node, answer] = entry;
+    const auto& [replica, answer] = entry;
     if (!answer.is_done()) return false;
-    connections_[node] = answer.get().value().connection;
-    received_[node] = answer.get()->welcome.received();
+    connections_[replica] = answer.get().value().connection;
+    received_[replica] = answer.get()->welcome.received();
     return true;
   });
-  for (const auto& [node, connection] : connections_) {
-    const auto feed = feeds_.find(node);
+  for (const auto& [replica, connection] : connections_) {
+    const auto feed = feeds_.find(replica);
     if (feed != feeds_.end()) {
       if (!feed->second.is_done()) continue;
       const SentRecords batch = feed->second.get().value();
       for (peer::Record record; const auto& sent : batch) {
         ASSERT_TRUE(record.ParseFromString(sent->bytes));
-        Receive(node, record);
+        Receive(replica, record);
       }
       events_.emplace_back(
-          event::RecordsReceived{connection, received_[node] += std::ssize(batch)});
+          event::RecordsReceived{connection, received_[replica] += std::ssize(batch)});
     }
     const RequestId id = ++last_request_;
-    feeds_[node] = {id, answers_[id] = std::make_shared<std::any>()};
+    feeds_[replica] = {id, answers_[id] = std::make_shared<std::any>()};
     events_.emplace_back(
         event::Request{id, absl::InfiniteFuture(), request::NextRecords{connection}});
   }
 }
 
-void LeaderHarness::Receive(NodeId node, const peer::Record& record) {
+void LeaderHarness::Receive(ReplicaId replica, const peer::Record& record) {
   if (record.propose().has_start()) {
     const peer::Start& start = record.propose().start();
     proposed_ = {record.job(), record.job_id(), start.epoch(), start.secret()};
   }
   if (record.has_adopt() && !record.adopt().has_revision()) {
     job_ = proposed_;
-    if (node == map_.leader()) position_ = StartOfEpoch(job_.epoch);
-    Enqueue(node, DurableAt(StartOfEpoch(job_.epoch)));
+    if (replica == map_.leader()) position_ = StartOfEpoch(job_.epoch);
+    Enqueue(replica, DurableAt(StartOfEpoch(job_.epoch)));
   }
   if (record.poll() == 0) return;
   peer::Notice notice;
-  *notice.mutable_verdict() = VerdictOn(record, map_.PartitionOn(node));
-  Enqueue(node, notice);
+  *notice.mutable_verdict() = VerdictOn(record, map_.PartitionOf(replica));
+  Enqueue(replica, notice);
 }
 
 peer::Verdict LeaderHarness::VerdictOn(const peer::Record& record, int partition) const {
@@ -199,7 +199,7 @@ void LeaderHarness::ReleaseDisk() {
   }
 }
 
-void LeaderHarness::Enqueue(NodeId from, peer::Notice notice) {
+void LeaderHarness::Enqueue(ReplicaId from, peer::Notice notice) {
   notice.set_job(job_.name);
   notice.set_job_id(job_.id);
   notice.set_epoch(job_.epoch);
@@ -208,7 +208,7 @@ void LeaderHarness::Enqueue(NodeId from, peer::Notice notice) {
   events_.emplace_back(event::Notice{from, kept.get()});
 }
 
-void LeaderHarness::Notify(NodeId from, peer::Notice notice) {
+void LeaderHarness::Notify(ReplicaId from, peer::Notice notice) {
   Enqueue(from, std::move(notice));
   Handle(event::Timer());
 }
@@ -220,7 +220,7 @@ peer::Notice LeaderHarness::DurableAt(int64_t position) {
   return notice;
 }
 
-void LeaderHarness::Sync(NodeId node) { Notify(node, DurableAt(position_)); }
+void LeaderHarness::Sync(ReplicaId replica) { Notify(replica, DurableAt(position_)); }
 
 void LeaderHarness::Advance(absl::Duration duration) {
   const absl::Time end = now_ + duration;

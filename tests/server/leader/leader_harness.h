@@ -20,8 +20,8 @@ MATCHER_P2(FailsWith, code, text, "") {
 
 using absl::StatusCode;
 
-inline constexpr NodeId kNode0{0};
-inline constexpr NodeId kNode1{1};
+inline constexpr ReplicaId kReplica0{0};
+inline constexpr ReplicaId kReplica1{1};
 inline constexpr char kTwoRanks[] = R"("mode": {"type": "sync", "workers": 2})";
 
 // An answer that may not have come yet.
@@ -71,15 +71,15 @@ class LeaderHarness {
     return {id, answer};
   }
   void Handle(Event event);
-  void Notify(NodeId from, peer::Notice notice);
+  void Notify(ReplicaId from, peer::Notice notice);
   // Lets the time pass, with each timer on time.
   void Advance(absl::Duration duration);
   // The same with no event at all, as for a process that is stopped.
   void Freeze(absl::Duration duration);
 
   // Starts a follower as a new process, or connects the same one again.
-  void Connect(NodeId node, bool is_new);
-  void Disconnect(NodeId node);
+  void Connect(ReplicaId replica, bool is_new);
+  void Disconnect(ReplicaId replica);
 
   // A request that creates or joins the job, which has one table. `form` is more of its JSON.
   static v1::OpenJobRequest OpenRequest(const std::string& form);
@@ -96,10 +96,10 @@ class LeaderHarness {
   Pending<v1::ResolveWriteResponse> Resolve(uint64_t worker, int64_t sequence);
   v1::Receipt ReceiptFor(int partition, int64_t part) const;
   // The node says that its log is synced up to the job's last record.
-  void Sync(NodeId node);
+  void Sync(ReplicaId replica);
 
   // How many records the follower has been sent.
-  int64_t received(NodeId node) const { return received_.at(node); }
+  int64_t received(ReplicaId replica) const { return received_.at(replica); }
   Leader& leader() { return *leader_; }
   int64_t step() const { return leader_->Stats(kJob, now_).value().step; }
   const peer::Record& last_record() const { return *records.back(); }
@@ -126,12 +126,12 @@ class LeaderHarness {
   std::vector<store::Manifest> manifests;
 
  private:
-  peer::Hello HelloOf(NodeId node) const;
+  peer::Hello HelloOf(ReplicaId replica) const;
   void Feed(Event event);
   void RunFollowers();
   // Does what the node's shard would.
-  void Receive(NodeId node, const peer::Record& record);
-  void Enqueue(NodeId from, peer::Notice notice);
+  void Receive(ReplicaId replica, const peer::Record& record);
+  void Enqueue(ReplicaId from, peer::Notice notice);
   peer::Notice DurableAt(int64_t position);
   peer::Verdict VerdictOn(const peer::Record& record, int partition) const;
   std::any Perform(const operation::Any& operation);
@@ -147,12 +147,12 @@ class LeaderHarness {
   std::deque<Event> events_;
   std::vector<Effects::Operation> held_;
 
-  std::map<NodeId, Pending<request::Connect::Answer>> connecting_;
-  std::map<NodeId, Connection> connections_;
-  std::map<NodeId, uint64_t> incarnations_;
+  std::map<ReplicaId, Pending<request::Connect::Answer>> connecting_;
+  std::map<ReplicaId, Connection> connections_;
+  std::map<ReplicaId, uint64_t> incarnations_;
   // Those that wait for records.
-  std::map<NodeId, Pending<SentRecords>> feeds_;
-  std::map<NodeId, int64_t> received_;
+  std::map<ReplicaId, Pending<SentRecords>> feeds_;
+  std::map<ReplicaId, int64_t> received_;
   std::map<uint64_t, v1::Membership> memberships_;
   JobIdentity proposed_;
   JobIdentity job_;

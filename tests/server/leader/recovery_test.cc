@@ -12,8 +12,8 @@ class RecoveryTest : public ::testing::Test {
     }
   }
   void RestartFollower() {
-    cluster_.Disconnect(kNode1);
-    cluster_.Connect(kNode1, /*is_new=*/true);
+    cluster_.Disconnect(kReplica1);
+    cluster_.Connect(kReplica1, /*is_new=*/true);
   }
 
   LeaderHarness cluster_{{.map = ClusterMap::OfShards(2), .has_folder = true}};
@@ -21,8 +21,8 @@ class RecoveryTest : public ::testing::Test {
 };
 
 TEST_F(RecoveryTest, AReconnectionNeedsNone) {
-  cluster_.Disconnect(kNode1);
-  cluster_.Connect(kNode1, /*is_new=*/false);
+  cluster_.Disconnect(kReplica1);
+  cluster_.Connect(kReplica1, /*is_new=*/false);
   EXPECT_EQ(cluster_.job_file.epochs_size(), 1);
   EXPECT_EQ(cluster_.Push(worker_, 4).status(), absl::OkStatus());
 }
@@ -52,7 +52,7 @@ TEST_F(RecoveryTest, APartThatWasDroppedBeforeItsWorkerCameBackCannotCommit) {
   peer::Notice gone;
   gone.mutable_abandoned()->set_worker_id(worker_);
   gone.mutable_abandoned()->set_part(1);
-  cluster_.Notify(kNode1, gone);
+  cluster_.Notify(kReplica1, gone);
   ASSERT_EQ(cluster_.Renew(worker_), absl::OkStatus());
   v1::Commit commit;
   *commit.add_receipts() = cluster_.ReceiptFor(1, 1);
@@ -84,7 +84,7 @@ TEST_F(RecoveryTest, ItWaitsRatherThanUndoWhatWasAcknowledged) {
 TEST_F(RecoveryTest, AFailureOnAShardStartsOneAfterAPause) {
   peer::Notice failed;
   *failed.mutable_failed() = ToFailure(absl::InternalError("the disk broke"));
-  cluster_.Notify(kNode1, failed);
+  cluster_.Notify(kReplica1, failed);
   EXPECT_THAT(cluster_.Renew(worker_), FailsWith(StatusCode::kUnavailable, "the disk broke"));
   cluster_.Advance(absl::Seconds(1));
   EXPECT_EQ(cluster_.step(), 3);
@@ -114,8 +114,8 @@ TEST(RecoveryOfNewJobTest, AShardThatRestartsWhileJobJsonIsWrittenDoesNotMissIt)
   LeaderHarness cluster({.map = ClusterMap::OfShards(2), .has_folder = true});
   cluster.holds_job_file = true;
   cluster.Ask<request::OpenJob>(LeaderHarness::OpenRequest(""));
-  cluster.Disconnect(kNode1);
-  cluster.Connect(kNode1, /*is_new=*/true);
+  cluster.Disconnect(kReplica1);
+  cluster.Connect(kReplica1, /*is_new=*/true);
   cluster.ReleaseDisk();
   EXPECT_EQ(cluster.leader().Stats(LeaderHarness::kJob, cluster.now()).value().recoveries, 1);
 }
@@ -123,8 +123,8 @@ TEST(RecoveryOfNewJobTest, AShardThatRestartsWhileJobJsonIsWrittenDoesNotMissIt)
 TEST(RecoveryInMemoryTest, TheJobIsLost) {
   LeaderHarness cluster({.map = ClusterMap::OfShards(2)});
   const uint64_t worker = cluster.Open("");
-  cluster.Disconnect(kNode1);
-  cluster.Connect(kNode1, /*is_new=*/true);
+  cluster.Disconnect(kReplica1);
+  cluster.Connect(kReplica1, /*is_new=*/true);
   EXPECT_THAT(cluster.Renew(worker), FailsWith(StatusCode::kDataLoss, "--in-memory"));
 }
 

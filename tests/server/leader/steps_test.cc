@@ -67,9 +67,9 @@ TEST(StepsTest, NoRankIsLateWhileAShardIsAway) {
   cluster.Open(kTwoRanks, 1);
   ASSERT_EQ(cluster.Push(worker, 1).status(), absl::OkStatus());
   cluster.Advance(absl::Seconds(100));
-  cluster.Disconnect(kNode1);
+  cluster.Disconnect(kReplica1);
   cluster.Advance(absl::Hours(1));
-  cluster.Connect(kNode1, /*is_new=*/false);
+  cluster.Connect(kReplica1, /*is_new=*/false);
   cluster.Advance(absl::Seconds(499));
   EXPECT_FALSE(cluster.last_record().has_cancel_step());
   cluster.Advance(absl::Seconds(1));

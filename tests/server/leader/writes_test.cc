@@ -51,7 +51,7 @@ TEST(WritesTest, OnlyASealedPartThatIsStillThereCommits) {
   peer::Notice gone;
   gone.mutable_abandoned()->set_worker_id(worker);
   gone.mutable_abandoned()->set_part(1);
-  cluster.Notify(kNode1, gone);
+  cluster.Notify(kReplica1, gone);
   EXPECT_EQ(cluster.last_record().drop_part().part(), 1);
   EXPECT_THAT(cluster.Push(worker, 1, {}, CommitOf(cluster.ReceiptFor(1, 1))).status(),
               FailsWith(StatusCode::kAborted, "ended before the commit"));
@@ -65,9 +65,9 @@ TEST(WritesTest, AWriteIsAcknowledgedOnlyWhenEveryLogHasIt) {
   LeaderHarness cluster({.map = ClusterMap::OfShards(2), .has_folder = true});
   ASSERT_EQ(cluster.Push(cluster.Open(""), 1).status(), absl::OkStatus());
   const auto result = cluster.Acknowledge();
-  cluster.Sync(kNode0);
+  cluster.Sync(kReplica0);
   EXPECT_FALSE(result.is_done());
-  cluster.Sync(kNode1);
+  cluster.Sync(kReplica1);
   EXPECT_EQ(result.get().value().step(), 1);
   ASSERT_EQ(cluster.marks.size(), 1);
   EXPECT_EQ(cluster.marks[0].point.position, result.get()->cursor().position());
@@ -78,33 +78,13 @@ TEST(WritesTest, AWriterHearsWhichShardIsAway) {
   const uint64_t worker = cluster.Open("");
   ASSERT_EQ(cluster.Push(worker, 1).status(), absl::OkStatus());
   const auto result = cluster.Acknowledge();
-  cluster.Disconnect(kNode1);
+  cluster.Disconnect(kReplica1);
   EXPECT_THAT(cluster.Push(worker, 2).status(),
               FailsWith(StatusCode::kUnavailable, "shard 1 (node1) is not connected"));
   cluster.Advance(absl::Seconds(1));
   EXPECT_FALSE(result.is_done());
   cluster.Advance(absl::Seconds(1));
   EXPECT_THAT(result.status(), FailsWith(StatusCode::kUnavailable, "is not connected"));
-}
-
-TEST(WritesTest, PartitionsNodesAndTheLeaderNeedNotCoincide) {
-  // Node 1 leads and holds partition 2, and node 2 holds partition 0.
-  const NodeId node2{2};
-  LeaderHarness cluster({.map = ClusterMap({node2, kNode0, kNode1}, kNode1), .has_folder = true});
-  const uint64_t worker = cluster.Open("");
-  ASSERT_EQ(cluster.Push(worker, 1, {}, CommitOf(cluster.ReceiptFor(0, 9))).status(),
-            absl::OkStatus());
-  const auto& parts = cluster.last_record().commit().parts();
-  EXPECT_EQ(parts.size(), 2);
-  EXPECT_EQ(parts.at(0), 9);
-  EXPECT_TRUE(parts.contains(2));
-
-  const auto result = cluster.Acknowledge();
-  cluster.Sync(kNode0);
-  cluster.Sync(kNode1);
-  EXPECT_FALSE(result.is_done());
-  cluster.Sync(node2);
-  EXPECT_EQ(result.status(), absl::OkStatus());
 }
 
 }  // namespace

@@ -164,8 +164,8 @@ class ShardTest : public testing::Test {
       DataFolder::Open(LocalFileSystem(), absl::StrCat(testing::TempDir(), "shard_test-", getpid()),
                        0)
           .value();
-  const ShardResources resources_{0,        1,       true,        executor_, backend_,
-                                  threads_, memory_, row_budget_, staging_,  folder_.get()};
+  const ShardResources resources_{0,       1,           executor_, backend_,     threads_,
+                                  memory_, row_budget_, staging_,  folder_.get()};
   TaskGroup tasks_{executor_};
   std::vector<peer::Notice> notices_;
   Shard shard_{resources_, tasks_,

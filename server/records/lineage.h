@@ -20,4 +20,9 @@ std::vector<EpochLog> Lineage(const store::JobFile& file, const store::JobState&
 // Notes that the epoch `number` begins with `state`.
 void AddEpoch(int64_t number, const store::JobState& state, store::JobFile& file);
 
+// The newest of these checkpoints that the job's present state follows from and that is not known
+// to be damaged. Null if there is none.
+const store::Manifest* NewestOfPast(const std::vector<store::Manifest>& manifests,
+                                    const store::JobFile& file);
+
 }  // namespace paramd::server

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "server/base/bulk_work.h"
+#include "server/log/log_frames.h"
+
+// Copies a log byte for byte while it is being written.
+namespace paramd::server {
+
+using SendLogBytes = std::function<Task<absl::Status>(LogOffset, std::string)>;
+// Awaits send() for runs of the whole frames that follow `from`, or for all if its byte is 0.
+// NOT_FOUND if the log has been trimmed past there.
+Task<absl::Status> ReadLogBytes(const LogPlace& place, LogOffset from, const SendLogBytes& send,
+                                BulkWork& work);
+
+// Where those runs go. Its folder must exist. Its calls block. Not thread-safe.
+class LogCopy {
+ public:
+  explicit LogCopy(LogPlace place) : place_(std::move(place)) {}
+
+  LogOffset end() const { return end_; }
+  absl::Status Append(LogOffset place, std::string_view bytes);
+  absl::Status Sync();
+
+ private:
+  LogPlace place_;
+  std::unique_ptr<OpenFile> file_;
+  LogOffset end_;
+  bool is_synced_ = true;
+};
+
+}  // namespace paramd::server
