@@ -1,5 +1,7 @@
 # Values that reach the chart's optional parts.
 shards: 3
+replicas: 2
+partitions: 12
 imagePullSecrets: [{name: registry}]
 gpu: {enabled: true}
 persistence: {sharedClaim: shared}

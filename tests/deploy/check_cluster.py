@@ -8,10 +8,11 @@ import os
 import re
 import secrets
 import shutil
+import ssl
 import subprocess
-import sys
 import textwrap
 import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -19,13 +20,15 @@ from support.common import ROOT, eventually
 
 from deploy.container import Container, Image, make_volume
 from deploy.control_plane import ControlPlane
-from deploy.network import Network
+from deploy.network import Network, ip
 from deploy.node import Node
-from deploy.progress import WORKER, await_steps, finish, longest_pause
+from deploy.progress import WORKER, await_steps, finish, longest_pause, steps_of, stop
 
 CHART = ROOT / "deploy/helm/paramd"
 EXAMPLE = "/opt/paramd/examples/digits/train.py"
 SHARDS = "app.kubernetes.io/instance=paramd,app.kubernetes.io/component=shard"
+ENDLESS = 10**6
+FOLLOWER_STATUS = ["paramd", "status", "--json", "--address=localhost:7070"]
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -67,17 +70,29 @@ class Release:
         node.api.ask("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
 
     def install(self, *options):
-        self.helm("install", "paramd", CHART, *options)
+        self._note_address(self.helm("install", "paramd", CHART, *options))
         self.await_ready()
 
     def upgrade(self, settings):
-        self.helm("upgrade", "paramd", CHART, "--reuse-values", "--set", settings)
+        notes = self.helm("upgrade", "paramd", CHART, "--reuse-values", "--set", settings)
+        self._note_address(notes)
+        return notes
+
+    def _note_address(self, notes):
+        self.address = re.search(r"PARAMD_ADDRESS=(\S+)", notes)[1]
+
+    def restart(self):
+        """All shards together."""
+        old = self.shards()
+        self.kubectl("delete", "pod", "--selector", SHARDS, "--wait=false")
+        eventually(lambda: not set(old) & set(self.shards()), 60)
 
     def await_ready(self):
         def is_ready():
             path = f"/apis/apps/v1/namespaces/{self.namespace}/statefulsets/paramd"
             found = self.node.api.ask(path)
-            pods = self.node.api.ask(f"/api/v1/namespaces/{self.namespace}/pods")["items"]
+            path = f"/api/v1/namespaces/{self.namespace}/pods?labelSelector={SHARDS}"
+            pods = self.node.api.ask(path)["items"]
             staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
             conditions = [one for pod in staying for one in pod["status"].get("conditions", [])]
             ready = sum((one["type"], one["status"]) == ("Ready", "True") for one in conditions)
@@ -87,6 +102,12 @@ class Release:
 
     def pod(self, name):
         return self.node.pods(self.namespace, name)[-1]
+
+    def shards(self):
+        """The newest pod of each name."""
+        pods = self.node.pods(self.namespace, "paramd-")
+        newest = {pod.name: pod for pod in pods if re.fullmatch(r"paramd-\d+", pod.name)}
+        return [newest[name] for name in sorted(newest)]
 
     def credentials(self):
         """What a worker needs, by the names of the files."""
@@ -117,10 +138,17 @@ class Release:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         self.node.api.ask(f"/api/v1/namespaces/{self.namespace}/pods/{name}/eviction", eviction)
 
-    def reshard(self, shards):
-        script = ROOT / "deploy/reshard.py"
-        run(sys.executable, script, "paramd", str(shards), "-n", self.namespace, "--timeout=120")
-        assert len(self.status()["shards"]) == shards
+    def map(self):
+        return self.status()["map"]
+
+    def holders(self):
+        """The names of the pods that have copies."""
+        copies = [copy for partition in self.map()["partitions"] for copy in partition["copies"]]
+        return {copy["address"].split(".")[0] for copy in copies}
+
+    def await_settled(self):
+        self.await_ready()
+        eventually(lambda: self.map()["settled"], 120)
 
 
 @pytest.fixture
@@ -218,29 +246,212 @@ def test_a_worker_needs_only_forwarded_ports(release):
     assert "shard 1 (paramd-1.paramd." in stranded.log.read_text()
 
 
-def test_resharding_again_and_again_loses_nothing(release):
+def test_a_fixed_list_of_shards_cannot_be_scaled(release):
     release.install()
-    credentials = release.credentials()
-    finish(release.python(WORKER, "j", 10))
-    finish(release.python(WORKER, "deleted", 1))
-    logged = "import paramd; job = paramd.connect().open_job('logged', optimizer={'lr': 1}"
-    logged += "); job.advance_to(job.step + 7)"
-    finish(release.python("-c", logged))
-    release.kubectl("exec", "paramd-0", "--", "paramd", "checkpoint", "j", "--tag", "ten")
-    with pytest.raises(AssertionError, match="has 2 shards, not 3; to change that use"):
+    with pytest.raises(AssertionError, match=r"has 2 shards, not 3; .* first set replicas"):
         release.upgrade("shards=3")
+    with pytest.raises(AssertionError, match="has 2 shards, not 1"):
+        release.upgrade("shards=1,replicas=1")
 
+
+def test_with_replicas_training_goes_on_without_any_one_pod(release):
+    release.install("--set", "shards=3,replicas=2,follower.enabled=true")
+    places = {node["machine"]: node["zone"] for node in release.map()["nodes"]}
+    assert places == {f"machine-{number}": f"zone-{number}" for number in range(3)}
+    worker = release.python(WORKER, "j", ENDLESS)
+    for number in range(3):
+        await_steps(worker, 10)
+        pod = release.pod(f"paramd-{number}")
+        # The machine is cut off, and the pod then dies without a chance to hand over.
+        ip(f"link set {pod.host.namespace} down")
+        await_steps(worker, 20)
+        finish(release.python(WORKER, f"new-{number}", 3))
+        release.kubectl("delete", "pod", pod.name, "--wait=false", "--force", "--grace-period=0")
+        pod.container.stop(0)
+        eventually(lambda: release.pod(pod.name) is not pod, 60)  # noqa: B023
+        release.await_settled()
+    print(f"\nThe longest pause for a machine that was cut off was {stop(worker):.1f} s")
+    assert release.map()["failovers"] >= 3
+
+    def followed_steps():
+        status = release.kubectl("exec", "paramd-follower-0", "--", *FOLLOWER_STATUS)
+        return {job["name"]: job["step"] for job in json.loads(status)["jobs"]}
+
+    trained = {job["name"]: job["step"] for job in release.status()["jobs"]}
+    eventually(lambda: followed_steps() == trained, 60)
+
+
+def test_with_replicas_a_killed_server_and_a_rolling_upgrade_only_pause_training(release):
+    release.install("--set", "shards=3,replicas=2")
+    worker = release.python(WORKER, "j", ENDLESS)
+    await_steps(worker, 10)
+    leader = release.map()["partitions"][0]["copies"][0]["address"].split(".")[0]
+    release.pod(leader).container.stop(0)
+    await_steps(worker, 20)
+    release.await_settled()
+    print(f"\nThe longest pause for SIGKILL of the leader was {stop(worker):.1f} s")
+    assert release.map()["failovers"] == 1
+
+    worker = release.python(WORKER, "j", ENDLESS)
+    await_steps(worker, 10)
+    old = release.shards()
+    release.upgrade("logFormat=json")
+    release.kubectl("rollout", "status", "statefulset/paramd", "--timeout=200s")
+    await_steps(worker, 10)
+    print(f"The longest pause in a rolling upgrade was {stop(worker):.1f} s")
+    assert [pod.exit_statuses[-1] for pod in old] == [0] * 3
+    for pod in release.shards():
+        assert json.loads(pod.container.log.read_text().splitlines()[-1])
+    events = [event["text"] for event in release.map()["events"]]
+    assert sum("has handed over" in text for text in events) == 3, events
+    assert release.map()["failovers"] == 1
+
+    release.await_settled()
+    release.kubectl("wait", "pdb/paramd", "--for=jsonpath={.status.disruptionsAllowed}=1")
+    release.evict("paramd-0")
+    with pytest.raises(urllib.error.HTTPError, match="429"):
+        release.evict("paramd-1")
+
+
+def test_with_replicas_the_chart_scales_while_a_job_trains(release):
+    release.install("--set", "replicas=2")
+    first = release.shards()
+    worker = release.python(WORKER, "j", ENDLESS)
     # The third volume lies idle in between, and returns with what is stale by then.
-    for step, shards in [(10, 3), (20, 1), (30, 4), (40, 2)]:
-        release.reshard(shards)
-        assert f"resumed {step}\n" in finish(release.python(WORKER, "j", step + 10))
-        finish(release.python("-c", logged))
-        if step == 20:
-            release.kubectl("exec", "paramd-0", "--", "paramd", "delete", "deleted")
-    assert {job["name"]: job["step"] for job in release.status()["jobs"]} == {"j": 50, "logged": 35}
-    assert release.credentials() == credentials
+    for shards in (4, 2, 3):
+        await_steps(worker, 10)
+        release.upgrade(f"shards={shards}")
+        assert release.holders() == {f"paramd-{number}" for number in range(shards)}
+        release.await_ready()
+    await_steps(worker, 10)
+    print(f"\nThe longest pause in scaling was {stop(worker):.1f} s")
+    assert release.map()["failovers"] == 0
+    assert release.shards()[:2] == first
+    assert [pod.exit_statuses for pod in first] == [[], []]
+    with pytest.raises(AssertionError, match="in two upgrades"):
+        release.upgrade("shards=4,replicas=3")
+
+    release.upgrade("replicas=3")
+    release.kubectl("rollout", "status", "statefulset/paramd", "--timeout=200s")
+    release.await_settled()
+    assert {partition["live_copies"] for partition in release.map()["partitions"]} == {3}
+
+
+def test_with_replicas_an_upgrade_mends_a_scaling_that_failed(release):
+    release.install("--set", "shards=1,replicas=1,extraArgs={--partitions=2}")
+    finish(release.python(WORKER, "j", 5))
+    with pytest.raises(AssertionError, match="paramd-scale"):
+        release.upgrade("shards=3")
+    assert "2 nodes at most" in release.pod("paramd-scale").container.log.read_text()
+    release.upgrade("shards=2")
+    assert release.holders() == {"paramd-0", "paramd-1"}
+    assert "resumed 5\n" in finish(release.python(WORKER, "j", 6))
+
+
+def test_with_replicas_scaling_down_passes_over_a_pod_that_never_started(release):
+    release.install("--set", "replicas=1,insecure=true")
+    counting = ["--field-manager=helm", "--server-side", "-f-"]
+    stored = json.loads(release.kubectl("get", "configmap/paramd-map", "--output=json"))
+    metadata = {key: stored["metadata"][key] for key in ("name", "labels", "annotations")}
+    three = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"shards": "3"}}
+    release.kubectl("apply", *counting, input=json.dumps(three))
+    release.upgrade("shards=1")
+    logs = [pod.container.log for pod in release.node.pods(release.namespace, "paramd-scale")]
+    assert "unknown node" in logs[0].read_text()
+    assert release.holders() == {"paramd-0"}
+
+
+def test_with_replicas_the_map_is_all_that_pods_may_touch_and_outlasts_the_release(release):
+    def may(*action):
+        account = f"--as=system:serviceaccount:{release.namespace}:paramd"
+        asking = ["kubectl", "-n", release.namespace, "auth", "can-i", account, *action]
+        return subprocess.run(asking, capture_output=True, text=True, check=False).stdout.strip()
+
+    release.install("--set", "replicas=2")
+    assert may("patch", "configmap/paramd-map") == "yes"
+    others = [
+        "get configmap/other",
+        "create configmap",
+        "delete configmap/paramd-map",
+        "get secret",
+    ]
+    assert {may(*action.split()) for action in others} == {"no"}
+
+    worker = release.python(WORKER, "j", ENDLESS)
+    await_steps(worker, 10)
+    release.kubectl("delete", "rolebinding", "paramd")
+    eventually(lambda: release.map()["faults"], 60)
+    await_steps(worker, 20)
+    release.upgrade("replicas=2")
+    eventually(lambda: not release.map()["faults"], 60)
+
+    # The nodes write the map back if something empties the ConfigMap.
+    release.kubectl("patch", "configmap/paramd-map", "--type=merge", '-p={"binaryData": null}')
+    eventually(lambda: release.kubectl("get", "cm/paramd-map", "-o=jsonpath={.binaryData}"), 60)
+    await_steps(worker, 10)
+    stop(worker)
+
+    release.helm("uninstall", "paramd")
+    eventually(lambda: not release.kubectl("get", "pods", "--output=name"), 60)
+    with pytest.raises(AssertionError, match="cannot go back to replicas=0"):
+        release.install()
+    with pytest.raises(AssertionError, match="install with shards=2"):
+        release.install("--set", "shards=3,replicas=2")
+    release.install("--set", "replicas=2")
+    step = max(steps_of(worker))
+    assert f"resumed {step}\n" in finish(release.python(WORKER, "j", step + 1))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 2), (1, 3)])
+def test_a_fixed_cluster_gets_replicas_and_keeps_its_jobs(release, before, after):
+    def is_listening(pod):
+        return pod.container is not None and "listens on" in pod.container.log.read_text()
+
+    release.install("--set", f"shards={before}")
+    finish(release.python(WORKER, "j", 10))
+    release.kubectl("exec", "paramd-0", "--", "paramd", "checkpoint", "j", "--tag", "ten")
+    worker = release.python(WORKER, "j", ENDLESS)
+    await_steps(worker, 10)
+    stop(worker)
+
+    assert "delete pod" in release.upgrade(f"shards={after},replicas=2")
+    # Until it has a handler, PID 1 does not get SIGTERM.
+    eventually(lambda: sum(map(is_listening, release.shards())) == after, 60)
+    assert [pod.exit_statuses for pod in release.shards()] == [[]] * after
+    release.restart()
+    release.await_settled()
+    step = max(steps_of(worker))
+    assert f"resumed {step}\n" in finish(release.python(WORKER, "j", step + 10))
     tagged = "import paramd; w = paramd.connect().open_checkpoint('j', 'ten').pull()['w']"
     finish(release.python("-c", f"{tagged}; assert (w == 10).all()"))
+    assert len(release.holders()) == after
+
+    with pytest.raises(AssertionError, match="cannot go back to replicas=0"):
+        release.upgrade("replicas=0")
+    assert "delete pod" not in release.upgrade("logFormat=json")
+    release.kubectl("rollout", "status", "statefulset/paramd", "--timeout=200s")
+    assert f"resumed {step + 10}\n" in finish(release.python(WORKER, "j", step + 11))
+
+
+def test_an_import_that_is_refused_can_be_undone_and_tried_again(release):
+    release.install()
+    finish(release.python(WORKER, "j", 10))
+    release.upgrade("replicas=2")
+    old = release.shards()
+    # Without their last checkpoint.
+    release.kubectl("delete", "pod", "--selector", SHARDS, "--wait=false", "--force")
+    eventually(lambda: "changes that no checkpoint has" in old[0].container.log.read_text(), 60)
+    eventually(lambda: "has not formed yet" in old[1].container.log.read_text(), 60)
+
+    release.kubectl("delete", "configmap", "paramd-map")
+    release.upgrade("replicas=0")
+    release.restart()
+    release.await_ready()
+    assert "resumed 10\n" in finish(release.python(WORKER, "j", 11))
+    release.upgrade("replicas=2")
+    release.restart()
+    release.await_settled()
+    assert "resumed 11\n" in finish(release.python(WORKER, "j", 12))
 
 
 @pytest.mark.parametrize("release", ["training"], indirect=True)
@@ -281,39 +492,109 @@ def test_the_manual_brings_mutual_tls_to_a_cluster_on_which_the_example_job_trai
     connecting = "import paramd; paramd.connect(timeout=2)"
     assert start("-c", connecting, environment=outside).wait(60) == 1
 
+    # The hook that scales needs a certificate too.
+    release.upgrade("worker.enabled=false,replicas=1")
+    release.restart()
+    release.await_settled()
+    release.upgrade("shards=1")
+    assert release.holders() == {"paramd-0"}
 
-def test_the_services_of_the_compose_file_train_and_keep_their_credentials(node, tmp_path):
-    reading = ["docker-compose", "-f", ROOT / "deploy/compose.yaml", "config", "--format=json"]
-    services = json.loads(run(*reading, env=os.environ | {"PARAMD_TIMEOUT": "90"}))["services"]
-    assert services["worker-0"]["environment"]["PARAMD_TIMEOUT"] == "90"
-    services = json.loads(run(*reading))["services"]
-    hosts = {name: node.network.add_host() for name in services}
-    node.more_names = {name: host.address for name, host in hosts.items()}
-    running = {}
 
-    def start(name):
-        service = services[name]
+def compose_services(*options, **variables):
+    reading = ["docker-compose", "-f", ROOT / "deploy/compose.yaml", *options]
+    return json.loads(run(*reading, "config", "--format=json", env=os.environ | variables))[
+        "services"
+    ]
+
+
+class Composition:
+    """Runs services of the Compose file, each on a host of its name."""
+
+    def __init__(self, node, folder, services):
+        self._node, self._folder, self._services = node, folder, services
+        self._hosts = {name: node.network.add_host() for name in services}
+        node.more_names = {name: host.address for name, host in self._hosts.items()}
+        self.running = {}
+
+    def start(self, name):
+        """And what it depends on, if that has never run."""
+        service, running = self._services[name], self.running
         for other, needed in service.get("depends_on", {}).items():
+            if other not in running:
+                self.start(other)
             if needed["condition"] == "service_healthy":
                 eventually(lambda: not running[other].run("paramd", "health").returncode, 60)  # noqa: B023
-            else:
+            elif needed["condition"] == "service_completed_successfully":
                 finish(running[other])
         mounts = {False: {}, True: {}}
         for volume in service["volumes"]:
-            folder = make_volume(tmp_path / volume["source"])
+            folder = make_volume(self._folder / volume["source"])
             mounts[volume.get("read_only", False)][volume["target"]] = folder
-        is_worker = service["build"]["target"] == "worker"
+        command = service.get("command") or ["serve"]
+        if "build" not in service:
+            # This machine's program stands in for that of the image.
+            image, command = "checkout", [shutil.which(command[0]), *command[1:]]
+        elif service["build"]["target"] == "worker":
+            image = "paramd-worker"
+        else:
+            image, command = "paramd", ["paramd", *command]
         variables = service.get("environment", {})
         running[name] = Container(
-            node.images["paramd-worker" if is_worker else "paramd"],
-            hosts[name],
-            ["paramd"] * (not is_worker) + (service.get("command") or ["serve"]),
-            log=tmp_path / f"{name}.log",
+            self._node.images[image],
+            self._hosts[name],
+            command,
+            log=self._folder / f"{name}.log",
             environment={key: value for key, value in variables.items() if value is not None},
             volumes=mounts[False],
             read_only=mounts[True],
             temporary=service.get("tmpfs", []),
+            hostname=service.get("hostname", "container"),
         )
+
+
+def test_the_replicated_profile_trains_through_the_loss_of_a_node(node, tmp_path):
+    def status():
+        return json.loads(running["node-1"].run("paramd", "status", "--json").stdout)
+
+    services = compose_services("--profile=replicated")
+    composition = Composition(node, tmp_path, services)
+    running, workers = composition.running, ["replicated-worker-0", "replicated-worker-1"]
+    for name in workers:
+        composition.start(name)
+    assert set(running) & set(compose_services()) == {"credentials"}
+    log = running[workers[0]].log
+    eventually(lambda: "step" in log.read_text() or running[workers[0]].status is not None, 300)
+    running["node-0"].stop(0)
+    assert running[workers[0]].status is None
+    for name in workers:
+        finish(running[name])
+    assert float(re.search(r"accuracy (\S+)", log.read_text())[1]) > 0.9
+    composition.start("node-0")
+    eventually(lambda: status()["map"]["settled"], 60)
+    assert [status()["map"][key] for key in ("size", "replicas", "failovers")] == [3, 2, 1]
+
+    assert "ports" not in services["etcd"]
+    on_its_network = {name for name, one in services.items() if "store" in one.get("networks", {})}
+    assert on_its_network == {"etcd", "node-0", "node-1", "node-2"}
+    tls = ssl.create_default_context(cafile=tmp_path / "etcd-credentials/ca.crt")
+    tls.check_hostname = False
+    url = f"https://{node.more_names['etcd']}:2379/version"
+    with pytest.raises(OSError, match=r"certificate|reset|EOF"):
+        urllib.request.urlopen(url, context=tls)
+    tls.load_cert_chain(*(tmp_path / f"etcd-credentials/tls.{kind}" for kind in ("crt", "key")))
+    with urllib.request.urlopen(url, context=tls) as answer:
+        assert "etcdserver" in json.load(answer)
+    assert [running[f"node-{number}"].stop(150) for number in range(3)] == [0] * 3
+    running["etcd"].stop(0)
+
+
+def test_the_services_of_the_compose_file_train_and_keep_their_credentials(node, tmp_path):
+    assert (
+        compose_services(PARAMD_TIMEOUT="90")["worker-0"]["environment"]["PARAMD_TIMEOUT"] == "90"
+    )
+    services = compose_services()
+    composition = Composition(node, tmp_path, services)
+    running = composition.running
 
     def followed_steps():
         status = json.loads(running["follower"].run("paramd", "status", "--json").stdout)
@@ -322,7 +603,7 @@ def test_the_services_of_the_compose_file_train_and_keep_their_credentials(node,
     handed_out = []
     for _ in range(2):
         for name in services:
-            start(name)
+            composition.start(name)
         finish(running["worker-0"])
         finish(running["worker-1"])
         status = json.loads(running["shard-0"].run("paramd", "status", "--json").stdout)

@@ -11,8 +11,12 @@ from support.common import eventually
 
 from deploy.network import ROUTER
 
-SERVER = "https://127.0.0.1:6443"
-CONTROLLERS = "disruption,endpointslice,garbagecollector,job,serviceaccount,statefulset"
+PORT = 6443
+SERVER = f"https://{ROUTER}:{PORT}"
+CONTROLLERS = (
+    "disruption,endpointslice,garbagecollector,job,root-ca-cert-publisher,serviceaccount,"
+    "statefulset"
+)
 
 
 class ControlPlane:
@@ -31,7 +35,9 @@ class ControlPlane:
         self._start(
             "kube-apiserver",
             "--etcd-servers=http://127.0.0.1:2379",
-            "--bind-address=127.0.0.1",
+            f"--bind-address={ROUTER}",
+            "--authorization-mode=RBAC",
+            "--feature-gates=PodTopologyLabelsAdmission=true",
             f"--advertise-address={ROUTER}",
             "--service-cluster-ip-range=10.78.0.0/16",
             f"--cert-dir={folder}",
@@ -45,6 +51,7 @@ class ControlPlane:
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
             f"--controllers={CONTROLLERS}",
+            f"--root-ca-file={self._authority}",
             "--leader-elect=false",
             "--secure-port=0",
         )

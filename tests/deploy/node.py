@@ -11,8 +11,12 @@ import urllib.error
 import urllib.request
 
 from deploy.container import Container, make_volume
+from deploy.control_plane import PORT
+from deploy.network import ROUTER
 
 TICK_SECONDS = 0.3
+# A StatefulSet's pods go to these in turn.
+MACHINES = {f"machine-{number}": f"zone-{number % 3}" for number in range(4)}
 
 
 class Node:
@@ -22,7 +26,9 @@ class Node:
         self.closing = threading.Event()
         self.more_names = {}
         self._pods = {}
-        api.ask("/api/v1/nodes", {"metadata": {"name": "node"}})
+        for name, zone in MACHINES.items():
+            labels = {"topology.kubernetes.io/zone": zone}
+            api.ask("/api/v1/nodes", {"metadata": {"name": name, "labels": labels}})
         self._thread = threading.Thread(target=self._watch)
         self._thread.start()
 
@@ -42,12 +48,16 @@ class Node:
 
     def _watch(self):
         while not self.closing.wait(TICK_SECONDS):
-            for pod in self.api.ask("/api/v1/pods")["items"]:
+            pods = self.api.ask("/api/v1/pods")["items"]
+            for pod in pods:
                 uid = pod["metadata"]["uid"]
                 if uid not in self._pods:
                     self._pods[uid] = Pod(self, pod)
                     self._pods[uid].start()
                 self._pods[uid].metadata = pod["metadata"]
+            # One that was deleted by force.
+            for uid in self._pods.keys() - {pod["metadata"]["uid"] for pod in pods}:
+                self._pods[uid].metadata = self._pods[uid].metadata | {"deletionTimestamp": None}
             self.network.publish(dict(self._names()) | self.more_names)
 
     def _names(self):
@@ -72,12 +82,18 @@ class Pod(threading.Thread):
         self.host = node.network.add_host()
         self.container = None
         self.exit_statuses = []
+        self._labels = {}
         self._reported = None
         self._failures = {}
         self._due = {}
 
     def run(self):
-        self._ask("/binding", {"metadata": {"name": self.name}, "target": {"name": "node"}})
+        index = int(self.metadata["labels"].get("apps.kubernetes.io/pod-index", 0))
+        machine = self._spec["nodeName"] = list(MACHINES)[index % len(MACHINES)]
+        target = {"kind": "Node", "name": machine}
+        self._ask("/binding", {"metadata": {"name": self.name}, "target": target})
+        # Binding adds the labels of the machine's zone.
+        self._labels = (self._ask("", None) or {"metadata": self.metadata})["metadata"]["labels"]
         self._report("Pending")
         while not self._is_doomed():
             self._run_once()
@@ -114,16 +130,14 @@ class Pod(threading.Thread):
         self._report("Running")
 
     def _start_container(self):
-        environment = {}
+        environment = {"KUBERNETES_SERVICE_HOST": ROUTER, "KUBERNETES_SERVICE_PORT": str(PORT)}
 
         def expand(text):
             return re.sub(r"\$\((\w+)\)", lambda name: environment.get(name[1], name[0]), text)
 
         for variable in self._definition["env"]:
             if "valueFrom" in variable:
-                path = variable["valueFrom"]["fieldRef"]["fieldPath"]
-                kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path).groups()
-                environment[variable["name"]] = self.metadata[kind][key]
+                environment[variable["name"]] = self._value_from(variable["valueFrom"])
             else:
                 environment[variable["name"]] = expand(variable["value"])
         volumes = self._mount_volumes()
@@ -145,6 +159,15 @@ class Pod(threading.Thread):
             search=f"{self.namespace}.svc.cluster.local svc.cluster.local cluster.local",
         )
 
+    def _value_from(self, source):
+        if entry := source.get("configMapKeyRef"):
+            found = self._node.api.ask(f"{self._api_folder}/configmaps/{entry['name']}")
+            return found["data"][entry["key"]]
+        path = source["fieldRef"]["fieldPath"]
+        if label := re.fullmatch(r"metadata\.labels\['(.+)'\]", path):
+            return self._labels.get(label[1], "")
+        return {"spec.nodeName": self._spec["nodeName"], "metadata.namespace": self.namespace}[path]
+
     def _mount_volumes(self):
         folders = {}
         for volume in self._spec["volumes"]:
@@ -154,7 +177,26 @@ class Pod(threading.Thread):
             for source in volume.get("projected", {}).get("sources", [volume]):
                 if secret := source.get("secret"):
                     self._write_secret(secret, folder)
+                elif "projected" in volume:
+                    self._write_account(source, folder)
         return folders
+
+    def _write_account(self, source, folder):
+        """One of the sources that the API server adds for a service account."""
+        [(kind, details)] = source.items()
+        [item] = details.get("items", [details])
+        path = folder / item["path"]
+        if path.exists():
+            return
+        if kind == "serviceAccountToken":
+            account = f"{self._api_folder}/serviceaccounts/{self._spec['serviceAccountName']}"
+            pod = {"kind": "Pod", "name": self.name, "uid": self.metadata["uid"]}
+            request = {"spec": {"boundObjectRef": pod}}
+            path.write_text(self._node.api.ask(f"{account}/token", request)["status"]["token"])
+        elif kind == "configMap":
+            path.write_text(self._value_from({"configMapKeyRef": details | item}))
+        else:
+            path.write_text(self._value_from(item))
 
     def _write_secret(self, source, folder):
         name = source.get("secretName") or source["name"]
@@ -201,7 +243,7 @@ class Pod(threading.Thread):
 
     def _ask(self, path, body, method=None):
         try:
-            self._node.api.ask(f"{self._api_folder}/pods/{self.name}{path}", body, method)
+            return self._node.api.ask(f"{self._api_folder}/pods/{self.name}{path}", body, method)
         except urllib.error.HTTPError as error:
             # The pod has gone, or another has taken its name.
             if error.code not in (404, 409, 422):

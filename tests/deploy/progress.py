@@ -27,3 +27,10 @@ def finish(worker, seconds=300):
     status = worker.wait(seconds)
     assert status == 0, worker.log.read_text()[-2000:]
     return worker.log.read_text()
+
+
+def stop(worker):
+    """Has it check its weights and end. Returns its longest pause."""
+    worker.stop(60)
+    finish(worker)
+    return longest_pause(worker)

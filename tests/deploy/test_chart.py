@@ -28,6 +28,11 @@ def render(*options, release="paramd"):
     return ended.stdout
 
 
+def objects_of(*options):
+    found = filter(None, yaml.safe_load_all(render(*options)))
+    return {(one["kind"], one["metadata"]["name"]): one for one in found}
+
+
 @pytest.mark.parametrize("options", [[], ALL_OPTIONS], ids=["defaults", "all-options"])
 def test_the_chart_passes_lint(options):
     ended = helm("lint", "--strict", CHART, *options)
@@ -67,8 +72,7 @@ def test_the_default_secrets_secure_any_number_of_shards(tmp_path):
 
 
 def test_the_follower_has_a_certificate_for_its_names_and_only_the_read_token(tmp_path):
-    manifests = render("--set=follower.enabled=true,follower.replicas=2")
-    objects = {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(manifests)}
+    objects = objects_of("--set=follower.enabled=true,follower.replicas=2")
     for secret in ("paramd", "paramd-tls"):
         for name, content in objects["Secret", secret]["data"].items():
             (tmp_path / name).write_bytes(base64.b64decode(content))
@@ -108,6 +112,43 @@ def test_the_workers_timeout_and_the_runtime_class_are_set_only_if_given():
     assert re.findall(r'runtimeClassName: "(.*)"', manifests) == ["nvidia", "sandboxed"]
 
 
+def test_only_shards_with_replicas_may_call_the_api_and_only_for_their_map():
+    def with_token(objects):
+        return [
+            name
+            for (kind, name), one in objects.items()
+            if kind in ("StatefulSet", "Job")
+            and one["spec"]["template"]["spec"]["automountServiceAccountToken"]
+        ]
+
+    fixed, mapped = (
+        objects_of(*ALL_OPTIONS, "--set=replicas=0,partitions=0"),
+        objects_of(*ALL_OPTIONS),
+    )
+    assert (with_token(fixed), with_token(mapped)) == ([], ["paramd"])
+    assert not {"ConfigMap", "Role", "ServiceAccount"} & {kind for kind, _ in fixed}
+    [rule] = mapped["Role", "paramd"]["rules"]
+    assert (rule["resourceNames"], rule["verbs"]) == (["paramd-map"], ["get", "patch"])
+    stored = mapped["ConfigMap", "paramd-map"]
+    assert "binaryData" not in stored
+    assert stored["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"}
+
+
+def test_with_replicas_pods_restart_in_turn_and_not_for_a_change_of_size():
+    def specs(settings):
+        objects = objects_of(*ALL_OPTIONS, f"--set={settings}")
+        return {
+            key: one["spec"] for key, one in objects.items() if key[0] in ("StatefulSet", "Job")
+        }
+
+    small, large, fixed = map(specs, ["shards=2", "shards=9", "replicas=0,partitions=0"])
+    shards = ("StatefulSet", "paramd")
+    assert (small[shards].pop("replicas"), large[shards].pop("replicas")) == (2, 9)
+    assert small == large
+    assert small[shards]["updateStrategy"]["type"] == "RollingUpdate"
+    assert fixed[shards]["updateStrategy"]["type"] == "OnDelete"
+
+
 def test_the_grace_period_outlasts_the_last_checkpoint():
     manifests = render("--set=stopTimeout=900")
     assert 'PARAMD_STOP_TIMEOUT, value: "900"' in manifests
@@ -131,6 +172,11 @@ def test_long_releases_that_begin_alike_get_names_of_their_own():
     [
         ("shards=0", "shards"),
         ("shard=3", "shard"),
+        ("shards=4,replicas=4", "replicas"),
+        ("replicas=3", "3 replicas need as many shards"),
+        ("shards=5,replicas=2,partitions=2", "partitions times replicas"),
+        ("replicas=2,podDisruptionBudget.maxUnavailable=2", "all copies of a partition"),
+        ("maintenance=true", "maintenance"),
         ("insecure=true,tls.existingSecret=s", "insecure turns TLS off"),
         ("follower.shards=2,follower.replicas=2", "not both"),
         ("worker.timeout=-1", "timeout"),

@@ -1,9 +1,12 @@
 """Usage: worker.py JOB STEP. Trains until the job is at that step, and checks every weight.
 
 Each push adds 1 to all of `w`, and to the row of its step. It prints each step, and its time.
+SIGTERM makes it check and end early.
 """
 
+import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -20,7 +23,9 @@ job = paramd.connect().open_job(
 )
 weights, step = job.pull(), job.step
 print("resumed", step, flush=True)
-while step < last_step:
+stopped = threading.Event()
+signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+while step < last_step and not stopped.is_set():
     down = -np.ones_like(weights["w"])
     result = job.push_pull({"w": down}, {"steps": ([step], [[-1]])}, out=weights)
     assert (result.step, result.steps_lost) == (step + 1, 0), result

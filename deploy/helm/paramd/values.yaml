@@ -1,5 +1,12 @@
-# To change it on a running cluster, use deploy/reshard.py.
+# The number of pods. With replicas, an upgrade can change it while jobs train.
 shards: 2
+
+# Copies of all data. With 2 or 3, jobs go on when a pod dies, and through upgrades. From 1 on, the
+# cluster keeps a map in a ConfigMap. With 0 it is a fixed list of shards, to which there is no way back.
+replicas: 0
+# With replicas, the shares that a new cluster cuts its data into. It can never have more shards than
+# partitions times replicas. With 0 that is about 4 times its first size.
+partitions: 0
 
 image:
   repository: paramd
@@ -71,9 +78,6 @@ podSecurityContext:
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile:
     type: RuntimeDefault
-
-# Pods then hold their volumes but run no server, so that files can be copied in and out.
-maintenance: false
 
 # A read-only server that follows the jobs, at SERVICE-follower.NAMESPACE.svc.CLUSTER_DOMAIN:7070.
 # A certificate of your own must be valid for that name, and with several shards also for

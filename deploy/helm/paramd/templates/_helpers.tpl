@@ -43,10 +43,39 @@ matchExpressions:
 {{ include "paramd.name" . }}-0.{{ include "paramd.domain" . }}
 {{- end }}
 
-{{- define "paramd.peers" -}}
-{{- range $shard := until (int .Values.shards) }}
+{{/* Takes the context and how many of the first pods to list. */}}
+{{- define "paramd.firstPods" -}}
+{{- range $shard := until (int (last .)) }}
 {{- if $shard }},{{ end }}
-{{- include "paramd.name" $ }}-{{ $shard }}.{{ include "paramd.domain" $ }}:7070
+{{- include "paramd.name" (first $) }}-{{ $shard }}.{{ include "paramd.domain" (first $) }}:7070
+{{- end }}
+{{- end }}
+
+{{/*
+For clients. A pod for each replica outlasts as many failures as the data does. Those pods exist at
+every size, and the shards' certificate covers their names, as it would not a Service's.
+*/}}
+{{- define "paramd.address" -}}
+{{ include "paramd.firstPods" (list . (max 1 (int .Values.replicas))) }}
+{{- end }}
+
+{{- define "paramd.mapName" -}}
+{{ include "paramd.name" . }}-map
+{{- end }}
+
+{{/* The number of shards before this upgrade. Empty until a pod has written a map. */}}
+{{- define "paramd.mappedShards" -}}
+{{- $map := lookup "v1" "ConfigMap" .Release.Namespace (include "paramd.mapName" .) }}
+{{- if $map.binaryData }}
+{{- dig "data" "shards" .Values.shards $map }}
+{{- end }}
+{{- end }}
+
+{{/* Empty if the pods can restart one at a time, which those of a fixed list cannot. */}}
+{{- define "paramd.restartsTogether" -}}
+{{- $old := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "paramd.name" .) }}
+{{- if or (not .Values.replicas) (and $old (not (include "paramd.mappedShards" .))) -}}
+true
 {{- end }}
 {{- end }}
 
@@ -103,7 +132,6 @@ immutable: true
 
 {{/* The settings that all pods share. */}}
 {{- define "paramd.pod" -}}
-automountServiceAccountToken: false
 # A Service whose name begins with "paramd" would otherwise set PARAMD_* variables.
 enableServiceLinks: false
 securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
@@ -186,10 +214,38 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if and .Values.tls.mutual .Values.worker.enabled (not .Values.worker.tlsSecret) }}
 {{- fail "with tls.mutual, the workers need a certificate in worker.tlsSecret" }}
 {{- end }}
-{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace (include "paramd.name" .) }}
-{{- $serving := get (.metadata.annotations | default dict) "paramd/serving-shards" }}
-{{- if and $serving (not $.Values.maintenance) (ne (int $serving) (int $.Values.shards)) }}
-{{- fail (printf "the cluster has %s shards, not %d; to change that use deploy/reshard.py, which moves the checkpoints" $serving (int $.Values.shards)) }}
+{{- $shards := int .Values.shards }}
+{{- $replicas := int .Values.replicas }}
+{{- if gt $replicas $shards }}
+{{- fail (printf "%d replicas need as many shards, but shards is %d" $replicas $shards) }}
+{{- end }}
+{{- if and .Values.partitions (lt (mul .Values.partitions $replicas) $shards) }}
+{{- fail (printf "partitions times replicas must be at least shards, which is %d" $shards) }}
+{{- end }}
+{{- if and $replicas (gt (int .Values.podDisruptionBudget.maxUnavailable) (max 1 (sub $replicas 1))) }}
+{{- fail "podDisruptionBudget.maxUnavailable would let a drain take all copies of a partition; set it to 1" }}
+{{- end }}
+{{- include "paramd.checkChange" . }}
+{{- end }}
+
+{{/* Compares the values with what runs, which `helm template` cannot see. */}}
+{{- define "paramd.checkChange" -}}
+{{- $shards := int .Values.shards }}
+{{- $replicas := int .Values.replicas }}
+{{- $old := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "paramd.name" .) }}
+{{- $serving := int (dig "metadata" "annotations" "paramd/serving-shards" $shards $old) }}
+{{- $mapped := int (include "paramd.mappedShards" .) }}
+{{- if not $mapped }}
+{{- if and (ne $serving $shards) (or (not $replicas) (lt $shards $serving)) }}
+{{- fail (printf "the cluster has %d shards, not %d; to change that, first set replicas to 1 or more and restart the pods" $serving $shards) }}
+{{- end }}
+{{- else if not $replicas }}
+{{- fail (printf "the cluster has a map, in the ConfigMap %s, and cannot go back to replicas=0; set replicas to 1 or more" (include "paramd.mapName" .)) }}
+{{- else if ne $mapped $shards }}
+{{- if not $old }}
+{{- fail (printf "the ConfigMap %s is of a cluster of %d shards; install with shards=%d and change that afterwards, or delete it and the volumes" (include "paramd.mapName" .) $mapped $mapped) }}
+{{- else if ne $replicas (int (dig "metadata" "annotations" "paramd/replicas" $replicas $old)) }}
+{{- fail "change shards and replicas in two upgrades, so that there are never fewer shards than replicas" }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -6,7 +6,7 @@ metadata:
   labels: {{- include "paramd.shardLabels" . | nindent 4 }}
 spec:
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
-  # A shard that waits for shard 0 holds nothing, and must not block a drain.
+  # A shard that waits for shard 0, or that is catching up, must not block a drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "paramd.shardLabels" . | nindent 6 }}

@@ -28,6 +28,7 @@ spec:
       {{- end }}
     spec:
       {{- include "paramd.pod" . | nindent 6 }}
+      automountServiceAccountToken: false
       {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values.follower $key }}
       {{ $key }}: {{ toJson . }}
@@ -42,7 +43,7 @@ spec:
           {{- end }}
           {{- include "paramd.probes" . | nindent 10 }}
           env:
-            - {name: PARAMD_FOLLOW, value: "{{ include "paramd.host" . }}:7070"}
+            - {name: PARAMD_FOLLOW, value: {{ include "paramd.address" . | quote }}}
             {{- with .Values.follower.jobs }}
             - {name: PARAMD_FOLLOW_JOBS, value: {{ join "," . | quote }}}
             {{- end }}

@@ -8,18 +8,24 @@ kind: StatefulSet
 metadata:
   name: {{ include "paramd.name" . }}
   labels: {{- include "paramd.shardLabels" . | nindent 4 }}
-  {{- if not .Values.maintenance }}
   annotations:
     paramd/serving-shards: {{ .Values.shards | quote }}
-  {{- end }}
+    {{- with .Values.replicas }}
+    paramd/replicas: {{ quote . }}
+    {{- end }}
 spec:
   replicas: {{ .Values.shards }}
   serviceName: {{ include "paramd.name" . }}
   # No job runs until all shards do, so none should wait for another.
   podManagementPolicy: Parallel
-  # A rolling update would wait for ever: shard 0 refuses a shard of another version.
   updateStrategy:
+    {{- if include "paramd.restartsTogether" . }}
+    # A rolling update would wait for ever: shard 0 refuses a shard of another version.
     type: OnDelete
+    {{- else }}
+    # A pod hands over before it stops, and the next waits until it is in sync again.
+    type: RollingUpdate
+    {{- end }}
   selector:
     matchLabels: {{- include "paramd.shardLabels" . | nindent 6 }}
   template:
@@ -34,6 +40,18 @@ spec:
       {{- end }}
     spec:
       {{- include "paramd.pod" . | nindent 6 }}
+      automountServiceAccountToken: {{ not (empty .Values.replicas) }}
+      {{- if .Values.replicas }}
+      serviceAccountName: {{ include "paramd.name" . }}
+      topologySpreadConstraints:
+        {{- range $key := list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ $key }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "paramd.shardLabels" $ | nindent 14 }}
+        {{- end }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.stopTimeout 30 }}
       {{- range $key := list "priorityClassName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $key }}
@@ -43,23 +61,41 @@ spec:
       containers:
         - name: shard
           {{- include "paramd.image" . | nindent 10 }}
-          {{- if .Values.maintenance }}
-          command: [sh, -c, "trap 'exit 0' TERM; sleep infinity & wait"]
-          {{- else }}
           command: [paramd, serve]
           {{- with .Values.extraArgs }}
           args: {{ toJson . }}
           {{- end }}
           {{- include "paramd.probes" . | nindent 10 }}
-          {{- end }}
           # Variables rather than flags, so that `kubectl exec POD -- paramd status` has them too.
           env:
             - name: PARAMD_SHARD
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
-            - {name: PARAMD_PEERS, value: {{ include "paramd.peers" . | quote }}}
-            - {name: PARAMD_ADDRESS, value: "{{ include "paramd.host" . }}:7070"}
+            {{- if .Values.replicas }}
+            - {name: PARAMD_CLUSTER, value: kubernetes/{{ include "paramd.mapName" . }}}
+            - {name: PARAMD_REPLICAS, value: {{ .Values.replicas | quote }}}
+            {{- with .Values.partitions }}
+            - {name: PARAMD_PARTITIONS, value: {{ quote . }}}
+            {{- end }}
+            - name: PARAMD_NODES
+              valueFrom:
+                configMapKeyRef: {name: {{ include "paramd.mapName" . }}, key: shards}
+            - name: PARAMD_ADVERTISE
+              value: {{ include "paramd.name" . }}-$(PARAMD_SHARD).{{ include "paramd.domain" . }}:7070
+            - name: PARAMD_MACHINE
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            # Empty unless Kubernetes copies this label from nodes to their pods.
+            - name: PARAMD_ZONE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['topology.kubernetes.io/zone']
+            {{- else }}
+            - {name: PARAMD_PEERS, value: {{ include "paramd.firstPods" (list . .Values.shards) | quote }}}
+            {{- end }}
+            - {name: PARAMD_ADDRESS, value: {{ include "paramd.address" . | quote }}}
             - {name: PARAMD_DEVICE, value: {{ if .Values.gpu.enabled }}cuda{{ else }}cpu{{ end }}}
             - {name: PARAMD_STOP_TIMEOUT, value: {{ .Values.stopTimeout | quote }}}
             - {name: PARAMD_TOKEN_FILE, value: /etc/paramd/auth/token}

@@ -1,4 +1,5 @@
 {{- define "paramd.workerPod" -}}
+automountServiceAccountToken: false
 {{ include "paramd.pod" . }}
 restartPolicy: Never
 {{- range $key := list "runtimeClassName" "nodeSelector" "tolerations" }}
@@ -30,7 +31,7 @@ containers:
       - {name: HOME, value: /tmp}
       # PyTorch would start a thread for each core of the node.
       - {name: OMP_NUM_THREADS, value: {{ .Values.worker.threadsPerProcess | quote }}}
-      - {name: PARAMD_ADDRESS, value: "{{ include "paramd.host" . }}:7070"}
+      - {name: PARAMD_ADDRESS, value: {{ include "paramd.address" . | quote }}}
       {{- if .Values.insecure }}
       - {name: PARAMD_TOKEN_FILE, value: /etc/paramd/token}
       - {name: PARAMD_INSECURE, value: "1"}
