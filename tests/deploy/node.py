@@ -111,7 +111,13 @@ class Pod(threading.Thread):
         return "deletionTimestamp" in self.metadata or self._node.closing.is_set()
 
     def _run_once(self):
-        self.container = self._start_container()
+        try:
+            self.container = self._start_container()
+        except urllib.error.HTTPError as error:
+            # The kubelet too waits for a missing ConfigMap or Secret.
+            if error.code != 404:
+                raise
+            return
         (self._folder / f"{self.name}.exec").write_text(
             f'exec {shlex.join(self.container.entering())} "$@"\n'
         )

@@ -41,8 +41,9 @@ spec:
     spec:
       {{- include "paramd.pod" . | nindent 6 }}
       automountServiceAccountToken: {{ not (empty .Values.replicas) }}
+      # Always stated, since Kubernetes keeps the last one if the field goes.
+      serviceAccountName: {{ if .Values.replicas }}{{ include "paramd.name" . }}{{ else }}default{{ end }}
       {{- if .Values.replicas }}
-      serviceAccountName: {{ include "paramd.name" . }}
       topologySpreadConstraints:
         {{- range $key := list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ $key }}
