@@ -62,7 +62,7 @@ paramd_add_test(common_test FOLDERS common kernels
 paramd_add_test(client_test FOLDERS client EXCEPT ${conformance_sources}
   LIBRARIES paramd::client paramd_client_files ${json})
 paramd_add_test(leader_test FOLDERS server/schedule server/config server/records server/leader
-  LIBRARIES paramd_leader ${json})
+  server/placement LIBRARIES paramd_leader paramd_placement ${json})
 paramd_add_test(shard_test FOLDERS server/base server/storage server/log server/checkpoint server/shard
   LIBRARIES paramd_shard ${json})
 paramd_add_test(edge_test FOLDERS server/access server/rpc server/http server/cli

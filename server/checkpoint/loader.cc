@@ -185,8 +185,8 @@ Task<absl::Status> LoadCheckpoint(const Path& checkpoint_folder, const v1::Check
     if (!chain.ok() && stored_shards != resources.partition_count &&
         !files.Exists(ShardFilePath(checkpoint_folder, shard, stored_shards))) {
       co_return Forbidden(
-          "%s; on another number of shards than %d, each needs the files of all, so copy the "
-          ".safetensors files under every old shard's `jobs` to the same paths in its data folder",
+          "%s; on another number of shards than %d, each needs the files of all, so start the "
+          "old shards with --cluster, and then use `paramd resize`",
           chain.status().message(), stored_shards);
     }
     PARAMD_CO_RETURN_IF_ERROR(chain.status());

@@ -187,7 +187,8 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   serve.add_option("--threads", flags.threads, "Threads that apply a step [the usable cores]")
       ->check(CLI::Range(1, 1024));
   serve.add_option("--instruction-set", flags.instruction_set,
-                   "Such as AVX2, to make unlike machines give the same bits [the fastest]");
+                   "Such as AVX2, to make unlike machines give the same bits [the fastest, or with "
+                   "--cluster AVX2]");
   serve
       .add_option("--stall-timeout", flags.stall_timeout_seconds,
                   "Seconds that a stream may move nothing, or a call without a deadline wait [600]")

@@ -10,6 +10,7 @@
 #include <iostream>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/file_system.h"
 #include "common/base/limits.h"
@@ -145,6 +146,16 @@ absl::StatusOr<Server::Options> OptionsFrom(const ServeFlags& flags) {
   return options;
 }
 
+// Copies have the same bits only under one set, and the next node may be on an older processor.
+std::string InstructionSetFor(const ServeFlags& flags) {
+  constexpr char kCommonSet[] = "AVX2";
+  const bool is_free = flags.cluster.store && flags.instruction_set.empty();
+  return is_free && absl::EqualsIgnoreCase(flags.device, "cpu") &&
+                 OpenBackend("cpu", kCommonSet).ok()
+             ? kCommonSet
+             : flags.instruction_set;
+}
+
 void SetUpProcess() {
   // The reader of the log may go away first.
   std::signal(SIGPIPE, SIG_IGN);
@@ -242,7 +253,7 @@ absl::Status Serve(const ServeFlags& flags) {
   options.fixed.follows = flags.follow.value_or("");
   options.fixed.changes = following.trainers.get();
   PARAMD_ASSIGN_OR_RETURN(const std::shared_ptr<const kernels::Backend> backend,
-                          OpenBackend(flags.device, flags.instruction_set));
+                          OpenBackend(flags.device, InstructionSetFor(flags)));
   std::optional<GpuProbe> gpu;
   if (backend->traits().device_bytes) {
     absl::StatusOr<GpuProbe> probe = GpuProbe::Start(*backend);

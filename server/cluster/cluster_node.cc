@@ -20,6 +20,20 @@ constexpr absl::Duration kLongestWaitToJoin = absl::Seconds(3);
 // For a leader that could take the last checkpoints.
 constexpr absl::Duration kLongestWaitForLeader = absl::Seconds(3);
 
+// A leader that waits for a standby to copy its catalog ends only with its view, and without the
+// store that never ends.
+Task<> InterruptIfStuck(Node& node, const Replica& replica, const Call& stop, const Call& saving) {
+  const Executor& clock = saving.executor();
+  absl::Time connected_at = clock.Now();
+  while (stop.interruption().ok() &&
+         clock.Now() < std::min(stop.deadline(), connected_at + 2 * kLongestWaitForLeader)) {
+    const absl::Status slept = co_await saving.Sleep(kObservationInterval);
+    if (!slept.ok()) co_return;
+    if (replica.IsConnected()) connected_at = clock.Now();
+  }
+  node.Interrupt();
+}
+
 }  // namespace
 
 ClusterNode::ClusterNode(NodeOptions node, Options options)
@@ -238,7 +252,13 @@ Task<absl::Status> ClusterNode::PrepareForStop(const Call& call) {
     const std::shared_ptr<Replica> replica = Route(std::nullopt).value_or(nullptr);
     if (replica != nullptr && replica->map().view() == map->view() && replica->IsConnected()) {
       const Call in_view = call.Unless(replica->stopped());
+      TaskGroup watch(executor_);
+      watch.Spawn(Lane::kCalls, [&](const Call& saving) {
+        return InterruptIfStuck(*this, *replica, call, saving);
+      });
       const absl::Status saved = co_await replica->PrepareForStop(in_view);
+      const absl::Status over = absl::CancelledError();
+      co_await watch.Stop(over);
       if (maps_.map()->view() == map->view()) co_return saved;
       until = executor_.Now() + kLongestWaitForLeader;
     }

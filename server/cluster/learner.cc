@@ -5,6 +5,7 @@
 
 #include "common/base/text.h"
 #include "server/cluster/checkpoint_fetcher.h"
+#include "server/records/lineage.h"
 #include "spdlog/spdlog.h"
 
 namespace paramd::server {
@@ -50,12 +51,18 @@ Task<absl::StatusOr<Learner::Folders>> Learner::Describe(const RemoteFolder& cat
   co_return folders;
 }
 
-Task<absl::Status> Learner::CopyLog(const std::string& name, const store::JobFile& file,
+Task<absl::Status> Learner::CopyLog(const std::string& name,
+                                    const peer::DescribeFolderResponse& described,
                                     const RemoteFolder& source, Pace& pace, const Call& call) {
+  const store::JobFile& file = described.file();
   std::unique_ptr<LearningJob>& job = jobs_[name];
   if (job == nullptr) job = std::make_unique<LearningJob>(name, file.job_id(), shard_.resources());
   LearningJob::Wishes wishes = std::exchange(wishes_[name], {});
   wishes.pause_share = pause_share_;
+  if (described.has_start()) {
+    const std::vector<EpochLog> logs = Lineage(file, described.start().state());
+    if (!logs.empty()) wishes.after = logs.front().range.after();
+  }
   const absl::Time began = call.executor().Now();
   PARAMD_CO_ASSIGN_OR_RETURN(const int64_t bytes, co_await job->CopyLog(source, wishes, call));
   if (bytes > 0) pace.time += call.executor().Now() - began;
@@ -124,8 +131,7 @@ Task<absl::StatusOr<Learner::Pace>> Learner::CatchUp(const Sources& sources, abs
   Pace pace;
   for (const auto& [name, described] : folders) {
     absl::Status status;
-    if (described.has_file())
-      status = co_await CopyLog(name, described.file(), sources.data, pace, call);
+    if (described.has_file()) status = co_await CopyLog(name, described, sources.data, pace, call);
     if (status.ok()) status = co_await CopyCheckpoints(name, described, sources.data, call);
     PARAMD_CO_RETURN_IF_ERROR(Within("job " + Quote(name), status));
   }

@@ -42,7 +42,7 @@ class Learner {
   // `until` bounds its replays.
   Task<absl::StatusOr<Pace>> CatchUp(const Sources& sources, absl::Time until, const Call& call);
   Task<absl::StatusOr<Folders>> Describe(const RemoteFolder& catalog, const Call& call);
-  Task<absl::Status> CopyLog(const std::string& name, const store::JobFile& file,
+  Task<absl::Status> CopyLog(const std::string& name, const peer::DescribeFolderResponse& described,
                              const RemoteFolder& source, Pace& pace, const Call& call);
   Task<absl::Status> CopyCheckpoints(const std::string& name,
                                      const peer::DescribeFolderResponse& wanted,

@@ -32,7 +32,7 @@ Task<absl::StatusOr<int64_t>> LearningJob::CopyLog(const RemoteFolder& source, c
   peer::ReadLogRequest request;
   request.set_job(name_);
   request.set_job_id(id_);
-  request.set_segment(log_.end().segment);
+  request.set_segment(log_.end().byte > 0 ? log_.end().segment : wishes.after);
   request.set_byte(log_.end().byte);
   request.set_pause_share(wishes.pause_share);
   request.set_wants_checkpoint(wishes.wants_checkpoint);

@@ -19,6 +19,8 @@ class LearningJob {
     double pause_share = 0;
     bool wants_checkpoint = false;
     bool found_damage = false;
+    // If it has none of the log yet, it needs only the records after this position.
+    int64_t after = 0;
   };
 
   LearningJob(std::string name, uint64_t id, const ShardResources& resources);

@@ -11,6 +11,9 @@ namespace paramd::server {
 namespace {
 
 constexpr absl::Duration kLongestSilence = absl::Milliseconds(2500);
+// A node that is cut off loses the others one by one. If the last still counted as there, it would
+// drop the first, and then neither side could go on.
+constexpr absl::Duration kFreshFor = absl::Seconds(1);
 // When a whole cluster starts, a node that is dropped for being late would have to catch up.
 constexpr absl::Duration kStartGrace = absl::Seconds(15);
 constexpr absl::Duration kFrozenAfter = absl::Seconds(1);
@@ -41,11 +44,12 @@ void NodeWatcher::Observe(const v1::PartitionMap& map, Observations& seen) {
         co_await Watch(process, *watched, until_over);
       });
     }
-    if (was_frozen) watched->due = std::max(watched->due, now + kLongestSilence);
+    const absl::Time due_if_stale = now + kLongestSilence - kFreshFor;
+    if (was_frozen) watched->due = std::max(watched->due, due_if_stale);
 
     if (now > watched->due || (watched->has_answered && watched->failures >= kFailuresOfTheDead)) {
       seen.answers[node.id()] = false;
-    } else if (watched->has_answered && watched->failures == 0) {
+    } else if (watched->has_answered && watched->failures == 0 && watched->due > due_if_stale) {
       seen.answers[node.id()] = true;
       for (const v1::CopyStatus& copy : watched->copies) seen.copies[copy.id()] = copy;
     }

@@ -6,6 +6,7 @@
 #include "common/form/row_initializer.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "server/leader/saved_schedules.h"
+#include "server/records/step_edits.h"
 
 namespace paramd::server {
 namespace {
@@ -17,10 +18,14 @@ bool TakesEffect(Decision decision) {
   return decision == Decision::kApply || decision == Decision::kOverride;
 }
 
-void NoteIfEarly(const ConflictResolver& conflicts, ConflictResolver::Subject subject,
-                 uint64_t digest, const ConflictResolver::Author& author, peer::Commit& commit) {
-  if (!author.has_pushed)
+void AddFingerprint(const ConflictResolver& conflicts, ConflictResolver::Subject subject,
+                    uint64_t digest, const ConflictResolver::Author& author, peer::Commit& commit) {
+  if (!author.has_pushed) {
     commit.add_fingerprints(conflicts.NextFingerprint(subject, digest, author.worker.id));
+  } else if (author.rank && subject.first == Kind::kTensor) {
+    if (commit.fingerprints().empty()) commit.add_fingerprints(kEditOfStep);
+    commit.add_fingerprints(conflicts.NextFingerprint(subject, ~digest, author.worker.id));
+  }
 }
 
 // The names in a header have been checked when it was staged.
@@ -117,7 +122,8 @@ void Changes::NoteAssigned(const StagedWrite& write) {
 Changes::Revised Changes::Order(const StagedWrite& write, const Worker& worker,
                                 peer::Commit& commit) {
   const v1::AssignOptions& assign = write.header->assign();
-  if (!assign.has_edit() && std::ssize(commit.parts()) != layout().shard_count()) {
+  if (!assign.has_edit() &&
+      std::ssize(commit.parts()) != sequence_.context().map().replica_count()) {
     return Invalid("a load needs a receipt from every shard");
   }
   const Author author = AuthorOf(*write.header, worker);
@@ -170,7 +176,7 @@ void Changes::OrderEdit(const StagedWrite& write, const Author& author, peer::Co
     const auto [decision, is_stale] = decisions[i];
     const int tensor = subject.second;
     conflicts_.Record(subject, digest, author, decision);
-    NoteIfEarly(conflicts_, subject, digest, author, commit);
+    AddFingerprint(conflicts_, subject, digest, author, commit);
     if (is_stale) conflicts_.NoteMerged(tensor);
     if (!TakesEffect(decision) &&
         !(decision == Decision::kDuplicate && conflicts_.TakeOverMerged(tensor, digest, author))) {
@@ -206,7 +212,7 @@ Changes::Revised Changes::OrderStateLoad(const StagedWrite& write, const Author&
   for (const auto& [subject, digest] : SubjectsOf(write, layout())) {
     const Decision decision = conflicts_.Decide(subject, digest, author);
     conflicts_.Record(subject, digest, author, decision);
-    NoteIfEarly(conflicts_, subject, digest, author, commit);
+    AddFingerprint(conflicts_, subject, digest, author, commit);
     if (!TakesEffect(decision)) {
       commit.mutable_result()->set_skipped(true);
     } else if (subject.first == Kind::kTensorState) {
@@ -260,7 +266,7 @@ Changes::Revised Changes::OrderTableLoad(const StagedWrite& write, const Author&
   if (decision == Decision::kJoin) return nullptr;
   const bool ends = load.stage() == v1::TableLoad::STAGE_END;
   result.set_skipped(!TakesEffect(*decision));
-  if (ends || result.skipped()) NoteIfEarly(conflicts_, subject, digest, author, commit);
+  if (ends || result.skipped()) AddFingerprint(conflicts_, subject, digest, author, commit);
   if (result.skipped()) {
     LogSkipped(author, "table " + Quote(load.table()));
     return nullptr;

@@ -147,7 +147,12 @@ ConflictResolver::Decision ConflictResolver::Decide(Subject subject, uint64_t di
     const Decision decision = DecideByPresence(EarlierWriters(subject, digest, author), author);
     if (decision != Decision::kApply) return decision;
   }
-  if (latest == nullptr) return Decision::kApply;
+  if (latest == nullptr) {
+    // An earlier epoch may have had this edit of this step, from another rank.
+    const uint64_t of_step = NextFingerprint(subject, ~digest, author.worker.id);
+    const bool is_repeat = author.rank && !early_.WritersOf(of_step).empty();
+    return is_repeat ? Decision::kDuplicate : Decision::kApply;
+  }
   if (!latest->is_complete) {
     if (!IsBeingSent(*latest, author)) return Decision::kApply;
     if (latest->digest == digest) return Decision::kJoin;

@@ -110,7 +110,10 @@ Task<absl::Status> Context::Sleep(const Requester& requester, absl::Duration dur
 }
 
 absl::Status Context::Interruption(const Requester& requester) const {
-  if (is_stopped_) return absl::UnavailableError("the server is stopping");
+  if (is_stopped_) {
+    return absl::UnavailableError(map().is_mapped() ? "the leader is handing over"
+                                                    : "the server is stopping");
+  }
   if (requester.id_ != 0) PARAMD_RETURN_IF_ERROR(requests_.at(requester.id_).cancelled);
   return requester.reason_ == nullptr ? absl::OkStatus() : requester.reason_();
 }

@@ -156,8 +156,11 @@ void JobCheckpoints::End(const absl::StatusOr<v1::Checkpoint>& published, bool w
   if (!published.ok() && !absl::IsResourceExhausted(published.status())) base_.reset();
   if (!published.ok()) {
     ++failures_;
-    context_.Log(LogLevel::kError, "job %s: the checkpoint of step %d failed: %s",
-                 Quote(sequence_.name()), begun_step_, published.status().message());
+    const bool view_has_ended =
+        context_.map().is_mapped() && !context_.Interruption(Requester()).ok();
+    context_.Log(view_has_ended ? LogLevel::kInfo : LogLevel::kError,
+                 "job %s: the checkpoint of step %d failed: %s", Quote(sequence_.name()),
+                 begun_step_, published.status().message());
   }
   sequence_.NotifyStored();
 }

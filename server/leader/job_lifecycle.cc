@@ -9,10 +9,16 @@
 namespace paramd::server {
 namespace {
 
+// Without a run, the request stands for one, so that its retry in a later epoch is recognised.
+std::string RunOf(const v1::OpenJobRequest& request) {
+  if (!request.run_id().empty() || request.request_id() == 0) return request.run_id();
+  return absl::StrFormat("request-%016x", request.request_id());
+}
+
 // Whether the job is that of the caller's own run.
 bool IsOwn(const v1::OpenJobRequest& request, RunningJob& job) {
-  return job.HasAdmitted(request) ||
-         (!request.run_id().empty() && request.run_id() == job.sequence().file().run_id());
+  const std::string run = RunOf(request);
+  return job.HasAdmitted(request) || (!run.empty() && run == job.sequence().file().run_id());
 }
 
 absl::Status Deleted(const std::string& name) {
@@ -223,7 +229,7 @@ Task<absl::StatusOr<JobLifecycle::Job>> JobLifecycle::Create(const v1::OpenJobRe
 
   store::JobFile file;
   file.set_job_id(proposal.job_id());
-  file.set_run_id(request.run_id());
+  file.set_run_id(RunOf(request));
   *file.mutable_first_spec() = start.state().layout().spec();
   *file.mutable_origin() = start.state();
   if (start.has_checkpoint()) *file.mutable_origin_checkpoint() = start.checkpoint();

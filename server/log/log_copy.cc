@@ -29,6 +29,16 @@ Task<absl::Status> ReadSegmentBytes(FrameReader& reader, LogOffset from, const S
   co_return absl::OkStatus();
 }
 
+// The start of the first segment that a replay after `position` reads.
+absl::StatusOr<int64_t> FirstNeeded(FileSystem& files, const std::vector<Segment>& segments,
+                                    int64_t position) {
+  const auto last = std::find_if(segments.rbegin(), segments.rend(),
+                                 [&](const Segment& one) { return one.start <= position; });
+  if (last == segments.rend()) return 0;
+  PARAMD_ASSIGN_OR_RETURN(const FrameReader reader, FrameReader::Open(files, *last));
+  return reader.first_needed().value_or(LogOffset{last->start}).segment;
+}
+
 }  // namespace
 
 // A segment is whole before the next is made, so one with a successor in the list is read to its
@@ -38,9 +48,12 @@ Task<absl::Status> ReadLogBytes(const LogPlace& place, LogOffset from, const Sen
   PARAMD_CO_ASSIGN_OR_RETURN(std::vector<Segment> segments,
                              ListSegments(*place.files, place.folder));
   std::erase_if(segments, [&](const Segment& segment) {
-    return segment.shard != place.shard || segment.shard_count != place.shard_count ||
-           segment.start < from.segment;
+    return segment.shard != place.shard || segment.shard_count != place.shard_count;
   });
+  if (from.byte == 0) {
+    PARAMD_CO_ASSIGN_OR_RETURN(from.segment, FirstNeeded(*place.files, segments, from.segment));
+  }
+  std::erase_if(segments, [&](const Segment& segment) { return segment.start < from.segment; });
   if (from.byte > 0 && (segments.empty() || segments.front().start != from.segment)) {
     co_return absl::NotFoundError("the log has been trimmed meanwhile");
   }

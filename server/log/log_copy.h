@@ -11,7 +11,8 @@
 namespace paramd::server {
 
 using SendLogBytes = std::function<Task<absl::Status>(LogOffset, std::string)>;
-// Awaits send() for runs of the whole frames that follow `from`, or for all if its byte is 0.
+// Awaits send() for runs of the whole frames that follow `from`. If its byte is 0, its segment is a
+// position, and they are all that a replay after that needs.
 // NOT_FOUND if the log has been trimmed past there.
 Task<absl::Status> ReadLogBytes(const LogPlace& place, LogOffset from, const SendLogBytes& send,
                                 BulkWork& work);

@@ -136,6 +136,11 @@ Task<absl::Status> ServeMethod(Node& node, const Method& method, std::optional<i
   if (method.handler == nullptr) co_return co_await method.node_handler(node, stream, call);
   PARAMD_CO_ASSIGN_OR_RETURN(const std::shared_ptr<Replica> replica, node.Route(partition));
   if (!replica->map().is_mapped()) co_return co_await method.handler(*replica, stream, call);
+  if (!partition && method.carries_weights) {
+    co_return Forbidden(
+        "this cluster has a map, so the call must name its partition in the metadata "
+        "paramd-partition");
+  }
   const Call in_view = call.Unless(replica->stopped());
   co_return co_await method.handler(*replica, stream, in_view);
 }

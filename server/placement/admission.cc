@@ -69,16 +69,16 @@ void Form(MapEdit& edit) {
 
 absl::Status CheckFits(const v1::PartitionMap& map, const v1::ClusterNode& node,
                        const std::string& instruction_set) {
-  if (instruction_set != map.instruction_set()) {
-    return Forbidden(
-        "the cluster computes with %s and this node with %s, so their copies would differ; give "
-        "all "
-        "nodes the same --device and --instruction-set",
-        Quote(map.instruction_set()), Quote(instruction_set));
-  }
   for (const v1::ClusterNode& other : map.nodes()) {
     const bool is_running = other.id() != node.id() && other.address() != node.address() &&
                             IsUp(other) && !other.is_stopping();
+    if (is_running && instruction_set != map.instruction_set()) {
+      return Forbidden(
+          "the cluster computes with %s and this node with %s, so their copies would differ; "
+          "give all nodes the same --device and --instruction-set, and stop all before changing "
+          "those",
+          Quote(map.instruction_set()), Quote(instruction_set));
+    }
     if (is_running && (other.oldest_protocol() > node.newest_protocol() ||
                        other.newest_protocol() < node.oldest_protocol())) {
       return Forbidden(
@@ -92,9 +92,8 @@ absl::Status CheckFits(const v1::PartitionMap& map, const v1::ClusterNode& node,
   if (is_new && node.imported_shard_count() > 0 && !map.partitions().empty() &&
       map.imports().empty()) {
     return Forbidden(
-        "this node's data folder has jobs, but the cluster has formed without them; bring them "
-        "into "
-        "a cluster of a new name, or start this node on another folder");
+        "this node's data folder has jobs, but the cluster has formed without them; "
+        "bring them into a cluster of a new name, or start this node on another folder");
   }
   if (is_new && map.nodes_size() >= static_cast<int>(kMaxShards)) {
     return Forbidden("the cluster has %d nodes, which is the limit", kMaxShards);
@@ -140,6 +139,7 @@ absl::Status Admit(MapEdit& edit, const v1::ClusterNode& node, const ClusterShap
                    const std::string& instruction_set) {
   v1::PartitionMap& map = edit.map();
   PARAMD_RETURN_IF_ERROR(CheckFits(map, node, instruction_set));
+  map.set_instruction_set(instruction_set);
   if (shape.replicas && *shape.replicas != map.replicas()) {
     map.set_replicas(*shape.replicas);
     PARAMD_RETURN_IF_ERROR(Within("--replicas", CheckSize(map, map.size())));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/base/limits.h"
+#include "server/records/step_edits.h"
 
 namespace paramd::server {
 namespace {
@@ -27,6 +28,10 @@ EarlyChanges::EarlyChanges(const EarlyChanges& other) {
 }
 
 void EarlyChanges::Add(const peer::Commit& commit, int64_t position) {
+  while (commit.has_step() && by_fingerprint_.contains(kEditOfStep)) {
+    entries_.splice(entries_.begin(), entries_, by_fingerprint_[kEditOfStep].back());
+    ForgetOldest();
+  }
   if (commit.fingerprints().empty()) return;
   std::vector<Writer>& writers =
       FindOrAdd({commit.fingerprints().begin(), commit.fingerprints().end()}).writers;

@@ -285,7 +285,9 @@ absl::StatusOr<LogPoint> Shard::ProgressOf(const std::string& name, uint64_t job
   if (const auto job = parked_.find(name); job != parked_.end() && job->second.id == job_id) {
     return LogPoint{job->second.state.position(), job->second.state.step()};
   }
-  return absl::UnavailableError("job " + Quote(name) + " is not running");
+  return absl::UnavailableError(
+      "job " + Quote(name) +
+      " is not running; no copy can catch up until it is recovered or deleted");
 }
 
 std::vector<std::string> Shard::JobNames() const {

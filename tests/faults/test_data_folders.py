@@ -75,7 +75,7 @@ def test_another_number_of_disks_needs_the_files_of_all(shards, tmp_path):
 
     three = shards(3).start(0, 1, 2)
     three.connect()
-    with pytest.raises(paramd.UnavailableError, match="safetensors files under every old shard"):
+    with pytest.raises(paramd.UnavailableError, match="start the old shards with --cluster"):
         three.connect(timeout=1).open_job("j")
     three.stop(0, 1, 2)
     spread_checkpoints(tmp_path, 2, 3)

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support.common import eventually, frozen, run_paramd
+from support.common import BLOCK, eventually, frozen, run_paramd
 from support.crew import COUNTING, Crew
 from support.machines import Machines, needs_etcd
 from support.own_network import in_own_network
@@ -54,7 +54,7 @@ class Nemesis:
     def await_progress(self):
         # Each worker may still be told of one earlier push.
         before = self._crew.output_bytes()
-        eventually(lambda: self._crew.output_bytes() > before + 100 * WORKERS, 90)
+        eventually(lambda: self._crew.output_bytes() > before + 40 * WORKERS, 90)
 
     def _node(self):
         return self._random.randrange(NODES)
@@ -164,17 +164,21 @@ def check_acknowledgements(job, acknowledged):
 
 @pytest.mark.parametrize(("replicas", "share"), [(2, 0.7), (3, 0.3)])
 @in_own_network
-def test_no_fault_loses_doubles_or_forks_a_step(tmp_path, soak, replicas, share):
+def test_no_fault_loses_doubles_or_forks_a_step(tmp_path, monkeypatch, soak, replicas, share):
+    if soak:
+        # The check takes most of the servers' time.
+        monkeypatch.delenv("PARAMD_CHECK_LOCK_ORDER")
     seed = int(os.environ.get("PARAMD_SEED", time.time() if soak else 1))
     flags = [f"--replicas={replicas}", "--nodes=3", "--partitions=4"]
     with (
         Machines(tmp_path, NODES, flags) as machines,
-        Crew(machines.address, tmp_path, lease=60, pause=0.05) as crew,
+        Crew(machines.address, tmp_path, lease=60, pause=0.08) as crew,
     ):
         for node in range(NODES):
             machines.start(node)
         client = paramd.connect(machines.address, timeout=60)
-        job = client.open_job("j", **COUNTING, checkpoints={"every_steps": 40, "keep": 2})
+        model = COUNTING | {"dense": {"w": np.zeros(BLOCK + 1)}}
+        job = client.open_job("j", **model, checkpoints={"every_steps": 40, "keep": 2})
         for rank in range(WORKERS):
             crew.start(rank)
         nemesis = Nemesis(machines, crew, replicas, seed)

@@ -1,16 +1,32 @@
 """Failover, healing and moves in clusters with a map, on a real etcd."""
 
+import functools
 import json
 import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
-from support.common import PATHS, SPANNING, assert_same_bits, eventually, frozen, normal, run_paramd
+from support import recipes
+from support.common import (
+    PATHS,
+    ROOT,
+    SPANNING,
+    assert_matches,
+    assert_same_bits,
+    eventually,
+    frozen,
+    normal,
+    program_in,
+    run_paramd,
+    together,
+)
 from support.machines import await_healed, map_of, needs_etcd
-from support.tables import held
+from support.states import LOADING_JOB, assert_same_saved, changes, save
+from support.tables import EVICTING_JOB, evolve, held
 
 import paramd
 
@@ -99,6 +115,46 @@ def test_standbys_take_over_with_the_same_bits(stored, clients, durability, path
     assert seen["failovers"] >= 2
 
 
+def test_edits_loads_and_evictions_reach_a_standby_and_one_that_was_away(stored):
+    cluster, client = stored(2, replicas=2, flags=["--partitions=2"])
+    on_disk = {name: table | {"cache_bytes": 1} for name, table in EVICTING_JOB["tables"].items()}
+    evicting = client.open_job("evicting", **EVICTING_JOB | {"tables": on_disk})
+    loading = client.open_job("loading", **LOADING_JOB, durability="replicated")
+    away = None
+    for turn, _ in enumerate(changes(loading)):
+        evolve(evicting, range(2 * turn, 2 * turn + 2))
+        expected = save(loading), save(evicting)
+        if away is None:
+            away = primary_of(cluster)
+            cluster.kill(away)
+        else:
+            # The one that was away takes over, and then is the source of the other.
+            for node in (away, 1 - away):
+                cluster.restart(node)
+                await_healed(cluster.address, 2)
+            away = None
+        for job, saved in zip((loading, evicting), expected, strict=True):
+            assert_same_saved(save(job), saved)
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_an_edit_of_all_ranks_counts_once_though_a_node_fails_between_them(stored, replicas):
+    cluster, client = stored(2, replicas=replicas)
+    options = {"optimizer": {"type": "sgd", "lr": 1}, "dense": {"w": [0.0]}}
+    mode = {"type": "sync", "workers": 2}
+    ranks = [client.open_job("j", **options, mode=mode, rank=rank) for rank in range(2)]
+    for step in range(2):
+        together(*[functools.partial(job.push, {"w": [10.0]}) for job in ranks])
+        edits = [{"w": (job.pull()["w"], [0.0])} for job in ranks]
+        assert edits[0]["w"][0] == -10
+        ranks[0].edit(edits[0])
+        cluster.restart(step)
+        ranks[1].edit(edits[1])
+        assert ranks[1].pull()["w"] == 0
+        if replicas:
+            await_healed(cluster.address, 2)
+
+
 def test_a_frozen_leader_is_replaced_and_changes_nothing_when_it_wakes(stored, clients):
     cluster, client = stored(3, replicas=3, flags=["--partitions=2"])
     with Training(client.open_job("j", **MODEL), clients[1].open_job("j", **MODEL)) as training:
@@ -176,6 +232,13 @@ def test_the_default_survives_all_nodes_losing_power(disk, stored, clients):
     assert_same_weights(job, reference)
 
 
+def test_stopping_all_nodes_saves_a_job_without_a_log(stored):
+    cluster, client = stored(3, replicas=2)
+    train(client.open_job("j", **MODEL, durability="replicated"), range(3))
+    cluster.close()
+    assert stored(3, replicas=2)[1].open_job("j").step == 3
+
+
 def test_the_loss_of_the_last_copy_is_an_error_and_its_folder_brings_it_back(stored, tmp_path):
     cluster, client = stored(2, replicas=2)
     train(client.open_job("j", **MODEL), range(2))
@@ -213,6 +276,45 @@ def test_a_data_folder_joins_without_an_export_and_opens_again(stored, clients, 
         stored(3)
     cluster, client = stored(3, replicas=2)
     assert_same_weights(client.open_job("j"), reference)
+
+
+def test_a_stored_node_folder_opens(stored, clients, tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/mapped-format-3", tmp_path / "data")
+    _, client = stored(1, replicas=1)
+    reference = clients[1].open_job("j", **recipes.rich_job(200), rank=0)
+    recipes.train(reference, range(5))
+    job = client.open_job("j", role="observer")
+    assert (job.step, client.open_checkpoint("j", "three").step) == (5, 3)
+    for name, weights in reference.pull().items():
+        assert_matches(job.pull()[name], weights)
+
+
+def test_a_checkpoint_gathered_from_the_partitions_opens_without_a_map(stored, tmp_path):
+    _, client = stored(2, replicas=2)
+    job = client.open_job("j", **MODEL)
+    train(job, range(2))
+    place = f"jobs/j/checkpoints/{job.checkpoint('kept').id}"
+    for share in (tmp_path / "data").glob(f"node-*/partition-*/{place}"):
+        shutil.copytree(share, tmp_path / "backup" / place, dirs_exist_ok=True)
+    _, restored = stored(1, tmp_path / "backup")
+    assert_same_weights(restored.open_job("j", from_checkpoint="latest"), job)
+
+
+def test_a_call_that_names_no_partition_gets_no_share_of_the_weights(stored):
+    cluster, client = stored(2, replicas=2)
+    client.open_job("j", **MODEL)
+    request = b"\x0a\x01j"  # PullRequest(job="j")
+    with grpc.insecure_channel(cluster.addresses[0]) as channel:
+        pull = channel.unary_unary("/paramd.v1.ParameterService/Pull")
+        for partition, cause in [(None, "must name"), ("x", "whole number"), ("9", "not serve")]:
+            named = [] if partition is None else [("paramd-partition", partition)]
+            with pytest.raises(grpc.RpcError, match=cause):
+                pull(request, metadata=named, timeout=10)
+
+
+def test_the_pages_program_prints_what_it_should(capsys):
+    exec(program_in("docs/replicas.md"), {})
+    assert capsys.readouterr().out == "2\n"
 
 
 def test_status_shows_the_map_and_failovers(stored):

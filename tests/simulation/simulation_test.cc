@@ -148,7 +148,7 @@ class BatchTest : public SimulationTest, public testing::WithParamInterface<int>
 void BatchTest::RunBatch(uint64_t first, uint64_t cost, std::span<const char* const> must_happen) {
   first += NumberFromEnvironment("PARAMD_FIRST_SEED").value_or(0);
   const uint64_t histories =
-      NumberFromEnvironment("PARAMD_HISTORIES").value_or(kDefaultHistories / cost);
+      NumberFromEnvironment("PARAMD_HISTORIES").value_or(kDefaultHistories) / cost;
   Counts counts;
   for (uint64_t index = GetParam(); index < histories; index += kBatches) {
     const Report report = RunSeed(first + index);

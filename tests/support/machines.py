@@ -4,9 +4,11 @@ The router is the test's own network, which also has etcd and the workers.
 """
 
 import contextlib
+import itertools
 import json
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from paramd.local_cluster import server_program
 from support.common import eventually, run_paramd
 from support.own_network import HOST, cover, ip
+from support.web import Site
 
 PORT = 7070
 needs_etcd = pytest.mark.skipif(shutil.which("etcd") is None, reason="needs etcd")
@@ -25,13 +28,19 @@ def map_of(address):
     return json.loads(shown)["map"] if shown else None
 
 
-def await_healed(address, nodes, seconds=60):
+def await_healed(address, nodes):
     """Returns the map once it is settled, and so many nodes are there."""
+    return _await_healed(lambda: map_of(address), nodes)
+
+
+def _await_healed(read_map, nodes):
     seen = None
 
     def is_healed():
         nonlocal seen
-        seen = map_of(address)
+        if seen:
+            time.sleep(0.1)
+        seen = read_map()
         if not seen or not seen["settled"]:
             return False
         copies = [copy for one in seen["partitions"] for copy in one["copies"]]
@@ -40,7 +49,7 @@ def await_healed(address, nodes, seconds=60):
         return are_there and all(copy["lag_steps"] is not None for copy in copies)
 
     try:
-        eventually(is_healed, seconds)
+        eventually(is_healed, 60)
     except AssertionError:
         pytest.fail(f"the cluster does not heal: {json.dumps(seen, indent=1)}")
     return seen
@@ -56,6 +65,7 @@ class Machines:
         self.addresses = [f"{host}:{PORT}" for host in self.hosts]
         self.address = ",".join(self.addresses)
         self.processes = {}
+        self._asked = itertools.cycle(self.hosts)
         for number, host in enumerate(self.hosts):
             name = f"node{number}"
             ip(f"netns add {name}", f"link add {name} type veth peer name eth0 netns {name}")
@@ -81,6 +91,7 @@ class Machines:
         command = ["ip", "netns", "exec", f"node{node}", server_program(), "serve", "--insecure"]
         command += [f"--cluster=etcd://{HOST}:2379", f"--listen={self.addresses[node]}"]
         command += [f"--data-dir={self._folder / f'disk-{node}'}", f"--machine=node{node}"]
+        command.append(f"--http-listen={self.hosts[node]}:{PORT + 1}")
         self._spawn(node, [*command, *self._flags])
 
     def kill(self, key):
@@ -126,12 +137,21 @@ class Machines:
             routes = [f"route replace {HOST}/32 dev eth0", f"route replace default via {HOST}"]
             ip(f"address add {host}/32 dev eth0", *routes, namespace=f"node{node}")
 
+    def _map(self):
+        """From any node's page, which costs far less than a process. None if that is down."""
+        with contextlib.suppress(OSError):
+            return Site(f"{next(self._asked)}:{PORT + 1}").json("/v1/shards")["map"]
+
     def leader(self):
-        eventually(lambda: map_of(self.address))
-        return self.addresses.index(map_of(self.address)["partitions"][0]["copies"][0]["address"])
+        while not (seen := self._map()):
+            time.sleep(0.02)
+        return self.addresses.index(seen["partitions"][0]["copies"][0]["address"])
 
     def await_healed(self):
-        return await_healed(self.address, len(self.hosts))
+        # Each node in turn, since one may not know of the last change yet.
+        for _ in self.hosts:
+            seen = _await_healed(self._map, len(self.hosts))
+        return seen
 
     def __enter__(self):
         return self

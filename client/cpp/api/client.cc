@@ -66,6 +66,18 @@ absl::StatusOr<v1::OpenJobRequest> OpenRequest(const std::string& name, const Jo
   return request;
 }
 
+absl::Status AskToDelete(const client::Cluster& cluster, const char* method,
+                         const client::Message& request, client::Message& response) {
+  const absl::Time deadline = cluster.Deadline();
+  bool is_retry = false;
+  return cluster.Retry(deadline, [&] {
+    const absl::Status status = cluster.AskOnce(method, {{0, &request, &response}}, {deadline});
+    // A new view may have cut off the answer to a try that has deleted it.
+    const bool may_be_done = std::exchange(is_retry, true) && cluster.is_mapped();
+    return may_be_done && absl::IsNotFound(status) ? absl::OkStatus() : status;
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const std::string& addresses, ClientOptions options) {
@@ -126,15 +138,7 @@ absl::Status Client::DeleteJob(const std::string& name) const {
   v1::DeleteJobRequest request;
   request.set_job(name);
   v1::DeleteJobResponse response;
-  const absl::Time deadline = cluster_->Deadline();
-  bool is_retry = false;
-  return cluster_->Retry(deadline, [&] {
-    const absl::Status status =
-        cluster_->AskOnce("DeleteJob", {{0, &request, &response}}, {deadline});
-    // A new view may have cut off the answer to a try that has deleted it.
-    const bool may_be_done = std::exchange(is_retry, true) && cluster_->is_mapped();
-    return may_be_done && absl::IsNotFound(status) ? absl::OkStatus() : status;
-  });
+  return AskToDelete(*cluster_, "DeleteJob", request, response);
 }
 
 absl::StatusOr<AcceptedLoss> Client::AcceptLoss(const std::string& name) const {
@@ -228,7 +232,7 @@ absl::Status Client::DeleteCheckpoint(const std::string& job, const std::string&
     if (found.ok()) request.mutable_name()->set_checkpoint(found->info.id);
   }
   v1::DeleteCheckpointResponse response;
-  return cluster_->AskLeader("DeleteCheckpoint", request, response);
+  return AskToDelete(*cluster_, "DeleteCheckpoint", request, response);
 }
 
 absl::StatusOr<Exported> Client::Export(const std::string& job, const std::string& path,

@@ -60,7 +60,8 @@ def connect(
 
     Args:
         address: HOST:PORT of any shard. The others are reached where they advertise, unless they
-            are listed too. The default is $PARAMD_ADDRESS, or else 127.0.0.1:7070.
+            are listed too. With replicas, list several, since any may be down. The default is
+            $PARAMD_ADDRESS, or else 127.0.0.1:7070.
         timeout: Seconds for each call, with its retries. The default is $PARAMD_TIMEOUT. Without
             that, a shard has 30 s to be reached at all, and then 15 minutes to come back whenever
             it is away. The logger "paramd" says what a call waits for.
@@ -193,6 +194,7 @@ class Client:
             seed: For the initial values of rows.
             durability: With "log" no acknowledged step is lost when a shard restarts. That is the
                 default for a new job on shards with a data folder, and "checkpoint" opts out.
+                With replicas, "replicated" waits for all copies to have a step in memory.
             checkpoints: "every_steps", "every_seconds" (600) and "keep" (3).
             config: A dict or JSON file that holds the arguments above, except the arrays. Those
                 that are given directly win.

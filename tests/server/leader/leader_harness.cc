@@ -278,8 +278,8 @@ Pending<std::monostate> LeaderHarness::Push(uint64_t worker, int64_t sequence,
   header->mutable_id()->set_sequence(sequence);
   *header->mutable_push() = std::move(options);
   const auto receipts = std::make_shared<v1::Commit>(std::move(commit));
-  last_write_ = std::make_shared<StagedWrite>(
-      StagedWrite{{header.get(), job_.id, job_.epoch}, {}, kDigest, ++last_part_, receipts.get()});
+  last_write_ = std::make_shared<StagedWrite>(StagedWrite{
+      {header.get(), job_.id, job_.epoch}, {}, kDigest, 0, ++last_part_, receipts.get()});
   kept_.insert(kept_.end(), {header, receipts, last_write_});
   return Submit(request::CommitWrite{last_write_.get()});
 }
