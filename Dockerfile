@@ -1,4 +1,4 @@
-# Targets: cpu (the default), cuda, and worker, which has Python, PyTorch and the examples.
+# Targets: cpu (the default), cuda, worker, which has Python, PyTorch and the examples, and etcd.
 
 # It both builds and runs the program, so that the libraries match.
 ARG BASE_IMAGE=debian:12-slim
@@ -8,10 +8,9 @@ ARG CUDA_IMAGE=nvidia/cuda:12.6.3-devel-ubuntu22.04
 FROM ${BASE_IMAGE} AS tools
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       ccache cmake g++ grpc-proto libabsl-dev libcli11-dev libcurl4-openssl-dev \
-      libevent-dev libgrpc++-dev \
-      libhwy-dev libprotobuf-dev libre2-dev librocksdb-dev libspdlog-dev libssl-dev \
-      libxxhash-dev ninja-build nlohmann-json3-dev pkg-config prometheus-cpp-dev \
-      protobuf-compiler protobuf-compiler-grpc \
+      libevent-dev libgrpc++-dev libhwy-dev libprotobuf-dev libre2-dev librocksdb-dev \
+      libspdlog-dev libssl-dev libxxhash-dev ninja-build nlohmann-json3-dev pkg-config \
+      prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 
@@ -72,6 +71,14 @@ RUN --mount=type=bind,from=build-wheel,source=/wheels,target=/wheels apt-get upd
 COPY examples /opt/paramd/examples
 USER 10001:10001
 CMD ["python", "/opt/paramd/examples/digits/train.py"]
+
+# For Compose's profile `replicated`.
+FROM base AS etcd
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends etcd-server \
+    && rm -rf /var/lib/apt/lists/* \
+    && install -d -o 10001 -g 10001 /data
+USER 10001:10001
 
 FROM base AS runtime
 COPY --from=build-cpu /source/packages /tmp/packages

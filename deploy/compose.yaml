@@ -119,8 +119,7 @@ services:
   etcd:
     <<: *confined
     profiles: [replicated]
-    image: quay.io/coreos/etcd:v3.5.21
-    user: "10001:10001"
+    build: {context: .., target: etcd}
     command:
       - etcd
       - --data-dir=/data/etcd

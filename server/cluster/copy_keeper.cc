@@ -128,7 +128,8 @@ Task<> CopyKeeper::Perform(const Assignment& assignment, const MapKeeper::Map& m
                            const Call& call) {
   if (assignment.source_id != 0) co_return co_await Learn(call);
   while ((assignment.view != 0 || assignment.is_surplus) && call.interruption().ok()) {
-    co_await executor_.SwitchTo(assignment.is_surplus ? Lane::kBulk : Lane::kFiles);
+    const Lane lane = assignment.is_surplus ? Lane::kBulk : Lane::kFiles;
+    co_await executor_.SwitchTo(lane);
     absl::Status status;
     if (assignment.is_surplus) {
       status = RemoveFiles();

@@ -46,7 +46,8 @@ Task<absl::Status> RemoteFolder::Send(std::string_view method,
   };
   absl::Status status =
       co_await CallPeer(*dialer_, target, request, *answer, take, kTransferSilence, call);
-  co_await executor.SwitchTo(visit != nullptr ? Lane::kBulk : Lane::kFiles);
+  const Lane lane = visit != nullptr ? Lane::kBulk : Lane::kFiles;
+  co_await executor.SwitchTo(lane);
   if (status.ok() && answers == 0) status = absl::UnavailableError("it has not answered");
   co_return Within(address_, status);
 }

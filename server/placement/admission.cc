@@ -211,6 +211,7 @@ absl::Status Resize(MapEdit& edit, int size) {
 }
 
 absl::Status Drain(MapEdit& edit, const std::string& address) {
+  if (edit.map().partitions().empty()) return Forbidden("the cluster has not formed yet");
   std::vector<std::string> known;
   for (v1::ClusterNode* node : edit.Nodes(std::not_fn(&v1::ClusterNode::is_replaced))) {
     known.push_back(node->address());

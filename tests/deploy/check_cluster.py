@@ -531,7 +531,7 @@ class Composition:
             folder = make_volume(self._folder / volume["source"])
             mounts[volume.get("read_only", False)][volume["target"]] = folder
         command = service.get("command") or ["serve"]
-        if "build" not in service:
+        if service["build"]["target"] == "etcd":
             # This machine's program stands in for that of the image.
             image, command = "checkout", [shutil.which(command[0]), *command[1:]]
         elif service["build"]["target"] == "worker":

@@ -1,6 +1,11 @@
 #include "tests/simulation/nemesis.h"
 
 namespace paramd::server::simulation {
+namespace {
+
+constexpr absl::Duration kLongerThanFailover = absl::Seconds(4);
+
+}  // namespace
 
 int Nemesis::DrawPause() {
   Random& random = world_.random();
@@ -76,11 +81,6 @@ void Nemesis::Strike(Fault fault) {
       return;
     case Fault::kFreeze:
       world_.Count("frozen shards");
-      if (const v1::PartitionMap& map = cluster_.store().map();
-          !map.partitions().empty() && duration > absl::Seconds(4) && LiveCopies(map, 0) > 1 &&
-          ReplicasOf(map).front().node->address() == AddressOfNode(shard)) {
-        world_.Count("leaders that slept through their failover");
-      }
       return cluster_.Freeze(shard, duration);
     case Fault::kBrokenLink:
       return network_.BreakSomeCall(/*between_nodes=*/true);
@@ -99,6 +99,14 @@ void Nemesis::Strike(Fault fault) {
     case Fault::kWorkerFreeze:
       world_.Count("frozen workers");
       return workers_.FreezeOne(duration);
+    case Fault::kLeaderFreeze:
+      if (cluster_.store().map().partitions().empty()) return;
+      if (LiveCopies(cluster_.store().map(), 0) > 1)
+        world_.Count("leaders that slept through their failover");
+      calm_at_ += kLongerThanFailover;
+      return cluster_.Freeze(
+          NodeAtAddress(ReplicasOf(cluster_.store().map()).front().node->address()),
+          kLongerThanFailover + duration / 4);
     case Fault::kSplit:
     case Fault::kOneWaySplit:
       world_.Count(fault == Fault::kSplit ? "splits" : "one-way splits");

@@ -147,8 +147,9 @@ Plan Plan::DrawWithReplicas(Random& random) {
   plan.most_events_between_faults = random.Pick({100, 400, 1200}) * plan.nodes;
   plan.heals_between_faults = plan.replicas > 1 && random.OneIn(3);
   if (plan.heals_between_faults) {
-    plan.faults = {Fault::kKill,  Fault::kPowerCutAtFile, Fault::kOrderlyStop, Fault::kFreeze,
-                   Fault::kSplit, Fault::kLostDisk,       Fault::kResize,      Fault::kDrain};
+    plan.faults = {Fault::kKill,     Fault::kPowerCutAtFile, Fault::kOrderlyStop,
+                   Fault::kFreeze,   Fault::kLeaderFreeze,   Fault::kSplit,
+                   Fault::kLostDisk, Fault::kResize,         Fault::kDrain};
     plan.network.strays_one_in = plan.network.delays_one_in = 0;
     plan.ends_with_power_cut = false;
   } else {

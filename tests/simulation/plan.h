@@ -30,6 +30,7 @@ enum class Fault {
   // Only with replicas.
   kSplit,
   kOneWaySplit,
+  kLeaderFreeze,
   kCutOffFromStore,
   kStoreOutage,
   kLostDisk,

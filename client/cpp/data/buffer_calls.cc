@@ -29,7 +29,11 @@ bool WasOutOfDate(Session& session, const JobLayout& layout, const Names& names,
   }
   if (buffers.empty() || !session.Refresh().ok()) return false;
   const absl::StatusOr<SharedLayout> present = session.LayoutWith({});
-  return present.ok() && !(*present)->CheckBuffers(buffers).ok();
+  if (!present.ok()) return false;
+  // A buffer may have got its old form back meanwhile.
+  const bool is_revised = (*present)->message().revision() != layout.message().revision();
+  return (is_revised && absl::IsFailedPrecondition(refusal)) ||
+         !(*present)->CheckBuffers(buffers).ok();
 }
 
 // Calls attempt(layout). `is_undone` says whether a try that failed is sure to have changed

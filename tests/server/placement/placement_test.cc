@@ -15,7 +15,8 @@ namespace {
 class PlacementTest : public testing::Test {
  protected:
   // Node `id` is at host-ID:7070.
-  static v1::ClusterNode NodeAt(uint64_t id, const std::string& zone = "", const std::string& machine = "") {
+  static v1::ClusterNode NodeAt(uint64_t id, const std::string& zone = "",
+                                const std::string& machine = "") {
     v1::ClusterNode node;
     node.set_id(id);
     node.set_incarnation(id);
@@ -47,9 +48,11 @@ class PlacementTest : public testing::Test {
   // As `self` would, to whom all nodes answer but those in `down`, and whose copies all catch up.
   void PlanAs(uint64_t self, const std::set<uint64_t>& down = {}) {
     Observations seen{.self = self, .leader = Observations::OfLeader{map_.view(), true}};
-    for (const v1::ClusterNode& node : map_.nodes()) seen.answers[node.id()] = !down.contains(node.id());
+    for (const v1::ClusterNode& node : map_.nodes())
+      seen.answers[node.id()] = !down.contains(node.id());
     for (const v1::Partition& partition : map_.partitions()) {
-      for (const v1::PartitionCopy& copy : partition.copies()) seen.copies[copy.id()].set_has_caught_up(true);
+      for (const v1::PartitionCopy& copy : partition.copies())
+        seen.copies[copy.id()].set_has_caught_up(true);
     }
     Change([&](MapEdit& edit) {
       Plan(edit, seen);
@@ -96,7 +99,8 @@ TEST_F(PlacementTest, GrowingMovesOnlyTheNewNodesShare) {
     for (const int size : {4, 6}) {
       const int64_t copies_before = map_.last_copy_id();
       const int added = size - map_.size();
-      for (int id = map_.size() + 1; id <= size; ++id) ASSERT_EQ(Enter(NodeAt(id)), absl::OkStatus());
+      for (int id = map_.size() + 1; id <= size; ++id)
+        ASSERT_EQ(Enter(NodeAt(id)), absl::OkStatus());
       ASSERT_EQ(Change([&](MapEdit& edit) { return Resize(edit, size); }), absl::OkStatus());
       Settle();
       const int share = 12 * replicas / size;
@@ -104,6 +108,13 @@ TEST_F(PlacementTest, GrowingMovesOnlyTheNewNodesShare) {
       EXPECT_EQ(map_.last_copy_id() - copies_before, added * share);
     }
   }
+}
+
+TEST_F(PlacementTest, NoNodeIsDrainedThatTheClusterWaitsFor) {
+  map_ = NewMap(1, {}, "AVX2").value();
+  ASSERT_EQ(Enter(NodeAt(1)), absl::OkStatus());
+  EXPECT_TRUE(
+      absl::IsFailedPrecondition(Change([](MapEdit& edit) { return Drain(edit, "host-1:7070"); })));
 }
 
 TEST_F(PlacementTest, TheLastCopyInSyncIsNeverDropped) {
@@ -137,9 +148,11 @@ TEST_F(PlacementTest, ANodeMustShareAProtocolAndTheArithmeticWithThoseThatRun) {
   ASSERT_EQ(Enter(upgraded), absl::OkStatus());
 
   upgraded.set_incarnation(11);
-  EXPECT_THAT(std::string(Enter(upgraded, "NEON").message()), testing::HasSubstr("copies would differ"));
+  EXPECT_THAT(std::string(Enter(upgraded, "NEON").message()),
+              testing::HasSubstr("copies would differ"));
   upgraded.set_oldest_protocol(kNewestProtocol + 1);
-  EXPECT_THAT(std::string(Enter(upgraded).message()), testing::HasSubstr("a release between the two"));
+  EXPECT_THAT(std::string(Enter(upgraded).message()),
+              testing::HasSubstr("a release between the two"));
   Change([](MapEdit& edit) {
     HandOver(edit, 2);
     return absl::OkStatus();
