@@ -54,7 +54,7 @@ void PrintMap(const MapReport& report) {
   for (const auto& node : map["nodes"]) {
     auto& row = nodes.emplace_back();
     for (const char* key : {"address", "state", "zone", "machine"})
-      row.push_back(node[key] == "" ? "-" : node[key]);
+      row.push_back(node[key].get<std::string>().empty() ? "-" : node[key]);
     const auto found = std::ranges::find(report.nodes, row.front(), &ShardStatus::address);
     if (found == report.nodes.end() || node["state"] == "replaced") continue;
     row.insert(row.end(), {found->version, found->instruction_set,

@@ -291,7 +291,7 @@ Task<absl::Status> CopyKeeper::TransferOnce(const peer::Record& record, const Vi
                                             const Call& call) {
   const v1::PartitionCopy& primary = view.map->partitions(partition_).copies(0);
   if (primary.node() == context_.maps.node_id()) co_return absl::OkStatus();
-  const RemoteFolder source(*context_.node.options.dialer, *view.map, partition_, primary);
+  RemoteFolder source(*context_.node.options.dialer, *view.map, partition_, primary);
   if (record.has_fetch()) {
     co_await executor_.SwitchTo(Lane::kBulk);
     CheckpointFetcher fetcher(

@@ -187,7 +187,8 @@ absl::Status Resize(MapEdit& edit, int size) {
   PARAMD_RETURN_IF_ERROR(CheckSize(map, size));
   std::vector<v1::ClusterNode*> holders = edit.Nodes(&v1::ClusterNode::holds_data);
   // Those that are down go first.
-  std::ranges::stable_partition(holders, [](const auto* node) { return IsUp(*node); });
+  std::stable_partition(holders.begin(), holders.end(),
+                        [](const auto* node) { return IsUp(*node); });
   for (size_t i = size; i < holders.size(); ++i) holders[i]->set_holds_data(false);
 
   int count = static_cast<int>(holders.size() + edit.Nodes(IsSpare).size());

@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -94,9 +95,13 @@ def measure_pauses(rows, kills):
 
         killed, frozen, healing = [], [], []
         for turn in range(kills):
+            print(f"  kill {turn + 1} of {kills}", end="\r", file=sys.stderr)
             node = victim(turn)
             killed.append(worker.pause_during(cluster.kill, node))
             healing.append(worker.pause_during(heal, node))
+            # Or the run would mostly replay logs.
+            if turn % 10 == 9:
+                paramd.connect(cluster.address).open_job("j", role="observer").checkpoint()
         for turn in range(4):
             node = victim(turn)
             frozen.append(worker.pause_during(os.kill, cluster.pids[node], signal.SIGSTOP))

@@ -20,7 +20,6 @@ from support.common import (
     eventually,
     frozen,
     normal,
-    program_in,
     run_paramd,
     together,
 )
@@ -310,11 +309,6 @@ def test_a_call_that_names_no_partition_gets_no_share_of_the_weights(stored):
             named = [] if partition is None else [("paramd-partition", partition)]
             with pytest.raises(grpc.RpcError, match=cause):
                 pull(request, metadata=named, timeout=10)
-
-
-def test_the_pages_program_prints_what_it_should(capsys):
-    exec(program_in("docs/replicas.md"), {})
-    assert capsys.readouterr().out == "2\n"
 
 
 def test_status_shows_the_map_and_failovers(stored):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.common import ROOT, reserved_address, together
+from support.common import ROOT, program_in, reserved_address, together
+from support.machines import needs_etcd
 
 import paramd
 
@@ -21,7 +22,9 @@ import paramd
 pytestmark = pytest.mark.timeout(1800)
 
 # What the manylinux standard says that every system has.
-SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|z|gcc_s|atomic|stdc\+\+))\.so")
+SYSTEM_LIBRARY = re.compile(
+    r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|z|gcc_s|atomic|stdc\+\+))\.so"
+)
 
 TRAIN = """
 import numpy, paramd
@@ -110,6 +113,11 @@ assert not {"torch", "tensorflow", "keras", "grpc"} & sys.modules.keys()
 print(paramd.local_cluster.server_program())
 """
     assert python(prefix, TRAIN + report) == f"{site_packages(prefix)}/paramd/bin/paramd\n"
+
+
+@needs_etcd
+def test_it_runs_replicas(prefix):
+    assert python(prefix, program_in("docs/replicas.md")) == "2\n"
 
 
 def test_it_links_only_its_own_libraries_and_those_of_every_system(prefix):
