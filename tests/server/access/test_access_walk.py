@@ -9,6 +9,7 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_tools import protoc
 from support.common import ROOT, eventually
+from support.machines import needs_etcd
 from support.secrets_folder import READ, WRITE, SecretsFolder, identity
 from support.stock_client import Stub
 from support.web import Site
@@ -38,7 +39,7 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def methods(files):
+def all_methods(files):
     found = [
         f"/{file.package}.{service.name}/{method.name}"
         for file in files
@@ -47,6 +48,12 @@ def methods(files):
     ]
     assert {"Follow", "Write", *READ_ONLY} < {path.rsplit("/", 1)[1] for path in found}
     return found
+
+
+@pytest.fixture(scope="module")
+def methods(all_methods):
+    """Those of a fixed list of peers."""
+    return [method for method in all_methods if ".NodeService/" not in method]
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +121,18 @@ def test_every_rpc_refuses_a_stranger(guarded, secrets, methods):
                     health_pb2.HealthCheckRequest()
                 )
                 assert health.status == health_pb2.HealthCheckResponse.SERVING
+
+
+@needs_etcd
+def test_only_a_write_token_opens_the_rpcs_between_nodes_with_a_map(secrets, all_methods, methods):
+    between_nodes = set(all_methods) - set(methods)
+    assert between_nodes
+    with (
+        paramd.LocalCluster(2, replicas=2, flags=secrets.flags("token")) as cluster,
+        grpc.insecure_channel(cluster.addresses[0]) as connection,
+    ):
+        for token, code in [(None, Code.UNAUTHENTICATED), (READ, Code.PERMISSION_DENIED)]:
+            assert {code_of(connection, method, token) for method in between_nodes} == {code}
 
 
 def test_credentials_open_every_rpc_and_a_read_token_only_reads(guarded, secrets, methods):

@@ -300,5 +300,6 @@ def test_the_largest_write_of_narrow_rows_stays_within_the_memory_limit(write):
 
         assert any(is_taken(int(16e6 * 0.8**i)) for i in range(15))
         status = Path(f"/proc/{cluster.pids[0]}/status").read_text()
-        # The process itself takes 20 MiB or so.
-        assert int(status.split("VmHWM:")[1].split()[0]) < (128 + 32) * 1024
+        peak, code = (int(status.split(f"{key}:")[1].split()[0]) for key in ("VmHWM", "RssFile"))
+        # The pages of the program and its libraries are not the job's, and can be dropped.
+        assert peak - code < (128 + 3) * 1024, (peak, code)
