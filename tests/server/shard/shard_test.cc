@@ -20,6 +20,7 @@ class ShardTest : public testing::Test {
   static constexpr int64_t kMiB = 1 << 20;
   static constexpr int64_t kFloatsPerMiB = kMiB / 4;
 
+  ShardTest() { shard_.SetRole(ShardRole()); }
   ~ShardTest() override {
     for (const Lane lane : {Lane::kApply, Lane::kLog, Lane::kBulk}) executor_.Release(lane);
     Await(Ending(shard_.DropAll(absl::UnavailableError("stopping"))));
