@@ -6,32 +6,22 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
+#include "server/stores/blocking_store.h"
 
 namespace paramd::server {
 namespace {
 
-class EtcdStore final : public MapStore {
+class EtcdStore final : public BlockingStore {
  public:
   EtcdStore(std::vector<std::string> urls, const std::string& key, StoreCredentials credentials)
       : urls_(std::move(urls)), key_(absl::Base64Escape(key)), http_(std::move(credentials)) {}
 
   std::string Describe() const override { return "etcd"; }
 
-  Task<absl::StatusOr<Entry>> Read(Executor& executor) override {
-    co_await executor.SwitchTo(Lane::kFiles);
-    co_return ReadNow();
-  }
-
-  Task<absl::StatusOr<bool>> Replace(const std::string& revision, const std::string& value,
-                                     Executor& executor) override {
-    co_await executor.SwitchTo(Lane::kFiles);
-    co_return ReplaceNow(revision, value);
-  }
-
  private:
   using Json = nlohmann::json;
 
-  absl::StatusOr<Entry> ReadNow() {
+  absl::StatusOr<Entry> ReadNow() override {
     PARAMD_ASSIGN_OR_RETURN(const Json answer, Ask("kv/range", {{"key", key_}}));
     if (!answer.contains("kvs")) return Entry();
     const Json& found = answer["kvs"].at(0);
@@ -41,7 +31,7 @@ class EtcdStore final : public MapStore {
   }
 
   // Sending it to a second member is safe: it takes effect at most once.
-  absl::StatusOr<bool> ReplaceNow(const std::string& revision, const std::string& value) {
+  absl::StatusOr<bool> ReplaceNow(const std::string& revision, const std::string& value) override {
     Json request;
     request["compare"][0] = {{"key", key_},
                              {"target", "MOD"},

@@ -6,11 +6,12 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "nlohmann/json.hpp"
+#include "server/stores/blocking_store.h"
 
 namespace paramd::server {
 namespace {
 
-class KubernetesStore final : public MapStore {
+class KubernetesStore final : public BlockingStore {
  public:
   KubernetesStore(const std::string& url, const std::string& space, std::string name,
                   StoreCredentials credentials)
@@ -20,22 +21,11 @@ class KubernetesStore final : public MapStore {
 
   std::string Describe() const override { return "the ConfigMap " + name_; }
 
-  Task<absl::StatusOr<Entry>> Read(Executor& executor) override {
-    co_await executor.SwitchTo(Lane::kFiles);
-    co_return ReadNow();
-  }
-
-  Task<absl::StatusOr<bool>> Replace(const std::string& revision, const std::string& value,
-                                     Executor& executor) override {
-    co_await executor.SwitchTo(Lane::kFiles);
-    co_return ReplaceNow(revision, value);
-  }
-
  private:
   using Json = nlohmann::json;
 
   // Without a resourceVersion the API server reads through to its own store.
-  absl::StatusOr<Entry> ReadNow() {
+  absl::StatusOr<Entry> ReadNow() override {
     PARAMD_ASSIGN_OR_RETURN(const HttpClient::Response response,
                             Ask("GET", list_url_ + "/" + name_, ""));
     if (response.status == 404) return Entry();
@@ -47,7 +37,7 @@ class KubernetesStore final : public MapStore {
     return absl::DataLossError("its value is not base64");
   }
 
-  absl::StatusOr<bool> ReplaceNow(const std::string& revision, const std::string& value) {
+  absl::StatusOr<bool> ReplaceNow(const std::string& revision, const std::string& value) override {
     Json object = {{"apiVersion", "v1"}, {"kind", "ConfigMap"}};
     object["metadata"]["name"] = name_;
     if (!revision.empty()) object["metadata"]["resourceVersion"] = revision;
