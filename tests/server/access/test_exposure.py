@@ -87,9 +87,10 @@ def test_a_token_does_not_follow_an_advertised_address(far_shard):
         serving(*flags[0], env=os.environ | TOKEN),
         serving(*flags[1], env=os.environ | TOKEN),
     ):
+        # First, since shard 1 learns what shard 0 advertises only once it has joined.
+        train(paramd.connect(peers, token=WRITE))
         with pytest.raises(paramd.UnauthenticatedError, match=f"{HOST}:7070 unencrypted"):
             paramd.connect(peers[1 - far_shard], token=WRITE)
-        train(paramd.connect(peers, token=WRITE))
         assert not was_dialled(listener)
 
 
