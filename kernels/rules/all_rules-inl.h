@@ -9,6 +9,7 @@
 #include "kernels/rules/adagrad-inl.h"
 #include "kernels/rules/adam-inl.h"
 #include "kernels/rules/adan-inl.h"
+#include "kernels/rules/delayed_nesterov-inl.h"
 #include "kernels/rules/ftrl-inl.h"
 #include "kernels/rules/keras_sgd-inl.h"
 #include "kernels/rules/lamb-inl.h"
@@ -18,5 +19,5 @@
 #include "kernels/rules/rowwise_adagrad-inl.h"
 #include "kernels/rules/sgd-inl.h"
 
-using AllRules = RuleList<AdaBound, Adagrad, Adam, AdamW, Adan, Ftrl, KerasSgd, Lamb, Lion, Qhm,
-                          RmsProp, RowwiseAdagrad, Sgd>;
+using AllRules = RuleList<AdaBound, Adagrad, Adam, AdamW, Adan, DelayedNesterov, Ftrl, KerasSgd,
+                          Lamb, Lion, Qhm, RmsProp, RowwiseAdagrad, Sgd>;

@@ -23,6 +23,7 @@ constexpr std::array kSlotNames = {
     SlotNames{"adam", kMoments},
     SlotNames{"adamw", kMoments},
     SlotNames{"adan", {"exp_avg", "exp_avg_diff", "exp_avg_sq", "previous_grad"}},
+    SlotNames{"delayed_nesterov", {"momentum_buffer", "grad_sum"}},
     SlotNames{"ftrl", {"sum", "linear"}},
     SlotNames{"keras_sgd", {"velocity"}},
     SlotNames{"lamb", kMoments},

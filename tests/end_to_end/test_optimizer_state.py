@@ -41,6 +41,7 @@ RULES = [
         {"type": "rmsprop", "variant": "keras", "momentum": 0.5, "centered": True},
         ["square_avg", "momentum", "grad_avg"],
     ),
+    ({"type": "delayed_nesterov", "delay": 3}, ["momentum_buffer", "grad_sum"]),
     ({"type": "lion"}, ["exp_avg"]),
     ({"type": "ftrl"}, ["sum", "linear"]),
 ]

@@ -28,6 +28,7 @@ def random_rule_keys(draw, kind):
             [{}, {"momentum": momentum, "nesterov": True}, {"momentum": momentum, "dampening": 0.3}]
         ),
         "keras_sgd": {"momentum": momentum, "nesterov": flag()},
+        "delayed_nesterov": {"momentum": momentum, "delay": 3, "activation": momentum / 3},
         "qhm": {
             "momentum": momentum,
             "nu": draw.random(),

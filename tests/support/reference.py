@@ -9,6 +9,7 @@ _MOMENTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 DEFAULTS = {
     "sgd": {"momentum": 0, "dampening": 0, "nesterov": False},
     "keras_sgd": {"momentum": 0, "nesterov": False},
+    "delayed_nesterov": {"momentum": 0.9, "delay": 1, "activation": 0},
     "qhm": {"momentum": 0, "nu": 0.7, "weight_decay_type": "grad"},
     "adagrad": {"eps": 1e-10, "initial_accumulator_value": 0},
     "rowwise_adagrad": {"eps": 1e-8, "decoupled": False},
@@ -76,6 +77,15 @@ class Unit:
         self.m = k["momentum"] * self.m - rate * g
         move = k["momentum"] * self.m - rate * g if k["nesterov"] else self.m
         return (1 - rate * decay) * w + move
+
+    def delayed_nesterov(self, k, w, g, rate, decay):
+        g = g + decay * w
+        beta, n, c = k["momentum"], k["delay"], k["activation"]
+        self.h = self.h + g
+        if self.t % n:
+            return w - rate * (c * beta * self.m + g / n)
+        self.m, self.h = beta * self.m + self.h / n, 0
+        return w - rate * ((1 - c * n + c) * beta * self.m + g / n)
 
     def qhm(self, k, w, g, rate, decay):
         if k["weight_decay_type"] == "grad":
