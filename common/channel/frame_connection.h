@@ -21,10 +21,17 @@
 //
 // kShare is sent only by a client that has made a MemoryRequest. Then a large message lies in a
 // slot of the shared memory, and its frame only says where.
+//
+// A distant client asks for stripes in its kHello, and opens so many more connections. Each sends
+// kStripePreface, the secret from kWelcome and a byte with its number, and is answered with a byte.
+// If all are, the client sends kStripe, and all later bytes of either end travel as Stripes.
 namespace paramd {
 
 // Neither HTTP/2 nor TLS begins with its first byte.
 inline constexpr std::string_view kDirectPreface = "paramd-direct/1\n";
+inline constexpr std::string_view kStripePreface = "paramd-stripe/1\n";
+inline constexpr size_t kStripeSecretBytes = 16;
+inline constexpr int kMaxStripes = 16;
 // Of any frame but a message. A token fits, and so does an error.
 inline constexpr size_t kMaxControlFrameBytes = 8192;
 
@@ -39,6 +46,7 @@ enum class FrameKind : uint8_t {
   kRelease,
   // The shard is alive, though the call is waiting.
   kHeartbeat,
+  kStripe,
 };
 
 // One that has come in.

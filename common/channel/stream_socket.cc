@@ -1,11 +1,7 @@
 #include "common/channel/stream_socket.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <system_error>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -28,8 +24,9 @@ absl::Status TlsError() {
 
 }  // namespace
 
-absl::Status SocketError() {
-  return absl::UnavailableError(std::generic_category().message(errno));
+StreamSocket::Watched StreamSocket::Watch(bool to_receive, bool to_send) {
+  if (!stripes_) return {fd(), to_receive, to_send};
+  return {stripes_->Watch(to_receive, to_send), true, false};
 }
 
 absl::Status StreamSocket::StartTls(const TlsMaterial& tls) {
@@ -74,20 +71,12 @@ bool StreamSocket::has_certificate() const {
   return shown != nullptr && SSL_get_verify_result(ssl_.get()) == X509_V_OK;
 }
 
-absl::StatusOr<size_t> StreamSocket::ReceiveRaw(std::span<char> to) const {
-  const ssize_t got = recv(fd(), to.data(), to.size(), 0);
-  if (got > 0) return got;
-  if (got == 0) return absl::UnavailableError("the connection was closed");
-  if (errno == EAGAIN) return 0;
-  return SocketError();
+absl::StatusOr<size_t> StreamSocket::ReceiveRaw(std::span<char> to) {
+  return stripes_ ? stripes_->Receive(to) : ReceiveFrom(fd(), to);
 }
 
-absl::StatusOr<size_t> StreamSocket::SendRaw(std::span<const iovec> runs) const {
-  msghdr message{.msg_iov = const_cast<iovec*>(runs.data()), .msg_iovlen = runs.size()};
-  const ssize_t sent = sendmsg(fd(), &message, MSG_NOSIGNAL);
-  if (sent >= 0) return sent;
-  if (errno == EAGAIN) return 0;
-  return SocketError();
+absl::StatusOr<size_t> StreamSocket::SendRaw(std::span<const iovec> runs) {
+  return stripes_ ? stripes_->Send(runs) : SendTo(fd(), runs);
 }
 
 absl::StatusOr<bool> StreamSocket::FeedTls(int result) {
@@ -138,11 +127,13 @@ absl::StatusOr<size_t> StreamSocket::Send(std::span<const iovec> runs) {
 }
 
 absl::StatusOr<bool> StreamSocket::Flush() {
-  if (unsent_.empty()) return true;
-  const iovec run{unsent_.data(), unsent_.size()};
-  PARAMD_ASSIGN_OR_RETURN(const size_t sent, SendRaw({&run, 1}));
-  unsent_.erase(0, sent);
-  return unsent_.empty();
+  while (!unsent_.empty()) {
+    const iovec run{unsent_.data(), unsent_.size()};
+    PARAMD_ASSIGN_OR_RETURN(const size_t sent, SendRaw({&run, 1}));
+    if (sent == 0) return false;
+    unsent_.erase(0, sent);
+  }
+  return true;
 }
 
 }  // namespace paramd

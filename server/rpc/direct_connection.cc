@@ -1,5 +1,6 @@
 #include "server/rpc/direct_connection.h"
 
+#include <fcntl.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
@@ -58,7 +59,10 @@ Task<> DirectConnection::Serve() {
 
 Task<absl::Status> DirectConnection::ServeCalls() {
   stall_watch_->BeginWithin(StallWatch::Direction::kIn, absl::Seconds(kHandshakeTimeoutSeconds));
-  PARAMD_CO_RETURN_IF_ERROR(co_await ReadPreface());
+  static_assert(kStripePreface.size() == kDirectPreface.size());
+  PARAMD_CO_ASSIGN_OR_RETURN(const std::string preface, co_await ReadBytes(kDirectPreface.size()));
+  if (preface == kStripePreface) co_return co_await BecomeStripe();
+  if (preface != kDirectPreface) co_return UnexpectedFrame();
   PARAMD_CO_RETURN_IF_ERROR(co_await ShakeHands());
   PARAMD_CO_RETURN_IF_ERROR(co_await Greet());
   stall_watch_->End(StallWatch::Direction::kIn);
@@ -71,7 +75,10 @@ Task<absl::Status> DirectConnection::ServeCalls() {
     PARAMD_CO_ASSIGN_OR_RETURN(const Frame frame, co_await ReceiveFrame(NoMessage));
     if (frame.kind == FrameKind::kShare && offer_) {
       PARAMD_CO_RETURN_IF_ERROR(co_await ShareMemory());
+    } else if (frame.kind == FrameKind::kStripe && stripe_ticket_ != nullptr) {
+      PARAMD_CO_RETURN_IF_ERROR(UseStripes());
     } else if (frame.kind == FrameKind::kCall && frame.Parse(call_)) {
+      stripe_ticket_.reset();
       PARAMD_CO_RETURN_IF_ERROR(co_await ServeCall());
     } else if (frame.kind != FrameKind::kMessage) {
       // A message is the rest of a call that has been refused.
@@ -82,16 +89,37 @@ Task<absl::Status> DirectConnection::ServeCalls() {
   }
 }
 
-Task<absl::Status> DirectConnection::ReadPreface() {
-  std::string preface(kDirectPreface.size(), '\0');
-  for (std::span<char> rest(preface); !rest.empty();) {
+Task<absl::StatusOr<std::string>> DirectConnection::ReadBytes(size_t count) {
+  std::string bytes(count, '\0');
+  for (std::span<char> rest(bytes); !rest.empty();) {
     PARAMD_CO_ASSIGN_OR_RETURN(const size_t got, WithFrames([&](FrameConnection& frames) {
                                  return frames.socket().Receive(rest);
                                }));
     rest = rest.subspan(got);
     if (got == 0) PARAMD_CO_RETURN_IF_ERROR(co_await AwaitSocket(/*to_read=*/true));
   }
-  co_return preface == kDirectPreface ? absl::OkStatus() : UnexpectedFrame();
+  co_return bytes;
+}
+
+Task<absl::Status> DirectConnection::BecomeStripe() {
+  PARAMD_CO_ASSIGN_OR_RETURN(std::string secret, co_await ReadBytes(kStripeSecretBytes + 1));
+  char number = secret.back();
+  secret.pop_back();
+  context_.poller.Forget(fd_);
+  UniqueFd socket(fcntl(fd_, F_DUPFD_CLOEXEC, 0));
+  if (!context_.stripes.Put(secret, static_cast<uint8_t>(number), std::move(socket)))
+    co_return UnexpectedFrame();
+  const iovec answer{&number, 1};
+  co_return SendTo(fd_, {&answer, 1}).status();
+}
+
+absl::Status DirectConnection::UseStripes() {
+  PARAMD_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets,
+                          context_.stripes.Take(std::exchange(stripe_ticket_, nullptr)));
+  PARAMD_ASSIGN_OR_RETURN(Stripes stripes, Stripes::Over(std::move(sockets)));
+  PARAMD_RETURN_IF_ERROR(stripes.WatchForHangup(fd_));
+  WithFrames([&](FrameConnection& frames) { frames.socket().UseStripes(std::move(stripes)); });
+  return absl::OkStatus();
 }
 
 Task<absl::Status> DirectConnection::ShakeHands() {
@@ -124,6 +152,8 @@ Task<absl::Status> DirectConnection::Greet() {
   welcome.set_shard(context_.gate.node().shard());
   const bool is_unproxied = peer_.ends_with(absl::StrCat(":", hello.port()));
   if (hello.wants_shared_memory() && is_unproxied) offer_ = MemoryOffer::Open();
+  stripe_ticket_ = context_.stripes.Expect(hello.stripes());
+  if (stripe_ticket_ != nullptr) welcome.set_stripe_secret(*stripe_ticket_);
   if (offer_) *welcome.mutable_offer() = offer_->message();
   WithFrames([&](FrameConnection& frames) { frames.Queue(FrameKind::kWelcome, welcome); });
   co_return co_await FlushFrames();
@@ -266,12 +296,16 @@ Task<absl::Status> DirectConnection::AwaitSocket(bool to_read) {
   PARAMD_CO_ASSIGN_OR_RETURN(const bool is_flushed,
                              WithFrames([](FrameConnection& frames) { return frames.Flush(); }));
   if (is_flushed && !to_read) co_return absl::OkStatus();
+  const StreamSocket::Watched watched = WithFrames(
+      [&](FrameConnection& frames) { return frames.socket().Watch(to_read, !is_flushed); });
   uint32_t events = 0;
-  if (to_read) events |= EPOLLIN;
-  if (!is_flushed) events |= EPOLLOUT;
+  if (watched.for_input) events |= EPOLLIN;
+  if (watched.for_output) events |= EPOLLOUT;
   moved_without_pause_ = 0;
-  const bool is_watched = co_await context_.poller.Await(fd_, events);
-  co_return is_watched ? absl::OkStatus() : absl::UnavailableError("epoll refuses the socket");
+  const bool is_watched = co_await context_.poller.Await(watched.fd, events);
+  if (!is_watched) co_return absl::UnavailableError("epoll refuses the socket");
+  // Cancel shuts down only the first socket, which no stripe's read or write would notice.
+  co_return watched.fd == fd_ ? absl::OkStatus() : caller_gone_.cause();
 }
 
 Task<absl::StatusOr<Frame>> DirectConnection::ReceiveFrame(FrameConnection::Admit admit) {

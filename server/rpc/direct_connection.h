@@ -9,6 +9,7 @@
 #include "server/rpc/byte_quota.h"
 #include "server/rpc/call_gate.h"
 #include "server/rpc/poller.h"
+#include "server/rpc/stripe_box.h"
 
 namespace paramd::server {
 
@@ -23,6 +24,7 @@ class DirectConnection final : public ServerStream {
     // For the first messages of calls, which the staging gate has not admitted yet.
     ByteQuota first_messages;
     ByteQuota shared_memory;
+    StripeBox stripes = {};
   };
 
   DirectConnection(Context& context, UniqueFd fd, std::string peer);
@@ -49,7 +51,9 @@ class DirectConnection final : public ServerStream {
 
  private:
   Task<absl::Status> ServeCalls();
-  Task<absl::Status> ReadPreface();
+  Task<absl::StatusOr<std::string>> ReadBytes(size_t count);
+  Task<absl::Status> BecomeStripe();
+  absl::Status UseStripes();
   Task<absl::Status> ShakeHands();
   Task<absl::Status> Greet();
   Task<absl::Status> ShareMemory();
@@ -84,6 +88,7 @@ class DirectConnection final : public ServerStream {
   // Only the task that serves touches these.
   bool has_certificate_ = false;
   std::optional<MemoryOffer> offer_;
+  StripeBox::Ticket stripe_ticket_;
   ByteQuota::Share shared_memory_;
   ByteQuota::Share first_message_;
   direct::v1::Call call_;

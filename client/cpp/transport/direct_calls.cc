@@ -88,13 +88,15 @@ class DirectCall {
   pollfd Watched() const {
     if (!has_begun_ || !is_open()) return {-1, 0, 0};
     const bool writes = connection_->has_unsent() && !cannot_send_;
-    return {connection_->socket().fd(), static_cast<int16_t>(POLLIN | (writes ? POLLOUT : 0)), 0};
+    const StreamSocket::Watched watched = connection_->socket().Watch(true, writes);
+    return {watched.fd, static_cast<int16_t>(POLLIN | (watched.for_output ? POLLOUT : 0)), 0};
   }
 
   // Ends the call if the shard has been silent for too long.
   std::optional<Event> NotePolled(int number, const pollfd& polled, absl::Time now) {
     is_readable_ = (polled.revents & ~POLLOUT) != 0;
-    is_writable_ |= (polled.revents & POLLOUT) != 0;
+    is_writable_ |= (polled.revents & POLLOUT) != 0 ||
+                    (is_readable_ && connection_->socket().stripes().has_value());
     if (polled.fd >= 0 && link_->is_retired()) return Break(number, RetiredError());
     if (polled.fd < 0 || is_readable_ || now < heard_at_ + kLongestSilence) return std::nullopt;
     return Break(number, absl::UnavailableError("no sign of life for " +

@@ -54,6 +54,9 @@ class OpenSockets {
 void CloseConnection::operator()(FrameConnection* connection) const {
   if (!CheckNotForked().ok()) return;
   OpenSockets::Get().Remove(connection->socket().fd());
+  if (const std::optional<Stripes>& stripes = connection->socket().stripes()) {
+    for (const UniqueFd& socket : stripes->sockets()) OpenSockets::Get().Remove(socket.get());
+  }
   delete connection;
 }
 
@@ -61,6 +64,11 @@ OwnedConnection OwnConnection(UniqueFd fd) {
   OwnedConnection connection(new FrameConnection(std::move(fd)));
   OpenSockets::Get().Add(connection->socket().fd());
   return connection;
+}
+
+void OwnStripes(FrameConnection& connection, Stripes stripes) {
+  for (const UniqueFd& socket : stripes.sockets()) OpenSockets::Get().Add(socket.get());
+  connection.socket().UseStripes(std::move(stripes));
 }
 
 }  // namespace paramd::client

@@ -15,5 +15,6 @@ struct CloseConnection {
 using OwnedConnection = std::unique_ptr<FrameConnection, CloseConnection>;
 
 OwnedConnection OwnConnection(UniqueFd fd);
+void OwnStripes(FrameConnection& connection, Stripes stripes);
 
 }  // namespace paramd::client
