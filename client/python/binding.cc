@@ -175,7 +175,8 @@ void BindClient(nb::class_<Client>& client_class) {
              int64_t start_step, double step_timeout, int push_type, int pull_type, double lease,
              const std::optional<std::pair<std::string, std::string>>& from_checkpoint,
              const nb::bytes& from_weights, const RowList<const float>& rows, bool resize,
-             const std::map<std::string, std::string>& weight_names) {
+             const std::map<std::string, std::string>& weight_names,
+             const std::string& compression) {
             JobOptions options{config,
                                NewTensors(dense, buffers),
                                static_cast<IfExists>(if_exists),
@@ -193,11 +194,12 @@ void BindClient(nb::class_<Client>& client_class) {
             options.rows = Spans(rows);
             options.resize = resize;
             options.weight_names = weight_names;
+            options.compression = compression;
             return Blocking([&] { return client.OpenJob(name, options); });
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-          nb::arg(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("delete_job",
            [](const Client& client, const std::string& name) {
              Blocking([&] { return client.DeleteJob(name); });
@@ -270,8 +272,8 @@ template <class Source>
 void BindReads(nb::class_<Source>& source_class) {
   source_class
       .def("pull",
-           [](const Source& source, const DenseList<float>& out, bool average) {
-             return StepOf(source, [&] { return source.Pull(Spans(out), {average}); });
+           [](const Source& source, const DenseList<float>& out, bool average, bool exact) {
+             return StepOf(source, [&] { return source.Pull(Spans(out), {average, exact}); });
            })
       .def("lookup",
            [](const Source& source, const RowList<float>& out, bool average) {
@@ -359,6 +361,18 @@ void BindWrites(nb::class_<Job>& job_class) {
            [](const Job& job, const std::string& table, const Array<const int64_t>& ids) {
              Blocking([&] { return job.DeleteRows(table, SpanOf(ids)); });
            })
+      .def("read_residuals",
+           [](const Job& job, const DenseList<float>& out) {
+             Blocking([&] { return job.ReadResiduals(Spans(out)); });
+           })
+      .def("load_residuals",
+           [](const Job& job, const DenseList<const float>& residuals) {
+             Blocking([&] { return job.LoadResiduals(Spans(residuals)); });
+           })
+      .def("await_quorum",
+           [](const Job& job, int64_t first_step) {
+             return Blocking([&] { return job.AwaitQuorum(first_step); });
+           })
       .def("resolve", [](const Job& job) {
         const std::optional<WriteResult> result = Blocking([&] { return job.Resolve(); });
         return result ? std::optional(Plain(*result)) : std::nullopt;
@@ -392,6 +406,7 @@ void BindRates(nb::class_<Job>& job_class) {
 void BindStructure(nb::class_<Job>& job_class) {
   job_class.def_prop_ro("created", &Job::created)
       .def_prop_ro("rank", &Job::rank)
+      .def_prop_ro("compression", &Job::compression)
       .def_prop_ro("opening_step", &Job::opening_step)
       .def_prop_ro("warnings", &Job::warnings)
       .def(

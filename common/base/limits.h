@@ -21,6 +21,10 @@ inline constexpr size_t kMaxMetrics = 1024;
 inline constexpr int kMaxAccumulation = 1'000'000;
 inline constexpr size_t kMaxBookmarkBytes = size_t{16} << 10;
 inline constexpr int kMaxKeptCheckpoints = 10000;
+// Those of one block whose compressed pulls a shard remembers.
+inline constexpr size_t kMaxCompressedReaders = 1024;
+// In a CompressedPull, for a block that is not wanted. No block has it.
+inline constexpr uint64_t kSkippedVersion = 1;
 
 inline constexpr size_t kMaxShortNameBytes = 128;
 inline constexpr size_t kMaxTensorNameBytes = 1024;

@@ -45,6 +45,7 @@ void ReadSync(ConfigReader& reader, v1::Mode::Sync& sync) {
   sync.set_min_workers(count("min_workers", 1, 1));
   sync.set_max_workers(count("max_workers", sync.workers(), 1));
   sync.set_quorum(count("quorum", 0, 0));
+  sync.set_grace_seconds(reader.Number("grace", 0));
   sync.set_round_timeout_seconds(reader.Number("round_timeout", 0));
   sync.set_start_timeout_seconds(reader.Number("start_timeout", kDefaultStartTimeoutSeconds));
   if (sync.start_timeout_seconds() == 0) reader.Fail("'start_timeout' must be above 0");
@@ -55,8 +56,8 @@ void ReadSync(ConfigReader& reader, v1::Mode::Sync& sync) {
 void ReadAsync(ConfigReader& reader, v1::Mode::Async& async) {
   const int64_t staleness = reader.Integer("max_staleness", 0, 0, kMaxStep);
   if (reader.Has("max_staleness")) async.set_max_staleness(staleness);
-  for (const char* key : {"workers", "min_workers", "max_workers", "quorum", "round_timeout",
-                          "start_timeout", "deterministic"}) {
+  for (const char* key : {"workers", "min_workers", "max_workers", "quorum", "grace",
+                          "round_timeout", "start_timeout", "deterministic"}) {
     if (reader.FindUnlisted(key) != nullptr) reader.Fail(Quote(key) + " needs the type 'sync'");
   }
 }
@@ -166,6 +167,7 @@ void WriteMode(const v1::Mode& mode, ConfigMap& map) {
   At(map, "min_workers").set_number_value(sync.min_workers());
   At(map, "max_workers").set_number_value(sync.max_workers());
   At(map, "quorum").set_number_value(sync.quorum());
+  if (sync.grace_seconds() > 0) At(map, "grace").set_number_value(sync.grace_seconds());
   At(map, "round_timeout").set_number_value(sync.round_timeout_seconds());
   At(map, "start_timeout").set_number_value(sync.start_timeout_seconds());
   At(map, "deterministic").set_bool_value(sync.deterministic());

@@ -27,6 +27,8 @@ inline absl::StatusOr<ElementType> ElementTypeOf(v1::DataType type) {
       return ElementType::kBfloat16;
     case v1::DATA_TYPE_FLOAT16:
       return ElementType::kFloat16;
+    case v1::DATA_TYPE_COMPRESSED:
+      return Invalid("the compressed data type is only for a push's dense gradients");
     default:
       return Invalid("unknown data type %d", static_cast<int>(type));
   }

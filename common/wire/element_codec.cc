@@ -7,13 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-// ThreadSanitizer is not ready when the loader picks a clone.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
-    !defined(PARAMD_TSAN)
-#define PARAMD_CLONED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default"), flatten))
-#else
-#define PARAMD_CLONED
-#endif
+#include "common/wire/cloned.h"
 
 namespace paramd {
 namespace {

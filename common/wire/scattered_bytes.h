@@ -17,6 +17,9 @@ class ScatteredBytes {
  public:
   ScatteredBytes(const std::string& whole)  // NOLINT(google-explicit-constructor)
       : run_(whole), size_(whole.size()) {}
+  explicit ScatteredBytes(std::span<const float> values)
+      : run_(reinterpret_cast<const char*>(values.data()), values.size_bytes()),
+        size_(values.size_bytes()) {}
   explicit ScatteredBytes(std::span<const std::string_view> runs) : next_(runs.data()) {
     for (const std::string_view run : runs) size_ += run.size();
   }
@@ -36,6 +39,12 @@ class ScatteredBytes {
     }
   }
   void CopyTo(void* to, size_t bytes);
+  // A copy of all that is left.
+  std::string ToString() const {
+    std::string copy(size_, '\0');
+    ScatteredBytes(*this).CopyTo(copy.data(), copy.size());
+    return copy;
+  }
   // The next `bytes`, on their own.
   ScatteredBytes Take(size_t bytes);
   // As DecodeElements.

@@ -14,6 +14,8 @@ constexpr size_t kMaxIdleBuffers = 64;
 constexpr int64_t kProcessBytes = int64_t{128} << 20;
 // Copies take at most this fraction of the limit.
 constexpr int64_t kCopyShare = 4;
+// And those of compressed pulls this.
+constexpr int64_t kPulledShare = 2;
 // Rows that can go to disk leave this fraction to writes side by side, and to copies.
 constexpr int64_t kSlackShare = 8;
 // The index leaves this fraction of the host's limit to staging, so that rows can still be written.
@@ -78,6 +80,16 @@ std::optional<MemoryPool::Reservation> MemoryPool::TryCopy(int64_t bytes) {
     return std::nullopt;
   }
   return Reservation(this, copied_, bytes);
+}
+
+std::optional<MemoryPool::Reservation> MemoryPool::TryKeepPulled(int64_t bytes) {
+  const absl::MutexLock lock(&mu_);
+  if (pulled_ + bytes > std::min(limit_bytes_, host_limit_bytes_) / kPulledShare ||
+      !CheckHost(bytes, host_limit_bytes_ / kPulledShare, "").ok() ||
+      UsedOrClaimed() + bytes > comfort_bytes_ || !MakeRoom(bytes, Used(), "").ok()) {
+    return std::nullopt;
+  }
+  return Reservation(this, pulled_, bytes, bytes);
 }
 
 absl::StatusOr<kernels::Memory> MemoryPool::Allocate(size_t bytes, const std::string& purpose) {
@@ -170,12 +182,12 @@ int64_t MemoryPool::used_bytes() const {
 
 int64_t MemoryPool::slack_bytes() const {
   const absl::MutexLock lock(&mu_);
-  return comfort_bytes_ - lasting_ - claimed_ - copied_;
+  return comfort_bytes_ - lasting_ - claimed_ - copied_ - pulled_;
 }
 
 int64_t MemoryPool::RowShare(int64_t row_bytes) const {
   const absl::MutexLock lock(&mu_);
-  const int64_t others = lasting_ + claimed_ - row_bytes;
+  const int64_t others = lasting_ + claimed_ + pulled_ - row_bytes;
   // Beside a large dense model they still get half of what is left.
   return std::max(comfort_bytes_ - comfort_bytes_ / kSlackShare - others,
                   (limit_bytes_ - others) / 2);

@@ -86,6 +86,8 @@ class MemoryPool {
                                     bool frees_more = false);
   // For a snapshot's copies, which get only what nothing else needs.
   std::optional<Reservation> TryCopy(int64_t bytes);
+  // For what compressed pulls have given their readers, which likewise has only a share.
+  std::optional<Reservation> TryKeepPulled(int64_t bytes);
   // A buffer of at least `bytes`, with any content. It goes back to the pool with its last owner.
   absl::StatusOr<std::shared_ptr<const kernels::Memory>> Borrow(int64_t bytes,
                                                                 const std::string& purpose);
@@ -116,9 +118,11 @@ class MemoryPool {
   bool CopiesAreInTheWay(int64_t bytes) const;
 
  private:
-  int64_t Used() const ABSL_SHARED_LOCKS_REQUIRED(mu_) { return lasting_ + staged_ + copied_; }
+  int64_t Used() const ABSL_SHARED_LOCKS_REQUIRED(mu_) {
+    return lasting_ + staged_ + copied_ + pulled_;
+  }
   int64_t UsedOrClaimed() const ABSL_SHARED_LOCKS_REQUIRED(mu_) {
-    return lasting_ + std::max(staged_, claimed_) + copied_;
+    return lasting_ + std::max(staged_, claimed_) + copied_ + pulled_;
   }
   // Frees idle buffers as needed. Counts nothing.
   absl::Status MakeRoom(int64_t bytes, int64_t taken, const std::string& purpose)
@@ -142,6 +146,7 @@ class MemoryPool {
   int64_t claimed_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t staged_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t copied_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t pulled_ ABSL_GUARDED_BY(mu_) = 0;
   // Without the copies, which have a share of their own.
   int64_t on_host_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t idle_bytes_ ABSL_GUARDED_BY(mu_) = 0;

@@ -33,6 +33,8 @@ absl::Status CompleteSync(v1::Mode::Sync& sync) {
     PARAMD_RETURN_IF_ERROR(
         CheckCount("quorum", sync.quorum(), sync.min_workers(), sync.max_workers()));
   }
+  PARAMD_RETURN_IF_ERROR(CheckSeconds("grace", sync.grace_seconds()));
+  if (sync.grace_seconds() > 0 && sync.quorum() == 0) return Invalid("'grace' needs a 'quorum'");
   PARAMD_RETURN_IF_ERROR(CheckSeconds("round_timeout", sync.round_timeout_seconds()));
   return CheckSeconds("start_timeout", sync.start_timeout_seconds());
 }

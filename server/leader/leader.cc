@@ -184,6 +184,11 @@ class Leader::Parts {
     co_return v1::AwaitPeersResponse();
   }
 
+  Answer<request::AwaitQuorum> Serve(request::AwaitQuorum await, const Requester& requester) {
+    PARAMD_CO_ASSIGN_OR_RETURN(const Job job, JobOf(await.message));
+    co_return co_await job->steps().AwaitQuorum(*await.message, requester);
+  }
+
   // Rates.
 
   template <class Request, class Message>

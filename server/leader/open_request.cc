@@ -108,6 +108,7 @@ v1::JobSpec SizedLike(v1::JobSpec spec, const v1::JobSpec& other) {
   to.set_min_workers(from.min_workers());
   to.set_max_workers(from.max_workers());
   to.set_quorum(from.quorum());
+  to.set_grace_seconds(from.grace_seconds());
   return spec;
 }
 

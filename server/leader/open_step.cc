@@ -20,11 +20,16 @@ OpenStep::Progress OpenStep::ProgressOf(int rank) const {
   return {count(pushes_by_rank_), count(waits_by_rank_)};
 }
 
+bool OpenStep::has_quorum() const {
+  const int quorum = mode_->synchronous().quorum();
+  return quorum > 0 && ranks_done_ >= quorum;
+}
+
 bool OpenStep::MayClose(const std::set<int>& members, bool gathering, absl::Time now) const {
   if (!mode_->has_synchronous()) return ranks_done_ > 0;
   const v1::Mode::Sync& sync = mode_->synchronous();
   if (ranks_done_ < sync.min_workers()) return false;
-  if ((sync.quorum() > 0 && ranks_done_ >= sync.quorum()) || now >= round_end_) return true;
+  if ((has_quorum() && sync.grace_seconds() == 0) || now >= round_end_) return true;
   return !gathering && ranks_done_ >= std::ssize(members) &&
          std::all_of(members.begin(), members.end(), [this](int rank) { return RankIsDone(rank); });
 }
@@ -44,6 +49,8 @@ void OpenStep::Add(uint64_t worker_id, int rank, const v1::PushOptions& push, ab
   if (++pushes_by_rank_[rank] == mode_->accumulate() && ++ranks_done_ == 1 && round_seconds > 0) {
     round_end_ = now + absl::Seconds(round_seconds);
   }
+  if (const double grace = mode_->synchronous().grace_seconds(); grace > 0 && has_quorum())
+    round_end_ = std::min(round_end_, now + absl::Seconds(grace));
   waits_by_rank_.erase(rank);
   contributors_.insert(worker_id);
   for (const auto& [group, rate] : push.rates()) own_rates_[group] = rate;

@@ -33,6 +33,7 @@ class OpenStep {
   bool RankIsDone(int rank) const;
   int ranks_done() const { return ranks_done_; }
   int ranks_pushed() const { return static_cast<int>(pushes_by_rank_.size()); }
+  bool has_quorum() const;
   // `members` are the ranks that are there. While `gathering`, more are expected to join.
   bool MayClose(const std::set<int>& members, bool gathering, absl::Time now) const;
 

@@ -83,6 +83,7 @@ using DeleteJob = Rpc<v1::DeleteJobRequest, v1::DeleteJobResponse>;
 using AcceptLoss = Rpc<v1::AcceptLossRequest, v1::AcceptLossResponse>;
 using ResolveWrite = Rpc<v1::ResolveWriteRequest, v1::ResolveWriteResponse>;
 using AwaitPeers = Rpc<v1::AwaitPeersRequest, v1::AwaitPeersResponse>;
+using AwaitQuorum = Rpc<v1::AwaitQuorumRequest, v1::AwaitQuorumResponse>;
 using CreateCheckpoint = Rpc<v1::CreateCheckpointRequest, v1::CreateCheckpointResponse>;
 using ListCheckpoints = Rpc<v1::ListCheckpointsRequest, v1::ListCheckpointsResponse>;
 using DeleteCheckpoint = Rpc<v1::DeleteCheckpointRequest, v1::DeleteCheckpointResponse>;
@@ -169,11 +170,12 @@ struct PrepareForStop {
   using Answer = std::monostate;
 };
 
-using Any = std::variant<OpenJob, RenewLease, CloseWorker, ExtendJob, ConfigureGroup, DeleteJob,
-                         AcceptLoss, ResolveWrite, AwaitPeers, CreateCheckpoint, ListCheckpoints,
-                         DeleteCheckpoint, AdvanceTo, ReportMetric, FindCheckpoint, OpenSnapshot,
-                         OpenChanges, BeginWrite, AwaitTurn, CommitWrite, AcknowledgeWrite,
-                         AwaitFormed, Connect, NextRecords, Mirror, PrepareForStop>;
+using Any =
+    std::variant<OpenJob, RenewLease, CloseWorker, ExtendJob, ConfigureGroup, DeleteJob, AcceptLoss,
+                 ResolveWrite, AwaitPeers, AwaitQuorum, CreateCheckpoint, ListCheckpoints,
+                 DeleteCheckpoint, AdvanceTo, ReportMetric, FindCheckpoint, OpenSnapshot,
+                 OpenChanges, BeginWrite, AwaitTurn, CommitWrite, AcknowledgeWrite, AwaitFormed,
+                 Connect, NextRecords, Mirror, PrepareForStop>;
 
 }  // namespace request
 }  // namespace paramd::server

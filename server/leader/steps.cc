@@ -11,6 +11,7 @@ namespace paramd::server {
 namespace {
 
 constexpr size_t kMaxRanksListed = 16;
+constexpr absl::Duration kLongestQuorumWait = absl::Seconds(10);
 
 // A step timeout that a worker has chosen runs on while nobody can push.
 bool HasDefaultTimeout(const OpenStep& step) {
@@ -337,6 +338,33 @@ Task<absl::Status> Steps::AwaitPeers(uint64_t worker_id, const Requester& reques
   PARAMD_CO_RETURN_IF_ERROR(
       co_await context_.Await(sequence_.changed(), bounded, may_go_on, awaited));
   co_return sequence_.ended();
+}
+
+Task<absl::StatusOr<v1::AwaitQuorumResponse>> Steps::AwaitQuorum(
+    const v1::AwaitQuorumRequest& request, const Requester& requester) {
+  PARAMD_CO_RETURN_IF_ERROR(sequence_.ended());
+  PARAMD_CO_ASSIGN_OR_RETURN(const Worker* worker, membership_.Find(request.worker_id()));
+  PARAMD_CO_RETURN_IF_ERROR(worker->CheckMayWrite());
+  if (!worker->rank || membership_.mode().synchronous().grace_seconds() == 0)
+    co_return Forbidden("the steps of job %s have no 'grace'", Quote(sequence_.name()));
+
+  const int rank = *worker->rank;
+  const auto is_awaited = [&] {
+    return sequence_.step() >= request.first_step() && open_step_.has_quorum() &&
+           !open_step_.RankIsDone(rank);
+  };
+  const absl::Time until = context_.now() + kLongestQuorumWait;
+  const auto is_over = [&] {
+    return !sequence_.ended().ok() || is_awaited() || context_.now() >= until;
+  };
+  const auto awaited = [] { return std::string("a quorum"); };
+  const Requester bounded = requester.RecheckingAt(until);
+  PARAMD_CO_RETURN_IF_ERROR(
+      co_await context_.Await(sequence_.changed(), bounded, is_over, awaited));
+  PARAMD_CO_RETURN_IF_ERROR(sequence_.ended());
+  v1::AwaitQuorumResponse response;
+  if (is_awaited()) response.set_step(sequence_.step());
+  co_return response;
 }
 
 }  // namespace paramd::server

@@ -46,6 +46,9 @@ class Steps {
 
   // Waits until all ranks have got as far as this one.
   Task<absl::Status> AwaitPeers(uint64_t worker_id, const Requester& requester);
+  // Waits a while for a step that has its quorum without this one.
+  Task<absl::StatusOr<v1::AwaitQuorumResponse>> AwaitQuorum(const v1::AwaitQuorumRequest& request,
+                                                            const Requester& requester);
 
   // Call Tick when this holds, and at the deadline.
   bool NeedsTick() const;

@@ -104,6 +104,7 @@ constexpr Method kParameterMethods[] = {
     {"Write", kWrite, ServeWrite, kCarriesWeights},
     {"ResolveWrite", kWrite, AskLeader<request::ResolveWrite, Duration::kUnbounded>},
     {"AwaitPeers", kWrite, AskLeader<request::AwaitPeers, Duration::kUnbounded>},
+    {"AwaitQuorum", kWrite, AskLeader<request::AwaitQuorum, Duration::kUnbounded>},
 
     {"Pull", kRead, ServePull, kCarriesWeights},
     {"PullStream", kRead, ServePullStream, kCarriesWeights},

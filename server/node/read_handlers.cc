@@ -26,7 +26,8 @@ Task<absl::Status> ServePull(Replica& replica, ServerStream& stream, const Call&
     response.set_step(view.step);
     response.set_position(view.position);
     PARAMD_CO_ASSIGN_OR_RETURN(WeightReader reader,
-                               WeightReader::Open(request.selection(), std::move(view.model)));
+                               WeightReader::Open(request.selection(), std::move(view.model),
+                                                  &replica.shard().resources().memory));
     PARAMD_CO_RETURN_IF_ERROR(reader.CheckFitsOneReply());
     reader.Read(kMaxReplyBytes, *response.mutable_weights());
   }
@@ -42,7 +43,8 @@ Task<absl::Status> ServePullStream(Replica& replica, ServerStream& stream, const
   fields.set_position(view.position);
   WeightSource source;
   PARAMD_CO_ASSIGN_OR_RETURN(source.tensors,
-                             WeightReader::Open(request.selection(), std::move(view.model)));
+                             WeightReader::Open(request.selection(), std::move(view.model),
+                                                &replica.shard().resources().memory));
   const WeightMessages messages{v1::PullStreamResponse::kWeightsFieldNumber, fields, fields};
   co_return co_await SendWeights(replica, stream, source, messages);
 }

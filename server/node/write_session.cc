@@ -132,7 +132,8 @@ Task<absl::Status> WriteSession::Begin(v1::WriteHeader header, const Call& call,
 
   // Now, because nothing may be refused after the commit.
   if (header_.has_pull()) {
-    PARAMD_CO_ASSIGN_OR_RETURN(weights_.tensors, WeightReader::Open(header_.pull(), view.model));
+    PARAMD_CO_ASSIGN_OR_RETURN(weights_.tensors, WeightReader::Open(header_.pull(), view.model,
+                                                                    &shard_.resources().memory));
   }
   const StagingGate::WaitOptions options{call, std::move(on_wait)};
   const StagingGate::WaitOptions* wait = may_wait ? &options : nullptr;

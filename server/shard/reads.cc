@@ -8,6 +8,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/wire/chunk_codec.h"
+#include "common/wire/compression.h"
 
 namespace paramd::server {
 namespace {
@@ -40,8 +41,10 @@ int64_t LocalParameters(const v1::TensorSpec& spec, const DenseTensor::Geometry&
 }  // namespace
 
 absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
-                                                std::shared_ptr<const Model> model) {
+                                                std::shared_ptr<const Model> model,
+                                                MemoryPool* memory) {
   WeightReader reader;
+  reader.memory_ = memory;
   reader.average_ = selection.average();
   if (reader.average_) PARAMD_RETURN_IF_ERROR(model->config.CheckHasAverage());
   PARAMD_ASSIGN_OR_RETURN(reader.type_, ElementTypeOf(selection.type()));
@@ -57,7 +60,31 @@ absl::StatusOr<WeightReader> WeightReader::Open(const v1::Selection& selection,
     }
   }
   reader.model_ = std::move(model);
+  if (selection.has_compressed())
+    PARAMD_RETURN_IF_ERROR(reader.SetCompression(selection.compressed()));
   return reader;
+}
+
+absl::Status WeightReader::SetCompression(const v1::CompressedPull& pull) {
+  if (average_) return Invalid("averages cannot be pulled compressed");
+  PARAMD_RETURN_IF_ERROR(Within("the pull's codec", CheckCodec(pull.codec())));
+  compressed_ = pull;
+  type_ = ElementType::kFloat32;
+  int blocks = 0;
+  for (const int tensor : tensors_) {
+    if (IsCompressed(tensor)) blocks += static_cast<int>(model_->tensors[tensor]->block_count());
+  }
+  if (!pull.versions().empty() && pull.versions_size() != blocks) {
+    return Invalid("the pull has %s, but this shard has %s of its trained tensors",
+                   Count(pull.versions_size(), "version"), Count(blocks, "block"));
+  }
+  compressed_->mutable_versions()->Resize(blocks, 0);
+  return absl::OkStatus();
+}
+
+bool WeightReader::IsCompressed(int tensor) const {
+  return compressed_ && model_->tensors[tensor]->block_count() > 0 &&
+         !model_->layout.spec().tensors(tensor).buffer();
 }
 
 ElementType WeightReader::TypeOf(int tensor) const {
@@ -101,8 +128,38 @@ void WeightReader::Read(size_t max_bytes, MessageWriter& chunk) {
   });
 }
 
-void WeightReader::ReadPieces(size_t max_bytes,
-                              absl::FunctionRef<char*(const v1::Tensor&, size_t)> add) {
+void WeightReader::ReadChange(AddPiece add) {
+  const int index = tensors_[next_];
+  const DenseTensor& tensor = *model_->tensors[index];
+  const int64_t block = next_block_++;
+  if (next_block_ == tensor.block_count()) {
+    ++next_;
+    next_block_ = 0;
+  }
+  const uint64_t version = compressed_->versions(next_version_++);
+  if (version == kSkippedVersion) return;
+
+  const DenseTensor::Geometry& geometry = tensor.geometry();
+  v1::Tensor piece;
+  piece.set_name(model_->layout.spec().tensors(index).name());
+  piece.set_offset(geometry.blocks.GlobalOffset(geometry.shard, tensor.BlockStart(block)));
+  piece.set_type(v1::DATA_TYPE_FLOAT32);
+  const size_t exact_bytes = tensor.BlockSize(block) * sizeof(float);
+  if (memory_ == nullptr) return tensor.Read(block, false, type_, add(piece, exact_bytes));
+
+  std::vector<float> weights;
+  const PulledCopies::Answer answer =
+      tensor.ReadChange(block, {*compressed_, version, *memory_}, weights);
+  piece.set_version(answer.version);
+  if (answer.change.empty()) {
+    std::memcpy(add(piece, exact_bytes), weights.data(), exact_bytes);
+    return;
+  }
+  piece.set_type(v1::DATA_TYPE_COMPRESSED);
+  std::ranges::copy(answer.change, add(piece, answer.change.size()));
+}
+
+void WeightReader::ReadPieces(size_t max_bytes, AddPiece add) {
   v1::Tensor piece;
   bool has_pieces = false;
   const bool one_shard = model_->layout.shard_count() == 1;
@@ -112,6 +169,13 @@ void WeightReader::ReadPieces(size_t max_bytes,
     const DenseTensor& tensor = *model_->tensors[index];
     const DenseTensor::Geometry& geometry = tensor.geometry();
     const ElementType type = TypeOf(index);
+    if (IsCompressed(index)) {
+      // By the weights' size, which bounds both the piece and the work of compressing it.
+      bytes += PieceOverhead(index) + tensor.BlockSize(next_block_) * sizeof(float);
+      if (std::exchange(has_pieces, true) && bytes > max_bytes) return;
+      ReadChange(add);
+      continue;
+    }
 
     // A piece is a run of neighbouring blocks, which only a lone shard has more than one of.
     bytes += PieceOverhead(index);

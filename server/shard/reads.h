@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -18,8 +19,10 @@ using TensorList = google::protobuf::RepeatedPtrField<v1::Tensor>;
 // Reads this shard's blocks of some tensors, a message at a time. Not thread-safe.
 class WeightReader {
  public:
+  // Without `memory` for what its reader has, a compressed pull gets the weights themselves.
   static absl::StatusOr<WeightReader> Open(const v1::Selection& selection,
-                                           std::shared_ptr<const Model> model);
+                                           std::shared_ptr<const Model> model,
+                                           MemoryPool* memory = nullptr);
 
   // Checks that one Read can return it all, as a unary call needs.
   absl::Status CheckFitsOneReply() const;
@@ -31,7 +34,13 @@ class WeightReader {
 
  private:
   // add(piece, bytes) returns where the piece's data go.
-  void ReadPieces(size_t max_bytes, absl::FunctionRef<char*(const v1::Tensor&, size_t)> add);
+  using AddPiece = absl::FunctionRef<char*(const v1::Tensor&, size_t)>;
+
+  absl::Status SetCompression(const v1::CompressedPull& pull);
+  bool IsCompressed(int tensor) const;
+  void ReadPieces(size_t max_bytes, AddPiece add);
+  // Of the next block.
+  void ReadChange(AddPiece add);
   ElementType TypeOf(int tensor) const;
   size_t PieceOverhead(int tensor) const;
 
@@ -39,6 +48,9 @@ class WeightReader {
   std::vector<int> tensors_;
   bool average_ = false;
   ElementType type_ = ElementType::kFloat32;
+  std::optional<v1::CompressedPull> compressed_;
+  MemoryPool* memory_ = nullptr;
+  int next_version_ = 0;
   size_t next_ = 0;
   int64_t next_block_ = 0;
 };

@@ -12,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/wire/chunk_codec.h"
+#include "common/wire/compression.h"
 #include "common/wire/error_detail.h"
 #include "server/storage/row_budget.h"
 
@@ -259,7 +260,23 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
     PARAMD_RETURN_IF_ERROR(
         layout.CheckShape(tensor, {piece.shape().data(), static_cast<size_t>(piece.shape_size())}));
   }
+  Dense& dense = dense_[found->second];
+  if (is_push_ && piece.type() == v1::DATA_TYPE_COMPRESSED) {
+    std::vector<float> values;
+    if (const absl::Status status = Decompress(data.ToString(), values); !status.ok()) {
+      return Within(absl::StrFormat("the compressed data of tensor %s at offset %d",
+                                    Quote(piece.name()), piece.offset()),
+                    status);
+    }
+    return AddElements(tensor, dense, piece, ScatteredBytes(values), ElementType::kFloat32);
+  }
   PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(piece.type()));
+  return AddElements(tensor, dense, piece, data, type);
+}
+
+absl::Status StagedPart::AddElements(int tensor, Dense& dense, const v1::Tensor& piece,
+                                     const ScatteredBytes& data, ElementType type) {
+  const JobLayout& layout = model_->layout;
   if (type != ElementType::kFloat32 && !DtypeOf(layout.spec().tensors(tensor)).is_float32()) {
     return Invalid("buffer %s is not float32, so it travels as words", Quote(piece.name()));
   }
@@ -267,7 +284,6 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
   if (!count.ok()) return Within("tensor " + Quote(piece.name()), count.status());
   if (*count == 0) return absl::OkStatus();
 
-  Dense& dense = dense_[found->second];
   const BlockMap& blocks = layout.blocks(tensor);
   const int64_t elements = blocks.LocalElements(resources_.partition);
   const int64_t at = dense.filled < elements * dense.copies ? dense.filled % elements : elements;
@@ -285,7 +301,7 @@ absl::Status StagedPart::Add(const v1::Tensor& piece, const MessageReader& messa
   }
 
   if (assign_.has_load_state() && !from_log_) {
-    const auto& state = assign_.load_state().tensors(static_cast<int>(found->second));
+    const auto& state = assign_.load_state().tensors(static_cast<int>(&dense - dense_.data()));
     const auto slots =
         SlotsSent(model_->config.tensors[tensor].group, state.without_average(), *model_);
     PARAMD_RETURN_IF_ERROR(

@@ -116,6 +116,8 @@ class StagedPart {
   absl::Status DeclareTensors(const v1::WriteHeader& header);
   absl::Status DeclareRows(const v1::WriteHeader& header);
   int64_t RowWidth(int table) const { return FloatsPerRow(assign_, table, *model_); }
+  absl::Status AddElements(int tensor, Dense& dense, const v1::Tensor& piece,
+                           const ScatteredBytes& data, ElementType type);
   absl::Status AddCounts(const v1::Rows& piece, Sparse& sparse) const;
   absl::Status CheckRowSlots(int table, const ScatteredBytes& data, ElementType type) const;
   absl::Status ReserveRows(Sparse& sparse);

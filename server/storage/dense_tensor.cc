@@ -67,9 +67,21 @@ void DenseTensor::Read(int64_t block, bool average, ElementType type, void* to) 
   });
 }
 
+PulledCopies::Answer DenseTensor::ReadChange(int64_t block, const PulledCopies::Request& request,
+                                             std::vector<float>& weights) const {
+  const Block& held = blocks_[block];
+  weights.resize(BlockSize(block));
+  const absl::MutexLock lock(&held.mu);
+  CopyToHost(backend_, {values_.floats() + BlockStart(block), weights.size()}, weights.data());
+  if (held.copies == nullptr) held.copies = std::make_unique<PulledCopies>();
+  return held.copies->Pull(request, weights, held.updates);
+}
+
 kernels::Backend::Move DenseTensor::BeginAssign(int64_t block, const float* values,
                                                 LockSet& locks) {
   locks.Lock(blocks_[block].mu);
+  // A compressed change would bring only a part of the new values.
+  blocks_[block].copies.reset();
   return {values + BlockStart(block), values_.floats() + BlockStart(block),
           static_cast<size_t>(BlockSize(block))};
 }
@@ -91,7 +103,8 @@ kernels::Segment DenseTensor::NextSegment(int64_t block, kernels::Values gradien
 kernels::Segment DenseTensor::BeginUpdate(int64_t block, kernels::Values gradient, LockSet& locks) {
   const kernels::Segment segment = NextSegment(block, gradient);
   locks.Lock(blocks_[block].mu);
-  ++blocks_[block].updates;
+  const int64_t updates = ++blocks_[block].updates;
+  if (blocks_[block].copies != nullptr) blocks_[block].copies->DropReadersBehind(updates);
   return segment;
 }
 
@@ -133,6 +146,7 @@ void DenseTensor::SaveBlock(int64_t block, float* image) const {
 void DenseTensor::LoadBlock(int64_t block, const float* image, int64_t updates) {
   const absl::MutexLock lock(&blocks_[block].mu);
   blocks_[block].updates = updates;
+  blocks_[block].copies.reset();
   for (const std::span<float> piece : PiecesOf(block)) {
     CopyFromHost(backend_, image, piece);
     image += piece.size();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "kernels/backend.h"
 #include "server/base/memory_pool.h"
 #include "server/storage/lock_set.h"
+#include "server/storage/pulled_copies.h"
 
 namespace paramd::server {
 
@@ -64,6 +66,9 @@ class DenseTensor {
 
   // Without an average, or before the first update, `average` reads the weights.
   void Read(int64_t block, bool average, ElementType type, void* to) const;
+  // For a compressed pull. It also gives the block's weights.
+  PulledCopies::Answer ReadChange(int64_t block, const PulledCopies::Request& request,
+                                  std::vector<float>& weights) const;
 
   // These lock the block, and return the work that the caller must now have the back end do.
   kernels::Backend::Move BeginAssign(int64_t block, const float* values, LockSet& locks);
@@ -106,6 +111,8 @@ class DenseTensor {
     mutable absl::Mutex mu;
     // The same for all blocks between steps. Kept here so that it changes with the block.
     int64_t updates = 0;
+    // Null until a compressed pull. Touch it only with `mu` locked for writing.
+    mutable std::unique_ptr<PulledCopies> copies;
   };
 
   const Geometry geometry_;

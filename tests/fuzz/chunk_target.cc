@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "common/wire/compression.h"
 #include "inputs.pb.h"
 #include "server/config/placement.h"
 #include "server/shard/apply_change.h"
@@ -56,6 +57,20 @@ void AddChanges(const WriteInput& write, std::vector<WriteInput>& seeds) {
   seeds.insert(seeds.end(), {edit, state, table});
 }
 
+WriteInput Compressed(WriteInput write, int bits, int keep) {
+  v1::Codec codec;
+  codec.set_bits(bits);
+  codec.set_keep(keep);
+  for (v1::Tensor& piece : *write.mutable_chunks(0)->mutable_dense()) {
+    if (piece.data().empty()) continue;
+    std::vector<float> values(piece.data().size() / sizeof(float));
+    std::memcpy(values.data(), piece.data().data(), piece.data().size());
+    piece.set_type(v1::DATA_TYPE_COMPRESSED);
+    piece.set_data(Compress(values, codec));
+  }
+  return write;
+}
+
 std::vector<WriteInput> Seeds() {
   const server::Values values{
       {{"a", std::vector(20, 0.5F)}, {"b", {2}}, {"c", {}}},
@@ -80,6 +95,8 @@ std::vector<WriteInput> Seeds() {
     }
   }
   AddChanges(WriteInput(seeds.front()), seeds);
+  for (const auto& [bits, keep] : {std::pair(4, 0), {8, 0}, {2, 2000}})
+    seeds.push_back(Compressed(seeds.front(), bits, keep));
   return seeds;
 }
 

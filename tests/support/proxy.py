@@ -16,6 +16,10 @@ class Proxy:
         self.delay, self._only_grpc = delay, only_grpc
         self.swallow_replies = False
         self.swallow_requests = False
+        self.sent = self.received = 0
+        """Bytes from its clients, and for them."""
+        self.cut_after_receiving = None
+        self._counting = threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -50,12 +54,26 @@ class Proxy:
                 ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
+    def _count(self, size, switch):
+        """Returns whether the connection goes on."""
+        with self._counting:
+            if switch == "swallow_requests":
+                self.sent += size
+                return True
+            self.received += size
+            if self.cut_after_receiving is None or self.received < self.cut_after_receiving:
+                return True
+            self.cut_after_receiving = None
+            return False
+
     def _relay(self, source, sink, switch):
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if self._only_grpc and data.startswith(b"paramd"):
                     break
                 time.sleep(self.delay)
+                if not self._count(len(data), switch):
+                    break
                 if not getattr(self, switch):
                     sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)

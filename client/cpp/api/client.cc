@@ -87,6 +87,7 @@ absl::StatusOr<Client> Client::Connect(const std::string& addresses, ClientOptio
 
 absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& options) const {
   PARAMD_RETURN_IF_ERROR(CheckOptions(options));
+  PARAMD_ASSIGN_OR_RETURN(auto compression, client::ParseCompression(options.compression));
   PARAMD_ASSIGN_OR_RETURN(ConfigMap form, ParseConfigJson(options.config));
   std::vector<NewTensor> dense = options.dense;
   client::ImportedWeights imported;
@@ -114,7 +115,8 @@ absl::StatusOr<Job> Client::OpenJob(const std::string& name, const JobOptions& o
     for (const std::string& warning : imported.CompareInitialRows(request.spec()))
       response.add_warnings(warning);
   }
-  const auto session = std::make_shared<client::Session>(cluster_, name, options, response);
+  const auto session =
+      std::make_shared<client::Session>(cluster_, name, options, std::move(compression), response);
   Job job(session);
   // So that the first push need not wait for a connection.
   if (options.role == Role::kWorker) {

@@ -10,6 +10,7 @@
 #include "client/cpp/data/job_status.h"
 #include "client/cpp/data/messages.h"
 #include "client/cpp/data/reads.h"
+#include "client/cpp/data/residuals.h"
 #include "client/cpp/data/row_scan.h"
 #include "client/cpp/data/state_load.h"
 #include "client/cpp/data/state_reads.h"
@@ -32,6 +33,7 @@ using client::TurnQueue;
 
 // What a wait with a timeout of its own may add to that, to ask shard 0 where the job is.
 constexpr absl::Duration kAskingTime = absl::Seconds(5);
+constexpr absl::Duration kQuorumWait = absl::Seconds(10);
 
 absl::StatusOr<WriteResult> WriteInTurn(Session& session, const TurnQueue::Turn& turn,
                                         const client::WriteSpec& spec) {
@@ -64,6 +66,9 @@ absl::StatusOr<RowBatch> RowScanner::Next() { return next_(); }
 const std::string& Job::name() const { return session_->name; }
 bool Job::created() const { return session_->created; }
 std::optional<int> Job::rank() const { return session_->rank; }
+std::string Job::compression() const {
+  return session_->compression ? session_->compression->type : "none";
+}
 int64_t Job::opening_step() const { return session_->opening_step; }
 const std::vector<std::string>& Job::warnings() const { return session_->warnings; }
 const std::optional<std::string>& Job::bookmark() const { return session_->bookmark; }
@@ -191,6 +196,23 @@ absl::Status Job::AwaitPeers() const {
   request.set_worker_id(session_->worker_id);
   v1::AwaitPeersResponse response;
   return session_->AskLeader("AwaitPeers", request, response, session_->step_timeout);
+}
+
+absl::StatusOr<std::optional<int64_t>> Job::AwaitQuorum(int64_t first_step) const {
+  PARAMD_ASSIGN_OR_RETURN(auto request, session_->NewRequest<v1::AwaitQuorumRequest>());
+  request.set_worker_id(session_->worker_id);
+  request.set_first_step(first_step);
+  v1::AwaitQuorumResponse response;
+  PARAMD_RETURN_IF_ERROR(session_->AskLeader("AwaitQuorum", request, response, kQuorumWait));
+  return response.has_step() ? std::optional(response.step()) : std::nullopt;
+}
+
+absl::Status Job::ReadResiduals(const std::vector<DenseOut>& out) const {
+  return client::ReadResiduals(*session_, out);
+}
+
+absl::Status Job::LoadResiduals(const std::vector<DenseIn>& residuals) const {
+  return client::LoadResiduals(*session_, residuals);
 }
 
 std::future<absl::StatusOr<WriteResult>> Job::PushAsync(Gradient gradient) const {

@@ -7,6 +7,12 @@
 #include "common/wire/chunk_codec.h"
 
 namespace paramd::client {
+namespace {
+
+// A shard decodes a chunk without a pause, and this takes it a few milliseconds.
+constexpr int64_t kCompressedPerChunk = int64_t{4} << 20;
+
+}  // namespace
 
 absl::StatusOr<Payload> Payload::Route(const JobLayout& layout, const std::vector<DenseIn>& dense,
                                        const std::vector<RowsIn>& sparse, ElementType type,
@@ -25,13 +31,19 @@ absl::StatusOr<Payload> Payload::Route(const JobLayout& layout, const std::vecto
 
 size_t Payload::bytes() const {
   size_t elements = 0;
-  for (const Dense& one : dense) elements += one.array->values.size();
-  size_t id_bytes = 0;
+  size_t other_bytes = 0;
+  for (const Dense& one : dense) {
+    if (one.compressed == nullptr) {
+      elements += one.array->values.size();
+      continue;
+    }
+    for (const std::string& block : *one.compressed) other_bytes += block.size();
+  }
   for (const Sparse& one : sparse) {
     elements += one.array->values.size();
-    id_bytes += one.array->ids.size_bytes();
+    other_bytes += one.array->ids.size_bytes();
   }
-  return elements * ElementBytes(type) + id_bytes;
+  return elements * ElementBytes(type) + other_bytes;
 }
 
 void Payload::Declare(int shard, v1::WriteHeader& header) const {
@@ -65,7 +77,9 @@ void ChunkCutter::SkipFinished() {
 void ChunkCutter::Fill(MessageWriter& chunk) {
   const size_t dense_count = payload_.dense.size();
   const size_t most = std::exchange(chunk_bytes_, std::min(2 * chunk_bytes_, kChunkBytes));
-  for (; chunk.size() < most && !done(); SkipFinished()) {
+  compressed_elements_ = 0;
+  for (; chunk.size() < most && compressed_elements_ < kCompressedPerChunk && !done();
+       SkipFinished()) {
     const size_t room = most - chunk.size();
     if (array_ < dense_count) {
       AddDense(payload_.dense[array_], room, chunk);
@@ -76,6 +90,7 @@ void ChunkCutter::Fill(MessageWriter& chunk) {
 }
 
 void ChunkCutter::AddDense(const Payload::Dense& dense, size_t room, MessageWriter& chunk) {
+  if (dense.compressed != nullptr) return AddCompressed(dense, chunk);
   const size_t element_bytes = ElementBytes(payload_.type);
   // In whole cache lines, so that the next piece starts at one.
   const auto count = std::min<int64_t>(dense.blocks->RunLength(shard_, taken_),
@@ -87,6 +102,19 @@ void ChunkCutter::AddDense(const Payload::Dense& dense, size_t room, MessageWrit
   chunk.AddPiece(v1::Chunk::kDenseFieldNumber, piece,
                  dense.array->values.subspan(piece.offset(), count), payload_.type);
   taken_ += count;
+}
+
+void ChunkCutter::AddCompressed(const Payload::Dense& dense, MessageWriter& chunk) {
+  const BlockMap& blocks = *dense.blocks;
+  v1::Tensor piece;
+  piece.set_name(dense.array->name);
+  piece.set_offset(blocks.GlobalOffset(shard_, taken_));
+  piece.set_type(v1::DATA_TYPE_COMPRESSED);
+  const std::string& bytes = (*dense.compressed)[piece.offset() / blocks.block_elements()];
+  std::ranges::copy(bytes, chunk.AddPiece(v1::Chunk::kDenseFieldNumber, piece, bytes.size()));
+  const int64_t count = blocks.BlockSize(shard_, taken_ / blocks.block_elements());
+  taken_ += count;
+  compressed_elements_ += count;
 }
 
 void ChunkCutter::AddRows(const Payload::Sparse& sparse, size_t room, MessageWriter& chunk) {

@@ -15,6 +15,8 @@ struct Payload {
   struct Dense {
     const DenseIn* array;
     const BlockMap* blocks;
+    // If it is not null, each block travels as these bytes.
+    const std::vector<std::string>* compressed = nullptr;
   };
   struct Sparse {
     const RowsIn* array;
@@ -48,6 +50,7 @@ class ChunkCutter {
 
  private:
   void AddDense(const Payload::Dense& dense, size_t room, MessageWriter& chunk);
+  void AddCompressed(const Payload::Dense& dense, MessageWriter& chunk);
   void AddRows(const Payload::Sparse& sparse, size_t room, MessageWriter& chunk);
   void SkipFinished();
 
@@ -57,6 +60,8 @@ class ChunkCutter {
   size_t array_ = 0;
   // How many of its elements or rows have been cut.
   int64_t taken_ = 0;
+  // In the present chunk.
+  int64_t compressed_elements_ = 0;
   // Of the next chunk.
   size_t chunk_bytes_;
 };

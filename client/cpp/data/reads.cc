@@ -47,6 +47,33 @@ struct LookupCall {
   MessageReader reader = {};
 };
 
+struct PullCall {
+  v1::PullStreamRequest request;
+  v1::PullStreamResponse response = {};
+  MessageReader reader = {};
+};
+
+absl::Status PullOnce(Session& session, WeightSink& sink, absl::Time deadline, AnswerRange& range) {
+  const Cluster& cluster = *session.cluster;
+  PARAMD_ASSIGN_OR_RETURN(const auto blank, session.NewRequest<v1::PullStreamRequest>());
+  std::deque<PullCall> calls;
+  std::vector<Cluster::Question> questions;
+  for (int shard = 0; shard < cluster.shard_count(); ++shard) {
+    if (!sink.NeedsShard(shard)) continue;
+    PullCall& call = calls.emplace_back(PullCall{blank});
+    *call.request.mutable_selection() = sink.Selection(shard);
+    questions.push_back({shard, &call.request, &call.response, &call.reader});
+  }
+  sink.Restart();
+  PARAMD_RETURN_IF_ERROR(cluster.ReadOnce("PullStream", questions, deadline, [&](int question) {
+    const PullCall& call = calls[question];
+    range.Add(call.response);
+    PARAMD_RETURN_IF_ERROR(range.CheckOneStep(cluster));
+    return sink.Take(call.response.weights(), call.reader);
+  }));
+  return sink.CheckComplete();
+}
+
 // A read of nothing still says where the job is.
 absl::StatusOr<int64_t> StepOrPresent(Session& session, int64_t step) {
   if (step != kNoStep) return step;
@@ -56,33 +83,20 @@ absl::StatusOr<int64_t> StepOrPresent(Session& session, int64_t step) {
 
 }  // namespace
 
+absl::Status PullAfterWrite(Session& session, WeightSink& sink, absl::Time deadline) {
+  AnswerRange range;
+  return PullOnce(session, sink, deadline, range);
+}
+
 absl::StatusOr<int64_t> Pull(Session& session, const JobLayout& layout,
                              const std::vector<DenseOut>& out, ReadOptions options) {
-  const Cluster& cluster = *session.cluster;
-  const absl::Time deadline = cluster.Deadline();
-  PARAMD_ASSIGN_OR_RETURN(WeightSink sink,
-                          WeightSink::Open(layout, out, options, session.pull_type));
-  PARAMD_ASSIGN_OR_RETURN(auto request, session.NewRequest<v1::PullStreamRequest>());
-  *request.mutable_selection() = sink.selection();
-  std::deque<v1::PullStreamResponse> responses;
-  std::deque<MessageReader> readers;
-  std::vector<Cluster::Question> questions;
-  for (int shard = 0; shard < cluster.shard_count(); ++shard) {
-    if (!sink.NeedsShard(shard)) continue;
-    questions.push_back({shard, &request, &responses.emplace_back(), &readers.emplace_back()});
-  }
-
+  const absl::Time deadline = session.cluster->Deadline();
+  PARAMD_ASSIGN_OR_RETURN(WeightSink sink, WeightSink::Open(layout, out, options, session));
   AnswerRange range;
   PARAMD_RETURN_IF_ERROR(session.RetryRead(deadline, [&] {
-    sink.Restart();
-    range = {};
-    return cluster.ReadOnce("PullStream", questions, deadline, [&](int question) {
-      range.Add(responses[question]);
-      PARAMD_RETURN_IF_ERROR(range.CheckOneStep(cluster));
-      return sink.Take(responses[question].weights(), readers[question]);
-    });
+    if (!sink.keeps_earlier_tries()) range = {};
+    return PullOnce(session, sink, deadline, range);
   }));
-  PARAMD_RETURN_IF_ERROR(sink.CheckComplete());
   if (range.step != kNoStep && !options.average) {
     session.tensors_step = range.step;
     session.reads.NoteTensors(out, range.step, range.position);

@@ -53,7 +53,7 @@ absl::Status Pull(const StoredJob& job, const std::vector<DenseOut>& out, ReadOp
   PARAMD_ASSIGN_OR_RETURN(
       WeightSink sink, WeightSink::Open(job.layout, words.out(), options, ElementType::kFloat32));
   v1::ReadCheckpointRequest request;
-  *request.mutable_tensors() = sink.selection().names();
+  *request.mutable_tensors() = sink.Selection(0).names();
   request.set_average(options.average);
   PARAMD_RETURN_IF_ERROR(job.cluster->Retry(job.cluster->Deadline(), [&] {
     sink.Restart();

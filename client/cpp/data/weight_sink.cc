@@ -32,9 +32,37 @@ absl::StatusOr<WeightSink> WeightSink::Open(const JobLayout& layout,
   return sink;
 }
 
+absl::StatusOr<WeightSink> WeightSink::Open(const JobLayout& layout,
+                                            const std::vector<DenseOut>& out, ReadOptions options,
+                                            Session& session) {
+  const ElementType type = session.compression ? ElementType::kFloat32 : session.pull_type;
+  PARAMD_ASSIGN_OR_RETURN(WeightSink sink, Open(layout, out, options, type));
+  // A follower makes its tensors anew for each step, so it can remember no reader.
+  if (!session.compression || options.average || session.cluster->is_follower()) return sink;
+  sink.compressed_.emplace(session, options.exact);
+  for (const DenseOut& array : out) {
+    const int index = *layout.FindTensor(array.name);
+    if (!layout.spec().tensors(index).buffer())
+      sink.compressed_->AddTensor(array.name, index, layout.blocks(index));
+  }
+  return sink;
+}
+
+v1::Selection WeightSink::Selection(int shard) const {
+  v1::Selection selection = selection_;
+  if (compressed_) *selection.mutable_compressed() = compressed_->Request(shard);
+  return selection;
+}
+
 absl::Status WeightSink::Take(const v1::Chunk& chunk, const MessageReader& message) {
   for (const v1::Tensor& piece : chunk.dense()) {
     ScatteredBytes data = message.DataOf(piece);
+    if (compressed_ && compressed_->Has(piece.name())) {
+      PARAMD_ASSIGN_OR_RETURN(const int64_t taken,
+                              compressed_->Take(piece, data, arrays_.at(piece.name())));
+      received_ += taken;
+      continue;
+    }
     PARAMD_ASSIGN_OR_RETURN(const ElementType type, ElementTypeOf(piece.type()));
     PARAMD_ASSIGN_OR_RETURN(const int64_t count, CountItems(data, ElementBytes(type), "elements"));
     const auto array = arrays_.find(piece.name());

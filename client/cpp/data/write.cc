@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "client/cpp/data/reads.h"
 #include "client/cpp/data/write_attempt.h"
 #include "client/cpp/data/write_inputs.h"
 #include "common/base/limits.h"
@@ -16,6 +17,7 @@ namespace {
 
 // After a write has met a shortage of memory, so many more expect one.
 constexpr int kWritesReservingInOrder = 64;
+constexpr size_t kBytesWorthAsking = size_t{64} << 10;
 
 void LogFaults(Session& session, const v1::WriteResult& result) {
   LogThrottle& throttle = session.writes.faults;
@@ -33,6 +35,7 @@ void RecordResult(Session& session, const v1::WriteResult& result) {
   LogFaults(session, result);
   session.writes.in_doubt = false;
   session.writes.result = result;
+  session.writes.feedback.NoteResult(result);
   session.AdvanceCursor(result.cursor());
   session.reads.NoteStep(result.step(), result.cursor().position());
 }
@@ -93,10 +96,24 @@ absl::Status WriteWithRetries(Session& session, v1::WriteHeader& header, Transfe
   bool reserves_in_order = writes.writes_reserving_in_order > 0;
   if (reserves_in_order) --writes.writes_reserving_in_order;
   const bool has_many_parts = cluster.shard_count() > 1 || cluster.is_mapped();
+  // On a slow link, asking whether a push has committed costs far less than sending it again.
+  const bool may_ask = header.has_push() && transfer.rows.id_bytes() == 0;
+  bool asks_first = may_ask && session.compression;
   const auto attempt_once = [&] {
+    if (asks_first && writes.in_doubt) {
+      PARAMD_RETURN_IF_ERROR(ResolveIfInDoubt(session));
+      deadline = cluster.Deadline();
+      // Otherwise that number can no longer commit.
+      if (!writes.result) *header.mutable_id() = session.IdOf(++writes.sequence);
+    }
+    if (asks_first && writes.result) {
+      writes.result->set_repeated(true);
+      return PullAfterWrite(session, transfer.weights, deadline);
+    }
     header.set_wait_for_memory(reserves_in_order && has_many_parts);
     WriteAttempt attempt(session, header, transfer, deadline);
     absl::Status outcome = attempt.Run();
+    asks_first |= may_ask && attempt.is_far() && transfer.payload.bytes() >= kBytesWorthAsking;
     // Time spent waiting for other workers counts neither for nor against the retries.
     deadline = std::min(deadline, cluster.Deadline());
     if (attempt.result()) RecordResult(session, *attempt.result());
@@ -130,6 +147,27 @@ absl::Status ExplainFailure(const absl::Status& status, const Session& session, 
   return WithMessage(status, absl::StrFormat("%s; %s", status.message(), note));
 }
 
+absl::Status CompressGradients(Session& session, Payload& payload) {
+  for (Payload::Dense& dense : payload.dense) {
+    PARAMD_ASSIGN_OR_RETURN(
+        dense.compressed, session.writes.feedback.Add(*dense.array, dense.blocks->block_elements(),
+                                                      *session.compression));
+  }
+  return absl::OkStatus();
+}
+
+// Nothing is kept of a push that is wrong in itself.
+absl::Status KeepInResiduals(const absl::Status& failure, Session& session,
+                             const std::vector<DenseIn>& gradients) {
+  if (absl::IsInvalidArgument(failure) || absl::IsOutOfRange(failure) ||
+      !session.writes.feedback.NoteFailure(gradients)) {
+    return failure;
+  }
+  return WithMessage(failure, absl::StrFormat("%s; what the job lacks of the dense gradients goes "
+                                              "with the next push",
+                                              failure.message()));
+}
+
 }  // namespace
 
 absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& turn,
@@ -140,6 +178,7 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
   PARAMD_RETURN_IF_ERROR(ResolveIfInDoubt(session));
   if (writes.result && !writes.result->rates().empty()) writes.reached_step = writes.result->step();
   writes.result.reset();
+  writes.feedback.BeginWrite(spec.header.push().loss_scale());
 
   const bool is_push = !spec.header.has_assign();
   const ElementType type = is_push ? session.push_type : ElementType::kFloat32;
@@ -155,10 +194,12 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
                                          spec.header.assign().delete_rows()));
   std::ranges::copy(spec.routed_rows, std::back_inserter(transfer.payload.sparse));
   PARAMD_ASSIGN_OR_RETURN(transfer.weights,
-                          WeightSink::Open(*layout, spec.out, spec.read, session.pull_type));
+                          WeightSink::Open(*layout, spec.out, spec.read, session));
   PARAMD_ASSIGN_OR_RETURN(transfer.rows,
                           RowSink::Open(*layout, spec.lookup, spec.read, session.pull_type));
   PARAMD_ASSIGN_OR_RETURN(auto header, session.NewRequest<v1::WriteHeader>());
+  if (is_push && session.compression)
+    PARAMD_RETURN_IF_ERROR(CompressGradients(session, transfer.payload));
   header.MergeFrom(spec.header);
   *header.mutable_id() = session.IdOf(++writes.sequence);
 
@@ -173,7 +214,8 @@ absl::StatusOr<v1::WriteResult> Write(Session& session, const TurnQueue::Turn& t
   writes.carries_gradient = !header.push().skip();
 
   const absl::Status status = WriteWithRetries(session, header, transfer);
-  if (!status.ok()) return ExplainFailure(status, session, type);
+  if (!status.ok())
+    return KeepInResiduals(ExplainFailure(status, session, type), session, inputs.dense());
   if (!spec.out.empty() && !spec.read.average) {
     session.tensors_step = writes.result->step();
     session.reads.NoteTensors(spec.out, writes.result->step(), writes.result->cursor().position());

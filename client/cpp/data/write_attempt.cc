@@ -80,7 +80,8 @@ absl::Status WriteAttempt::Start() {
   const bool confirms = header_.wait_for_memory() || (is_large && !is_direct);
   sends_header_alone_ = is_direct && bytes > kBytesWithHeader;
   // Receipts cost shard 0 less if they come with the commit, but then they take a round trip.
-  const bool saves_trip = links.size() > 1 && is_direct && links.front()->direct->is_far();
+  is_far_ = is_direct && links.front()->direct->is_far();
+  const bool saves_trip = links.size() > 1 && is_far_;
   const uint64_t attempt = saves_trip ? RandomAttempt() : 0;
   if (attempt != 0) commit_.set_receipts_to_come(static_cast<int>(links.size()) - 1);
 
@@ -99,7 +100,7 @@ absl::Status WriteAttempt::Start() {
     header.set_result_may_come_last(true);
     transfer_.payload.Declare(shard, header);
     if (stream.is_primary && transfer_.weights.NeedsShard(shard))
-      *header.mutable_pull() = transfer_.weights.selection();
+      *header.mutable_pull() = transfer_.weights.Selection(shard);
     if (stream.is_primary && transfer_.rows.NeedsShard(shard))
       *header.mutable_lookup() = transfer_.rows.Header(shard);
     calls_->Start(*link, "Write", stream.leads() ? latest : latest + kFollowerSlack,

@@ -35,6 +35,7 @@ class WriteAttempt {
 
   bool may_have_committed() const { return sent_commit() && !part_was_refused_; }
   bool waited_for_memory() const { return waited_for_memory_; }
+  bool is_far() const { return is_far_; }
   const std::optional<v1::WriteResult>& result() const { return result_; }
 
  private:
@@ -84,6 +85,7 @@ class WriteAttempt {
   bool sends_header_alone_ = false;
   v1::Commit commit_;
   bool part_was_refused_ = false;
+  bool is_far_ = false;
   bool is_waiting_ = false;
   bool waited_for_memory_ = false;
   std::optional<v1::WriteResult> result_;

@@ -27,7 +27,8 @@ v1::RenewLeaseRequest RenewalOf(const std::string& job, const v1::OpenJobRespons
 }  // namespace
 
 Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
-                 const JobOptions& options, const v1::OpenJobResponse& opened)
+                 const JobOptions& options, std::optional<CompressionOptions> compression,
+                 const v1::OpenJobResponse& opened)
     : cluster(std::move(cluster)),
       name(std::move(name)),
       worker_id(opened.worker_id()),
@@ -41,6 +42,7 @@ Session::Session(std::shared_ptr<const Cluster> cluster, std::string name,
       step_timeout(options.step_timeout),
       push_type(ToElementType(options.push_type)),
       pull_type(ToElementType(options.pull_type)),
+      compression(std::move(compression)),
       tensors_step(opened.step()),
       rows_step(opened.step()),
       reads(opened.step(), opened.cursor().position()),

@@ -11,6 +11,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/session/cluster.h"
+#include "client/cpp/session/error_feedback.h"
+#include "client/cpp/session/held_weights.h"
 #include "client/cpp/session/lease.h"
 #include "client/cpp/session/read_log.h"
 #include "client/cpp/session/turn_queue.h"
@@ -41,6 +43,7 @@ class Session {
     // So many of the next writes reserve their memory shard by shard.
     int writes_reserving_in_order = 1;
     LogThrottle faults;
+    ErrorFeedback feedback;
   };
 
   // Reports of metrics are numbered apart from writes. Only the holder of the turn counts.
@@ -50,7 +53,7 @@ class Session {
   };
 
   Session(std::shared_ptr<const Cluster> cluster, std::string name, const JobOptions& options,
-          const v1::OpenJobResponse& opened);
+          std::optional<CompressionOptions> compression, const v1::OpenJobResponse& opened);
   ~Session() { Close(); }
 
   // A request that names the job and carries the cursor. Fails once the session is closed.
@@ -105,6 +108,10 @@ class Session {
   const absl::Duration step_timeout;
   const ElementType push_type;
   const ElementType pull_type;
+  const std::optional<CompressionOptions> compression;
+  HeldWeights held;
+  // That a shard lacks it for compressed pulls.
+  std::atomic<bool> has_told_of_memory = false;
   WriteState writes;
   ReportState reports;
   // The steps of the last weights that it read.

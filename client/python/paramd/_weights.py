@@ -45,15 +45,18 @@ class Weights:
         *,
         out: Arrays | None = None,
         average: bool = False,
+        exact: bool = False,
     ) -> dict[str, NDArray[Any]]:
         """Reads the tensors in `names`, or fills those in `out`, or else reads all.
 
-        A buffer comes in its own type, or rounded if its array in `out` is float32.
+        A buffer comes in its own type, or rounded if its array in `out` is float32. With
+        `exact`, a worker that has compression gets the weights themselves.
         """
         if out is not None and names is not None:
             raise InvalidArgumentError("give `names` or `out`, not both")
+        options = bool(average), bool(exact)
         _, arrays = self._receive(
-            lambda into: self._read(lambda: self._source.pull(into, bool(average))), out, names
+            lambda into: self._read(lambda: self._source.pull(into, *options)), out, names
         )
         return dict(arrays)
 

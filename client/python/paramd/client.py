@@ -176,6 +176,7 @@ class Client:
         lease: Seconds = 10,
         push_dtype: WireType = "float32",
         pull_dtype: WireType = "float32",
+        compression: Typed | None = None,
     ) -> Job:
         """Creates a job or joins it, as a new worker. The name alone joins.
 
@@ -215,6 +216,8 @@ class Client:
             lease: Steps stop waiting for this worker when its process has been silent so long.
             push_dtype: How gradients travel. Servers keep float32.
             pull_dtype: How pulled tensors and rows travel. Buffers always travel exactly.
+            compression: "int8", "int4" or "topk", or a dict with that "type" and the keys of
+                docs/compression.md. This worker's trained tensors then travel so, both ways.
         """
         if isinstance(config, str | os.PathLike):
             config = _config.load_config(config)
@@ -249,6 +252,7 @@ class Client:
             [_arrays.rows(table, None, pair) for table, pair in _arrays.named("rows", rows)],
             bool(resize),
             from_weights.names if isinstance(from_weights, RenamedFiles) else {},
+            _config.to_json("compression", compression),
         )
         job = Job(core, name, self, pull_dtype)
         # A warning, so that it shows by default: the caller's initial values were not used.

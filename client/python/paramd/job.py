@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
@@ -55,6 +55,8 @@ class Job(Weights):
         self.created = core.created
         """Whether this opening created the job."""
         self.rank = core.rank
+        self.compression = None if core.compression == "none" else core.compression
+        """The type of this worker's."""
         self.bookmark = core.bookmark
         """That of this rank's last applied push, when the job was opened."""
         self.step_read: int | None = None
@@ -238,6 +240,25 @@ class Job(Weights):
         Ranks that call it between reading rows and editing them never read each other's edits.
         """
         self._core.await_peers(None)
+
+    def await_quorum(self, first_step: int = 0) -> int | None:
+        """In a job with "grace", waits up to 10 s until a step has its quorum without this rank.
+
+        Returns how many steps came before that one, which is at least `first_step`, or else None.
+        """
+        return self._core.await_quorum(integer("first_step", first_step))
+
+    def residuals(self, names: str | Iterable[str] | None = None) -> dict[str, Floats]:
+        """With compression, what the job has not had of this worker's gradients, by tensor."""
+        if names is None:
+            names = [name for name, tensor in self.describe().tensors.items() if not tensor.buffer]
+        arrays = self._allocate([names] if isinstance(names, str) else names)
+        self._core.read_residuals(_arrays.outputs(arrays))
+        return arrays
+
+    def load_residuals(self, residuals: Dense) -> None:
+        """Replaces those of the tensors that it names. They go with the next pushes."""
+        self._core.load_residuals(_arrays.inputs("residuals", residuals))
 
     def load_optimizer_state(self, state: OptimizerState, *, dry_run: bool = False) -> bool:
         """Sets the state of its tensors, the step and the schedules, then that of its tables.

@@ -98,6 +98,36 @@ TEST(StepsTest, APushFromWeightsThatAreTooOldIsLate) {
   EXPECT_EQ(cluster.step(), 2);
 }
 
+TEST(StepsTest, AQuorumWaitsOutItsGraceAndTellsTheOthers) {
+  constexpr char kMode[] = R"("mode": {"type": "sync", "workers": 3, "quorum": 2, "grace": 5})";
+  LeaderHarness cluster;
+  const std::array workers = {cluster.Open(kMode, 0), cluster.Open(kMode, 1),
+                              cluster.Open(kMode, 2)};
+  v1::AwaitQuorumRequest request;
+  request.set_job(LeaderHarness::kJob);
+  request.set_worker_id(workers[2]);
+  const auto told = cluster.Ask<request::AwaitQuorum>(request);
+  ASSERT_EQ(cluster.Push(workers[0], 1).status(), absl::OkStatus());
+  cluster.Advance(absl::Seconds(6));
+  EXPECT_FALSE(told.is_done());
+  ASSERT_EQ(cluster.Push(workers[1], 1).status(), absl::OkStatus());
+  EXPECT_EQ(told.status(), absl::OkStatus());
+
+  request.set_first_step(1);
+  const auto untold = cluster.Ask<request::AwaitQuorum>(request);
+  cluster.Advance(absl::Seconds(4));
+  EXPECT_EQ(cluster.step(), 0);
+  cluster.Advance(absl::Seconds(1));
+  EXPECT_EQ(cluster.step(), 1);
+  EXPECT_FALSE(untold.is_done());
+  cluster.Advance(absl::Seconds(5));
+  EXPECT_EQ(untold.status(), absl::OkStatus());
+
+  for (const uint64_t worker : workers)
+    ASSERT_EQ(cluster.Push(worker, 2).status(), absl::OkStatus());
+  EXPECT_EQ(cluster.step(), 2);
+}
+
 TEST(StepsTest, RanksWaitForTheirPeers) {
   LeaderHarness cluster;
   v1::AwaitPeersRequest first;

@@ -112,6 +112,9 @@ struct JobOptions {
   // Other names for tensors of `from_weights`. An empty one leaves its tensor out. Tensors that get
   // the same name must be equal.
   std::map<std::string, std::string> weight_names = {};
+  // How this worker's trained tensors travel both ways, in place of `push_type` and `pull_type`.
+  // JSON with the "type" "int8", "int4" or "topk", and the keys of docs/compression.md.
+  std::string compression = {};
 };
 
 // A tensor or table in safetensors files.

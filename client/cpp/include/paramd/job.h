@@ -72,6 +72,8 @@ class Job {
   // Whether this opening created the job.
   bool created() const;
   std::optional<int> rank() const;
+  // The type of this opening's compression, or "none".
+  std::string compression() const;
   // The step at which it was opened, and what the user should be told, such as a pattern that
   // matches nothing.
   int64_t opening_step() const;
@@ -128,6 +130,14 @@ class Job {
   // In a sync job, waits until the other ranks are in this call too, or have pushed. A rank that
   // reads rows, changes them and then calls this cannot have read a peer's edit that followed it.
   absl::Status AwaitPeers() const;
+  // In a job with "grace", waits up to 10 s until a step has its quorum without this rank. Returns
+  // how many steps came before that one, which is at least `first_step`.
+  absl::StatusOr<std::optional<int64_t>> AwaitQuorum(int64_t first_step = 0) const;
+
+  // With compression: what the job has not had of this worker's gradients, and gets with its next
+  // pushes. That includes all of a push that was late, or has failed other than as invalid.
+  absl::Status ReadResiduals(const std::vector<DenseOut>& out) const;
+  absl::Status LoadResiduals(const std::vector<DenseIn>& residuals) const;
 
   // These push and read in the background. A future waits for its call when it is destroyed.
   std::future<absl::StatusOr<WriteResult>> PushAsync(Gradient gradient) const;

@@ -115,6 +115,8 @@ struct WriteResult {
 struct ReadOptions {
   // Read the weight averages, of the tensors and tables that keep one.
   bool average = false;
+  // With compression: read the weights themselves, not a compressed change.
+  bool exact = false;
 };
 
 struct RateQuery {

@@ -4,6 +4,8 @@ model.compile(paramd.keras.Adan(1e-3, address="127.0.0.1:7070", job="run-1"), lo
 model.fit(x, y)
 """
 
+from typing import NoReturn
+
 try:
     import keras
 except ModuleNotFoundError as error:
@@ -37,6 +39,12 @@ from paramd.keras.rules import (
 )
 
 _hooks.install()
+
+
+def __getattr__(name: str) -> NoReturn:
+    hint = "; DiLoCo works only with PyTorch, as paramd.torch.DiLoCo" if name == "DiLoCo" else ""
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
+
 
 __all__ = [
     "QHM",

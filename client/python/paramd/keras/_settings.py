@@ -20,6 +20,7 @@ _SAVED_LAUNCH_KEYS = {
     *("address", "job", "schedule", "mode", "world_size", "seed", "durability", "checkpoints"),
     *("start_step", "timeout", "step_timeout", "lease", "push_dtype", "pull_dtype"),
 }
+_ONLY_IN_PYTORCH = ("compression", "inner_steps", "fragments", "overlap")
 _DEFAULT_RATE = 1e-3
 
 
@@ -51,6 +52,12 @@ class Settings:
     @classmethod
     def take_from(cls, options: dict[str, Any], learning_rate: Any) -> "Settings":
         """Leaves Keras's own arguments in `options`."""
+        for key in _ONLY_IN_PYTORCH:
+            if options.get(key) is not None:
+                raise InvalidArgumentError(
+                    f"{key} does not work with Keras; paramd.torch has compression and DiLoCo, "
+                    "and push_dtype and pull_dtype halve what Keras sends"
+                )
         launch, _ = split_options(options)
         for key in launch:
             del options[key]

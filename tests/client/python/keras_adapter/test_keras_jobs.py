@@ -155,3 +155,12 @@ def test_rounding_drops_no_first_gradient(tf, remote, dtype, pulled):
     optimizer = remote("SGD", 1.0, pull_dtype=pulled)
     optimizer.apply([np.ones(1)], [tf.Variable([0.1], dtype=dtype)])
     assert optimizer.job.step == 1
+
+
+def test_compression_and_diloco_are_refused_by_name(client, remote):
+    for key, value in {"compression": "int4", "fragments": 2, "inner_steps": 50}.items():
+        with pytest.raises(paramd.InvalidArgumentError, match=f"{key} does not work with Keras"):
+            remote("SGD", **{key: value})
+    with pytest.raises(AttributeError, match="DiLoCo works only with PyTorch"):
+        _ = paramd.keras.DiLoCo
+    assert client.list_jobs() == []
