@@ -1,4 +1,4 @@
-"""Fine-tunes a small language model with DiLoCo, and kills one of the workers midway.
+"""Fine-tunes a small language model with streaming DiLoCo, and kills one of the workers midway.
 
 The text is Python's language reference, as `help()` shows it, unless --text names a file.
 """
@@ -27,6 +27,9 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--inner-steps", type=int, default=10)
+    parser.add_argument("--fragments", type=int, default=2)
+    parser.add_argument("--overlap", type=int, default=1, help="inner steps while one travels")
+    parser.add_argument("--compression", default="int4", help="int8, int4, topk or none")
     parser.add_argument("--tokens", type=int, default=128, help="in each sequence")
     parser.add_argument("--only", default="", help="train the parameters with this in their names")
     flags = parser.parse_args()
@@ -48,16 +51,17 @@ def work(flags: argparse.Namespace, address: str, rank: int, sequences: Tensor) 
     model = load_model(flags).train()
     inner = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
     place = {"address": address, "job": JOB, "rank": rank, "world_size": flags.workers}
-    with paramd.torch.DiLoCo(model, inner, flags.inner_steps, lease=3, **place) as diloco:
-        while diloco.job.step < flags.rounds:
+    link = {key: vars(flags)[key] for key in ("fragments", "overlap", "compression")}
+    with paramd.torch.DiLoCo(model, inner, flags.inner_steps, lease=3, **link, **place) as diloco:
+        while (rounds := diloco.rounds) < flags.rounds:
             batch = sequences[torch.randint(len(sequences), (2,))]
             inner.zero_grad()
             model(batch, labels=batch).loss.backward()
+            diloco.count_tokens(batch.numel())
             inner.step()
-            if rank == 0 and diloco.local_steps == 0 and (result := diloco.last_result):
-                print(
-                    f"round {result.step}: {result.workers} of {flags.workers} workers", flush=True
-                )
+            if rank == 0 and diloco.rounds > rounds and (result := diloco.last_result):
+                present = f"{result.workers} of {flags.workers} workers"
+                print(f"round {diloco.rounds}: {present}", flush=True)
 
 
 @torch.no_grad()
@@ -85,7 +89,8 @@ def main() -> None:
             worker.start()
         print(f"held-out loss before: {loss_on(model, held_out):.3f}", flush=True)
         client = paramd.connect(cluster.address)
-        while JOB not in client.list_jobs() or client.describe_job(JOB).step < flags.rounds // 2:
+        midway = flags.rounds // 2 * flags.fragments
+        while JOB not in client.list_jobs() or client.describe_job(JOB).step < midway:
             if wait([worker.sentinel for worker in workers], timeout=0.05):
                 raise SystemExit("a worker ended too soon")
         workers[-1].kill()
@@ -94,7 +99,7 @@ def main() -> None:
             worker.join()
         observer = client.open_job(JOB, role="observer")
         paramd.torch.load_weights(model, observer)
-        print(f"held-out loss after {observer.step} rounds: {loss_on(model, held_out):.3f}")
+        print(f"held-out loss after {flags.rounds} rounds: {loss_on(model, held_out):.3f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Puts a distance between a worker and its shards."""
 
 import contextlib
+import math
 import queue
 import socket
 import threading
@@ -14,13 +15,16 @@ NEAREST_MS = 4
 
 
 class Relay:
-    """Holds back all that passes to or from a shard for `seconds`, at any bandwidth.
+    """Holds back all that passes to or from a shard for `seconds`, and to a rate each way.
 
     Unlike a delayed wire, it adds no waits for TCP's window.
     """
 
-    def __init__(self, shard, seconds):
-        self.seconds = seconds
+    def __init__(self, shard, seconds, bits_per_second=math.inf):
+        self.seconds, self._rate = seconds, bits_per_second
+        self.bytes = 0
+        self._lock = threading.Lock()
+        self._free_at = [0, 0]
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._start(self._accept, int(shard.rpartition(":")[2]))
@@ -39,15 +43,19 @@ class Relay:
     def _accept(self, port):
         while True:
             ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            for source, sink in (ends, ends[::-1]):
+            for direction, (source, sink) in enumerate([ends, ends[::-1]]):
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._start(self._receive, source, held := queue.SimpleQueue())
+                self._start(self._receive, direction, source, held := queue.SimpleQueue())
                 self._start(self._send, held, sink)
 
-    def _receive(self, source, held):
+    def _receive(self, direction, source, held):
         try:
             while data := source.recv(2**20):
-                held.put((time.monotonic() + self.seconds, data))
+                with self._lock:
+                    self.bytes += len(data)
+                    begins = max(self._free_at[direction], time.monotonic())
+                    self._free_at[direction] = ends = begins + 8 * len(data) / self._rate
+                held.put((ends + self.seconds, data))
         finally:
             held.put(None)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paramd._adapter.rules import lacks_initial_sum, rule_of, with_initial_sum
+from paramd._arrays import Floats
 from paramd.errors import Error, FailedPreconditionError, InvalidArgumentError
 from paramd.job import Job
 from paramd.state import OptimizerState, State
@@ -23,6 +24,10 @@ Entry: TypeAlias = dict[str, Any]
 
 # The job's float32 weights, of a parameter that holds fewer digits or has moved on.
 MASTER = "master_weights"
+# With compression: what the worker had of those, and what the job has not had of its gradients.
+_PULLED = "pulled_weights"
+_RESIDUAL = "residual"
+WORKER_KEYS = (MASTER, _PULLED, _RESIDUAL)
 _LARGEST_FLOAT32_COUNT = 2**24
 
 
@@ -50,7 +55,7 @@ def _entry(arrays: State) -> Entry:
 
 
 def _arrays(name: str, entry: Entry) -> State:
-    slots = {k: v for k, v in entry.items() if k not in ("step", MASTER) and v is not None}
+    slots = {k: v for k, v in entry.items() if k not in ("step", *WORKER_KEYS) and v is not None}
     if not slots and "step" not in entry:
         return {}
     if odd := [key for key, value in slots.items() if not isinstance(value, Tensor)]:
@@ -74,6 +79,7 @@ class JobState:
         self._replica = replica
         self._last_saved: tuple[int, str] | None = None
         self._saved_at_close: Saved | Error | None = None
+        self._residuals_at_close: dict[str, Floats] = {}
         # Loaded, but kept from the job until the weights that go with it are in the model.
         self._pending: Saved | None = None
         self._awaits_step = self._restores_rows = False
@@ -89,7 +95,10 @@ class JobState:
     def read_dense(self) -> dict[str, Entry]:
         if (held := self._held()) is not None:
             entries = {name: held.entries[name] for name in self._replica.dense}
-            return {n: {k: v for k, v in e.items() if k != MASTER} for n, e in entries.items()}
+            return {
+                name: {key: value for key, value in entry.items() if key not in WORKER_KEYS}
+                for name, entry in entries.items()
+            }
         if not self._replica.dense:
             return {}
         with self._reading() as job:
@@ -106,6 +115,11 @@ class JobState:
         masters = replica.dense if with_weights else replica.parameters.rounded()
         for name, values in replica.parameters.exact_values(masters).items():
             dense[name][MASTER] = torch.tensor(values)
+        if replica.worker.job.compression:
+            for name, values in replica.parameters.read_values(replica.dense).items():
+                dense[name][_PULLED] = torch.tensor(values)
+            for name, values in self._residuals().items():
+                dense[name][_RESIDUAL] = torch.from_numpy(values)
         saved = Saved(dense | tables, state.step, state.schedules, replica.digest())
         self._last_saved = replica.pushes, digest(vars(saved))
         return saved
@@ -113,6 +127,9 @@ class JobState:
     def save_before_closing(self, *, with_weights: bool = False) -> None:
         """Before a local server ends with its optimizer, whose state can still be asked for."""
         worker = self._replica.worker
+        if worker.job.compression:
+            with contextlib.suppress(Error):
+                self._residuals_at_close = self._residuals()
         if worker.own_server is not None and worker.world_size == 1:
             try:
                 self._saved_at_close = self.save(with_weights=with_weights)
@@ -133,9 +150,12 @@ class JobState:
 
     def check(self, saved: Saved) -> None:
         dense, tables = self._split(saved)
-        for name, weights in self._masters(saved).items():
-            if weights.shape != self._replica.dense[name].shape:
-                raise InvalidArgumentError(f"the state of {name!r} is that of another shape")
+        for key in WORKER_KEYS:
+            for name, values in self._arrays_under(key, saved).items():
+                if values.shape != self._replica.dense[name].shape:
+                    raise InvalidArgumentError(f"the state of {name!r} is that of another shape")
+                if key == _RESIDUAL and not np.isfinite(values).all():
+                    raise InvalidArgumentError(f"the residual of {name!r} is not finite")
         self._replica.worker.job.load_optimizer_state(dense, dry_run=True)
         self._replica.tables.check_state(tables)
 
@@ -148,7 +168,12 @@ class JobState:
         dense, tables = self._split(saved)
         self._replica.worker.job.load_optimizer_state(dense)
         self._replica.tables.load_state(tables)
-        self._replica.parameters.send(self._masters(saved), are_exact=True)
+        self._replica.parameters.send(self._arrays_under(MASTER, saved), are_exact=True)
+        self._replica.parameters.expect(self._arrays_under(_PULLED, saved))
+        if (job := self._replica.worker.job).compression:
+            dense_names = self._replica.dense if saved.step is not None else {}
+            zeros = {name: np.zeros(p.shape, np.float32) for name, p in dense_names.items()}
+            job.load_residuals(zeros | self._arrays_under(_RESIDUAL, saved))
 
     def load(self, saved: Saved, *, awaits_step: bool) -> None:
         """Also sees to the weights that go with it. Call `check` first."""
@@ -191,6 +216,12 @@ class JobState:
     def drop_pending(self) -> None:
         self._keep(None)
 
+    def _residuals(self) -> dict[str, Floats]:
+        replica = self._replica
+        if replica.is_closed:
+            return {name: values.copy() for name, values in self._residuals_at_close.items()}
+        return replica.worker.job.residuals(replica.dense)
+
     def _keep(self, saved: Saved | None) -> None:
         self._pending = saved
         self._replica.worker.job.loaded_step = None if saved is None else saved.step
@@ -208,12 +239,10 @@ class JobState:
         self.keys = {name: list(entry) for name, entry in entries.items()}
         return entries
 
-    def _masters(self, saved: Saved) -> dict[str, NDArray[Any]]:
+    def _arrays_under(self, key: str, saved: Saved) -> dict[str, NDArray[Any]]:
         entries = saved.entries
         return {
-            n: to_array(entries[n][MASTER])
-            for n in self._replica.dense
-            if MASTER in entries.get(n, ())
+            n: to_array(entries[n][key]) for n in self._replica.dense if key in entries.get(n, ())
         }
 
     def _split(self, saved: Saved) -> tuple[OptimizerState, dict[str, Entry]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paramd.errors import FailedPreconditionError
 from paramd.torch._digest import digest
-from paramd.torch._job_state import MASTER, Entry, JobState, Saved
+from paramd.torch._job_state import WORKER_KEYS, Entry, JobState, Saved
 
 
 class _View(MutableMapping[str, Any]):
@@ -105,7 +105,9 @@ class LiveState:
         """The job's part of an entry, and the rest."""
         if name not in self._dense or not entry:
             return dict(entry), {}
-        extras = {k: v for k, v in entry.items() if k != MASTER and not self.is_job_key(name, k)}
+        extras = {
+            k: v for k, v in entry.items() if k not in WORKER_KEYS and not self.is_job_key(name, k)
+        }
         return {key: value for key, value in entry.items() if key not in extras}, extras
 
     def extras(self, state: Mapping[Tensor, Any]) -> dict[str, Entry]:

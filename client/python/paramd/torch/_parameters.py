@@ -20,7 +20,11 @@ class Parameters:
     def __init__(self, tensors: Mapping[str, Tensor], worker: Worker) -> None:
         self._watches = {name: Watch(tensor) for name, tensor in tensors.items()}
         self._worker = worker
-        self._wire_type: torch.dtype = getattr(torch, worker.job._pull_dtype)
+        self._is_compressed = worker.job.compression is not None
+        self._wire_type: torch.dtype = getattr(
+            torch, "float32" if self._is_compressed else worker.job._pull_dtype
+        )
+        self._is_lossy = self._is_compressed or self._wire_type != torch.float32
         self.step = 0
         """The job's, when they were last read."""
 
@@ -52,11 +56,21 @@ class Parameters:
         for name, merged in edited.items():
             self._watches[name].tensor.detach().copy_(torch.from_numpy(merged))
 
+    def expect(self, values: Mapping[str, Floats]) -> None:
+        """Notes that the job has given these, and leaves the parameters as they are."""
+        for name, array in values.items():
+            self._watches[name].expect(array)
+
+    def show(self, names: Iterable[str]) -> None:
+        """Puts the job's values, as last read, into the parameters."""
+        with self.receiving(names):
+            pass
+
     def pull(self) -> None:
         # Before the read, so that a step in between makes an edit careful rather than wrong.
         step = self._worker.job.applied_step()
         with self.receiving(self._watches) as out:
-            self._worker.job.pull(out=out)
+            self._worker.job.pull(out=out, exact=True)
         self.step = step
 
     def edits(self, names: Iterable[str] | None = None) -> dict[str, Floats]:
@@ -88,13 +102,18 @@ class Parameters:
         for name, values in edits.items():
             self._watches[name].expect(self._as_pulled(values) if are_exact else values)
 
+    def read_values(self, names: Iterable[str]) -> dict[str, Floats]:
+        return {name: self._watches[name].values for name in names}
+
     def exact_values(self, names: Iterable[str]) -> dict[str, Floats]:
-        """The job's as last read, with the digits that `pull_dtype` left out."""
-        values = {name: self._watches[name].values for name in names}
-        if self._wire_type == torch.float32 or not values:
+        """The job's as last read, with what `pull_dtype` or compression left out."""
+        values = self.read_values(names)
+        if not self._is_lossy or not values:
             return values
         with self._worker.observer() as observer:
             exact = observer.pull(values)
+        if self._is_compressed:
+            return exact if observer.step_read == self.step else values
         return {
             name: np.where(self._as_pulled(exact[name]) == read, exact[name], read)
             for name, read in values.items()
@@ -102,8 +121,9 @@ class Parameters:
 
     def rounded(self) -> list[str]:
         """The names of those that hold fewer digits than the job does."""
-        is_narrow = self._wire_type != torch.float32
-        return [n for n, w in self._watches.items() if is_narrow or w.tensor.element_size() < 4]
+        return [
+            n for n, w in self._watches.items() if self._is_lossy or w.tensor.element_size() < 4
+        ]
 
     def as_read(self, name: str) -> Tensor:
         """As the parameter had it, before the program or a local optimizer changed it."""

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from paramd._adapter import weight_files
+from paramd._adapter.background import Background
 from paramd._adapter.launch import open_worker
 from paramd._adapter.training import Training
 from paramd._adapter.worker import Reply
@@ -45,6 +46,8 @@ class Replica(Training):
         self.model = model
         self.pipeline: Window | None = None
         """While a loop goes through one, that makes the pushes."""
+        self.background = Background()
+        """For pushes that the job's other calls need not wait for."""
         self._buffers = Buffers(model)
         self._staging = Staging()
         self._own_weights: OwnWeights | None = None
@@ -198,10 +201,10 @@ class Replica(Training):
     ) -> Reply:
         """Pulls the new weights too, so send edits first. Without any gradient it skips."""
         self.flush()
-        send = self._sender(dense, sparse, options, lookup or {})
+        send = self.sender(dense, sparse, options, lookup or {})
         with self.parameters.receiving(self._live(dense)) as out:
             result, rows = send(out)
-        self._note(result)
+        self.note(result)
         self.tables.after_push(sparse)
         return result, rows
 
@@ -217,13 +220,13 @@ class Replica(Training):
         """The same in the background. `finish_pushes` brings the weights in, and calls `note`."""
 
         def note_all(result: PushResult) -> None:
-            self._note(result)
+            self.note(result)
             note(result)
 
         # The program may zero its gradients in place, or add to them.
         dense = {name: gradient.copy() for name, gradient in dense.items()}
         sparse = {name: (ids.copy(), rows.copy()) for name, (ids, rows) in sparse.items()}
-        send = self._sender(dense, sparse, options, lookup)
+        send = self.sender(dense, sparse, options, lookup)
         shapes = {name: tuple(self.dense[name].shape) for name in self._live(dense)}
         reply = self._delayed.start(batch, send, shapes, note_all)
         self.tables.after_push(sparse)
@@ -240,7 +243,11 @@ class Replica(Training):
 
     def flush_quietly(self) -> None:
         """A later call raises the errors. It does not wait for a server that is gone."""
-        if not self._delayed or self.worker.is_forked or self.is_closed:
+        if self.worker.is_forked or self.is_closed:
+            return
+        if not self.background.is_idle() and self.worker.is_reachable():
+            self.background.wait()
+        if not self._delayed:
             return
         if self.worker.job.background.is_idle() or self.worker.is_reachable():
             self.tables.source.forget()
@@ -274,7 +281,7 @@ class Replica(Training):
     def _live(self, gradients: Mapping[str, Floats]) -> list[str]:
         return [name for name, p in self.dense.items() if p.requires_grad or name in gradients]
 
-    def _sender(
+    def sender(
         self,
         dense: Mapping[str, Floats],
         sparse: Mapping[str, tuple[Ids, Floats]],
@@ -293,7 +300,7 @@ class Replica(Training):
 
         return send
 
-    def _note(self, result: PushResult) -> None:
+    def note(self, result: PushResult) -> None:
         self.worker.note(result)
         self.parameters.step = result.step
         self._history.count(result)

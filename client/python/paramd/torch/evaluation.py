@@ -78,7 +78,7 @@ def load_weights(
         message = f"the job lacks {len(missing)} of the model's buffers, such as {missing[0]!r}"
         warnings.warn(message, ConfigWarning, stacklevel=2)
     with Staging().writing({name: p for name, p in parameters.items() if name in stored}) as out:
-        source.pull(out=out, average=average)
+        source.pull(out=out, average=average, exact=True)
     buffers.pull(source, among=stored)
 
     rows = RowSource(source, average=average)

@@ -63,7 +63,7 @@ def test_diloco_learns_although_a_worker_is_killed():
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
     except OSError as error:
         pytest.skip(f"the model is out of reach: {error}")
-    tiny = ["--rounds=4", "--inner-steps=3", "--tokens=24", "--only=h.5."]
+    tiny = ["--rounds=4", "--inner-steps=4", "--tokens=24", "--only=h.5."]
     output = run(ROOT / "examples/diloco/train.py", *tiny)
     before, after = map(float, re.findall(r"held-out loss .*: (\S+)", output))
     assert "round 1: 2 of 2" in output
