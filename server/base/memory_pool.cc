@@ -14,8 +14,8 @@ constexpr size_t kMaxIdleBuffers = 64;
 constexpr int64_t kProcessBytes = int64_t{128} << 20;
 // Copies take at most this fraction of the limit.
 constexpr int64_t kCopyShare = 4;
-// And those of compressed pulls this.
-constexpr int64_t kPulledShare = 2;
+// And the cache this.
+constexpr int64_t kCacheShare = 2;
 // Rows that can go to disk leave this fraction to writes side by side, and to copies.
 constexpr int64_t kSlackShare = 8;
 // The index leaves this fraction of the host's limit to staging, so that rows can still be written.
@@ -33,6 +33,9 @@ int64_t SizeClass(int64_t bytes) {
 }
 
 int64_t SizeOf(const kernels::Memory& memory) { return static_cast<int64_t>(memory.bytes()); }
+int64_t SizeOf(const std::vector<float>& values) {
+  return std::ssize(values) * int64_t{sizeof(float)};
+}
 
 }  // namespace
 
@@ -82,14 +85,42 @@ std::optional<MemoryPool::Reservation> MemoryPool::TryCopy(int64_t bytes) {
   return Reservation(this, copied_, bytes);
 }
 
-std::optional<MemoryPool::Reservation> MemoryPool::TryKeepPulled(int64_t bytes) {
-  const absl::MutexLock lock(&mu_);
-  if (pulled_ + bytes > std::min(limit_bytes_, host_limit_bytes_) / kPulledShare ||
-      !CheckHost(bytes, host_limit_bytes_ / kPulledShare, "").ok() ||
-      UsedOrClaimed() + bytes > comfort_bytes_ || !MakeRoom(bytes, Used(), "").ok()) {
-    return std::nullopt;
+std::shared_ptr<const MemoryPool::Cached> MemoryPool::TryCache(std::vector<float> values) {
+  const int64_t bytes = SizeOf(values);
+  const auto kept = std::make_shared<const std::vector<float>>(std::move(values));
+  uint64_t number = 0;
+  {
+    const absl::MutexLock lock(&mu_);
+    if (cached_ + bytes > limit_bytes_ / kCacheShare ||
+        on_host_ + bytes > host_limit_bytes_ / kCacheShare ||
+        UsedOrClaimed() + bytes > comfort_bytes_ || !MakeRoom(bytes, Used(), "").ok()) {
+      return nullptr;
+    }
+    cache_[number = ++last_cached_] = kept;
+    cached_ += bytes;
+    on_host_ += bytes;
   }
-  return Reservation(this, pulled_, bytes, bytes);
+  return {new Cached(kept), [this, number](const Cached* cached) {
+            delete cached;
+            {
+              const absl::MutexLock lock(&mu_);
+              Uncache(number);
+            }
+            freed_.NotifyAll();
+          }};
+}
+
+void MemoryPool::Uncache(uint64_t number) {
+  const auto entry = cache_.extract(number);
+  if (entry.empty()) return;
+  cached_ -= SizeOf(*entry.mapped());
+  on_host_ -= SizeOf(*entry.mapped());
+}
+
+int64_t MemoryPool::FreeCached(int64_t bytes) {
+  const int64_t before = cached_;
+  while (bytes <= before && before - cached_ < bytes) Uncache(cache_.begin()->first);
+  return before - cached_;
 }
 
 absl::StatusOr<kernels::Memory> MemoryPool::Allocate(size_t bytes, const std::string& purpose) {
@@ -182,12 +213,12 @@ int64_t MemoryPool::used_bytes() const {
 
 int64_t MemoryPool::slack_bytes() const {
   const absl::MutexLock lock(&mu_);
-  return comfort_bytes_ - lasting_ - claimed_ - copied_ - pulled_;
+  return comfort_bytes_ - lasting_ - claimed_ - copied_ - cached_;
 }
 
 int64_t MemoryPool::RowShare(int64_t row_bytes) const {
   const absl::MutexLock lock(&mu_);
-  const int64_t others = lasting_ + claimed_ + pulled_ - row_bytes;
+  const int64_t others = lasting_ + claimed_ + cached_ - row_bytes;
   // Beside a large dense model they still get half of what is left.
   return std::max(comfort_bytes_ - comfort_bytes_ / kSlackShare - others,
                   (limit_bytes_ - others) / 2);
@@ -205,6 +236,8 @@ bool MemoryPool::CopiesAreInTheWay(int64_t bytes) const {
 }
 
 absl::Status MemoryPool::MakeRoom(int64_t bytes, int64_t taken, const std::string& purpose) {
+  if (bytes > 0 && bytes > limit_bytes_ - taken)
+    taken -= FreeCached(bytes - (limit_bytes_ - taken));
   if (bytes > 0 && bytes > limit_bytes_ - taken) {
     return Exhausted("%s needs %s more memory, but %s of the limit of %s is in use", purpose,
                      FormatBytes(bytes), FormatBytes(taken), FormatBytes(limit_bytes_));
@@ -213,8 +246,9 @@ absl::Status MemoryPool::MakeRoom(int64_t bytes, int64_t taken, const std::strin
   return absl::OkStatus();
 }
 
-absl::Status MemoryPool::CheckHost(int64_t bytes, int64_t most, const std::string& purpose) const {
-  if (bytes <= 0 || bytes <= most - on_host_) return absl::OkStatus();
+absl::Status MemoryPool::CheckHost(int64_t bytes, int64_t most, const std::string& purpose) {
+  if (bytes <= 0 || bytes <= most - on_host_ || FreeCached(bytes - (most - on_host_)) > 0)
+    return absl::OkStatus();
   return Exhausted(
       "%s needs %s more host memory for the ids of rows, but %s is in use, and they may take %s of "
       "the machine's or cgroup's memory",

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
@@ -66,6 +68,8 @@ class MemoryPool {
     int64_t host_bytes_ = 0;
   };
 
+  using Cached = std::weak_ptr<const std::vector<float>>;
+
   static constexpr int64_t kNoHostLimit = std::numeric_limits<int64_t>::max();
 
   // `host_limit_bytes` is for a back end with memory of its own. It bounds the part of the limit
@@ -86,8 +90,9 @@ class MemoryPool {
                                     bool frees_more = false);
   // For a snapshot's copies, which get only what nothing else needs.
   std::optional<Reservation> TryCopy(int64_t bytes);
-  // For what compressed pulls have given their readers, which likewise has only a share.
-  std::optional<Reservation> TryKeepPulled(int64_t bytes);
+  // Keeps the values while the answer lives, or until their memory is needed for anything else.
+  // Null if the cache has its share of the limit, or nothing is free.
+  std::shared_ptr<const Cached> TryCache(std::vector<float> values);
   // A buffer of at least `bytes`, with any content. It goes back to the pool with its last owner.
   absl::StatusOr<std::shared_ptr<const kernels::Memory>> Borrow(int64_t bytes,
                                                                 const std::string& purpose);
@@ -119,16 +124,19 @@ class MemoryPool {
 
  private:
   int64_t Used() const ABSL_SHARED_LOCKS_REQUIRED(mu_) {
-    return lasting_ + staged_ + copied_ + pulled_;
+    return lasting_ + staged_ + copied_ + cached_;
   }
   int64_t UsedOrClaimed() const ABSL_SHARED_LOCKS_REQUIRED(mu_) {
-    return lasting_ + std::max(staged_, claimed_) + copied_ + pulled_;
+    return lasting_ + std::max(staged_, claimed_) + copied_ + cached_;
   }
   // Frees idle buffers as needed. Counts nothing.
   absl::Status MakeRoom(int64_t bytes, int64_t taken, const std::string& purpose)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status CheckHost(int64_t bytes, int64_t most, const std::string& purpose) const
-      ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  absl::Status CheckHost(int64_t bytes, int64_t most, const std::string& purpose)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // The oldest first. Frees nothing unless it can free so much. Returns what it has freed.
+  int64_t FreeCached(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Uncache(uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void FreeOldestIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void GiveBack(kernels::Memory memory);
   void Release(int64_t& account, int64_t bytes, int64_t host_bytes);
@@ -146,11 +154,13 @@ class MemoryPool {
   int64_t claimed_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t staged_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t copied_ ABSL_GUARDED_BY(mu_) = 0;
-  int64_t pulled_ ABSL_GUARDED_BY(mu_) = 0;
+  int64_t cached_ ABSL_GUARDED_BY(mu_) = 0;
   // Without the copies, which have a share of their own.
   int64_t on_host_ ABSL_GUARDED_BY(mu_) = 0;
   int64_t idle_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   std::deque<kernels::Memory> idle_ ABSL_GUARDED_BY(mu_);
+  std::map<uint64_t, std::shared_ptr<const std::vector<float>>> cache_ ABSL_GUARDED_BY(mu_);
+  uint64_t last_cached_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
 }  // namespace paramd::server

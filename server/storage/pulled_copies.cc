@@ -46,12 +46,12 @@ std::shared_ptr<const PulledCopies::Copy> PulledCopies::Share(std::vector<float>
   const uint64_t version = std::max(QuickChecksum({&bytes, 1}, 0), kSkippedVersion + 1);
   for (const Reader& reader : readers_) {
     for (const auto* copy : {&reader.newest, &reader.earlier}) {
-      if (*copy != nullptr && (*copy)->version == version) return *copy;
+      if (*copy != nullptr && (*copy)->version == version && !(*copy)->values->expired())
+        return *copy;
     }
   }
-  std::optional<MemoryPool::Reservation> reservation = memory.TryKeepPulled(std::ssize(bytes));
-  if (!reservation) return nullptr;
-  return std::make_shared<Copy>(Copy{version, std::move(values), *std::move(reservation)});
+  Copy copy{version, memory.TryCache(std::move(values))};
+  return copy.values == nullptr ? nullptr : std::make_shared<Copy>(std::move(copy));
 }
 
 PulledCopies::Answer PulledCopies::Pull(const Request& request, std::span<const float> weights,
@@ -66,8 +66,8 @@ PulledCopies::Answer PulledCopies::Pull(const Request& request, std::span<const 
 
   Answer answer;
   std::vector<float> values;
-  if (reader.earlier != nullptr) {
-    values = reader.earlier->values;
+  if (const auto held = reader.earlier != nullptr ? reader.earlier->values->lock() : nullptr) {
+    values = *held;
     answer.change = MoveTowards(weights, request.pull.codec(), values);
   }
   if (answer.change.empty()) values.assign(weights.begin(), weights.end());

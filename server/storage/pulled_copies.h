@@ -38,8 +38,7 @@ class PulledCopies {
  private:
   struct Copy {
     uint64_t version;
-    std::vector<float> values;
-    MemoryPool::Reservation reservation;
+    std::shared_ptr<const MemoryPool::Cached> values;
   };
 
   struct Reader {

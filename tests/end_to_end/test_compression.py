@@ -13,6 +13,7 @@ from support.common import (
     eventually,
     memory_used,
     normal,
+    program_in,
     together,
 )
 from support.proxy import Proxy
@@ -137,7 +138,7 @@ def test_sync_workers_see_the_same_weights_and_share_the_shards_copies(stored):
         results = together(*(lambda j=job, g=g: j.push_pull(g) for job, g in pushes))
     for result in results:
         assert_same_bits(result.weights["w"], results[0].weights["w"])
-    assert memory_used(client) - before == 2 * 4 * (SPANNING + 1)
+    eventually(lambda: memory_used(client) - before == 2 * 4 * (SPANNING + 1))
     client.delete_job("j")
     eventually(lambda: memory_used(client) == empty)
 
@@ -150,6 +151,18 @@ def test_a_shard_without_memory_for_copies_sends_exact_weights(stored, caplog):
         pulled = job.push_pull({"w": normal(np.random.default_rng(seed), 2**21)}).weights
     assert_same_bits(pulled["w"], exact(client, job)["w"])
     assert caplog.text.count("pulls are not compressed") == 1
+
+
+def test_the_copies_of_readers_give_way_to_a_new_job(stored):
+    _, client = stored(1, flags=["--memory-limit=64MiB"])
+    rng = np.random.default_rng(0)
+    writer = client.open_job("j", optimizer=SGD, dense={"w": np.zeros(2**19)})
+    readers = [client.open_job("j", compression="int4") for _ in range(12)]
+    for reader in readers:
+        reader.push_pull({"w": normal(rng, 2**19)})
+    assert memory_used(client) > 24 << 20
+    client.open_job("large", optimizer=SGD, dense={"w": np.zeros(6 << 20)})
+    assert_same_bits(readers[0].pull()["w"], writer.pull()["w"])
 
 
 def test_a_late_push_goes_into_the_residual(client, new_job):
@@ -250,3 +263,8 @@ def test_a_stock_client_can_compress_and_a_malformed_push_is_refused_whole(clust
             stub.Pull(job="j", selection={"compressed": pull})
     push(good)
     assert job.pull()["a"].tolist() == job.pull()["b"].tolist() == [0, -1, 0, 0, 0, 0, 2, 0]
+
+
+def test_the_program_in_the_manual_converges(capsys):
+    exec(program_in("docs/compression.md"), {})
+    assert capsys.readouterr().out == "True\n"

@@ -43,6 +43,15 @@ def test_a_broken_connection_changes_no_bit_and_no_committed_push_is_sent_again(
         assert_same_bits(job.residuals()["w"], calm.residuals()["w"])
 
 
+def test_a_push_that_is_always_cut_ends_with_its_timeout(clusters, clients):
+    clients[1].open_job("j", **JOB)
+    with Proxy(clusters[1].address) as proxy:
+        job = paramd.connect(proxy.address, timeout=3).open_job("j", compression="topk")
+        proxy.longest_request = 4096
+        with pytest.raises((paramd.UnavailableError, paramd.DeadlineExceededError)):
+            job.push(gradient(0))
+
+
 def test_a_pull_that_is_cut_goes_on_after_the_blocks_that_have_come(clusters, clients):
     writer = clients[1].open_job("j", **JOB)
     writer.push(gradient(0))

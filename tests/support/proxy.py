@@ -18,17 +18,19 @@ class Proxy:
         self.swallow_requests = False
         self.sent = self.received = 0
         """Bytes from its clients, and for them."""
-        self.cut_after_receiving = None
+        self.cut_after_receiving = self.longest_request = None
         self._counting = threading.Lock()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
         """Breaks the present connections. New ones pass everything."""
-        broken, self._sockets = self._sockets, []
-        for one in broken:
-            with contextlib.suppress(OSError):
-                one.shutdown(socket.SHUT_RDWR)
-        self.swallow_replies = self.swallow_requests = False
+        # The lock keeps the first bytes of a new one from being swallowed.
+        with self._counting:
+            broken, self._sockets = self._sockets, []
+            for one in broken:
+                with contextlib.suppress(OSError):
+                    one.shutdown(socket.SHUT_RDWR)
+            self.swallow_replies = self.swallow_requests = False
 
     def __enter__(self):
         return self
@@ -67,11 +69,14 @@ class Proxy:
             return False
 
     def _relay(self, source, sink, switch):
+        is_request = switch == "swallow_requests"
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if self._only_grpc and data.startswith(b"paramd"):
                     break
                 time.sleep(self.delay)
+                if self.longest_request and len(data) > self.longest_request and is_request:
+                    break
                 if not self._count(len(data), switch):
                     break
                 if not getattr(self, switch):

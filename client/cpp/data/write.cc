@@ -102,7 +102,8 @@ absl::Status WriteWithRetries(Session& session, v1::WriteHeader& header, Transfe
   const auto attempt_once = [&] {
     if (asks_first && writes.in_doubt) {
       PARAMD_RETURN_IF_ERROR(ResolveIfInDoubt(session));
-      deadline = cluster.Deadline();
+      // That may have waited for other workers.
+      if (writes.result) deadline = cluster.Deadline();
       // Otherwise that number can no longer commit.
       if (!writes.result) *header.mutable_id() = session.IdOf(++writes.sequence);
     }

@@ -35,7 +35,7 @@ absl::Status CheckGradient(const DenseIn& gradient, float limit) {
 
 void ErrorFeedback::BeginWrite(double loss_scale) {
   pushed_.clear();
-  has_result_ = false;
+  has_result_ = has_failed_ = false;
   // The shards refuse any other.
   const bool is_valid = loss_scale >= kMinPushFactor && loss_scale <= kMaxPushFactor;
   loss_scale_ = is_valid ? static_cast<float>(loss_scale) : 1;
@@ -86,7 +86,8 @@ void ErrorFeedback::NoteResult(const v1::WriteResult& result) {
   std::vector<float> sent;
   for (const auto& [name, pushed] : pushed_) {
     Tensor& tensor = tensors_[name];
-    tensor.failed = 0;
+    // If the caller was told only of a failure, it may yet retry a push that came late.
+    if (!result.late() || !has_failed_) tensor.failed = 0;
     if (result.late()) continue;
     auto first = tensor.residual.begin();
     for (const std::string& block : pushed.blocks) {
@@ -100,6 +101,7 @@ void ErrorFeedback::NoteResult(const v1::WriteResult& result) {
 
 bool ErrorFeedback::NoteFailure(std::span<const DenseIn> gradients) {
   if (pushed_.empty() || has_result_) return false;
+  has_failed_ = true;
   KeepSums();
   for (const DenseIn& gradient : gradients)
     tensors_[gradient.name].failed = HashOf(gradient.values);

@@ -54,6 +54,7 @@ class ErrorFeedback {
   std::map<std::string, Pushed> pushed_;
   float loss_scale_ = 1;
   bool has_result_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace paramd::client

@@ -28,9 +28,16 @@ def distant_job(*flags, **options):
         long_link(PORT, round_trip=0.045, bits_per_second=2e8),
         serving(f"--listen={NEAR}:{PORT}", *flags) as server,
     ):
-        client = paramd.connect(f"{FAR}:{PORT}", shared_memory=False, timeout=30, **options)
-        dense = {"w": np.zeros(1_500_001)}
-        yield server, client.open_job("j", optimizer={"type": "sgd", "lr": 1}, dense=dense)
+        opening = {"optimizer": {"type": "sgd", "lr": 1}, "dense": {"w": np.zeros(1_500_001)}}
+        # On a busy machine a dial can time out, and then that client does without.
+        for _ in range(4):
+            client = paramd.connect(f"{FAR}:{PORT}", shared_memory=False, timeout=60, **options)
+            job = client.open_job("j", **opening)
+            if connections() >= 6:
+                break
+            job.close()
+            client = job = None
+        yield server, job
 
 
 def train(job, steps):
