@@ -113,7 +113,7 @@ class JobState:
             state, tables = replica.tables.optimizer_state(list(replica.dense), job)
             dense = self._dense_entries(state, job)
         masters = replica.dense if with_weights else replica.parameters.rounded()
-        for name, values in replica.parameters.exact_values(masters).items():
+        for name, values in replica.parameters.exact_values(masters, may_be_newer=True).items():
             dense[name][MASTER] = torch.tensor(values)
         if replica.worker.job.compression:
             for name, values in replica.parameters.read_values(replica.dense).items():

@@ -105,15 +105,20 @@ class Parameters:
     def read_values(self, names: Iterable[str]) -> dict[str, Floats]:
         return {name: self._watches[name].values for name in names}
 
-    def exact_values(self, names: Iterable[str]) -> dict[str, Floats]:
-        """The job's as last read, with what `pull_dtype` or compression left out."""
+    def exact_values(
+        self, names: Iterable[str], *, may_be_newer: bool = False
+    ) -> dict[str, Floats]:
+        """The job's as last read, with what `pull_dtype` or compression left out.
+
+        With compression they can be told only while the job is at that step, or if newer ones do.
+        """
         values = self.read_values(names)
         if not self._is_lossy or not values:
             return values
         with self._worker.observer() as observer:
             exact = observer.pull(values)
         if self._is_compressed:
-            return exact if observer.step_read == self.step else values
+            return exact if may_be_newer or observer.step_read == self.step else values
         return {
             name: np.where(self._as_pulled(exact[name]) == read, exact[name], read)
             for name, read in values.items()

@@ -126,9 +126,7 @@ class DiLoCo:
         mode = job.describe().config["mode"]
         self._leaves_some_behind = bool(mode.get("quorum") or mode.get("round_timeout"))
         self._quorum = QuorumWatch(job._core) if mode.get("grace") else None
-        self._schedule = Schedule(
-            inner_steps, fragments, is_sync=replica.worker.is_sync, step=replica.parameters.step
-        )
+        self._schedule = Schedule(inner_steps, fragments, mode, replica.parameters.step)
         self._exchange = Exchange(replica, self._schedule, self.fragments)
         self._inner = inner
         self._group_sizes = [len(group["params"]) for group in inner.param_groups]
@@ -248,6 +246,7 @@ class DiLoCo:
     def _begin_round(self) -> None:
         self._schedule.restart(self._replica.parameters.step)
         self._exchange.unmerged = []
+        self._exchange.drop_residuals(self._replica.dense)
         self._note_moving()
         self._loads.forget()
 
@@ -264,6 +263,7 @@ class DiLoCo:
         if loaded := self._loads.changed():
             self._exchange.settle()
             self._exchange.unmerged = [n for n in self._exchange.unmerged if n not in loaded]
+            self._exchange.drop_residuals(loaded)
         moving -= loaded
         try:
             self._replica.send_edits(before_push=before_push)
@@ -280,15 +280,16 @@ class DiLoCo:
         if weight is None:
             weight = schedule.weight(turn, counts_steps=self._leaves_some_behind)
         options: dict[str, Any] = {"weight": weight, "bookmark": bookmark}
-        if self._leaves_some_behind:
-            options["base_step"] = _LAST_STEP
+        if self._quorum is not None:
+            was_late = self.last_result is not None and self.last_result.late
+            options["base_step"] = _LAST_STEP if was_late and schedule.is_due() else turn.number
         in_background = bool(self._overlap) and not whole
         exchange.start(turn, options, in_background=in_background)
         if not in_background:
             exchange.wait()
             exchange.merge(0 if whole else self._mix)
-            # A mix leaves the model apart from the job, though the job has all of its steps.
-            if whole or not self._mix:
+            # A mix or a residual leaves the model apart from the job, even between rounds.
+            if (whole or not self._mix) and not self._replica.worker.job.compression:
                 self._note_moving()
 
     def _merge(self) -> None:
@@ -305,6 +306,7 @@ class DiLoCo:
             return None
         if self._exchange.is_waiting():
             return None
+        self._quorum.step = None
         self._exchange.wait()
         return None if self._schedule.has_reached(step) else step
 
@@ -379,6 +381,8 @@ class DiLoCo:
             return
         (saved, place), self._incoming = self._incoming, None
         self._schedule.load(place.get("counts"), saved.step or 0, place["local_steps"])
+        if self._quorum is not None:
+            self._quorum = QuorumWatch(self._replica.worker.job._core)
         self._exchange.unmerged = place.get("unmerged", [])
         is_apart = place.get("is_apart", place["local_steps"])
         self._replica.moving = set(self._replica.dense) if is_apart else set()

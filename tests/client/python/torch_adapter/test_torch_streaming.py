@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from functools import partial
 
 import numpy as np
@@ -212,16 +213,70 @@ def test_a_slow_worker_pushes_what_it_has_once_the_quorum_waits(place):
     assert fast.stored() == [(9 * 9 + 3 * 21) / 12] * 2
 
 
-def test_a_worker_that_misses_steps_joins_the_open_one_and_then_sends_the_fragments_between(place):
+def test_a_worker_that_is_too_late_joins_the_open_step_with_the_fragments_that_it_missed(place):
     options = {"world_size": 2, "fragments": 2, "mode": {"quorum": 1, "grace": 0.05}}
     fast, slow = (Walker(place, rank=rank, **options) for rank in range(2))
-    slow.diloco._quorum = None
+    slow.walk(1, stride=10)
     fast.walk(6)
-    assert fast.stored() == [6, 4]
-    slow.walk(2, stride=10)
-    assert (slow.diloco.last_result.step, slow.stored()) == (4, [26, 4])
-    slow.walk(2, stride=10)
-    assert (slow.diloco.last_result.step, slow.stored()) == (5, [46, 44])
+    slow.walk(1, stride=10)
+    assert (slow.diloco.last_result.late, slow.stored()) == (True, [6, 4])
+    slow.walk(1, stride=10)
+    assert (slow.diloco.last_result.step, slow.stored()) == (4, [36, 34])
+
+
+def test_missed_grace_periods_do_not_shorten_every_round(place):
+    options = {"world_size": 2, "mode": {"quorum": 1, "grace": 0.001}}
+    walkers = [Walker(place, 10, rank=rank, **options) for rank in range(2)]
+    for _ in range(30):
+        for walker in walkers:
+            walker.walk(1)
+            time.sleep(0.005)
+    assert 3 <= walkers[0].diloco.job.step <= 6
+
+
+def test_without_grace_a_backup_does_not_wait_for_a_quorum_of_its_own(place):
+    walkers = [Walker(place, rank=r, world_size=3, mode={"quorum": 2}) for r in range(3)]
+    together(partial(walkers[0].walk, 4), partial(walkers[1].walk, 4))
+    walkers[2].walk(4, stride=10)
+    assert walkers[2].diloco.last_result.late
+    together(partial(walkers[0].walk, 4), partial(walkers[2].walk, 4))
+    assert walkers[0].stored() == pytest.approx([4 + (4 * 4 + 8 * 44) / 12] * 2)
+
+
+@pytest.mark.parametrize("compression", [None, "int4", "topk"])
+def test_what_is_late_is_not_learned_again(place, compression):
+    model = nn.ParameterList([torch.zeros(1)])
+    inner = torch.optim.SGD(model.parameters(), lr=0.5)
+    options = {"outer": ADD, "mode": {"type": "async", "max_staleness": 0}, **place}
+    diloco = paramd.torch.DiLoCo(model, inner, 1, compression=compression, **options)
+    other = diloco.client.open_job(place["job"])
+    for _ in range(3):
+        other.push_pull({"0": [0]})
+        train(model, inner, 1, lambda model, _: (model[0] - 1).square().sum())
+        assert diloco.last_result.late
+    diloco.sync()
+    assert other.pull()["0"].item() == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.parametrize("event", ["assign", "pull", "load", "resume"])
+def test_the_residuals_that_a_model_holds_count_once(place, event):
+    options = {"mode": "async", "compression": {"type": "topk", "keep": 1, "pull_keep": 4096}}
+    walker = Walker(place, **options)
+    walker.walk(4)
+    assert walker.model[0].tolist() == [4, 4, 4]
+    expected = {"pull": [4, 0, 0], "load": [0, 0, 0]}.get(event, [4, 4, 4])
+    if event == "load":
+        walker.model.load_state_dict({"0": torch.zeros(3), "1": torch.zeros(3)})
+    elif event == "resume":
+        walker.diloco.client.open_job(place["job"]).push({"0": [0, 0, 0]})
+        weights, state = through_a_file([walker.model.state_dict(), walker.diloco.state_dict()])
+        walker = Walker(place | {"job": place["job"] + "-new"}, **options)
+        walker.model.load_state_dict(weights)
+        walker.diloco.load_state_dict(state)
+    else:
+        getattr(walker.diloco, f"{event}_weights")()
+    walker.walk(16, stride=0)
+    assert walker.diloco.job.pull(exact=True)["0"].tolist() == expected
 
 
 @pytest.mark.parametrize("compression", [None, {"type": "topk", "keep": 4096}])
@@ -250,7 +305,7 @@ def test_the_progress_of_a_refused_push_counts_once(place, compression, overlap)
 @pytest.mark.parametrize("compression", [None, {"type": "topk", "keep": 4096}])
 def test_the_progress_of_a_push_without_an_answer_counts_once(clusters, clients, compression):
     with Proxy(clusters[1].address) as proxy:
-        place = {"address": proxy.address, "job": "j", "timeout": 2}
+        place = {"address": proxy.address, "job": "j", "timeout": 5}
         walker = Walker(place, compression=compression)
         walker.walk(3)
         proxy.swallow_replies = True
@@ -258,6 +313,7 @@ def test_the_progress_of_a_push_without_an_answer_counts_once(clusters, clients,
             walker.walk(1)
         proxy.cut()
         walker.walk(4)
+        walker.diloco.sync()
         assert walker.stored() == [8, 8]
         walker.diloco.close()
 

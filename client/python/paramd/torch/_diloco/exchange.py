@@ -1,6 +1,6 @@
 """Pushes how far parameters have moved, and brings what the job makes of that into the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -98,17 +98,16 @@ class Exchange:
         result, _ = push.reply.result()
         is_dropped = result.late and not (result.steps_lost or result.pushes_lost)
         # With compression the residuals have its progress. Without, the model keeps it.
-        keeps_progress = is_dropped and not self._job.compression
-        if keeps_progress:
+        if is_dropped and not self._job.compression:
             self._rebase(push.weights, sent={})
         else:
             # Or it would learn again what it has yet to send, and send that twice.
-            if self._job.compression == "topk":
+            if self._job.compression == "topk" or is_dropped:
                 for name, residual in self._job.residuals(push.weights).items():
                     push.weights[name] -= residual
             self._replica.parameters.expect(push.weights)
             self.unmerged = list(push.weights)
-        self._note(push.turn, result, keeps_progress=keeps_progress)
+        self._note(push.turn, result, is_dropped=is_dropped)
 
     def settle(self) -> None:
         """Also finds out what became of a push that failed, so that its progress counts once."""
@@ -125,7 +124,7 @@ class Exchange:
             and (is_new or not result.applied)
         ):
             self._rebase(self._job.pull(out=push.weights), sent=push.moved)
-            self._note(push.turn, result, keeps_progress=False)
+            self._note(push.turn, result, is_dropped=False)
         elif push.residuals:
             self._job.load_residuals(push.residuals)
         self._push = None
@@ -140,6 +139,12 @@ class Exchange:
             read = self._replica.parameters.as_read(name)
             self._replica.dense[name].detach().lerp_(read, 1 - mix)
 
+    def drop_residuals(self, names: Iterable[str]) -> None:
+        """For parameters that start anew from other weights."""
+        if self._job.compression:
+            dense = self._replica.dense
+            self._job.load_residuals({n: np.zeros(dense[n].shape, np.float32) for n in names})
+
     def _rebase(self, weights: Mapping[str, Floats], sent: Mapping[str, Floats]) -> None:
         """The parameters take the job's weights, and keep the progress that those lack."""
         parameters = self._replica.parameters
@@ -149,7 +154,7 @@ class Exchange:
             parameters.expect({name: values})
             parameter.detach().copy_(torch.from_numpy(np.asarray(values - unsent)))
 
-    def _note(self, turn: Turn, result: PushResult, *, keeps_progress: bool) -> None:
+    def _note(self, turn: Turn, result: PushResult, *, is_dropped: bool) -> None:
         self.last_result = result
         self._replica.note(result)
-        self._schedule.finish(turn, result, keeps_progress=keeps_progress)
+        self._schedule.finish(turn, result, is_dropped=is_dropped)

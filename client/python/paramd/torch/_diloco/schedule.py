@@ -1,5 +1,6 @@
 """Which fragments a worker pushes when, and how much training stands behind each."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ class Turn:
     steps: int
     tokens: float
     """The worker's counts when it began."""
+    number: int
 
 
 @dataclass
@@ -32,9 +34,11 @@ class _Counts:
 class Schedule:
     """Spreads the fragments' turns evenly over a round."""
 
-    def __init__(self, inner_steps: int, fragments: int, *, is_sync: bool, step: int) -> None:
-        self.inner_steps = inner_steps
-        self._fragments, self._is_sync = fragments, is_sync
+    def __init__(
+        self, inner_steps: int, fragments: int, mode: Mapping[str, Any], step: int
+    ) -> None:
+        self.inner_steps, self._fragments = inner_steps, fragments
+        self._is_sync, self._has_grace = mode["type"] == "sync", "grace" in mode
         self.restart(step)
 
     def restart(self, step: int) -> None:
@@ -75,7 +79,7 @@ class Schedule:
         counts = self._counts
         number = self._fragments if whole else min(counts.missed_turns + 1, self._fragments)
         due = sorted((counts.turn - back) % self._fragments for back in range(number))
-        return Turn(due, counts.steps, counts.tokens)
+        return Turn(due, counts.steps, counts.tokens, counts.turn)
 
     def has_moved(self, fragment: int) -> bool:
         return self._counts.steps_sent[fragment] < self._counts.steps
@@ -88,13 +92,16 @@ class Schedule:
         steps = turn.steps - min(counts.steps_sent[f] for f in turn.fragments)
         return max(steps, 1) if counts_steps else None
 
-    def finish(self, turn: Turn, result: PushResult, *, keeps_progress: bool) -> None:
+    def finish(self, turn: Turn, result: PushResult, *, is_dropped: bool) -> None:
         counts = self._counts
-        counts.pushed_at, counts.missed_turns = turn.steps, 0
-        counts.turn += 1
+        # Otherwise a worker that is always called too late would never be due by itself.
+        if not (is_dropped and self._has_grace):
+            counts.pushed_at = turn.steps
+        if not (is_dropped and self._is_sync):
+            counts.turn, counts.missed_turns = counts.turn + 1, 0
         if self._is_sync:
             self.skip_to(result.step)
-        for fragment in () if keeps_progress else turn.fragments:
+        for fragment in () if is_dropped else turn.fragments:
             counts.steps_sent[fragment], counts.tokens_sent[fragment] = turn.steps, turn.tokens
 
     def save(self) -> dict[str, Any]:
