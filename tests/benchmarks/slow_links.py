@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import multiprocessing
+import os
 import statistics
 import time
 from dataclasses import dataclass, field, replace
@@ -18,13 +19,12 @@ import paramd.torch
 
 WORKERS, RATE, WARMUP = 4, 3e-3, 64
 STREAMING = {"inner_steps": 64, "fragments": 4, "overlap": 1, "compression": "int4"}
-TOP_K = {"compression": {"type": "topk", "keep": 100}}
 MODES = {
     "data-parallel": {},
     "DiLoCo, 64 steps": {"inner_steps": 64},
     "streaming with int4, 64 steps": STREAMING,
     "DiLoCo, 16 steps": {"inner_steps": 16},
-    "top-k, 16 steps": {"inner_steps": 16, **TOP_K},
+    "top-k, 16 steps": {"inner_steps": 16, "compression": "topk"},
 }
 # For what is timed, a step is made to last as long as on a worker with a processor to itself.
 STEP_SECONDS, ROUND_TRIP = 0.05, 0.04
@@ -62,9 +62,8 @@ def optimizers(run, model, place):
 
 
 def work(run, address, rank, steps, barrier):
-    torch.set_num_threads(1)
     model = language_model.Model(run.seed)
-    place = {"address": address, "job": "lm", "rank": rank, "world_size": WORKERS, "lease": 2}
+    place = {"address": address, "job": "lm", "rank": rank, "world_size": WORKERS}
     optimizer, shared = optimizers(run, model, place)
     batches = language_model.batches(run.seed, rank)
     if barrier is not None:
@@ -89,7 +88,8 @@ def work(run, address, rank, steps, barrier):
 def train(run):
     # As a launcher that keeps Python and the data loaded would start a worker.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["__main__", "torch._dynamo"])
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+    processes.set_forkserver_preload(["slow_links", "torch._dynamo"])
     steps, barrier = processes.RawArray("q", WORKERS), processes.Barrier(WORKERS + 1, timeout=300)
     with paramd.LocalCluster() as cluster, contextlib.ExitStack() as stack:
         relays = [
@@ -201,6 +201,7 @@ def main():
         flags.json.write_text(json.dumps(results))
 
 
+torch.set_num_threads(1)
 language_model.text()
 if __name__ == "__main__":
     main()

@@ -30,8 +30,9 @@ from paramd.torch._replica import Replica
 from paramd.torch.optimizer import Optimizer
 
 _PAPER_OUTER = {"type": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}
-# Momentum would move all weights, of which a top-k pull brings only a few.
-_TOP_K_OUTER = {"type": "sgd", "lr": 1}
+# Momentum would move all weights, of which a top-k pull brings only a few. A rate above 1 makes up
+# for some of it, and one below 2 still converges where each round reaches the optimum.
+_TOP_K_OUTER = {"type": "sgd", "lr": 1.5}
 # A push from it is never late, and joins whichever step is open.
 _LAST_STEP = 2**53
 
@@ -70,7 +71,7 @@ class DiLoCo:
         inner: Any local optimizer. Its state stays on this worker, from round to round. Its state
             dict gets the outer optimizer's state and the place in the round.
         outer: The server's optimizer. The default is the paper's: SGD at 0.7 with Nesterov
-            momentum of 0.9. With top-k compression it is SGD at 1, which averages the moves.
+            momentum of 0.9. With top-k compression it is SGD at 1.5 without momentum.
         fragments: So many sets of layers take turns, each once in a round. A step of the job is
             one turn.
         overlap: So many inner steps run while a fragment travels.
