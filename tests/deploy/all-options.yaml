@@ -13,6 +13,10 @@ networkPolicy:
   monitors: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
 extraArgs: [--log-level=debug]
+extraEnv: &env [{name: TEAM, value: "007"}]
+extraVolumes: &volumes [{name: extra, emptyDir: {}}]
+extraVolumeMounts: &mounts [{name: extra, mountPath: /extra}]
+topologySpreadConstraints: [{topologyKey: rack, maxSkew: 1, whenUnsatisfiable: DoNotSchedule}]
 podAnnotations: {note: "yes"}
 podLabels: {team: ranking}
 priorityClassName: high
@@ -29,11 +33,19 @@ follower:
   shards: 2
   jobs: [ranking, retrieval]
   extraArgs: [--follow-interval=1]
+  extraEnv: *env
+  extraVolumes: *volumes
+  extraVolumeMounts: *mounts
   nodeSelector: {pool: serving}
 worker:
   enabled: true
   timeout: 3600
   tlsSecret: workers
+  extraEnv: *env
+  extraVolumes: *volumes
+  extraVolumeMounts: *mounts
+  serviceAccountName: trainer
+  priorityClassName: low
   runtimeClassName: sandboxed
   nodeSelector: {pool: spot}
   tolerations: [{key: spot, operator: Exists}]

@@ -149,6 +149,71 @@ def test_with_replicas_pods_restart_in_turn_and_not_for_a_change_of_size():
     assert fixed[shards]["updateStrategy"]["type"] == "OnDelete"
 
 
+def test_every_kind_of_pod_takes_extra_variables_and_volumes():
+    pods = {
+        one["metadata"]["labels"]["app.kubernetes.io/component"]: one["spec"]["template"]["spec"]
+        for (kind, _), one in objects_of(*ALL_OPTIONS).items()
+        if kind in ("StatefulSet", "Job")
+    }
+    assert pods.keys() == {"shard", "follower", "worker"}
+    for pod in pods.values():
+        [container] = pod["containers"]
+        assert container["env"][-1] == {"name": "TEAM", "value": "007"}
+        assert {"name": "extra", "mountPath": "/extra"} in container["volumeMounts"]
+        assert {"name": "extra", "emptyDir": {}} in pod["volumes"]
+    worker = pods["worker"]
+    assert (worker["serviceAccountName"], worker["priorityClassName"]) == ("trainer", "low")
+    [spread] = pods["shard"]["topologySpreadConstraints"]
+    assert spread["topologyKey"] == "rack"
+    assert spread["labelSelector"]["matchLabels"]["app.kubernetes.io/component"] == "shard"
+
+
+@pytest.mark.parametrize(
+    ("settings", "account", "is_made"),
+    [
+        ("replicas=0", "default", False),
+        ("replicas=2", "paramd", True),
+        ("serviceAccount.annotations.role=reader", "paramd", True),
+        ("replicas=2,serviceAccount.name=mine", "mine", False),
+    ],
+)
+def test_the_shards_and_their_role_have_one_service_account(settings, account, is_made):
+    objects = objects_of(f"--set={settings}")
+    pod = objects["StatefulSet", "paramd"]["spec"]["template"]["spec"]
+    assert pod["serviceAccountName"] == account
+    assert (("ServiceAccount", account) in objects) == is_made
+    if "replicas=2" in settings:
+        assert objects["RoleBinding", "paramd"]["subjects"][0]["name"] == account
+
+
+def test_the_chart_carries_the_alerts_and_the_dashboard_unchanged():
+    objects = objects_of("--set=prometheusRule.enabled=true,dashboard.enabled=true")
+    files = ROOT / "deploy/monitoring"
+    alerts = yaml.safe_load((files / "alerts.yaml").read_text())
+    assert objects["PrometheusRule", "paramd"]["spec"] == alerts
+    dashboard = objects["ConfigMap", "paramd-dashboard"]
+    assert dashboard["data"] == {"paramd.json": (files / "dashboard.json").read_text()}
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
+
+
+def test_cert_manager_fills_the_secret_that_all_pods_mount():
+    options = "--set=tls.certManager.enabled=true,follower.enabled=true,worker.enabled=true"
+    objects = objects_of(options)
+    certificate = objects["Certificate", "paramd"]["spec"]
+    assert "*.paramd-follower-pods.training.svc.cluster.local" in certificate["dnsNames"]
+    issuer = objects["Issuer", certificate["issuerRef"]["name"]]["spec"]
+    authority = objects["Certificate", "paramd-ca"]["spec"]
+    assert issuer["ca"]["secretName"] == authority["secretName"]
+    assert objects["Issuer", authority["issuerRef"]["name"]]["spec"] == {"selfSigned": {}}
+    for (kind, _), one in objects.items():
+        assert kind not in ("StatefulSet", "Job") or certificate["secretName"] in str(one)
+    assert "paramd-tls" not in str(objects)
+
+    objects = objects_of(options, "--set=tls.certManager.issuerRef.name=company")
+    assert objects["Certificate", "paramd"]["spec"]["issuerRef"] == {"name": "company"}
+    assert "Issuer" not in {kind for kind, _ in objects}
+
+
 def test_the_grace_period_outlasts_the_last_checkpoint():
     manifests = render("--set=stopTimeout=900")
     assert 'PARAMD_STOP_TIMEOUT, value: "900"' in manifests
@@ -178,6 +243,8 @@ def test_long_releases_that_begin_alike_get_names_of_their_own():
         ("replicas=2,podDisruptionBudget.maxUnavailable=2", "all copies of a partition"),
         ("maintenance=true", "maintenance"),
         ("insecure=true,tls.existingSecret=s", "insecure turns TLS off"),
+        ("insecure=true,tls.certManager.enabled=true", "makes the certificate"),
+        ("serviceAccount.name=a,serviceAccount.annotations.b=c", "annotate it yourself"),
         ("follower.shards=2,follower.replicas=2", "not both"),
         ("worker.timeout=-1", "timeout"),
         ("tls.mutual=true", "tls.mutual needs tls.existingSecret"),

@@ -41,6 +41,9 @@ tls:
   # A Secret with `tls.crt`, `tls.key` and `ca.crt`. The certificate must be valid for
   # *.SERVICE.NAMESPACE.svc.CLUSTER_DOMAIN. Without it the chart makes one, and keeps it.
   existingSecret: ""
+  certManager:
+    enabled: false # It then issues and renews the certificate, in the Secret SERVICE-certificate.
+    issuerRef: {} # One whose Secrets have a `ca.crt`. Without it the chart has it make a CA.
   mutual: false # Callers need a certificate of that Secret's authority too.
 
 # Turns TLS off, for a service mesh that encrypts by itself. Callers still need a token.
@@ -60,8 +63,26 @@ serviceMonitor:
   interval: 15s
   labels: {}
 
+# The alerts cover every paramd that a Prometheus scrapes, so turn them on in one release.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels: {} # In place of grafana_dashboard: "1".
+
+# The shards'. The chart makes one if there are replicas or annotations.
+serviceAccount:
+  name: "" # One of your own.
+  annotations: {}
+
 logFormat: text # Or json.
 extraArgs: [] # More flags of `paramd serve`. They win over the chart's settings.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 clusterDomain: cluster.local
 podAnnotations: {}
 podLabels: {}
@@ -70,6 +91,9 @@ runtimeClassName: "" # Such as nvidia, where that is not the nodes' default runt
 nodeSelector: {}
 tolerations: []
 affinity: {}
+# In place of the chart's, which with replicas prefer other nodes and zones. One without a
+# labelSelector counts the shards.
+topologySpreadConstraints: []
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -93,10 +117,14 @@ follower:
     limits:
       memory: 4Gi
   extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   priorityClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  topologySpreadConstraints: []
 
 # An example of a Job that trains under torchrun.
 worker:
@@ -114,6 +142,13 @@ worker:
       cpu: 1
     limits:
       memory: 2Gi
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  serviceAccountName: ""
+  priorityClassName: ""
   runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []

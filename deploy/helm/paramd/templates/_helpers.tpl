@@ -98,6 +98,17 @@ true
 {{- end }}
 {{- end }}
 
+{{/* Those of the certificate. With wildcards, so that it serves any number of shards. */}}
+{{- define "paramd.hosts" -}}
+*.{{ include "paramd.domain" . }}
+{{- if .Values.follower.enabled }},{{ include "paramd.followerHost" . }},*.{{ include "paramd.followerDomain" . }}{{ end }}
+{{- end }}
+
+{{- define "paramd.serviceAccount" -}}
+{{- $account := .Values.serviceAccount | default dict }}
+{{- $account.name | default (ternary "default" (include "paramd.name" .) (empty (or .Values.replicas $account.annotations))) }}
+{{- end }}
+
 {{- define "paramd.tokenSecret" -}}
 {{ .Values.auth.existingSecret | default (include "paramd.name" .) }}
 {{- end }}
@@ -114,7 +125,9 @@ true
 
 {{/* Empty without TLS. */}}
 {{- define "paramd.tlsSecret" -}}
-{{- if not .Values.insecure }}
+{{- if (.Values.tls.certManager).enabled }}
+{{- include "paramd.name" . }}-certificate
+{{- else if not .Values.insecure }}
 {{- .Values.tls.existingSecret | default (printf "%s-tls" (include "paramd.name" .)) }}
 {{- end }}
 {{- end }}
@@ -208,8 +221,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if and .Values.insecure .Values.tls.existingSecret }}
 {{- fail "insecure turns TLS off, so it cannot go with tls.existingSecret" }}
 {{- end }}
-{{- if and .Values.tls.mutual (not .Values.tls.existingSecret) }}
-{{- fail "tls.mutual needs tls.existingSecret, the shards' certificate" }}
+{{- if and (.Values.tls.certManager).enabled (or .Values.insecure .Values.tls.existingSecret) }}
+{{- fail "tls.certManager makes the certificate, so it cannot go with insecure or tls.existingSecret" }}
+{{- end }}
+{{- if and (.Values.serviceAccount).name (.Values.serviceAccount).annotations }}
+{{- fail "serviceAccount.name is an account of your own, so annotate it yourself" }}
+{{- end }}
+{{- if and .Values.tls.mutual (not (or .Values.tls.existingSecret (.Values.tls.certManager).enabled)) }}
+{{- fail "tls.mutual needs tls.existingSecret or tls.certManager for the shards' certificate" }}
 {{- end }}
 {{- if and .Values.tls.mutual .Values.worker.enabled (not .Values.worker.tlsSecret) }}
 {{- fail "with tls.mutual, the workers need a certificate in worker.tlsSecret" }}

@@ -29,7 +29,7 @@ spec:
     spec:
       {{- include "paramd.pod" . | nindent 6 }}
       automountServiceAccountToken: false
-      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
       {{- with get $.Values.follower $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
@@ -60,12 +60,18 @@ spec:
             - {name: PARAMD_TOKEN_FILE, value: /etc/paramd/auth/read-token}
             {{- end }}
             {{- include "paramd.serverEnvironment" . | nindent 12 }}
+            {{- with .Values.follower.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 7070}
             - {name: http, containerPort: 7071}
           resources: {{- toYaml .Values.follower.resources | nindent 12 }}
           securityContext: {{- include "paramd.containerSecurity" . | nindent 12 }}
           volumeMounts: {{- include "paramd.serverMounts" . | nindent 12 }}
+            {{- with .Values.follower.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         # Only for the rows that do not fit in memory. A new pod loads its jobs again.
         - {name: data, emptyDir: {}}
@@ -77,6 +83,9 @@ spec:
             items: [{key: read-token, path: read-token}]
             {{- end }}
         {{- include "paramd.tlsVolume" . | nindent 8 }}
+        {{- with .Values.follower.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -13,13 +13,6 @@ data:
   # Here and not in the pods' template, so that scaling restarts no pod.
   shards: {{ .Values.shards | quote }}
 ---
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  labels: {{- include "paramd.shardLabels" . | nindent 4 }}
-automountServiceAccountToken: false
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -39,5 +32,5 @@ metadata:
   labels: {{- include "paramd.shardLabels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ include "paramd.serviceAccount" . | quote }}, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}

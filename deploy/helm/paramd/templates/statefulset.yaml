@@ -42,8 +42,14 @@ spec:
       {{- include "paramd.pod" . | nindent 6 }}
       automountServiceAccountToken: {{ not (empty .Values.replicas) }}
       # Always stated, since Kubernetes keeps the last one if the field goes.
-      serviceAccountName: {{ if .Values.replicas }}{{ include "paramd.name" . }}{{ else }}default{{ end }}
-      {{- if .Values.replicas }}
+      serviceAccountName: {{ include "paramd.serviceAccount" . | quote }}
+      {{- if .Values.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- $shards := dict "labelSelector" (dict "matchLabels" (include "paramd.shardLabels" . | fromYaml)) }}
+        {{- range .Values.topologySpreadConstraints }}
+        - {{ ternary . (merge (deepCopy .) $shards) (hasKey . "labelSelector") | toJson }}
+        {{- end }}
+      {{- else if .Values.replicas }}
       topologySpreadConstraints:
         {{- range $key := list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ $key }}
@@ -102,17 +108,26 @@ spec:
             - {name: PARAMD_TOKEN_FILE, value: /etc/paramd/auth/token}
             - {name: PARAMD_READ_TOKEN_FILE, value: /etc/paramd/auth/read-token}
             {{- include "paramd.serverEnvironment" . | nindent 12 }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 7070}
             - {name: http, containerPort: 7071}
           resources: {{- toYaml $resources | nindent 12 }}
           securityContext: {{- include "paramd.containerSecurity" . | nindent 12 }}
           volumeMounts: {{- include "paramd.serverMounts" . | nindent 12 }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: auth
           secret:
             secretName: {{ include "paramd.tokenSecret" . | quote }}
         {{- include "paramd.tlsVolume" . | nindent 8 }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         {{- with .Values.persistence.sharedClaim }}
         - name: data
           persistentVolumeClaim:

@@ -1,12 +1,8 @@
-{{- if not (or .Values.tls.existingSecret .Values.insecure) }}
+{{- if not (or .Values.tls.existingSecret .Values.insecure (.Values.tls.certManager).enabled) }}
 {{- $name := include "paramd.tlsSecret" . }}
 {{- $old := lookup "v1" "Secret" .Release.Namespace $name }}
 {{- $data := $old.data | default dict }}
-{{- /* A wildcard, so that it serves any number of shards. */}}
-{{- $hosts := printf "*.%s" (include "paramd.domain" .) }}
-{{- if .Values.follower.enabled }}
-{{- $hosts = printf "%s,%s,*.%s" $hosts (include "paramd.followerHost" .) (include "paramd.followerDomain" .) }}
-{{- end }}
+{{- $hosts := include "paramd.hosts" . }}
 {{- if ne (dig "metadata" "annotations" "paramd/hosts" "" $old) $hosts }}
 {{- $ca := "" }}
 {{- if $data }}

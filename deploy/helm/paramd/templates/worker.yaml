@@ -2,7 +2,7 @@
 automountServiceAccountToken: false
 {{ include "paramd.pod" . }}
 restartPolicy: Never
-{{- range $key := list "runtimeClassName" "nodeSelector" "tolerations" }}
+{{- range $key := list "serviceAccountName" "priorityClassName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
 {{- with get $.Values.worker $key }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
@@ -45,12 +45,21 @@ containers:
       - {name: PARAMD_TLS_CERT, value: /etc/paramd/tls.crt}
       - {name: PARAMD_TLS_KEY, value: /etc/paramd/tls.key}
       {{- end }}
+      {{- with .Values.worker.extraEnv }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
     resources: {{- toYaml .Values.worker.resources | nindent 6 }}
     securityContext: {{- include "paramd.containerSecurity" . | nindent 6 }}
     volumeMounts:
       - {name: credentials, mountPath: /etc/paramd, readOnly: true}
       - {name: tmp, mountPath: /tmp}
+      {{- with .Values.worker.extraVolumeMounts }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
 volumes:
+  {{- with .Values.worker.extraVolumes }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
   - {name: tmp, emptyDir: {}}
   - name: credentials
     projected:
