@@ -171,9 +171,10 @@ class JobState:
         self._replica.parameters.send(self._arrays_under(MASTER, saved), are_exact=True)
         self._replica.parameters.expect(self._arrays_under(_PULLED, saved))
         if (job := self._replica.worker.job).compression:
-            dense_names = self._replica.dense if saved.step is not None else {}
-            zeros = {name: np.zeros(p.shape, np.float32) for name, p in dense_names.items()}
-            job.load_residuals(zeros | self._arrays_under(_RESIDUAL, saved))
+            residuals = self._arrays_under(_RESIDUAL, saved)
+            if saved.step is not None:
+                self._replica.parameters.drop_residuals(self._replica.dense.keys() - residuals)
+            job.load_residuals(residuals)
 
     def load(self, saved: Saved, *, awaits_step: bool) -> None:
         """Also sees to the weights that go with it. Call `check` first."""

@@ -66,6 +66,12 @@ class Parameters:
         with self.receiving(names):
             pass
 
+    def drop_residuals(self, names: Iterable[str]) -> None:
+        """For parameters that start anew from other weights."""
+        if self._is_compressed:
+            zeros = {name: np.zeros_like(read) for name, read in self.read_values(names).items()}
+            self._worker.job.load_residuals(zeros)
+
     def pull(self) -> None:
         # Before the read, so that a step in between makes an edit careful rather than wrong.
         step = self._worker.job.applied_step()

@@ -92,10 +92,8 @@ class DiLoCo:
         mix: float | None = None,
         **options: Any,
     ) -> None:
-        inner_steps, fragments = (
-            integer("inner_steps", inner_steps),
-            integer("fragments", fragments),
-        )
+        inner_steps = integer("inner_steps", inner_steps)
+        fragments = integer("fragments", fragments)
         self._overlap = integer("overlap", overlap)
         self._mix = 0.5 * bool(overlap) if mix is None else number("mix", mix)
         _check_timing(inner_steps, fragments, self._overlap, self._mix)
@@ -186,7 +184,7 @@ class DiLoCo:
         self._schedule.count_tokens(counted)
 
     def sync(self, *, weight: float | None = None, bookmark: bytes | None = None) -> PushResult:
-        """Ends the round now for all fragments, after which the model has the job's weights.
+        """Ends the round now for all fragments, and takes the result without a mix.
 
         `weight` and `bookmark` are those of `Job.push`.
         """
@@ -247,13 +245,12 @@ class DiLoCo:
     def _begin_round(self) -> None:
         self._schedule.restart(self._replica.parameters.step)
         self._exchange.unmerged = []
-        self._exchange.drop_residuals(self._replica.dense)
+        self._replica.parameters.drop_residuals(self._replica.dense)
         self._note_moving()
         self._loads.forget()
 
     def _note_moving(self) -> None:
-        is_apart = self._schedule.has_progress or self._exchange.unmerged
-        self._replica.moving = set(self._replica.dense) if is_apart else set()
+        self._replica.moving = set(self._replica.dense) if self._schedule.has_progress else set()
 
     def _send_edits(self, *, before_push: bool = False) -> None:
         """Within a round only a load is an edit. Any other change is part of the round's move."""
@@ -264,7 +261,7 @@ class DiLoCo:
         if loaded := self._loads.changed():
             self._exchange.settle()
             self._exchange.unmerged = [n for n in self._exchange.unmerged if n not in loaded]
-            self._exchange.drop_residuals(loaded)
+            self._replica.parameters.drop_residuals(loaded)
         moving -= loaded
         try:
             self._replica.send_edits(before_push=before_push)

@@ -1,6 +1,6 @@
 """Pushes how far parameters have moved, and brings what the job makes of that into the model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -138,12 +138,6 @@ class Exchange:
         for name in names:
             read = self._replica.parameters.as_read(name)
             self._replica.dense[name].detach().lerp_(read, 1 - mix)
-
-    def drop_residuals(self, names: Iterable[str]) -> None:
-        """For parameters that start anew from other weights."""
-        if self._job.compression:
-            dense = self._replica.dense
-            self._job.load_residuals({n: np.zeros(dense[n].shape, np.float32) for n in names})
 
     def _rebase(self, weights: Mapping[str, Floats], sent: Mapping[str, Floats]) -> None:
         """The parameters take the job's weights, and keep the progress that those lack."""
